@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rabbet/device.h"
+
+namespace rabbet {
+
+/// How the f32 parts of a compiled function run. Its arguments and results keep their types.
+enum class Precision : std::uint8_t {
+  f32,   ///< True f32.
+  tf32,  ///< Convolutions and matrix products may round their operands to 10 bits of mantissa.
+  f16,   ///< Activations and weights are stored narrow; sums and statistics stay f32.
+  bf16,
+};
+
+enum class Tune : std::uint8_t {
+  off,    ///< Takes each library's first guess.
+  quick,  ///< Times the likely candidates, within a few seconds.
+  full,   ///< Times them all.
+};
+
+struct CompileOptions {
+  Precision precision = Precision::f32;
+  Tune tune = Tune::quick;
+  /// Where to run; arguments are copied there. By default, where the arguments are.
+  std::optional<Device> device;
+  /// No step may use more scratch memory than this.
+  std::size_t workspace_limit = std::size_t{256} << 20;
+  /// If not empty, steps that one of these providers can run, such as "cudnn", use no other.
+  std::vector<std::string> providers;
+  /// Called as tuning advances, from the thread that builds the plan.
+  std::function<void(std::size_t done, std::size_t total)> on_progress;
+};
+
+}  // namespace rabbet
