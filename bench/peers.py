@@ -1,0 +1,127 @@
+"""The engines that Rabbet is measured against, each set up as its own expert would."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnxruntime
+import torch
+import torch._inductor.config
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torchvision.models import ResNet
+
+from case import Case, Measurement
+from timing import cuda_clock, host_clock, median_ms
+
+DTYPES = {"f32": torch.float32, "tf32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+class FusedConv(nn.Module):
+    """relu(norm(conv(x)) + residual) as one cuDNN call."""
+
+    def __init__(self, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.conv = fuse_conv_bn_eval(conv, norm)
+        self.geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, self.conv.weight, self.conv.bias, *self.geometry)
+        return torch.cudnn_convolution_add_relu(x, self.conv.weight, residual, 1.0, self.conv.bias, *self.geometry)
+
+
+class FusedBlock(nn.Module):
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        depth = 3 if hasattr(block, "conv3") else 2
+        convs = [FusedConv(getattr(block, f"conv{i + 1}"), getattr(block, f"bn{i + 1}")) for i in range(depth)]
+        self.first, self.last = nn.Sequential(*convs[:-1]), convs[-1]
+        self.shortcut = nn.Identity()
+        if block.downsample is not None:
+            # PyTorch would add the shortcut's bias in a kernel of its own; in the last convolution it is free.
+            self.shortcut = fuse_conv_bn_eval(*block.downsample)
+            self.last.conv.bias.add_(self.shortcut.bias)
+            self.shortcut.bias = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(self.first(x), self.shortcut(x))
+
+
+def fused_by_hand(model: nn.Module) -> nn.Module:
+    if not isinstance(model, ResNet):
+        raise TypeError("this peer is written for ResNets only")
+    blocks = [FusedBlock(block) for block in (*model.layer1, *model.layer2, *model.layer3, *model.layer4)]
+    return nn.Sequential(
+        FusedConv(model.conv1, model.bn1), model.maxpool, *blocks, model.avgpool, nn.Flatten(), model.fc
+    )
+
+
+def compiled_with_freezing(model: nn.Module) -> nn.Module:
+    torch.compiler.reset()
+    torch._inductor.config.freezing = True
+    return torch.compile(model, dynamic=False, fullgraph=True)
+
+
+def unchanged(model: nn.Module) -> nn.Module:
+    return model
+
+
+def capture(call: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    """The call as a CUDA graph, and the tensor that its replays write."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):  # compiling and tuning must be over before the capture
+            call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        output = call()
+    return graph, output
+
+
+def place(tensor: Tensor, case: Case) -> Tensor:
+    """A peer's input is ready in its own type and layout, while Rabbet's time includes converting it."""
+    tensor = tensor.to(case.device, DTYPES[case.precision] if tensor.is_floating_point() else tensor.dtype)
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+@torch.no_grad()
+def measure_torch(
+    case: Case,
+    before_cast: Callable[[nn.Module], nn.Module] = unchanged,
+    after_cast: Callable[[nn.Module], nn.Module] = unchanged,
+) -> Measurement:
+    torch.set_num_threads(case.threads)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision != "f32"
+    model = before_cast(torch.load(case.torch_model, weights_only=False))
+    model = after_cast(model.to(case.device, DTYPES[case.precision], memory_format=torch.channels_last))
+    call = partial(model, *(place(torch.from_numpy(np.load(path)), case) for path in case.inputs.values()))
+    if case.device == "cuda":
+        graph, output = capture(call)
+        time = median_ms(graph.replay, cuda_clock)
+    else:
+        output = call()
+        time = median_ms(call, host_clock)
+    return Measurement(time, case.error_of(output.float().cpu().numpy()))
+
+
+def measure_onnxruntime(case: Case) -> Measurement:
+    if (case.device, case.precision) != ("cpu", "f32"):
+        raise ValueError("this peer runs only on the CPU, in f32")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = case.threads
+    session = onnxruntime.InferenceSession(case.onnx_model, options, providers=["CPUExecutionProvider"])
+    call = partial(session.run, None, {name: np.load(path) for name, path in case.inputs.items()})
+    error = case.error_of(call()[0])
+    return Measurement(median_ms(call, host_clock), error)
+
+
+PEERS: dict[str, Callable[[Case], Measurement]] = {
+    "torch-eager": measure_torch,
+    "torch-compile": partial(measure_torch, after_cast=compiled_with_freezing),
+    "torch-fused": partial(measure_torch, before_cast=fused_by_hand),
+    "onnxruntime": measure_onnxruntime,
+}

@@ -1,0 +1,64 @@
+"""Checks that includes point the way the layout says: see docs/building.md."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# Under src/, a folder includes only itself and the folders before it.
+LAYERS = ["core", "graph", "passes", "plan", "backends", "api", "formats"]
+# These use the public API alone, apart from the folder named beside them.
+API_USERS = {
+    "include": "include",
+    "cli": "cli",
+    "python": "python",
+    "bench": "bench",
+    "examples": "examples",
+    "src/formats/onnx": "src/formats",
+}
+SUFFIXES = {".cpp", ".h", ".cu", ".cuh"}
+INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+VENDOR_HEADER = re.compile(r"cuda|cudnn|cublas|cusolver|nvrtc|nccl|dnnl|oneapi/")
+
+
+def resolve(root: Path, source: Path, name: str) -> Path | None:
+    """The project's file that an include names, relative to the root. None for anyone else's."""
+    for folder in (source.parent, "src", "include", "."):
+        path = (root / folder / name).resolve()
+        if path.is_file() and path.is_relative_to(root):
+            return path.relative_to(root)
+    return None
+
+
+def layer(path: Path) -> int | None:
+    in_layer = path.parts[0] == "src" and path.parts[1] in LAYERS
+    return LAYERS.index(path.parts[1]) if in_layer else None
+
+
+def objection(root: Path, source: Path, name: str) -> str | None:
+    target = resolve(root, source, name)
+    if target is None:
+        leaks = source.is_relative_to("include") and VENDOR_HEADER.match(name)
+        return "a public header may not include a back end's library" if leaks else None
+    if target.is_relative_to("include"):
+        return None
+    for user, own_folder in API_USERS.items():
+        if source.is_relative_to(user):
+            return None if target.is_relative_to(own_folder) else f"{user}/ may use only the public API"
+    source_layer, target_layer = layer(source), layer(target)
+    if source_layer is None or target_layer is None or target_layer > source_layer:
+        return f"a folder under src/ may include only those before it in: {', '.join(LAYERS)}"
+    return None
+
+
+def findings(root: Path) -> Iterator[str]:
+    sources = {path for folder in ["src", *API_USERS] for path in (root / folder).rglob("*") if path.suffix in SUFFIXES}
+    for path in sorted(sources):
+        source = path.relative_to(root)
+        for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
+            if (include := INCLUDE.match(line)) and (reason := objection(root, source, include[1])):
+                yield f"{source}:{number}: includes {include[1]}, but {reason}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(findings(Path(__file__).resolve().parents[1])) or None)
