@@ -1,0 +1,85 @@
+#include "core/buffer.h"
+
+#include <algorithm>
+
+#include "core/device.h"
+#include "core/text.h"
+
+namespace rabbet::detail {
+namespace {
+
+std::uint64_t next_id() {
+  static std::atomic<std::uint64_t> count = 0;
+  return count.fetch_add(1, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+Buffer::Buffer(Arena& arena, std::size_t bytes, StreamImpl& stream, bool pinned)
+    : device_(stream.device()),
+      arena_(&arena),
+      chunk_(arena.allocate(bytes, stream)),
+      data_(chunk_->data),
+      pinned_(pinned),
+      id_(next_id()),
+      writer_(&stream) {}
+
+Buffer::Buffer(DeviceImpl& device, void* data, std::shared_ptr<const void> owner, bool read_only)
+    : device_(device),
+      owner_(std::move(owner)),
+      data_(static_cast<std::byte*>(data)),
+      read_only_(read_only),
+      id_(next_id()) {}
+
+Buffer::~Buffer() {
+  std::span<StreamImpl* const> users(&writer_, writer_ != nullptr ? 1 : 0);
+  if (!readers_.empty()) {
+    if (writer_ != nullptr) readers_.push_back(writer_);  // read_on left room for this
+    users = readers_;
+  }
+  if (arena_ != nullptr) arena_->free(chunk_, users);
+  if (owner_ != nullptr) device_.keep_until_done(std::move(owner_), users);
+}
+
+void Buffer::read_on(StreamImpl& stream) {
+  const std::scoped_lock lock(mutex_);
+  if (writer_ == &stream || std::ranges::find(readers_, &stream) != readers_.end()) return;
+  if (writer_ != nullptr) stream.follow(*writer_);
+  readers_.reserve(readers_.size() + 2);
+  readers_.push_back(&stream);
+}
+
+void Buffer::write_on(StreamImpl& stream) {
+  if (read_only_) fail("cannot write to a read-only tensor: clone it first");
+  const std::scoped_lock lock(mutex_);
+  if (writer_ != nullptr) stream.follow(*writer_);
+  for (StreamImpl* reader : readers_) stream.follow(*reader);
+  readers_.clear();
+  writer_ = &stream;
+  version_.store(version() + 1, std::memory_order_relaxed);
+}
+
+void Buffer::report_faults() {
+  const std::scoped_lock lock(mutex_);
+  if (writer_ != nullptr) writer_->report_faults();
+}
+
+void transfer(Buffer& to, std::byte* to_address, Buffer& from, const std::byte* from_address, std::size_t bytes) {
+  const auto is_pageable = [](const Buffer& buffer) { return buffer.device().is_cpu() && !buffer.pinned(); };
+  StreamImpl& stream = (to.device().is_cpu() ? from : to).device().current_stream();
+  // The host itself copies pageable memory, to or from a staging buffer.
+  from.read_on(is_pageable(from) ? from.device().current_stream() : stream);
+  to.write_on(is_pageable(to) ? to.device().current_stream() : stream);
+  if (bytes == 0) return;
+  if (is_pageable(to)) {
+    stream.download(to_address, from_address, bytes);
+    stream.report_faults();
+    from.report_faults();
+  } else if (is_pageable(from)) {
+    stream.upload(to_address, from_address, bytes);
+  } else {
+    stream.copy(to_address, from_address, bytes);
+  }
+}
+
+}  // namespace rabbet::detail

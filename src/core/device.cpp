@@ -1,0 +1,78 @@
+#include "core/device.h"
+
+#include <atomic>
+
+#include "core/text.h"
+
+namespace rabbet::detail {
+namespace {
+
+std::size_t next_slot() {
+  static std::atomic<std::size_t> count = 0;
+  return count++;
+}
+
+}  // namespace
+
+DeviceImpl::DeviceImpl(DeviceKind kind, int index, DeviceProperties properties, std::unique_ptr<MemorySource> memory)
+    : kind_(kind),
+      index_(index),
+      slot_(next_slot()),
+      name_(kind == DeviceKind::cpu ? "cpu" : cat("cuda:", index)),
+      properties_(std::move(properties)),
+      arena_(name_, std::move(memory)) {}
+
+BufferPtr DeviceImpl::allocate(std::size_t bytes) {
+  try {
+    return std::make_shared<Buffer>(arena_, bytes, current_stream());
+  } catch (const OutOfMemory&) {
+    drop_caches();
+    return std::make_shared<Buffer>(arena_, bytes, current_stream());
+  }
+}
+
+void DeviceImpl::add_cache(std::function<void()> drop) {
+  const std::scoped_lock lock(mutex_);
+  caches_.push_back(std::move(drop));
+}
+
+void DeviceImpl::drop_caches() {
+  std::unique_lock lock(mutex_);
+  const auto caches = caches_;
+  lock.unlock();
+  for (const auto& drop : caches) drop();
+}
+
+void DeviceImpl::trim() {
+  drop_caches();
+  arena_.trim();
+  release_finished_owners();
+}
+
+std::shared_ptr<StreamImpl>& DeviceImpl::current_stream_slot() {
+  thread_local std::vector<std::shared_ptr<StreamImpl>> streams;
+  if (streams.size() <= slot_) streams.resize(slot_ + 1);
+  if (streams[slot_] == nullptr) streams[slot_] = lease_stream();
+  return streams[slot_];
+}
+
+void DeviceImpl::keep_until_done(std::shared_ptr<const void> owner, std::span<StreamImpl* const> users) noexcept {
+  try {
+    for (StreamImpl* user : users) {
+      if (!user->asynchronous()) continue;
+      EventPtr event = user->record(StreamImpl::Timing::off);
+      const std::scoped_lock lock(mutex_);
+      kept_.push_back({owner, std::move(event)});
+    }
+    release_finished_owners();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the device is lost, so nothing reads the memory any more
+  }
+}
+
+void DeviceImpl::release_finished_owners() {
+  std::vector<Kept> finished;  // destroyed after the lock: an owner may itself hold tensors
+  const std::scoped_lock lock(mutex_);
+  for (; !kept_.empty() && kept_.front().event->done(); kept_.pop_front()) finished.push_back(std::move(kept_.front()));
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,77 @@
+// What a back end supplies to order and move work.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+namespace rabbet::detail {
+
+class DeviceImpl;
+class StreamImpl;
+
+/// A base for objects that others point to, and that therefore stay where they are.
+struct Pinned {
+  Pinned() = default;
+  Pinned(const Pinned&) = delete;
+  Pinned& operator=(const Pinned&) = delete;
+};
+
+class EventImpl : Pinned {
+ public:
+  virtual ~EventImpl() = default;
+  virtual bool done() const = 0;
+  virtual void synchronize() const = 0;
+  /// Both must be timed, done and from one device.
+  virtual double milliseconds_since(const EventImpl& start) const = 0;
+};
+
+using EventPtr = std::shared_ptr<EventImpl>;
+
+/// Launches that were captured once: a CUDA graph. It holds raw addresses.
+class Recording : Pinned {
+ public:
+  virtual ~Recording() = default;
+  virtual void replay(StreamImpl& stream) const = 0;
+};
+
+/// Streams live as long as their device and are recycled, so a pointer to one is always safe to keep.
+class StreamImpl : Pinned {
+ public:
+  StreamImpl(DeviceImpl& device, bool asynchronous) : device_(device), asynchronous_(asynchronous) {}
+  virtual ~StreamImpl() = default;
+
+  DeviceImpl& device() const { return device_; }
+  /// If not, work is done when its call returns.
+  bool asynchronous() const { return asynchronous_; }
+
+  virtual void* native() const = 0;
+  virtual void synchronize() = 0;
+  /// Throws, once, if a kernel that has finished met a bad index.
+  virtual void report_faults() {}
+
+  enum class Timing : bool { off, on };
+  virtual EventPtr record(Timing timing) = 0;
+  virtual void wait(const EventImpl& event) = 0;
+
+  /// Between memory that the device can reach: its own, a peer's, or pinned.
+  virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  /// From any host memory, which may be reused on return.
+  virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
+  /// To any host memory. Waits.
+  virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+
+  /// Captures what `work` launches on the stream that it is given, for replay on this one.
+  virtual std::unique_ptr<Recording> capture(const std::function<void(StreamImpl&)>& work) = 0;
+
+  /// Makes later work here wait for what `other` holds now.
+  void follow(StreamImpl& other) {
+    if (&other != this && other.asynchronous()) wait(*other.record(Timing::off));
+  }
+
+ private:
+  DeviceImpl& device_;
+  bool asynchronous_;
+};
+
+}  // namespace rabbet::detail

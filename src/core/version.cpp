@@ -1,0 +1,3 @@
+#include "rabbet/device.h"
+
+std::string rabbet::version() { return RABBET_VERSION; }

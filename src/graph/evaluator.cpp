@@ -1,0 +1,294 @@
+#include "graph/evaluator.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "core/text.h"
+#include "graph/scalar_math.h"
+
+namespace rabbet::detail {
+namespace {
+
+template <class Function>
+Value apply_as(DType type, Value a, Value b, Value c) {
+  return with_type(type, [&]<class Element>(Element) -> Value {
+    using T = std::conditional_t<std::is_integral_v<Element>, Element, double>;
+    if constexpr (!Function::template takes<T>) {
+      return {};
+    } else if constexpr (std::is_integral_v<T>) {
+      return {.whole = static_cast<int64_t>(+Function::apply(T(a.whole), T(b.whole), T(c.whole)))};
+    } else if constexpr (std::is_same_v<decltype(Function::apply(T())), bool>) {
+      return {.whole = Function::apply(a.real, b.real, c.real)};
+    } else {
+      return {.real = Function::apply(a.real, b.real, c.real)};
+    }
+  });
+}
+
+bool is_nan(Value value, DType type) { return is_floating(type) && std::isnan(value.real); }
+
+/// The order of sorting: NaN comes last.
+bool precedes(Value a, Value b, DType type) {
+  return !is_nan(a, type) && (is_nan(b, type) || apply_fn(Fn::less, type, a, b).whole != 0);
+}
+
+Fn combiner_of(Reduction kind) {
+  constexpr std::array combiners{Fn::add,  Fn::multiply, Fn::minimum,    Fn::maximum,
+                                 Fn::less, Fn::greater,  Fn::logical_or, Fn::logical_and};
+  return combiners.at(static_cast<size_t>(kind));
+}
+
+}  // namespace
+
+Value apply_fn(Fn fn, DType type, Value a, Value b, Value c) {
+  static constexpr std::array table{
+#define RABBET_OP(name, ...) &apply_as<math::name##_op>,
+#include "graph/elementwise.def"
+#undef RABBET_OP
+  };
+  return table[static_cast<size_t>(fn)](type, a, b, c);
+}
+
+Evaluator::Evaluator(const Group& group, Reader read)
+    : graph_(group.graph), read_(std::move(read)), rounded_(group.rounded_nodes()), states_(graph_.nodes.size()) {
+  for (NodeId id = 0; id < graph_.size(); ++id) {
+    const Node& node = graph_[id];
+    const Strides strides = node.is<Input>() ? node.strides : row_major_strides(node.shape);
+    states_[id].strides = broadcast_strides(node.shape, strides, node.shape.size());
+    states_[id].input = group.input_index(id);
+  }
+}
+
+Evaluator::Index Evaluator::index_at(int64_t position, const Shape& shape) {
+  Index index{};
+  for (size_t axis = shape.size(); axis-- > 0; position /= shape[axis]) index[axis] = position % shape[axis];
+  return index;
+}
+
+int64_t Evaluator::offset_of(const Index& index, const Strides& strides) {
+  return std::inner_product(strides.begin(), strides.end(), index.begin(), int64_t{0});
+}
+
+Value Evaluator::at(NodeId id, const Index& index) {
+  const Node& node = graph_[id];
+  State& state = states_[id];
+  const int64_t position = offset_of(index, state.strides);
+  if (node.is<Input>()) return read(id, position);
+  if (position != state.last_position) {
+    const DType stored = rounded_[id] ? node.dtype : compute_type(node.dtype);
+    state.last_value = convert_value(compute(id, index), node.dtype, stored);
+    state.last_position = position;
+  }
+  return state.last_value;
+}
+
+Value Evaluator::operand(const Node& reader, size_t i, const Index& index, DType as) {
+  const Node& source = graph_.operand(reader, i);
+  Index aligned{};
+  std::copy_n(index.begin() + (reader.shape.size() - source.shape.size()), source.shape.size(), aligned.begin());
+  return convert_value(at(reader.operands[i], aligned), source.dtype, compute_type(as));
+}
+
+int64_t Evaluator::position_along(const Node& reader, const Index& index, int64_t axis) {
+  const int64_t size = graph_.operand(reader, 0).shape[axis];
+  const int64_t position = operand(reader, 1, index, DType::i64).whole;
+  const int64_t least = is_signed_integer(graph_.operand(reader, 1).dtype) ? -size : 0;
+  if (position < least || position >= size) {
+    fail(name_of(reader.op), ": index ", position, " is out of range for an axis of size ", size);
+  }
+  return position < 0 ? position + size : position;
+}
+
+Value Evaluator::compute(NodeId id, const Index& index) {
+  const Node& node = graph_[id];
+  if (node.is<Literal>()) return node.as<Literal>().word.value(node.dtype);
+  if (node.is<Iota>()) return {.whole = index[0]};
+  if (node.is<Elementwise>()) return elementwise(node, index);
+  if (node.is<Gather>()) {
+    Index source = index;
+    source[node.as<Gather>().axis] = position_along(node, index, node.as<Gather>().axis);
+    return at(node.operands[0], source);
+  }
+  if (node.is<Scatter>()) return scatter(node, index);
+  if (node.is<Concat>()) return concat(node, index);
+  if (node.is<Pad>()) return pad(node, index);
+  if (node.is<Pool>()) return pool(node, index);
+  if (node.is<MatMul>()) return matmul(node, index);
+  if (node.is<Conv>()) return conv(node, index);
+
+  auto& known = states_[id].known;
+  const int64_t position = offset_of(index, states_[id].strides);
+  if (!known.contains(position)) {
+    if (node.is<Reduce>()) known[position] = reduce(node, index);
+    if (node.is<Scan>()) scan_lane(id, index);
+    if (node.is<ArgSort>()) sort_lane(id, index);
+  }
+  return known.at(position);
+}
+
+Value Evaluator::elementwise(const Node& node, const Index& index) {
+  const auto& op = node.as<Elementwise>();
+  std::array<Value, 3> values{};
+  for (size_t i = 0; i < node.operands.size(); ++i) values.at(i) = operand(node, i, index, op.operand_type);
+  return apply_fn(op.fn, compute_type(op.operand_type), values[0], values[1], values[2]);
+}
+
+Value Evaluator::reduce(const Node& node, Index index) {
+  const auto& op = node.as<Reduce>();
+  const DType type = compute_type(op.operand_type);
+  const Shape sizes = permuted(graph_.operand(node, 0).shape, op.axes);
+  const bool wants_position = op.kind == Reduction::argmin || op.kind == Reduction::argmax;
+  Index step{};
+  Value result;
+  int64_t position = 0;
+  int64_t best = 0;
+  do {
+    for (size_t i = 0; i < op.axes.size(); ++i) index[op.axes[i]] = step[i];
+    const Value value = operand(node, 0, index, type);
+    const Value combined = apply_fn(combiner_of(op.kind), type, value, result);
+    if (position == 0 || (wants_position && !is_nan(result, type) && (is_nan(value, type) || combined.whole != 0))) {
+      result = value;
+      best = position;
+    } else if (!wants_position) {
+      result = combined;
+    }
+    ++position;
+  } while (next_index(step, sizes));
+  return wants_position ? Value{.whole = best} : result;
+}
+
+void Evaluator::scan_lane(NodeId id, Index index) {
+  const Node& node = graph_[id];
+  const auto& op = node.as<Scan>();
+  Value sum;
+  for (index[op.axis] = 0; index[op.axis] < node.shape[op.axis]; ++index[op.axis]) {
+    sum = apply_fn(Fn::add, compute_type(op.operand_type), sum, operand(node, 0, index, op.operand_type));
+    states_[id].known[offset_of(index, states_[id].strides)] = sum;
+  }
+}
+
+void Evaluator::sort_lane(NodeId id, Index index) {
+  const Node& node = graph_[id];
+  const auto& op = node.as<ArgSort>();
+  const DType type = compute_type(graph_.operand(node, 0).dtype);
+  std::vector<Value> values;
+  for (index[op.axis] = 0; index[op.axis] < node.shape[op.axis]; ++index[op.axis]) {
+    values.push_back(at(node.operands[0], index));
+  }
+  Axes order = row_major_order(values.size());
+  std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
+    return op.descending ? precedes(values[b], values[a], type) : precedes(values[a], values[b], type);
+  });
+  for (index[op.axis] = 0; index[op.axis] < node.shape[op.axis]; ++index[op.axis]) {
+    states_[id].known[offset_of(index, states_[id].strides)] = {.whole = order[index[op.axis]]};
+  }
+}
+
+Value Evaluator::scatter(const Node& node, const Index& index) {
+  const auto& op = node.as<Scatter>();
+  constexpr std::array combiners{Fn::copy, Fn::add, Fn::multiply, Fn::minimum, Fn::maximum};
+  Value result = at(node.operands[0], index);
+  Index source = index;
+  for (source[op.axis] = 0; source[op.axis] < graph_.operand(node, 1).shape[op.axis]; ++source[op.axis]) {
+    if (position_along(node, source, op.axis) != index[op.axis]) continue;
+    const Value update = operand(node, 2, source, node.dtype);
+    result = apply_fn(combiners.at(static_cast<size_t>(op.mode)), compute_type(node.dtype), update, result);
+  }
+  return result;
+}
+
+Value Evaluator::concat(const Node& node, Index index) {
+  const int64_t axis = node.as<Concat>().axis;
+  size_t part = 0;
+  while (index[axis] >= graph_.operand(node, part).shape[axis]) index[axis] -= graph_.operand(node, part++).shape[axis];
+  return operand(node, part, index, node.dtype);
+}
+
+Value Evaluator::pad(const Node& node, Index index) {
+  const auto& op = node.as<Pad>();
+  for (size_t axis = 0; axis < node.shape.size(); ++axis) {
+    index[axis] = padded_source(index[axis] - op.before[axis], graph_.operand(node, 0).shape[axis], op.mode);
+    if (index[axis] < 0) return operand(node, 1, {}, node.dtype);
+  }
+  return at(node.operands[0], index);
+}
+
+Value Evaluator::pool(const Node& node, const Index& index) {
+  const auto& op = node.as<Pool>();
+  const Shape& image = graph_.operand(node, 0).shape;
+  const bool is_max = op.kind == Pooling::max;
+  Value result = is_max ? lowest_value(node.dtype) : Value{};
+  int64_t cells = 0;
+  Index tap{};
+  do {
+    Index source = index;
+    bool inside = true;
+    bool inside_padding = true;
+    for (size_t i = 0; i < op.size.size(); ++i) {
+      const int64_t position =
+          index[i + 2] * op.window.stride[i] + tap[i] * op.window.dilation[i] - op.window.before[i];
+      inside = inside && position >= 0 && position < image[i + 2];
+      inside_padding = inside_padding && position < image[i + 2] + op.window.after[i];
+      source[i + 2] = position;
+    }
+    if (op.kind == Pooling::padded_average ? inside_padding : inside) ++cells;
+    if (inside) {
+      result = apply_fn(is_max ? Fn::maximum : Fn::add, compute_type(node.dtype), result, at(node.operands[0], source));
+    }
+  } while (next_index(tap, op.size));
+  return is_max ? result : Value{.real = result.real / static_cast<double>(cells)};
+}
+
+Value Evaluator::dot(const Node& node, Value sum, int64_t count, std::array<int64_t, 2> offsets,
+                     std::array<int64_t, 2> steps) {
+  const bool floating = is_floating(node.dtype);
+  for (int64_t i = 0; i < count; ++i) {
+    const Value a = read(node.operands[0], offsets[0] + i * steps[0]);
+    const Value b = read(node.operands[1], offsets[1] + i * steps[1]);
+    sum = floating ? Value{.real = sum.real + a.real * b.real} : Value{.whole = sum.whole + a.whole * b.whole};
+  }
+  return sum;
+}
+
+Value Evaluator::matmul(const Node& node, const Index& index) {
+  const size_t rank = node.shape.size();
+  const Node& a = graph_.operand(node, 0);
+  const Node& b = graph_.operand(node, 1);
+  Strides a_strides = broadcast_strides(a.shape, a.strides, rank);
+  Strides b_strides = broadcast_strides(b.shape, b.strides, rank);
+  const std::array steps{std::exchange(a_strides[rank - 1], 0), std::exchange(b_strides[rank - 2], 0)};
+  return dot(node, {}, a.shape.back(), {offset_of(index, a_strides), offset_of(index, b_strides)}, steps);
+}
+
+Value Evaluator::conv(const Node& node, const Index& index) {
+  const auto& op = node.as<Conv>();
+  const Node& x = graph_.operand(node, 0);
+  const Node& w = graph_.operand(node, 1);
+  const int64_t in_per_group = x.shape[1] / op.groups;
+  const int64_t out_per_group = node.shape[1] / op.groups;
+  const int64_t first_channel = index[1] / out_per_group * in_per_group;
+  const auto filter = std::span(w.shape).subspan(2);
+
+  Index source{index[0], first_channel};
+  Index tap = op.transposed ? Index{first_channel, index[1] % out_per_group} : Index{index[1], 0};
+  Value sum;
+  do {
+    bool inside = true;
+    for (size_t i = 0; i < filter.size(); ++i) {
+      const int64_t shift = tap[i + 2] * op.window.dilation[i] - op.window.before[i];
+      const int64_t stride = op.window.stride[i];
+      source[i + 2] = op.transposed ? (index[i + 2] - shift) / stride : index[i + 2] * stride + shift;
+      inside = inside && source[i + 2] >= 0 && source[i + 2] < x.shape[i + 2] &&
+               (!op.transposed || (index[i + 2] - shift) % stride == 0);
+    }
+    if (inside) {
+      sum = dot(node, sum, in_per_group, {offset_of(source, x.strides), offset_of(tap, w.strides)},
+                {x.strides[1], w.strides[op.transposed ? 0 : 1]});
+    }
+  } while (next_index(std::span(tap).subspan(2), filter));
+  return sum;
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,68 @@
+#include "graph/group.h"
+
+#include <algorithm>
+
+#include "core/key.h"
+
+namespace rabbet::detail {
+namespace {
+
+/// Whether a small change in an operand can change the result a lot.
+bool is_stepped(const Node& node) {
+  if (!is_floating(node.dtype)) return true;
+  return node.is<Elementwise>() && info_of(node.as<Elementwise>().fn).result != ResultKind::smooth;
+}
+
+}  // namespace
+
+size_t Group::input_index(NodeId id) const { return std::ranges::find(graph.inputs, id) - graph.inputs.begin(); }
+
+const Node* Group::anchor() const {
+  for (const Node& node : graph.nodes) {
+    if (node.role() != Role::source && node.role() != Role::elementwise) return &node;
+  }
+  return nullptr;
+}
+
+std::vector<bool> Group::rounded_nodes() const {
+  std::vector<bool> rounded(graph.nodes.size());
+  for (const NodeId output : graph.outputs) rounded[output] = true;
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    // A value that is cast up was meant to be narrow.
+    if (is_stepped(node) || node.is(Fn::cast)) {
+      for (const NodeId operand : node.operands) rounded[operand] = true;
+    }
+    rounded[id] = (rounded[id] || node.is(Fn::cast)) && is_narrow(node.dtype) && node.role() != Role::source;
+  }
+  return rounded;
+}
+
+std::string Group::key() const {
+  Key key;
+  for (const Node& node : graph.nodes) {
+    add_to_key(key, node);
+    key.add(node.operands);
+  }
+  return key.add(graph.outputs, allow_tf32).bytes();
+}
+
+std::string Group::family_key() const {
+  Key key;
+  for (const Node& node : graph.nodes) {
+    add_to_key(key, node.op);
+    key.add(node.dtype, node.shape.size(), node.operands);
+    if (node.is<Conv>()) key.add(graph.operand(node, 1).shape, is_channels_last(output(0).shape, output(0).strides));
+    if (node.is<MatMul>() && graph.operand(node, 1).as<Input>().constant) key.add(graph.operand(node, 1).shape);
+  }
+  return key.add(graph.outputs, allow_tf32).bytes();
+}
+
+double Group::volume() const {
+  double volume = 0;
+  for (const NodeId id : graph.inputs) volume += static_cast<double>(graph[id].size());
+  for (const NodeId id : graph.outputs) volume += static_cast<double>(graph[id].size());
+  return volume;
+}
+
+}  // namespace rabbet::detail

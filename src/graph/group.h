@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace rabbet::detail {
+
+/// The work of one step: a small graph with no views, whose inputs and outputs are strided tensors in memory.
+/// The strides of its inner values mean nothing. No input is empty, and neither is its first output.
+///
+/// It has one of four forms:
+///  - a map: elementwise and fetch nodes of one shape;
+///  - a conv or matmul, and then elementwise nodes of its shape;
+///  - reductions over the same axes of one shape, and elementwise nodes of that shape or of the reduced one;
+///  - one standalone node, with its Picks.
+/// Only elementwise nodes and reductions read inner values. Only elementwise nodes, and a pad for its fill value, read
+/// literals and host inputs.
+struct Group {
+  Graph graph;
+  bool allow_tf32 = false;
+
+  const Node& input(size_t i) const { return graph[graph.inputs[i]]; }
+  const Node& output(size_t i) const { return graph[graph.outputs[i]]; }
+  /// The position of a node among the inputs.
+  size_t input_index(NodeId id) const;
+
+  /// The first node that is neither a source nor elementwise, or null.
+  const Node* anchor() const;
+  template <class T>
+  bool anchored_by() const {
+    return anchor() != nullptr && anchor()->is<T>();
+  }
+
+  /// Inner f16 and bf16 values stay f32, unless that would show: these must be rounded before they are used. They are
+  /// casts, outputs, and operands of comparisons and the like.
+  std::vector<bool> rounded_nodes() const;
+
+  /// Equal for groups that one kernel can run.
+  std::string key() const;
+  /// Equal for groups that differ only in their batch or image sizes, so that one's tuning is a fair guess for another.
+  std::string family_key() const;
+  /// The elements that it reads and writes, to find the nearest of a family.
+  double volume() const;
+};
+
+}  // namespace rabbet::detail

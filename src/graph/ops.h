@@ -1,0 +1,237 @@
+// The primitives. Axes in them are never negative. shape_rules.cpp checks them and evaluator.cpp gives their meaning.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "core/dtypes.h"
+#include "core/shapes.h"
+#include "graph/elementwise.h"
+#include "rabbet/views.h"
+
+namespace rabbet::detail {
+
+class Buffer;
+class Key;
+
+/// How an operation takes part in fusion.
+enum class Role : std::uint8_t {
+  source,       ///< Is given, not computed.
+  view,         ///< Becomes strides.
+  elementwise,  ///< Fuses with anything that computes its operands.
+  fetch,        ///< Finds each result element by reading memory, at little cost. Several can share a kernel.
+  reduction,
+  contraction,  ///< Conv and matmul. They take an epilogue.
+  standalone,
+};
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define RABBET_PRIMITIVE(text, fusion_role, ...)  \
+  static constexpr std::string_view name = text;  \
+  static constexpr Role role = Role::fusion_role; \
+  auto fields() const { return std::tie(__VA_ARGS__); }
+
+struct Input {
+  bool on_host = false;   ///< One element, which the kernel takes by value: its pointer is a host pointer.
+  bool constant = false;  ///< In a group: the same in every launch, so it may be packed.
+  RABBET_PRIMITIVE("input", source, on_host, constant)
+};
+
+/// A captured tensor, on any device.
+struct Constant {
+  std::shared_ptr<Buffer> buffer;
+  std::uint64_t buffer_id = 0;
+  std::uint64_t version = 0;
+  int64_t byte_offset = 0;
+  RABBET_PRIMITIVE("constant", source, buffer_id, version, byte_offset)
+};
+
+/// A known number, of rank 0.
+struct Literal {
+  Word word;
+  RABBET_PRIMITIVE("literal", source, word.bits)
+};
+
+/// 0, 1, ... count - 1, as i64.
+struct Iota {
+  int64_t count = 0;
+  RABBET_PRIMITIVE("iota", fetch, count)
+};
+
+/// Operands broadcast, and are converted to the compute type of `operand_type` as they are read.
+/// A cast is that conversion alone. A copy writes its operand with the strides of its node.
+struct Elementwise {
+  Fn fn = Fn::copy;
+  DType operand_type = DType::f32;
+  RABBET_PRIMITIVE("elementwise", elementwise, fn, operand_type)
+};
+
+enum class Reduction : std::uint8_t { sum, prod, min, max, argmin, argmax, any, all };
+
+/// Keeps the axes, with size 1. The operand is converted to the compute type of `operand_type`.
+struct Reduce {
+  Reduction kind = Reduction::sum;
+  Axes axes;  ///< Sorted.
+  DType operand_type = DType::f32;
+  RABBET_PRIMITIVE("reduce", reduction, kind, axes, operand_type)
+};
+
+/// The running sum.
+struct Scan {
+  int64_t axis = 0;
+  DType operand_type = DType::f32;
+  RABBET_PRIMITIVE("cumsum", standalone, axis, operand_type)
+};
+
+/// Stable, with NaN as the largest value, and -0 equal to 0.
+struct ArgSort {
+  int64_t axis = 0;
+  bool descending = false;
+  RABBET_PRIMITIVE("argsort", standalone, axis, descending)
+};
+
+struct Reshape {
+  Shape shape;
+  RABBET_PRIMITIVE("reshape", view, shape)
+};
+
+struct Permute {
+  Axes order;
+  RABBET_PRIMITIVE("permute", view, order)
+};
+
+struct Slice {
+  int64_t axis = 0;
+  int64_t start = 0;
+  int64_t count = 0;
+  int64_t step = 1;
+  RABBET_PRIMITIVE("slice", view, axis, start, count, step)
+};
+
+struct Broadcast {
+  Shape shape;
+  RABBET_PRIMITIVE("broadcast_to", view, shape)
+};
+
+/// Of data and indices, which have one rank and broadcast on the other axes.
+struct Gather {
+  int64_t axis = 0;
+  RABBET_PRIMITIVE("gather", fetch, axis)
+};
+
+/// Of data, indices and updates of one rank; the last two broadcast. On a GPU a pass adds a fourth operand, the stable
+/// order of the wrapped indices, so that each result element can find its own updates.
+struct Scatter {
+  int64_t axis = 0;
+  ScatterMode mode = ScatterMode::replace;
+  RABBET_PRIMITIVE("scatter", fetch, axis, mode)
+};
+
+struct Concat {
+  int64_t axis = 0;
+  RABBET_PRIMITIVE("concat", fetch, axis)
+};
+
+/// Of data and one fill value. No count is negative.
+struct Pad {
+  Shape before;
+  Shape after;
+  PadMode mode = PadMode::constant;
+  RABBET_PRIMITIVE("pad", fetch, before, after, mode)
+};
+
+/// How a filter slides. Each list has one entry a spatial axis.
+struct Window {
+  Shape stride;
+  Shape dilation;
+  Shape before;
+  Shape after;
+  auto fields() const { return std::tie(stride, dilation, before, after); }
+};
+
+enum class Pooling : std::uint8_t {
+  max,
+  average,         ///< Over the cells inside the image.
+  padded_average,  ///< Over those inside the padded image.
+};
+
+struct Pool {
+  Pooling kind = Pooling::max;
+  Shape size;
+  Window window;
+  bool ceil_mode = false;
+  RABBET_PRIMITIVE("pool", fetch, kind, size, window, ceil_mode)
+};
+
+/// Of two operands with one dtype and at least two axes each. The leading axes broadcast.
+struct MatMul {
+  RABBET_PRIMITIVE("matmul", contraction, )
+};
+
+/// Cross-correlation of an image with a weight of the same dtype.
+struct Conv {
+  Window window;
+  int64_t groups = 1;
+  bool transposed = false;
+  Shape output_padding;
+  RABBET_PRIMITIVE("conv", contraction, window, groups, transposed, output_padding)
+};
+
+// The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.
+
+/// Gives u, s and vt.
+struct Svd {
+  RABBET_PRIMITIVE("svd", standalone, )
+};
+
+/// Something that only its own back end understands.
+class Routine {
+ public:
+  virtual ~Routine() = default;
+  std::string name;
+  std::vector<TensorSpec> results;
+};
+
+struct Custom {
+  std::shared_ptr<const Routine> routine;
+  std::string identity;  ///< Equal only for routines that do the same.
+  RABBET_PRIMITIVE("custom", standalone, identity)
+};
+
+struct Pick {
+  size_t index = 0;
+  RABBET_PRIMITIVE("pick", standalone, index)
+};
+
+#undef RABBET_PRIMITIVE
+
+using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
+                        Broadcast, Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Svd, Custom, Pick>;
+
+Role role_of(const Op& op);
+/// As the user knows it: "relu", "sum", "max_pool".
+std::string_view name_of(const Op& op);
+std::string_view name_of(Reduction kind);
+void add_to_key(Key& key, const Op& op);
+inline bool has_several_results(const Op& op) {
+  return std::holds_alternative<Svd>(op) || std::holds_alternative<Custom>(op);
+}
+
+/// Where a view finds its elements: in elements, from its operand's first.
+struct ViewLayout {
+  Strides strides;
+  int64_t offset = 0;
+};
+
+/// Nothing for a reshape that needs a copy.
+std::optional<ViewLayout> view_layout(const Op& view, const Shape& operand_shape, const Strides& operand_strides);
+
+/// The position in [0, size) that a padded position reads, or -1 for the fill value.
+int64_t padded_source(int64_t position, int64_t size, PadMode mode);
+
+}  // namespace rabbet::detail

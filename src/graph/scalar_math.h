@@ -1,0 +1,186 @@
+// The arithmetic of elementwise.def, as a struct for each row: `add_op::apply(a, b)`.
+// The host compiler and NVRTC both read this file, so that every device computes the same formula.
+#pragma once
+
+#include "core/convert.h"
+
+#ifndef __CUDACC__
+#include <cmath>
+#include <limits>
+#endif
+
+namespace rabbet::detail::math {
+
+#ifdef __CUDACC__
+template <class T>
+RABBET_INLINE T infinity() {
+  return __int_as_float(0x7f800000);
+}
+#else
+using std::acos, std::acosh, std::asin, std::asinh, std::atan, std::atan2, std::atanh, std::ceil, std::cos, std::cosh,
+    std::erf, std::exp, std::expm1, std::fabs, std::floor, std::fma, std::fmod, std::log, std::log10, std::log1p,
+    std::log2, std::pow, std::rint, std::sin, std::sinh, std::sqrt, std::tan, std::tanh, std::trunc;
+
+template <class T>
+RABBET_INLINE T infinity() {
+  return std::numeric_limits<T>::infinity();
+}
+#endif
+
+template <class T>
+RABBET_INLINE bool is_nan(T a) {
+  return a != a;
+}
+
+template <class T>
+RABBET_INLINE bool is_negative(T a) {
+  if constexpr (is_signed<T>) return a < 0;
+  return false;
+}
+
+template <class T>
+RABBET_INLINE T magnitude(T a) {
+  if constexpr (is_float<T>) return fabs(a);
+  return is_negative(a) ? T(0 - a) : a;
+}
+
+// Unlike fmin and fmax, these keep NaN.
+template <class T>
+RABBET_INLINE T lesser(T a, T b) {
+  return a < b || is_nan(a) ? a : b;
+}
+
+template <class T>
+RABBET_INLINE T greater(T a, T b) {
+  return a > b || is_nan(a) ? a : b;
+}
+
+template <class T>
+RABBET_INLINE T times(T a, T b) {
+  if constexpr (is_bool<T>) {
+    return a && b;
+  } else {
+    return T(a * b);
+  }
+}
+
+template <class T>
+RABBET_INLINE T multiply_add(T a, T b, T c) {
+  if constexpr (is_float<T>) {
+    return fma(a, b, c);
+  } else {
+    return T(a * b + c);
+  }
+}
+
+// Integer division traps on a zero divisor, and on the minimum over -1.
+template <class T>
+RABBET_INLINE T truncated_quotient(T a, T b) {
+  if constexpr (is_float<T>) {
+    return trunc(a / b);
+  } else {
+    return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? T(0ULL - a) : T(a / b);
+  }
+}
+
+template <class T>
+RABBET_INLINE T truncated_remainder(T a, T b) {
+  if constexpr (is_float<T>) {
+    return fmod(a, b);
+  } else {
+    return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
+  }
+}
+
+template <class T>
+RABBET_INLINE T floored_remainder(T a, T b) {
+  const T rest = truncated_remainder(a, b);
+  return rest != 0 && is_negative(rest) != is_negative(b) ? T(rest + b) : rest;
+}
+
+template <class T>
+RABBET_INLINE T floored_quotient(T a, T b) {
+  const T rest = truncated_remainder(a, b);
+  const T correction = T(rest != 0 && is_negative(rest) != is_negative(b));
+  if constexpr (is_float<T>) {
+    // floor(a / b) would be one too high where the division rounds up to a whole number.
+    return b == 0 ? a / b : rint((a - rest) / b) - correction;
+  } else {
+    return T(truncated_quotient(a, b) - correction);
+  }
+}
+
+template <class T>
+RABBET_INLINE T power(T base, T exponent) {
+  if constexpr (is_float<T>) {
+    return pow(base, exponent);
+  } else {
+    if (is_negative(exponent) && magnitude(base) != 1) return 0;
+    unsigned long long result = 1;
+    auto factor = static_cast<unsigned long long>(static_cast<long long>(+base));
+    for (auto rest = static_cast<unsigned long long>(static_cast<long long>(+exponent)); rest != 0; rest >>= 1) {
+      if ((rest & 1) != 0) result *= factor;
+      factor *= factor;
+    }
+    return T(result);
+  }
+}
+
+template <class T>
+RABBET_INLINE bool shift_fits(T count) {
+  return !is_negative(count) && count < T(bits_in<T>);
+}
+
+template <class T>
+RABBET_INLINE T unit_ramp(T a) {
+  return lesser(greater(a * T(1.0 / 6) + T(0.5), T(0)), T(1));
+}
+
+/// The SplitMix64 finaliser.
+RABBET_INLINE unsigned long long scramble(unsigned long long x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
+  return x ^ (x >> 31);
+}
+
+// Which compute types each domain has, and what each kind of result is.
+namespace domain {
+template <class T>
+inline constexpr bool any_type = true;
+template <class T>
+inline constexpr bool number = !is_bool<T>;
+template <class T>
+inline constexpr bool real = is_float<T>;
+template <class T>
+inline constexpr bool bits = !is_float<T>;
+template <class T>
+inline constexpr bool integer = !is_float<T> && !is_bool<T>;
+template <class T>
+inline constexpr bool truth = is_bool<T>;
+}  // namespace domain
+
+namespace result {
+template <class T>
+using smooth = T;
+template <class T>
+using stepped = T;
+template <class T>
+using boolean = bool;
+}  // namespace result
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define RABBET_OP(name, operand_count, types, kind, expression)                                               \
+  struct name##_op {                                                                                          \
+    static constexpr int operands = operand_count;                                                            \
+    template <class T>                                                                                        \
+    static constexpr bool takes = domain::types<T>;                                                           \
+    template <class T>                                                                                        \
+    RABBET_INLINE static result::kind<T> apply(T a, [[maybe_unused]] T b = T(), [[maybe_unused]] T c = T()) { \
+      return static_cast<result::kind<T>>(expression);                                                        \
+    }                                                                                                         \
+  };
+// NOLINTEND(bugprone-macro-parentheses)
+#include "graph/elementwise.def"
+#undef RABBET_OP
+
+}  // namespace rabbet::detail::math

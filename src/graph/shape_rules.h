@@ -1,0 +1,16 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "graph/ops.h"
+
+namespace rabbet::detail {
+
+/// The result of an operation, or the error that the user sees. Not for sources and Pick.
+TensorSpec result_spec(const Op& op, std::span<const TensorSpec> operands);
+
+/// For the operations that have several.
+std::vector<TensorSpec> result_specs(const Op& op, std::span<const TensorSpec> operands);
+
+}  // namespace rabbet::detail

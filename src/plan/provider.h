@@ -1,0 +1,81 @@
+// How a back end offers ways to run a group.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/device.h"
+#include "graph/group.h"
+#include "rabbet/options.h"
+
+namespace rabbet::detail {
+
+/// The addresses for one launch: of the first element of each of the group's inputs and outputs.
+struct Launch {
+  std::span<const void* const> inputs;
+  std::span<void* const> outputs;
+  void* workspace;
+  StreamImpl& stream;
+};
+
+/// A constant input that a kernel wants in a form of its own. The plan packs it once, and passes that in its place.
+struct Packing {
+  size_t input = 0;
+  std::string format;  ///< Equal formats of one constant are shared.
+  size_t bytes = 0;
+  std::function<void(const void* from, void* to, StreamImpl& stream)> pack;
+};
+
+/// A candidate, built for one group on one device. It keeps no reference to the group, and threads may share it.
+class Kernel : Pinned {
+ public:
+  virtual ~Kernel() = default;
+  /// On a GPU it neither allocates nor waits, so that it can be captured.
+  virtual void launch(const Launch& launch) const = 0;
+
+  size_t workspace_bytes = 0;
+  std::vector<Packing> packings;
+  /// Inputs whose memory the first output may take over, if they are laid out like it.
+  std::vector<size_t> overwritable;
+  /// False for a launch that waits for the device after all, and so stays outside CUDA graphs.
+  bool capturable = true;
+};
+
+/// A provider's answer to a group.
+struct Fit {
+  enum Kind : std::uint8_t { no, last_resort, yes };
+  Kind kind = yes;
+  std::string reason;  ///< For `no`. Empty if the group is not this provider's kind of work at all.
+
+  static Fit declined(std::string reason = {}) { return {no, std::move(reason)}; }
+};
+
+/// All of its functions may be called from several threads at once.
+class Provider : Pinned {
+ public:
+  virtual ~Provider() = default;
+  virtual std::string_view name() const = 0;
+  /// Loads its library, and throws an Error that says why if it cannot.
+  virtual std::string version() const = 0;
+  /// Whether its kernels are someone else's. Those are checked for lost NaNs even when tuning is off.
+  virtual bool is_library() const { return false; }
+
+  /// Pure, and loads nothing. A last resort runs only what no other provider can, even after splitting.
+  virtual Fit accepts(const Group& group, const Target& target) const = 0;
+  /// The candidates for a group that it accepts, best guess first. A name holds all that `build` needs, and no white
+  /// space. It may be tried on a group of other sizes, where `build` throws if it does not apply.
+  virtual std::vector<std::string> candidates(const Group& /*group*/, DeviceImpl& /*device*/, Tune /*effort*/) const {
+    return {"default"};
+  }
+  /// Throws an Error if the candidate cannot run the group after all.
+  virtual std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const = 0;
+};
+
+/// In order of preference. Providers are never destroyed.
+using Providers = std::vector<const Provider*>;
+
+}  // namespace rabbet::detail
