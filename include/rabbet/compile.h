@@ -41,7 +41,7 @@ class Function {
 
   explicit Function(Body body, CompileOptions options = {});
 
-  /// For a function with one result.
+  /// For a function with one result, or none.
   template <std::same_as<Tensor>... Tensors>
   Tensor operator()(const Tensors&... arguments) const {
     return only_result(run({arguments...}));
@@ -63,8 +63,8 @@ class Function {
   /// The likely plan on "cpu" or a GPU such as "sm_90", which need not be present. Nothing is run or loaded.
   Explanation predict(const std::vector<TensorSpec>& arguments, std::string_view target) const;
 
-  /// From now on, steps with this id use that candidate. Both come from `explain`.
-  void pin(const Step& step, const Candidate& candidate) const;
+  /// From now on, uses this candidate from `explain` for its step, and for steps with the same id.
+  void pin(const Candidate& candidate) const;
 
  private:
   static Tensor only_result(std::vector<Tensor> results);
@@ -98,9 +98,8 @@ Function::Body adapt(F body, std::index_sequence<I...> /*unused*/) {
   } else {
     static_assert(std::invocable<F&, const std::vector<Tensor>&>,
                   "compile needs a function of up to 16 Tensors, or of a std::vector<Tensor>");
-    return [body = std::move(body)](const std::vector<Tensor>& arguments) mutable {
-      return as_results(body(arguments));
-    };
+    return
+        [body = std::move(body)](const std::vector<Tensor>& arguments) mutable { return as_results(body(arguments)); };
   }
 }
 

@@ -18,6 +18,8 @@ struct Candidate {
   std::optional<double> microseconds;
   std::size_t workspace_bytes = 0;
   std::string rejection;  ///< Why it cannot be used. Empty if it can.
+  /// The id of the step that it would run. If that is not the step which lists it, it does the next step's work too.
+  std::string step;
 };
 
 /// How a step's winner was picked.

@@ -38,7 +38,7 @@ Buffer::~Buffer() {
     users = readers_;
   }
   if (arena_ != nullptr) arena_->free(chunk_, users);
-  if (owner_ != nullptr) device_.keep_until_done(std::move(owner_), users);
+  if (owner_ != nullptr) device_.keep_until_done(owner_, users);
 }
 
 void Buffer::read_on(StreamImpl& stream) {

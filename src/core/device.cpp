@@ -56,7 +56,8 @@ std::shared_ptr<StreamImpl>& DeviceImpl::current_stream_slot() {
   return streams[slot_];
 }
 
-void DeviceImpl::keep_until_done(std::shared_ptr<const void> owner, std::span<StreamImpl* const> users) noexcept {
+void DeviceImpl::keep_until_done(const std::shared_ptr<const void>& owner,
+                                 std::span<StreamImpl* const> users) noexcept {
   try {
     for (StreamImpl* user : users) {
       if (!user->asynchronous()) continue;

@@ -55,7 +55,7 @@ class DeviceImpl : Pinned {
   virtual void check_address(const void* /*begin*/, std::size_t /*bytes*/) {}
 
   /// Holds `owner` until the work now on those streams is done.
-  void keep_until_done(std::shared_ptr<const void> owner, std::span<StreamImpl* const> users) noexcept;
+  void keep_until_done(const std::shared_ptr<const void>& owner, std::span<StreamImpl* const> users) noexcept;
   void release_finished_owners();
 
   /// Held while timing candidates, which must have the device to themselves.

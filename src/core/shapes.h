@@ -78,8 +78,11 @@ struct Extent {
 };
 Extent extent_of(const Shape& shape, const Strides& strides);
 
-/// The largest power of two, up to 256, that divides an address or an offset.
-inline int alignment_of(std::uintptr_t address) { return static_cast<int>((address | 256) & (0 - (address | 256))); }
+/// The widest memory access that a kernel makes. More alignment than this gains nothing.
+constexpr int vector_bytes = 16;
+
+/// The largest power of two, up to vector_bytes, that divides an address or an offset.
+inline int alignment_of(std::uintptr_t address) { return 1 << __builtin_ctzll(address | vector_bytes); }
 
 /// A loop nest over several operands at once, outermost axis first.
 struct LoopNest {

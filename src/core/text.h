@@ -23,7 +23,7 @@ void append_text(std::string& text, const T& part) {
   } else if constexpr (std::is_floating_point_v<T>) {
     text += format_number(part);
   } else {
-    text += rabbet::to_string(part);
+    text += to_string(part);
   }
 }
 

@@ -20,9 +20,9 @@ Value apply_as(DType type, Value a, Value b, Value c) {
     } else if constexpr (std::is_integral_v<T>) {
       return {.whole = static_cast<int64_t>(+Function::apply(T(a.whole), T(b.whole), T(c.whole)))};
     } else if constexpr (std::is_same_v<decltype(Function::apply(T())), bool>) {
-      return {.whole = Function::apply(a.real, b.real, c.real)};
+      return {.whole = static_cast<int64_t>(Function::apply(a.real, b.real, c.real))};
     } else {
-      return {.real = Function::apply(a.real, b.real, c.real)};
+      return {.real = static_cast<double>(Function::apply(a.real, b.real, c.real))};
     }
   });
 }

@@ -21,7 +21,7 @@ struct Node {
   /// Inputs, constants and copies come with their strides; the layout pass gives the others theirs.
   Strides strides;
   /// Of the first element, in bytes, for a value in memory.
-  int alignment = 256;
+  int alignment = vector_bytes;
   std::string label;
 
   template <class T>

@@ -1,0 +1,71 @@
+// The one file that knows which back ends and providers were built.
+#include "api/backends.h"
+
+#include "backends/cpu/cpu.h"
+#include "core/text.h"
+
+#ifdef RABBET_WITH_CUDA
+#include "backends/cuda/cuda.h"
+#endif
+
+namespace rabbet::detail {
+
+DeviceImpl& cpu_device() { return cpu::device(); }
+
+namespace {
+
+Providers cpu_providers() { return {&cpu::reference_provider()}; }
+
+#ifdef RABBET_WITH_CUDA
+Providers gpu_providers() { return cuda::providers(); }
+std::string driver_version() { return cuda::driver_version(); }
+#else
+Providers gpu_providers() { return {}; }
+[[noreturn]] std::string driver_version() { fail("this build of Rabbet has no CUDA back end"); }
+#endif
+
+}  // namespace
+
+#ifdef RABBET_WITH_CUDA
+int gpu_count() { return cuda::device_count(); }
+DeviceImpl& gpu_device(int index) { return cuda::device(index); }
+Arena* pinned_arena() { return gpu_count() > 0 ? &cuda::pinned_arena() : nullptr; }
+std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const std::string& code,
+                                        const std::vector<std::string>& options) {
+  return cuda::load_module(device, kind, code, options);
+}
+#else
+int gpu_count() { return 0; }
+DeviceImpl& gpu_device(int index) { fail("cannot use cuda:", index, ": this build of Rabbet has no CUDA back end"); }
+Arena* pinned_arena() { return nullptr; }
+std::shared_ptr<ModuleImpl> load_module(DeviceImpl& /*device*/, CodeKind /*kind*/, const std::string& /*code*/,
+                                        const std::vector<std::string>& /*options*/) {
+  driver_version();
+}
+#endif
+
+const Providers& providers_for(DeviceKind kind) {
+  static const auto* const on_cpu = new Providers(cpu_providers());
+  static const auto* const on_gpu = new Providers(gpu_providers());
+  return kind == DeviceKind::cpu ? *on_cpu : *on_gpu;
+}
+
+}  // namespace rabbet::detail
+
+std::vector<rabbet::BackendStatus> rabbet::backends() {
+  std::vector<BackendStatus> list;
+  const auto probe = [&](std::string_view name, const auto& version) {
+    try {
+      list.push_back({std::string(name), true, version()});
+    } catch (const Error& error) {
+      list.push_back({std::string(name), false, error.what()});
+    }
+  };
+  probe("cuda", detail::driver_version);
+  for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::cpu}) {
+    for (const detail::Provider* provider : detail::providers_for(kind)) {
+      probe(provider->name(), [&] { return provider->version(); });
+    }
+  }
+  return list;
+}

@@ -1,0 +1,31 @@
+// Running a plan on tensors.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "api/tensor_impl.h"
+#include "plan/plan.h"
+#include "plan/settings.h"
+
+namespace rabbet::detail {
+
+/// Runs on the current stream, into new tensors or into `destination`.
+std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments, const Tensor* destination = nullptr);
+
+/// Announces a call to the tensors' buffers, and lists their addresses.
+void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> results, StreamImpl& stream,
+                      std::vector<std::byte*>& addresses);
+
+/// All about a tensor that a plan is specialised to.
+void add_layout(Key& key, const TensorImpl& tensor);
+
+/// For work that is not tuned and keeps no memory.
+PlanSettings eager_settings(DeviceImpl& device);
+
+/// Whether a FiniteCheck is in force on this thread.
+bool& checks_finite();
+
+[[noreturn]] void fail_outside_trace();
+
+}  // namespace rabbet::detail

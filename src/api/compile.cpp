@@ -1,0 +1,143 @@
+#include "rabbet/compile.h"
+
+#include <charconv>
+
+#include "api/backends.h"
+#include "api/call.h"
+#include "api/function.h"
+
+namespace rabbet {
+
+using namespace detail;
+
+/// Keeps alive all that its graphs point to.
+class detail::BindingImpl {
+ public:
+  std::shared_ptr<const Specialization> specialization;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+
+  std::mutex mutex;
+  std::vector<std::byte*> addresses;
+  StreamImpl* stream = nullptr;  ///< The one that the instance was recorded for.
+  Plan::Instance instance;
+
+  void record_for(StreamImpl& current) {
+    gather_addresses(inputs, outputs, current, addresses);
+    if (stream == &current) return;
+    instance = specialization->plan->bind(addresses, current);
+    stream = &current;
+  }
+};
+
+void detail::check_argument_count(size_t expected, size_t given) {
+  if (expected != given) fail("the compiled function takes ", expected, " tensors, but got ", given);
+}
+
+namespace {
+
+using Tuning = FunctionImpl::Tuning;
+
+std::vector<Tensor> moved_to(DeviceImpl& device, std::vector<Tensor> tensors) {
+  for (Tensor& tensor : tensors) tensor = tensor.to(Access::device(device));
+  return tensors;
+}
+
+std::shared_ptr<const Specialization> plan_for(FunctionImpl& function, const std::vector<Tensor>& arguments,
+                                               Tuning tuning) {
+  const Trace::Pause pause;
+  DeviceImpl& device = function.device_for(arguments);
+  return function.specialize(device, moved_to(device, arguments), tuning);
+}
+
+Target parse_target(std::string_view name) {
+  if (name == "cpu") return cpu_device().target();
+  Target target{DeviceKind::cuda};
+  if (constexpr std::string_view prefix = "sm_"; name.starts_with(prefix)) {
+    const char* end = std::from_chars(name.begin() + prefix.size(), name.end(), target.compute_capability).ptr;
+    if (const std::string_view rest(end, name.end()); !rest.empty() && rest != "a") target.compute_capability = 0;
+  }
+  if (target.compute_capability < 50) fail("unknown target '", name, "': expected cpu, or a GPU such as sm_90");
+  if (providers_for(DeviceKind::cuda).empty())
+    fail("cannot plan for ", name, ": this build of Rabbet has no CUDA back end");
+  target.processors = target.compute_capability >= 90 ? 132 : 108;  // an H100's, or an A100's
+  return target;
+}
+
+}  // namespace
+
+Function::Function(Body body, CompileOptions options)
+    : impl_(std::make_shared<FunctionImpl>(std::move(body), std::move(options))) {}
+
+std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
+  if (Trace::current() != nullptr) return impl_->inline_into_trace(arguments);
+  DeviceImpl& device = impl_->device_for(arguments);
+  const std::vector<Tensor> placed = moved_to(device, arguments);
+  const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
+  specialization->check_captures();
+
+  const std::vector<size_t>& updated = specialization->updated_arguments;
+  for (const size_t i : updated) check_writable(cat("argument ", i), impl_of(arguments[i]));
+  std::vector<Tensor> results = call(*specialization->plan, placed);
+  const size_t returned = results.size() - updated.size();
+  for (size_t i = 0; i < updated.size(); ++i) arguments[updated[i]].copy_from(results[returned + i]);
+  results.resize(returned);
+  return results;
+}
+
+void Function::warm_up(const std::vector<Tensor>& arguments) const {
+  const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::always)->plan;
+  plan->prepare(plan->device().current_stream());
+}
+
+Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) const {
+  const Trace::Pause pause;
+  if (outputs.empty()) fail("bind: there are no outputs");
+  DeviceImpl& device = *impl_of(outputs[0]).device;
+  for (const Tensor& output : outputs) check_writable("bind", impl_of(output));
+  for (const auto* tensors : {&inputs, &outputs}) {
+    for (const Tensor& tensor : *tensors) {
+      if (impl_of(tensor).device != &device)
+        fail("bind: one tensor is on ", device.name(), " and another on ", tensor.device().name());
+      for (const Tensor& output : outputs) {
+        if (&output != &tensor && may_overlap(impl_of(output), impl_of(tensor)))
+          fail("bind: an output overlaps another bound tensor");
+      }
+    }
+  }
+  auto binding = std::make_shared<BindingImpl>();
+  binding->specialization = impl_->specialize(device, inputs, Tuning::always, outputs);
+  binding->inputs = inputs;
+  binding->outputs = outputs;
+  binding->record_for(device.current_stream());
+  return Binding(std::move(binding));
+}
+
+Explanation Function::explain(const std::vector<Tensor>& arguments) const {
+  return plan_for(*impl_, arguments, Tuning::first_shape_only)->plan->explanation();
+}
+
+Explanation Function::predict(const std::vector<TensorSpec>& arguments, std::string_view target) const {
+  Explanation explanation = impl_->predict(arguments, parse_target(target));
+  explanation.device = target;
+  return explanation;
+}
+
+void Function::pin(const Candidate& candidate) const { impl_->pin(candidate); }
+
+Tensor Function::only_result(std::vector<Tensor> results) {
+  if (results.size() > 1) fail("the compiled function has ", results.size(), " results: call run() to get them all");
+  return results.empty() ? Tensor() : std::move(results[0]);
+}
+
+void Binding::operator()() const {
+  if (Trace::current() != nullptr) fail("a Binding cannot be called inside `compile`: call its Function");
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->specialization->check_captures();
+  const Plan& plan = *impl_->specialization->plan;
+  StreamImpl& stream = plan.device().current_stream();
+  impl_->record_for(stream);
+  plan.run_bound(impl_->instance, impl_->addresses, stream);
+}
+
+}  // namespace rabbet

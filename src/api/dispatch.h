@@ -1,0 +1,43 @@
+// The one way from a public function to work: inside `compile` it is recorded, and otherwise it runs as a small plan,
+// which a repeat finds with one hash lookup.
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "api/tensor_impl.h"
+#include "core/key.h"
+
+namespace rabbet::detail {
+
+using Operands = std::span<const Tensor>;
+
+/// Runs or records one primitive. A view of a real tensor launches nothing.
+Tensor dispatch(const Op& op, Operands operands);
+inline Tensor dispatch(const Op& op, std::initializer_list<Tensor> operands) {
+  return dispatch(op, Operands(operands.begin(), operands.size()));
+}
+/// `device` is for a primitive without a tensor among its operands.
+std::vector<Tensor> dispatch_several(const Op& op, Operands operands, DeviceImpl* device = nullptr);
+/// Writes an elementwise result to `out`, which it may overlap, converted to its dtype.
+void dispatch_into(const Tensor& out, const Elementwise& op, Operands operands);
+
+/// A copy with these dense strides.
+Tensor copy_with_strides(const Tensor& x, const Strides& strides);
+
+/// An operation that is written in terms of others, and fused like a compiled function.
+struct Composite {
+  std::string_view name;
+  Key parameters;                ///< All that the body depends on, besides its operands.
+  DeviceImpl* device = nullptr;  ///< For one without a tensor among its operands.
+};
+
+using CompositeBody = std::function<Tensor(Operands)>;
+
+/// Undefined operands are passed on as they are.
+Tensor dispatch(const Composite& composite, std::initializer_list<Tensor> operands, const CompositeBody& body);
+
+}  // namespace rabbet::detail

@@ -1,0 +1,145 @@
+#include "api/function.h"
+
+#include <algorithm>
+
+#include "api/backends.h"
+#include "api/call.h"
+#include "core/key.h"
+#include "plan/builder.h"
+
+namespace rabbet::detail {
+namespace {
+
+constexpr size_t most_plans = 64;
+
+void check_provider_names(const std::vector<std::string>& names) {
+  std::vector<std::string_view> known;
+  for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::cpu}) {
+    for (const Provider* provider : providers_for(kind)) known.push_back(provider->name());
+  }
+  for (const std::string& name : names) {
+    if (std::ranges::count(known, name) == 0)
+      fail("compile: there is no provider '", name, "': this build has ", join(known, ", "));
+  }
+}
+
+std::vector<Destination> destinations_for(const Trace::Result& traced, const std::vector<Tensor>& outputs) {
+  const Graph& graph = traced.graph;
+  if (!traced.updated_arguments.empty()) fail("bind: the function writes to an argument: return the new value instead");
+  if (outputs.size() != graph.outputs.size()) {
+    fail("bind: the function has ", graph.outputs.size(), " results, but ", outputs.size(), " outputs were given");
+  }
+  std::vector<Destination> destinations;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const TensorImpl& output = impl_of(outputs[i]);
+    const TensorSpec result = graph[graph.outputs[i]].spec();
+    if (output.spec() != result) fail("bind: result ", i, " is ", result, ", but its output is ", output.spec());
+    destinations.push_back({output.strides, output.alignment()});
+  }
+  return destinations;
+}
+
+}  // namespace
+
+void Specialization::check_captures() const {
+  for (const Capture& capture : captures) {
+    if (capture.buffer->version() != capture.version) {
+      fail(
+          "a tensor that this function captured was written after it was compiled: compile it again, or pass the "
+          "tensor as an argument");
+    }
+  }
+}
+
+FunctionImpl::FunctionImpl(Function::Body body, CompileOptions options)
+    : body_(std::move(body)), options_(std::move(options)), plans_(most_plans) {
+  if (!body_) fail("compile: the function is empty");
+  check_provider_names(options_.providers);
+}
+
+std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& arguments) const {
+  const std::scoped_lock lock(build_mutex_);
+  return body_(arguments);
+}
+
+DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const {
+  if (options_.device) return Access::impl(*options_.device);
+  if (arguments.empty()) return Access::impl(Device::best());
+  DeviceImpl& device = *impl_of(arguments[0]).device;
+  for (size_t i = 1; i < arguments.size(); ++i) {
+    if (impl_of(arguments[i]).device != &device) {
+      fail("argument 0 is on ", device.name(), ", but argument ", i, " is on ", arguments[i].device().name(),
+           ": move one with .to(device), or set CompileOptions::device");
+    }
+  }
+  return device;
+}
+
+std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
+                                                               Tuning tuning, const std::vector<Tensor>& destinations) {
+  Key key;
+  key.add(device.kind(), device.index(), checks_finite(), arguments.size());
+  for (const auto* tensors : {&arguments, &destinations}) {
+    for (const Tensor& tensor : *tensors) add_layout(key, impl_of(tensor));
+  }
+  if (auto found = find(key.bytes(), tuning)) return found;
+  const std::scoped_lock build_lock(build_mutex_);
+  if (auto found = find(key.bytes(), tuning)) return found;
+
+  Trace::Result traced = trace(device, arguments);
+  PlanSettings settings = settings_for(&device, device.target());
+  settings.fuse = !checks_finite();
+  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_devices_.contains(&device));
+  if (!destinations.empty()) settings.destinations = destinations_for(traced, destinations);
+  auto built = std::make_shared<const Specialization>(build_plan(std::move(traced.graph), settings),
+                                                      std::move(traced.updated_arguments), std::move(traced.captures),
+                                                      settings.may_tune || !settings.fuse);
+  if (settings.may_tune) tuned_devices_.insert(&device);
+  const std::scoped_lock lock(plans_mutex_);
+  return plans_.put(key.bytes(), std::move(built));
+}
+
+Explanation FunctionImpl::predict(const std::vector<TensorSpec>& arguments, const Target& target) {
+  std::vector<Tensor> shapes;
+  for (const TensorSpec& spec : arguments) {
+    check_shape("predict", spec.shape);
+    shapes.push_back(Access::tensor({spec.dtype, spec.shape, row_major_strides(spec.shape), &cpu_device()}));
+  }
+  const std::scoped_lock lock(build_mutex_);
+  return predict_plan(trace(cpu_device(), shapes).graph, settings_for(nullptr, target));
+}
+
+void FunctionImpl::pin(const Candidate& candidate) {
+  if (candidate.step.empty() || candidate.name.empty()) fail("pin: the candidate must be one that `explain` listed");
+  if (!candidate.rejection.empty())
+    fail("pin: ", candidate.provider, ' ', candidate.name, " was rejected: ", candidate.rejection);
+  const std::scoped_lock lock(build_mutex_, plans_mutex_);
+  pins_[candidate.step] = candidate;
+  plans_.clear();
+}
+
+std::shared_ptr<const Specialization> FunctionImpl::find(const std::string& key, Tuning tuning) {
+  const std::scoped_lock lock(plans_mutex_);
+  const auto* found = plans_.find(key);
+  return found != nullptr && ((*found)->tuned || tuning != Tuning::always) ? *found : nullptr;
+}
+
+Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>& arguments) const {
+  const LabelScope unlabelled("");  // the plan will serve calls under other labels
+  Trace trace(device);
+  std::vector<Tensor> inputs;
+  inputs.reserve(arguments.size());
+  for (const Tensor& argument : arguments) inputs.push_back(trace.input(impl_of(argument)));
+  return trace.finish(body_(inputs));
+}
+
+PlanSettings FunctionImpl::settings_for(DeviceImpl* device, const Target& target) const {
+  return {.device = device,
+          .target = target,
+          .providers = providers_for(target.kind),
+          .options = options_,
+          .pins = pins_,
+          .persistent = true};
+}
+
+}  // namespace rabbet::detail

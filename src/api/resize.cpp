@@ -1,0 +1,66 @@
+// Resizing is separable: along each axis it is a few gathers and their weights.
+#include <algorithm>
+
+#include "api/dispatch.h"
+#include "rabbet/creation.h"
+#include "rabbet/nn.h"
+
+namespace rabbet {
+
+using namespace detail;
+
+namespace {
+
+/// Keys' cubic kernel with a = -0.75, at a distance that is known to be below, or above, 1.
+Tensor cubic_weight(const Tensor& distance, bool near) {
+  constexpr double a = -0.75;
+  if (near) return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
+  return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a;
+}
+
+Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOptions& options) {
+  const int64_t old_size = x.shape()[axis];
+  Shape along(x.rank(), 1);
+  along[axis] = size;
+  const Tensor position = arange(0, size);
+  const auto read = [&](const Tensor& index) { return gather(x, reshape(clip(index, 0, old_size - 1), along), axis); };
+
+  const double scale = options.align_corners
+                           ? static_cast<double>(old_size - 1) / static_cast<double>(std::max<int64_t>(size - 1, 1))
+                           : static_cast<double>(old_size) / static_cast<double>(size);
+  if (options.mode == Interpolation::nearest) {
+    return read(options.align_corners ? cast(position * scale + 0.5, DType::i64)
+                                      : floor_divide(position * old_size, size));
+  }
+  const Tensor source = options.align_corners ? position * scale : (position + 0.5) * scale - 0.5;
+  const Tensor below = cast(floor(source), DType::i64);
+  const Tensor fraction = source - floor(source);
+  const auto term = [&](int64_t step, const Tensor& weight) {
+    return read(below + step) * reshape(cast(weight, compute_type(x.dtype())), along);
+  };
+  if (options.mode == Interpolation::linear) return term(0, 1 - fraction) + term(1, fraction);
+  return term(-1, cubic_weight(1 + fraction, false)) + term(0, cubic_weight(fraction, true)) +
+         term(1, cubic_weight(1 - fraction, true)) + term(2, cubic_weight(2 - fraction, false));
+}
+
+}  // namespace
+
+Tensor resize(const Tensor& x, const PerAxis& size, const ResizeOptions& options) {
+  if (x.rank() < 3) fail("resize: input ", x.shape(), " must be [batch, channels] and some spatial axes");
+  const Shape sizes = size.values.size() == 1 ? Shape(x.rank() - 2, size.values[0]) : size.values;
+  if (std::ssize(sizes) != x.rank() - 2 || std::ranges::min(sizes) < 1) {
+    fail("resize: size ", size.values, " needs a positive value for each spatial axis of ", x.shape());
+  }
+  if (element_count(std::span(x.shape()).subspan(2)) == 0) fail("resize: input ", x.shape(), " has no pixels");
+  if (options.mode != Interpolation::nearest && !is_floating(x.dtype()))
+    fail("resize: only floats can be interpolated, not ", x.spec());
+  return dispatch({"resize", Key().add(sizes, options.mode, options.align_corners)}, {x}, [&](Operands in) {
+    Tensor result = dispatch(Elementwise{Fn::copy, x.dtype()}, in);
+    for (int64_t axis = x.rank(); axis-- > 2;) {
+      if (sizes[axis - 2] != x.shape()[axis]) result = resize_axis(result, axis, sizes[axis - 2], options);
+    }
+    return cast(result, x.dtype());
+  });
+}
+
+}  // namespace rabbet

@@ -1,0 +1,132 @@
+// A tensor's properties, and the ways to make one that compute nothing.
+#include "rabbet/tensor.h"
+
+#include "api/backends.h"
+#include "api/call.h"
+#include "api/trace.h"
+#include "rabbet/creation.h"
+
+namespace rabbet {
+
+using namespace detail;
+
+namespace {
+
+/// The first byte that a tensor reaches, and the one after its last.
+std::pair<const std::byte*, const std::byte*> byte_range(const TensorImpl& tensor) {
+  const Extent extent = extent_of(tensor.shape, tensor.strides);
+  const auto element = static_cast<int64_t>(size_of(tensor.dtype));
+  return {tensor.data + extent.begin * element, tensor.data + extent.end * element};
+}
+
+TensorImpl& in_memory(const Tensor& tensor) {
+  TensorImpl& impl = impl_of(tensor);
+  if (impl.is_traced()) fail("data: a traced tensor has no memory yet");
+  return impl;
+}
+
+}  // namespace
+
+Tensor detail::allocate_tensor(const TensorSpec& spec, Strides strides, DeviceImpl& device) {
+  BufferPtr buffer = device.allocate(byte_count(spec));
+  std::byte* data = buffer->data();
+  return Access::tensor({spec.dtype, spec.shape, std::move(strides), &device, std::move(buffer), data});
+}
+
+Tensor detail::number_tensor(Scalar value, DType dtype) {
+  return Access::tensor({.dtype = dtype, .number = Word::of(to_value(value, dtype), dtype)});
+}
+
+bool detail::may_overlap(const TensorImpl& a, const TensorImpl& b) {
+  const auto [a_begin, a_end] = byte_range(a);
+  const auto [b_begin, b_end] = byte_range(b);
+  return a.device == b.device && a_begin < b_end && b_begin < a_end;
+}
+
+void detail::check_writable(std::string_view operation, const TensorImpl& tensor) {
+  if (tensor.is_traced()) fail_outside_trace();
+  if (tensor.buffer->read_only()) fail(operation, ": the output is read-only: clone it first");
+  if (may_overlap_itself(tensor.shape, tensor.strides)) {
+    fail(operation, ": elements of the output ", tensor.shape, " share memory (its strides are ", tensor.strides, ")");
+  }
+}
+
+DType Tensor::dtype() const { return impl_of(*this).dtype; }
+
+const Shape& Tensor::shape() const { return impl_of(*this).shape; }
+
+TensorSpec Tensor::spec() const { return impl_of(*this).spec(); }
+
+int64_t Tensor::rank() const { return std::ssize(shape()); }
+
+int64_t Tensor::dim(int64_t axis) const { return shape()[normalize_axis("dim", axis, shape().size())]; }
+
+int64_t Tensor::size() const { return element_count(shape()); }
+
+Device Tensor::device() const { return Access::device(*impl_of(*this).device); }
+
+const Strides& Tensor::strides() const { return impl_of(*this).strides; }
+
+bool Tensor::is_contiguous() const { return is_row_major(shape(), strides()); }
+
+const void* Tensor::data() const {
+  const TensorImpl& impl = in_memory(*this);
+  impl.buffer->read_on(impl.device->current_stream());
+  if (impl.device->is_cpu()) impl.buffer->report_faults();
+  return impl.data;
+}
+
+void* Tensor::mutable_data() const {
+  const TensorImpl& impl = in_memory(*this);
+  impl.buffer->write_on(impl.device->current_stream());
+  return impl.data;
+}
+
+Tensor from_bytes(std::span<const std::byte> bytes, const Shape& shape, DType dtype, Device device) {
+  check_shape("from_host", shape);
+  const TensorSpec spec{shape, dtype};
+  if (bytes.size() != byte_count(spec)) {
+    fail("from_host: ", spec, " holds ", element_count(shape), " values in ", byte_count(spec), " bytes, but ",
+         bytes.size(), " bytes were given");
+  }
+  Tensor result = allocate_tensor(spec, row_major_strides(shape), Access::impl(device));
+  if (!bytes.empty()) Access::impl(device).current_stream().upload(impl_of(result).data, bytes.data(), bytes.size());
+  return result;
+}
+
+Tensor wrap(void* data, const Shape& shape, DType dtype, Device device, const WrapOptions& options) {
+  check_shape("wrap", shape);
+  TensorImpl tensor{dtype,
+                    shape,
+                    options.strides.empty() ? row_major_strides(shape) : options.strides,
+                    &Access::impl(device),
+                    nullptr,
+                    static_cast<std::byte*>(data)};
+  if (tensor.strides.size() != shape.size()) fail("wrap: strides ", tensor.strides, " do not match the shape ", shape);
+  if (element_count(shape) > 0) {
+    if (data == nullptr) fail("wrap: the address of ", tensor.spec(), " is null");
+    if (tensor.alignment() < size_of(dtype))
+      fail("wrap: the address is not aligned to the ", size_of(dtype), " bytes of ", dtype);
+    const auto [begin, end] = byte_range(tensor);
+    tensor.device->check_address(begin, end - begin);
+  }
+  tensor.buffer = std::make_shared<Buffer>(*tensor.device, data, options.owner, options.read_only);
+  return Access::tensor(std::move(tensor));
+}
+
+Tensor empty(const Shape& shape, DType dtype, Device device) {
+  check_shape("empty", shape);
+  if (Trace::current() != nullptr) return zeros(shape, dtype, device);
+  return allocate_tensor({shape, dtype}, row_major_strides(shape), Access::impl(device));
+}
+
+Tensor empty_pinned(const Shape& shape, DType dtype) {
+  check_shape("empty_pinned", shape);
+  Arena* arena = pinned_arena();
+  if (arena == nullptr) return empty(shape, dtype);
+  auto buffer = std::make_shared<Buffer>(*arena, byte_count({shape, dtype}), cpu_device().current_stream(), true);
+  std::byte* data = buffer->data();
+  return Access::tensor({dtype, shape, row_major_strides(shape), &cpu_device(), std::move(buffer), data});
+}
+
+}  // namespace rabbet

@@ -1,0 +1,142 @@
+#include "api/trace.h"
+
+#include <atomic>
+#include <utility>
+
+#include "api/backends.h"
+#include "api/call.h"
+#include "graph/shape_rules.h"
+#include "passes/rewrite.h"
+#include "plan/builder.h"
+#include "rabbet/compile.h"
+
+namespace rabbet {
+namespace detail {
+namespace {
+
+thread_local Trace* current_trace = nullptr;
+
+std::uint64_t next_trace_id() {
+  static std::atomic<std::uint64_t> count = 0;
+  return ++count;
+}
+
+}  // namespace
+
+std::string& current_label() {
+  thread_local std::string label;
+  return label;
+}
+
+Trace::Trace(DeviceImpl& device) : id_(next_trace_id()), device_(device), outer_(std::exchange(current_trace, this)) {}
+
+Trace::~Trace() { current_trace = outer_; }
+
+Trace* Trace::current() { return current_trace; }
+
+Trace::Pause::Pause() : paused_(std::exchange(current_trace, nullptr)) {}
+
+Trace::Pause::~Pause() { current_trace = paused_; }
+
+Tensor Trace::input(const TensorImpl& like) {
+  const NodeId id =
+      graph_.append({Input{.on_host = like.is_number()}, {}, like.dtype, like.shape, like.strides, like.alignment()});
+  return arguments_.emplace_back(tensor_for(id));
+}
+
+Tensor Trace::record(const Op& op, std::span<const Tensor> operands) {
+  std::vector<NodeId> ids;
+  for (const Tensor& operand : operands) ids.push_back(node_of(operand));
+  Tensor result = tensor_for(graph_.add(op, std::move(ids), current_label()));
+  if (role_of(op) == Role::view) {
+    const TensorImpl& source = impl_of(operands[0]);
+    impl_of(result).base = source.base ? source.base : Access::shared_impl(operands[0]);
+    impl_of(result).writes = source.writes;
+  }
+  return result;
+}
+
+std::vector<Tensor> Trace::record_several(const Op& op, std::span<const Tensor> operands) {
+  const Tensor all = record(op, operands);
+  std::vector<TensorSpec> specs;
+  for (const Tensor& operand : operands) specs.push_back(operand.spec());
+  std::vector<Tensor> results(result_specs(op, specs).size());
+  for (size_t i = 0; i < results.size(); ++i) results[i] = record(Pick{i}, {&all, 1});
+  return results;
+}
+
+Tensor Trace::record_copy(const Tensor& source, Strides strides) {
+  return tensor_for(graph_.add_copy(node_of(source), std::move(strides), current_label()));
+}
+
+void Trace::write(const Tensor& target, const Tensor& value) {
+  TensorImpl& impl = impl_of(target);
+  if (!impl.is_traced()) fail("compile: a captured tensor is a constant and cannot be written: pass it as an argument");
+  if (impl.base) fail("compile: a write must target a whole tensor, not a view of one");
+  node_of(target);  // checks that it belongs to this trace
+  impl.node = node_of(value);
+  ++impl.writes;
+}
+
+void Trace::capture(const TensorImpl& tensor) {
+  if (!tensor.buffer->read_only())
+    captures_.try_emplace(tensor.buffer->id(), Capture{tensor.buffer, tensor.buffer->version()});
+}
+
+Tensor Trace::evaluate(const Tensor& value) {
+  Graph graph = ancestry(graph_, node_of(value));
+  if (!graph.constant_nodes().back()) {
+    fail("compile: the values of a traced ", value.spec(), " are not known yet, since they depend on an argument");
+  }
+  const Pause pause;
+  return call(*build_plan(std::move(graph), eager_settings(cpu_device())), {})[0];
+}
+
+Trace::Result Trace::finish(const std::vector<Tensor>& results) {
+  Result result;
+  for (const Tensor& tensor : results) graph_.outputs.push_back(node_of(tensor));
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (impl_of(arguments_[i]).writes == 0) continue;
+    graph_.outputs.push_back(node_of(arguments_[i]));
+    result.updated_arguments.push_back(i);
+  }
+  for (auto& [buffer, capture] : captures_) result.captures.push_back(std::move(capture));
+  result.graph = std::move(graph_);
+  return result;
+}
+
+NodeId Trace::node_of(const Tensor& tensor) {
+  const TensorImpl& impl = impl_of(tensor);
+  if (impl.is_number()) return graph_.append({.op = Literal{impl.number}, .dtype = impl.dtype});
+  if (!impl.is_traced()) return constant_node(impl);
+  if (impl.trace != id_) fail_outside_trace();
+  if (impl.base && impl.base->writes != impl.writes) {
+    fail("compile: a view was taken before its tensor was written: take it again after the write");
+  }
+  return impl.node;
+}
+
+NodeId Trace::constant_node(const TensorImpl& tensor) {
+  capture(tensor);
+  Buffer& buffer = *tensor.buffer;
+  if (tensor.device->is_cpu() && element_count(tensor.shape) == 1) {
+    buffer.read_on(tensor.device->current_stream());
+    return graph_.add_reshape(graph_.add_literal(load_value(tensor.dtype, tensor.data), tensor.dtype), tensor.shape);
+  }
+  const Constant constant{tensor.buffer, buffer.id(), buffer.version(), tensor.data - buffer.data()};
+  return graph_.append({constant, {}, tensor.dtype, tensor.shape, tensor.strides, tensor.alignment()});
+}
+
+Tensor Trace::tensor_for(NodeId id) const {
+  const Node& node = graph_[id];
+  return Access::tensor(
+      {node.dtype, node.shape, row_major_strides(node.shape), &device_, nullptr, nullptr, {}, id_, id});
+}
+
+}  // namespace detail
+
+LabelScope::LabelScope(std::string label) : previous_(std::exchange(detail::current_label(), std::move(label))) {}
+
+LabelScope::~LabelScope() { detail::current_label() = std::move(previous_); }
+
+}  // namespace rabbet

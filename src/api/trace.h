@@ -1,0 +1,73 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "api/tensor_impl.h"
+
+namespace rabbet::detail {
+
+/// A buffer that a graph takes for constant, and how it was then.
+struct Capture {
+  BufferPtr buffer;
+  std::uint64_t version;
+};
+
+/// Records this thread's operations into a graph, from its construction to its destruction.
+class Trace : Pinned {
+ public:
+  /// `device` is what traced tensors report.
+  explicit Trace(DeviceImpl& device);
+  ~Trace();
+
+  /// Null if operations should run.
+  static Trace* current();
+
+  /// Lets real work run in the middle of a trace.
+  class Pause : Pinned {
+   public:
+    Pause();
+    ~Pause();
+
+   private:
+    Trace* paused_;
+  };
+
+  /// An argument with the layout of `like`, which needs no data.
+  Tensor input(const TensorImpl& like);
+  Tensor record(const Op& op, std::span<const Tensor> operands);
+  std::vector<Tensor> record_several(const Op& op, std::span<const Tensor> operands);
+  Tensor record_copy(const Tensor& source, Strides strides);
+  /// From here on `target` stands for `value`, which has its shape and type.
+  void write(const Tensor& target, const Tensor& value);
+  /// Notes that the graph depends on the values that a real tensor has now.
+  void capture(const TensorImpl& tensor);
+  /// Computes a value that depends on constants alone, on the CPU. Throws for any other.
+  Tensor evaluate(const Tensor& value);
+
+  struct Result {
+    Graph graph;  ///< Its outputs are the results, and then the new values of the updated arguments.
+    std::vector<size_t> updated_arguments;
+    std::vector<Capture> captures;
+  };
+  Result finish(const std::vector<Tensor>& results);
+
+ private:
+  NodeId node_of(const Tensor& tensor);
+  NodeId constant_node(const TensorImpl& tensor);
+  Tensor tensor_for(NodeId id) const;
+
+  std::uint64_t id_;
+  DeviceImpl& device_;
+  Trace* outer_;
+  Graph graph_;
+  std::vector<Tensor> arguments_;
+  std::map<std::uint64_t, Capture> captures_;
+};
+
+/// This thread's innermost LabelScope.
+std::string& current_label();
+
+}  // namespace rabbet::detail

@@ -1,0 +1,172 @@
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "graph/contraction.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace rabbet::detail {
+namespace {
+
+bool is_only_channels_last(const Node& node) {
+  return is_channels_last(node.shape, node.strides) && !is_row_major(node.shape, node.strides);
+}
+
+/// Dense strides for `shape`, with its axes in the order of `model`'s.
+Strides strides_like(const Node& model, const Shape& shape) {
+  if (model.shape.size() != shape.size()) return row_major_strides(shape);
+  if (is_only_channels_last(model)) return channels_last_strides(shape);
+  return dense_strides(shape, memory_order(model.shape, model.strides));
+}
+
+class Layouts {
+ public:
+  Layouts(const Graph& graph, const Target& target, Precision precision) : target_(target) {
+    // One convolution in f32 gains less from channels last than transposing its input and its result costs.
+    const auto convolutions = std::ranges::count_if(graph.nodes, &Node::is<Conv>);
+    prefers_channels_last_ = convolutions > 1 || (target.is_gpu() && precision != Precision::f32);
+  }
+
+  NodeId place(Graph& out, Node& node) {
+    if (node.role() == Role::view) return place_view(out, node.op, node.operands[0]);
+    if (node.is(Fn::copy) && !node.strides.empty()) {
+      const NodeId value = out.add_cast(node.operands[0], node.dtype, node.label);
+      if (out[value].strides.empty()) out[value].strides = node.strides;
+      return *forced_.insert(with_strides(out, value, node.strides, node.label)).first;
+    }
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const bool takes_immediates = node.role() == Role::elementwise || (node.is<Pad>() && i == 1);
+      if (!takes_immediates && out[out.root_of(node.operands[i])].is_immediate()) {
+        node.operands[i] = copy(out, node.operands[i], row_major_strides(out.operand(node, i).shape), node.label);
+      }
+    }
+    if (node.strides.empty()) node.strides = choose(out, node);
+    return out.append(std::move(node));
+  }
+
+  /// Makes an output the whole of a computed value, in the layout that the caller gets.
+  NodeId place_output(Graph& out, NodeId value, const Destination* destination, bool is_constant) {
+    const Shape shape = out[value].shape;
+    const auto is_channels_last_argument = [&](NodeId id) {
+      return out[id].shape.size() == shape.size() && is_only_channels_last(out[id]);
+    };
+    const bool stays_channels_last =
+        is_channels_last(shape, out[value].strides) &&
+        (forced_.contains(value) || std::ranges::any_of(out.inputs, is_channels_last_argument));
+    const Strides strides = destination != nullptr ? destination->strides
+                            : stays_channels_last  ? channels_last_strides(shape)
+                                                   : row_major_strides(shape);
+    if (destination == nullptr || is_dense(shape, strides)) value = with_strides(out, value, strides, {});
+
+    NodeId root = value;
+    while (out[root].is<Reshape>() || out[root].is<Permute>()) root = out[root].operands[0];
+    const Role role = out[root].role();
+    const int alignment = destination != nullptr ? destination->alignment : vector_bytes;
+    if (is_constant || role == Role::source || role == Role::view || outputs_.contains(root) ||
+        !same_layout(shape, out[value].strides, strides) || alignment != vector_bytes) {
+      root = value = out.add_copy(value, strides);
+      out[value].alignment = alignment;
+    }
+    outputs_.insert(root);
+    return value;
+  }
+
+ private:
+  Strides choose(Graph& out, Node& node) {
+    if (node.is<Conv>()) return choose_for_conv(out, node);
+    if (node.is<MatMul>() || has_several_results(node.op)) {
+      for (NodeId& operand : node.operands) {
+        if (node.is<MatMul>() && is_gemm_operand(out[operand], node.shape)) continue;
+        operand = row_major(out, node.is<MatMul>() ? spread_over_batch(out, operand, node.shape) : operand, node.label);
+      }
+    }
+    if (node.operands.empty() || node.role() == Role::standalone || node.is<MatMul>())
+      return row_major_strides(node.shape);
+    if (node.role() != Role::elementwise) return strides_like(out.operand(node, 0), node.shape);
+
+    // Follows a full-size operand, and best the one that it may fuse with.
+    const auto weight = [&](NodeId id) {
+      const Node& operand = out[id];
+      if (operand.shape != node.shape || may_overlap_itself(operand.shape, operand.strides)) return 0;
+      return operand.role() == Role::source || operand.role() == Role::view ? 1 : 2;
+    };
+    const NodeId model = *std::ranges::max_element(node.operands, {}, weight);
+    return weight(model) > 0 ? strides_like(out[model], node.shape) : row_major_strides(node.shape);
+  }
+
+  Strides choose_for_conv(Graph& out, Node& node) {
+    const bool channels_last = prefers_channels_last_ || is_only_channels_last(out.operand(node, 0)) ||
+                               (target_.is_gpu() && is_narrow(node.dtype));
+    const auto strides_for = channels_last ? channels_last_strides : row_major_strides;
+    for (NodeId& operand : node.operands) {
+      const Strides strides = strides_for(out[operand].shape);
+      const bool misaligned = target_.is_gpu() && out[operand].alignment < vector_bytes;
+      operand = misaligned ? copy(out, operand, strides, node.label) : with_strides(out, operand, strides, node.label);
+    }
+    return strides_for(node.shape);
+  }
+
+  /// A matmul's operand must have either one matrix or the whole batch.
+  NodeId spread_over_batch(Graph& out, NodeId operand, Shape shape) {
+    const Shape& own = out[operand].shape;
+    if (element_count(std::span(own).first(own.size() - 2)) == 1) return operand;
+    std::copy(own.end() - 2, own.end(), shape.end() - 2);
+    return shape == own ? operand : place_view(out, Broadcast{shape}, operand);
+  }
+
+  NodeId place_view(Graph& out, const Op& view, NodeId operand) {
+    std::optional<ViewLayout> layout = view_layout(view, out[operand].shape, out[operand].strides);
+    if (!layout) {
+      operand = row_major(out, operand, {});
+      layout = ViewLayout{row_major_strides(std::get<Reshape>(view).shape)};
+    }
+    const NodeId id = out.add(view, {operand});
+    out[id].strides = std::move(layout->strides);
+    out[id].alignment = std::min(out[operand].alignment, alignment_of(layout->offset * size_of(out[id].dtype)));
+    return id;
+  }
+
+  NodeId row_major(Graph& out, NodeId value, const std::string& label) {
+    return with_strides(out, value, row_major_strides(out[value].shape), label);
+  }
+
+  NodeId with_strides(Graph& out, NodeId value, const Strides& strides, const std::string& label) {
+    return same_layout(out[value].shape, out[value].strides, strides) ? value : copy(out, value, strides, label);
+  }
+
+  NodeId copy(Graph& out, NodeId value, const Strides& strides, const std::string& label) {
+    if (out[value].is<Permute>()) {
+      // Above the permutation, the copy can fuse with whatever computes the value.
+      const Permute permute = out[value].as<Permute>();
+      return place_view(out, permute,
+                        copy(out, out[value].operands[0], permuted(strides, inverse_order(permute.order)), label));
+    }
+    const auto [entry, is_new] = copies_.try_emplace({value, strides});
+    if (is_new) entry->second = out.add_copy(value, strides, label);
+    return entry->second;
+  }
+
+  Target target_;
+  bool prefers_channels_last_;
+  std::map<std::pair<NodeId, Strides>, NodeId> copies_;
+  std::set<NodeId> forced_;  ///< Values whose layout the user asked for.
+  std::set<NodeId> outputs_;
+};
+
+}  // namespace
+
+Graph assign_layouts(const Graph& graph, const Target& target, Precision precision,
+                     const std::vector<Destination>& destinations) {
+  Layouts layouts(graph, target, precision);
+  Graph out =
+      rewrite_unpruned(graph, [&](Graph& into, Node& node, NodeId /*old*/) { return layouts.place(into, node); });
+  const std::vector<bool> constant = graph.constant_nodes();
+  for (size_t i = 0; i < out.outputs.size(); ++i) {
+    const Destination* destination = destinations.empty() ? nullptr : &destinations[i];
+    out.outputs[i] = layouts.place_output(out, out.outputs[i], destination, constant[graph.outputs[i]]);
+  }
+  return pruned(std::move(out));
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,104 @@
+// Narrowness starts at convolutions and matrix products, and spreads through the full-size values that follow them.
+// Statistics, and chains that start from integers or masks, never meet it and so stay f32. Arithmetic is f32 either
+// way: a node's dtype only says how it is stored if it reaches memory.
+#include <algorithm>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace rabbet::detail {
+namespace {
+
+/// The values that must keep f32's range or precision.
+std::vector<bool> wide_nodes(const Graph& graph) {
+  std::vector<bool> wide(graph.nodes.size());
+  for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
+  for (const Node& node : graph.nodes) {
+    if (!node.is<Reduce>()) continue;
+    const NodeId id = graph.root_of(node.operands[0]);
+    const Node& term = graph[id];
+    const bool grows = term.is(Fn::square) || term.is(Fn::pow) || term.is(Fn::exp) || term.is(Fn::multiply);
+    const bool masked = node.as<Reduce>().kind == Reduction::max && (term.is(Fn::add) || term.is(Fn::where));
+    if (grows || masked) wide[id] = true;
+  }
+  return wide;
+}
+
+class Lowering {
+ public:
+  Lowering(const Graph& graph, DType narrow)
+      : graph_(graph), narrow_(narrow), wide_(wide_nodes(graph)), constant_(graph.constant_nodes()) {}
+
+  NodeId operator()(Graph& out, Node& node, NodeId old) const {
+    if (has_several_results(node.op)) {
+      for (size_t i = 0; i < node.operands.size(); ++i) cast(out, node, i, graph_.operand(graph_[old], i).dtype);
+    } else if (node.dtype == DType::f32 && !constant_[old]) {
+      lower(out, node, old);
+    }
+    return out.append(std::move(node));
+  }
+
+ private:
+  void lower(Graph& out, Node& node, NodeId old) const {
+    const auto is_lowered = [&](size_t i) {
+      return out.operand(node, i).dtype != graph_.operand(graph_[old], i).dtype;
+    };
+    const auto is_constant = [&](size_t i) -> bool { return constant_[graph_[old].operands[i]]; };
+    std::vector<size_t> data;  // the operands that are not indices or conditions
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      if (graph_.operand(graph_[old], i).dtype == DType::f32) data.push_back(i);
+    }
+
+    if (node.role() == Role::view) {
+      node.dtype = out.operand(node, 0).dtype;
+    } else if (node.role() == Role::contraction || node.role() == Role::fetch) {
+      const auto can_be_narrow = [&](size_t i) { return is_lowered(i) || is_constant(i); };
+      if (node.role() == Role::contraction ||
+          (std::ranges::any_of(data, is_lowered) && std::ranges::all_of(data, can_be_narrow))) {
+        node.dtype = narrow_;
+      }
+      for (const size_t i : data) {
+        if (!node.is<Pad>() || i == 0) cast(out, node, i, node.dtype);
+      }
+    } else if (node.role() == Role::elementwise && !wide_[old] && std::ranges::any_of(data, [&](size_t i) {
+                 return is_lowered(i) && out.operand(node, i).size() == node.size();
+               })) {
+      node.dtype = narrow_;
+      // Libraries want a bias in the output's type.
+      const auto is_product = [&](NodeId id) { return out[out.root_of(id)].role() == Role::contraction; };
+      if (!node.is(Fn::add) || std::ranges::none_of(node.operands, is_product)) return;
+      for (const size_t i : data) {
+        if (is_constant(i) && !out.literal_value(node.operands[i])) node.operands[i] = saturated(out, node.operands[i]);
+      }
+    }
+  }
+
+  static void cast(Graph& out, Node& node, size_t i, DType dtype) {
+    node.operands[i] = out.add_cast(node.operands[i], dtype, node.label);
+  }
+
+  /// A finite mask must stay finite, and an infinite one infinite.
+  NodeId saturated(Graph& out, NodeId value) const {
+    const double largest = narrow_ == DType::f16 ? 65504 : 0x1.fep127;
+    const NodeId low = out.add_literal({.real = -largest}, DType::f32);
+    const NodeId high = out.add_literal({.real = largest}, DType::f32);
+    const NodeId infinite = out.add(Fn::isinf, {value});
+    return out.add_cast(out.add(Fn::where, {infinite, value, out.add(Fn::clip, {value, low, high})}), narrow_);
+  }
+
+  const Graph& graph_;
+  DType narrow_;
+  std::vector<bool> wide_;
+  std::vector<bool> constant_;
+};
+
+}  // namespace
+
+Graph lower_precision(const Graph& graph, DType narrow) {
+  Graph out = rewrite(graph, Lowering(graph, narrow));
+  for (size_t i = 0; i < out.outputs.size(); ++i)
+    out.outputs[i] = out.add_cast(out.outputs[i], graph[graph.outputs[i]].dtype);
+  return out;
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,60 @@
+#include "passes/rewrite.h"
+
+#include <map>
+
+namespace rabbet::detail {
+
+Graph rewrite(const Graph& graph, const Rule& rule) { return pruned(rewrite_unpruned(graph, rule)); }
+
+Graph rewrite_unpruned(const Graph& graph, const Rule& rule) {
+  Graph out;
+  out.nodes.reserve(graph.nodes.size());
+  std::vector<NodeId> replacement(graph.nodes.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    Node node = graph[id];
+    for (NodeId& operand : node.operands) operand = replacement[operand];
+    replacement[id] = rule(out, node, id);
+  }
+  for (const NodeId output : graph.outputs) out.outputs.push_back(replacement[output]);
+  return out;
+}
+
+Graph pruned(Graph graph) {
+  std::vector<bool> live(graph.nodes.size());
+  for (const NodeId id : graph.inputs) live[id] = true;
+  for (const NodeId id : graph.outputs) live[id] = true;
+  for (NodeId id = graph.size(); id-- > 0;) {
+    if (!live[id]) continue;
+    for (const NodeId operand : graph[id].operands) live[operand] = true;
+  }
+  Graph out;
+  out.nodes.reserve(graph.nodes.size());
+  std::vector<NodeId> place(graph.nodes.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (!live[id]) continue;
+    for (NodeId& operand : graph[id].operands) operand = place[operand];
+    place[id] = out.append(std::move(graph[id]));
+  }
+  for (const NodeId output : graph.outputs) out.outputs.push_back(place[output]);
+  return out;
+}
+
+Graph ancestry(const Graph& graph, NodeId value) {
+  std::map<NodeId, NodeId> place;
+  for (std::vector<NodeId> stack{value}; !stack.empty();) {
+    const NodeId id = stack.back();
+    stack.pop_back();
+    if (place.emplace(id, no_node).second)
+      stack.insert(stack.end(), graph[id].operands.begin(), graph[id].operands.end());
+  }
+  Graph out;
+  for (auto& [id, copy] : place) {
+    Node node = graph[id];
+    for (NodeId& operand : node.operands) operand = place.at(operand);
+    copy = out.append(std::move(node));
+  }
+  out.outputs = {place.at(value)};
+  return out;
+}
+
+}  // namespace rabbet::detail

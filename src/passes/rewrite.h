@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "graph/graph.h"
+
+namespace rabbet::detail {
+
+/// Adds to `out` whatever replaces one node, and returns the replacement. `node` is a copy whose operands already name
+/// their own replacements, so `out.append(node)` keeps it. `old` is its place in the graph being read.
+using Rule = std::function<NodeId(Graph& out, Node& node, NodeId old)>;
+
+/// Rebuilds a graph node by node, and drops what its outputs no longer need.
+Graph rewrite(const Graph& graph, const Rule& rule);
+/// The same, but every id that the rule returned stays valid.
+Graph rewrite_unpruned(const Graph& graph, const Rule& rule);
+
+/// Keeps the inputs, and what the outputs depend on.
+Graph pruned(Graph graph);
+
+/// A graph of just what one value depends on, with that value as its output. The cost is that of the result.
+Graph ancestry(const Graph& graph, NodeId value);
+
+}  // namespace rabbet::detail

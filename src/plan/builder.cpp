@@ -1,0 +1,198 @@
+#include "plan/builder.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+
+#include "plan/constants.h"
+#include "plan/memory_planner.h"
+#include "plan/tuner.h"
+
+namespace rabbet::detail {
+namespace {
+
+using Place = Plan::Place;
+
+/// Chooses the kernels, and gives every value a place: with the caller, among the constants, or in the block.
+class Assembler {
+ public:
+  Assembler(const Graph& graph, const PlanSettings& settings)
+      : graph_(graph), settings_(settings), given_(given_nodes()), offsets_(view_offsets()) {
+    for (size_t i = 0; i < graph.inputs.size(); ++i) places_[graph.inputs[i]] = {Place::Space::caller, i};
+    for (size_t i = 0; i < graph.outputs.size(); ++i) {
+      const Node& output = graph[graph.outputs[i]];
+      places_[graph.root_of(graph.outputs[i])] = {Place::Space::caller, graph.inputs.size() + i};
+      parts_.results.push_back({output.spec(), output.strides});
+    }
+    const Partition partition(graph, given_, settings.options.precision == Precision::tf32);
+    assignments_ = assign_kernels(partition, settings);
+    place_activations();
+    for (Assignment& assignment : assignments_) describe(assignment);
+  }
+
+  Explanation prediction() {
+    std::map<NodeId, size_t> constants;
+    for (const Assignment& assignment : assignments_) {
+      for (const NodeId input : assignment.piece.inputs) {
+        if (const NodeId root = graph_.root_of(input); given_[root]) constants[root] = byte_count(graph_[root].spec());
+      }
+    }
+    for (const auto& [root, bytes] : constants) parts_.explanation.constant_bytes += bytes;
+    parts_.explanation.predicted = true;
+    return std::move(parts_.explanation);
+  }
+
+  Plan::Parts parts() {
+    const Constants constants(graph_, given_, settings_);
+    for (const Assignment& assignment : assignments_) {
+      Plan::Task& task = parts_.tasks.emplace_back(assignment.kernel);
+      const std::vector<Packing>& packings = assignment.kernel->packings;
+      for (const NodeId input : assignment.piece.inputs) {
+        const NodeId root = graph_.root_of(input);
+        if (const auto packing = std::ranges::find(packings, task.inputs.size(), &Packing::input);
+            packing != packings.end()) {
+          task.inputs.push_back(keep(constants.packed(input, offsets_[input], *packing)));
+          continue;
+        }
+        if (given_[root] && !places_.contains(root)) places_[root] = keep(constants.value(root));
+        task.inputs.push_back(places_[root]);  // an empty value has no place, and gets the block's start
+        task.inputs.back().offset += offsets_[input];
+      }
+      for (const NodeId output : assignment.piece.outputs) {
+        task.outputs.push_back(places_.at(output));
+        task.output_layouts.push_back({graph_[output].spec(), graph_[output].strides});
+      }
+    }
+    parts_.explanation.device = settings_.device->name();
+    return std::move(parts_);
+  }
+
+ private:
+  /// The values that are ready before a call.
+  std::vector<bool> given_nodes() const {
+    std::vector<bool> given = graph_.constant_nodes();
+    std::vector<bool> is_output(graph_.nodes.size());
+    for (const NodeId output : graph_.outputs) is_output[graph_.root_of(output)] = true;
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      const Node& node = graph_[id];
+      const bool computed = node.role() != Role::source && node.role() != Role::view;
+      const auto is_given = [&](NodeId operand) -> bool { return given[operand]; };
+      if ((computed && (!settings_.persistent || is_output[id])) || !std::ranges::all_of(node.operands, is_given))
+        given[id] = false;
+    }
+    return given;
+  }
+
+  /// In bytes, from the first element of each view's root.
+  std::vector<int64_t> view_offsets() const {
+    std::vector<int64_t> offsets(graph_.nodes.size());
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      const Node& node = graph_[id];
+      if (node.role() != Role::view) continue;
+      const Node& operand = graph_.operand(node, 0);
+      const int64_t step = view_layout(node.op, operand.shape, operand.strides).value_or(ViewLayout{}).offset;
+      offsets[id] = offsets[node.operands[0]] + step * static_cast<int64_t>(size_of(node.dtype));
+    }
+    return offsets;
+  }
+
+  void place_activations() {
+    std::vector<size_t> last_reader(graph_.nodes.size());
+    for (size_t step = 0; step < assignments_.size(); ++step) {
+      for (const NodeId input : assignments_[step].piece.inputs) last_reader[graph_.root_of(input)] = step;
+    }
+    std::vector<Lifetime> lifetimes;
+    std::map<NodeId, size_t> lifetime_of;
+    for (size_t step = 0; step < assignments_.size(); ++step) {
+      const Assignment& assignment = assignments_[step];
+      for (const NodeId output : assignment.piece.outputs) {
+        if (places_.contains(output)) continue;
+        const auto can_be_overwritten = [&](NodeId root) {
+          return lifetime_of.contains(root) && last_reader[root] == step;
+        };
+        const NodeId host =
+            output == assignment.piece.outputs[0] ? overwritten_by(assignment, can_be_overwritten) : no_node;
+        if (host == no_node) lifetimes.push_back({byte_count(graph_[output].spec()), step});
+        lifetime_of[output] = host == no_node ? lifetimes.size() - 1 : lifetime_of[host];
+        lifetimes[lifetime_of[output]].last = std::max(step, last_reader[output]);
+      }
+    }
+    const MemoryLayout layout = plan_memory(lifetimes);
+    for (const auto& [id, lifetime] : lifetime_of)
+      places_[id] = {.offset = static_cast<int64_t>(layout.offsets[lifetime])};
+    parts_.explanation.activation_bytes = layout.bytes;
+  }
+
+  /// The value whose memory a step's first output can take over, or no_node. Writing where it just read keeps the
+  /// working set smaller, and more of it in the cache.
+  NodeId overwritten_by(const Assignment& assignment, const std::function<bool(NodeId)>& can_be_overwritten) const {
+    if (!assignment.kernel) return no_node;
+    const Piece& piece = assignment.piece;
+    const Node& output = graph_[piece.outputs[0]];
+    for (const size_t i : assignment.kernel->overwritable) {
+      const Node& input = graph_[piece.inputs[i]];
+      const NodeId root = graph_.root_of(piece.inputs[i]);
+      const auto readers = std::ranges::count(piece.inputs, root, [&](NodeId id) { return graph_.root_of(id); });
+      if (can_be_overwritten(root) && readers == 1 && offsets_[piece.inputs[i]] == 0 && input.shape == output.shape &&
+          size_of(input.dtype) == size_of(output.dtype) && same_layout(output.shape, input.strides, output.strides)) {
+        return root;
+      }
+    }
+    return no_node;
+  }
+
+  void describe(Assignment& assignment) {
+    Step& step = parts_.explanation.steps.emplace_back(std::move(assignment.step));
+    for (const NodeId id : assignment.piece.nodes) {
+      const Node& node = graph_[id];
+      if (!node.is<Pick>()) step.operations.emplace_back(name_of(node.op));
+      if (!node.label.empty() && std::ranges::count(step.labels, node.label) == 0) step.labels.push_back(node.label);
+    }
+    for (const NodeId id : assignment.piece.inputs) step.inputs.push_back(graph_[id].spec());
+    for (const NodeId id : assignment.piece.outputs) step.outputs.push_back(graph_[id].spec());
+    parts_.explanation.workspace_bytes = std::max(parts_.explanation.workspace_bytes, step.winner.workspace_bytes);
+  }
+
+  Place keep(const Stored& constant) {
+    const auto [entry, is_new] = constant_index_.try_emplace(constant.buffer.get(), parts_.constants.size());
+    if (is_new) parts_.constants.push_back(constant.buffer);
+    parts_.explanation.constant_bytes += constant.bytes;
+    return {Place::Space::constant, entry->second, constant.offset};
+  }
+
+  const Graph& graph_;
+  const PlanSettings& settings_;
+  std::vector<bool> given_;
+  std::vector<int64_t> offsets_;
+  std::vector<Assignment> assignments_;
+  std::map<NodeId, Place> places_;
+  std::map<const Buffer*, size_t> constant_index_;
+  Plan::Parts parts_;
+};
+
+Graph optimized(Graph graph, const PlanSettings& settings) {
+  for (Node& node : graph.nodes) {
+    // A constant that is copied to the device lands aligned.
+    if (node.is<Constant>() && &node.as<Constant>().buffer->device() != settings.device) node.alignment = vector_bytes;
+  }
+  return optimize(std::move(graph), settings.target, settings.options.precision, settings.destinations);
+}
+
+}  // namespace
+
+std::shared_ptr<const Plan> build_plan(Graph graph, const PlanSettings& settings) {
+  const auto start = std::chrono::steady_clock::now();
+  Plan::Parts parts = Assembler(optimized(std::move(graph), settings), settings).parts();
+  parts.explanation.build_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return std::make_shared<Plan>(*settings.device, std::move(parts), settings.persistent);
+}
+
+std::shared_ptr<const Plan> assemble_plan(const Graph& graph, const PlanSettings& settings) {
+  return std::make_shared<Plan>(*settings.device, Assembler(graph, settings).parts(), settings.persistent);
+}
+
+Explanation predict_plan(Graph graph, const PlanSettings& settings) {
+  return Assembler(optimized(std::move(graph), settings), settings).prediction();
+}
+
+}  // namespace rabbet::detail

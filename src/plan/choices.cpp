@@ -1,0 +1,98 @@
+#include "plan/choices.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <mutex>
+#include <sstream>
+
+#include "core/disk_cache.h"
+#include "core/text.h"
+
+namespace rabbet::detail {
+namespace {
+
+constexpr std::string_view section = "tuning";
+
+/// One line a candidate: provider, name, nanoseconds or -1, workspace, rejection.
+std::string to_text(const Ranking& ranking) {
+  std::string text;
+  for (const Candidate& candidate : ranking) {
+    std::string rejection = candidate.rejection;
+    std::ranges::replace(rejection, '\n', ' ');
+    const auto nanoseconds = candidate.microseconds ? std::llround(*candidate.microseconds * 1e3) : -1;
+    text += cat(candidate.provider, ' ', candidate.name, ' ', nanoseconds, ' ', candidate.workspace_bytes, ' ',
+                rejection, '\n');
+  }
+  return text;
+}
+
+Ranking from_text(const std::string& text) {
+  Ranking ranking;
+  std::istringstream lines(text);
+  Candidate candidate;
+  for (int64_t nanoseconds = 0;
+       lines >> candidate.provider >> candidate.name >> nanoseconds >> candidate.workspace_bytes;) {
+    std::getline(lines.ignore(), candidate.rejection);
+    candidate.microseconds = nanoseconds < 0 ? std::nullopt : std::optional(static_cast<double>(nanoseconds) / 1e3);
+    ranking.push_back(candidate);
+  }
+  return ranking;
+}
+
+struct Memory {
+  struct Entry {
+    double volume;
+    Ranking ranking;
+  };
+  std::mutex mutex;
+  std::map<std::string, std::map<std::string, Entry>> families;
+
+  static Memory& instance() {
+    static auto* const memory = new Memory;
+    return *memory;
+  }
+
+  void keep(const Group& group, const std::string& context, const Ranking& ranking) {
+    const std::scoped_lock lock(mutex);
+    families[context + group.family_key()][group.key()] = {group.volume(), ranking};
+  }
+};
+
+}  // namespace
+
+void store_ranking(const Group& group, const std::string& context, const Ranking& ranking) {
+  Memory::instance().keep(group, context, ranking);
+  disk_cache::store(section, context + group.key(), to_text(ranking));
+}
+
+std::optional<Ranking> find_ranking(const Group& group, const std::string& context) {
+  Memory& memory = Memory::instance();
+  const std::string key = group.key();
+  {
+    const std::scoped_lock lock(memory.mutex);
+    const auto family = memory.families.find(context + group.family_key());
+    if (family != memory.families.end() && family->second.contains(key)) return family->second.at(key).ranking;
+  }
+  const Ranking ranking = from_text(disk_cache::load(section, context + key).value_or(""));
+  if (ranking.empty()) return std::nullopt;
+  memory.keep(group, context, ranking);
+  return ranking;
+}
+
+std::optional<Ranking> nearest_ranking(const Group& group, const std::string& context) {
+  Memory& memory = Memory::instance();
+  const std::scoped_lock lock(memory.mutex);
+  const auto family = memory.families.find(context + group.family_key());
+  if (family == memory.families.end()) return std::nullopt;
+  const double volume = group.volume();
+  const auto distance = [&](const auto& entry) { return std::abs(std::log(entry.second.volume / volume)); };
+  return std::ranges::min_element(family->second, {}, distance)->second.ranking;
+}
+
+void forget_rankings() {
+  const std::scoped_lock lock(Memory::instance().mutex);
+  Memory::instance().families.clear();
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,86 @@
+#include "plan/constants.h"
+
+#include <array>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/key.h"
+#include "passes/rewrite.h"
+#include "plan/builder.h"
+
+namespace rabbet::detail {
+namespace {
+
+BufferPtr pooled(const std::string& key, const std::function<BufferPtr()>& make) {
+  static std::mutex mutex;
+  static auto* const pool = new std::unordered_map<std::string, std::weak_ptr<Buffer>>;
+  static size_t next_sweep = 0;
+
+  std::unique_lock lock(mutex);
+  if (BufferPtr buffer = (*pool)[key].lock()) return buffer;
+  lock.unlock();  // two threads may then make the same constant, which only costs time
+  BufferPtr buffer = make();
+  lock.lock();
+  (*pool)[key] = buffer;
+  if (pool->size() > next_sweep) {
+    std::erase_if(*pool, [](const auto& entry) { return entry.second.expired(); });
+    next_sweep = 2 * pool->size() + 256;
+  }
+  return buffer;
+}
+
+}  // namespace
+
+Constants::Constants(const Graph& graph, const std::vector<bool>& is_constant, const PlanSettings& settings)
+    : graph_(graph), settings_(settings), expressions_(graph.nodes.size()) {
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (!is_constant[id]) continue;
+    Key key;
+    add_to_key(key, graph[id]);
+    for (const NodeId operand : graph[id].operands) key.add(expressions_[operand]);
+    expressions_[id] = settings.device->name() + digest(key.bytes());
+  }
+}
+
+Stored Constants::value(NodeId root) const {
+  const Node& node = graph_[root];
+  if (!node.is<Constant>())
+    return {pooled(expressions_[root], [&] { return derive(root); }), 0, byte_count(node.spec())};
+
+  const auto& source = node.as<Constant>();
+  const Extent extent = extent_of(node.shape, node.strides);
+  const auto element = static_cast<int64_t>(size_of(node.dtype));
+  const size_t bytes = extent.size() * element;
+  if (&source.buffer->device() == settings_.device) return {source.buffer, source.byte_offset, bytes};
+  const int64_t lead = round_up(-extent.begin * element, vector_bytes);
+  const auto upload = [&] {
+    BufferPtr copy = settings_.device->allocate(lead + extent.end * element);
+    transfer(*copy, copy->data() + lead + extent.begin * element, *source.buffer,
+             source.buffer->data() + source.byte_offset + extent.begin * element, bytes);
+    return copy;
+  };
+  return {pooled(expressions_[root], upload), lead, bytes};
+}
+
+Stored Constants::packed(NodeId view, int64_t offset, const Packing& packing) const {
+  const auto pack = [&] {
+    const Stored source = value(graph_.root_of(view));
+    StreamImpl& stream = settings_.device->current_stream();
+    BufferPtr buffer = settings_.device->allocate(packing.bytes);
+    source.buffer->read_on(stream);
+    packing.pack(source.buffer->data() + source.offset + offset, buffer->data(), stream);
+    return buffer;
+  };
+  return {pooled(expressions_[view] + packing.format, pack), 0, packing.bytes};
+}
+
+BufferPtr Constants::derive(NodeId root) const {
+  PlanSettings once{settings_.device, settings_.target, settings_.providers};
+  once.options.tune = Tune::off;
+  once.options.workspace_limit = SIZE_MAX;
+  BufferPtr buffer = settings_.device->allocate(byte_count(graph_[root].spec()));
+  assemble_plan(ancestry(graph_, root), once)->run(std::array{buffer->data()}, settings_.device->current_stream());
+  return buffer;
+}
+
+}  // namespace rabbet::detail

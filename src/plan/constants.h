@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/settings.h"
+
+namespace rabbet::detail {
+
+/// A value in memory: its buffer, and the offset in bytes of its first element.
+struct Stored {
+  BufferPtr buffer;
+  int64_t offset = 0;
+  size_t bytes = 0;
+};
+
+/// Brings a graph's constants to the device, and computes those that derive from them. Results are pooled by source,
+/// expression and packing: all plans share them, and each goes with the last plan that uses it.
+class Constants {
+ public:
+  Constants(const Graph& graph, const std::vector<bool>& is_constant, const PlanSettings& settings);
+
+  /// `root` is not a view.
+  Stored value(NodeId root) const;
+  /// `view` starts `offset` bytes after the first element of its root.
+  Stored packed(NodeId view, int64_t offset, const Packing& packing) const;
+
+ private:
+  BufferPtr derive(NodeId root) const;
+
+  const Graph& graph_;
+  const PlanSettings& settings_;
+  std::vector<std::string> expressions_;  ///< For each constant node, a digest of all that it comes from.
+};
+
+}  // namespace rabbet::detail

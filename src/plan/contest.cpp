@@ -1,0 +1,264 @@
+#include "plan/contest.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <limits>
+#include <utility>
+
+#include "core/key.h"
+#include "core/text.h"
+#include "plan/rig.h"
+
+namespace rabbet::detail {
+namespace {
+
+constexpr double never = std::numeric_limits<double>::infinity();
+
+/// Usable and timed first, fastest first.
+std::pair<bool, double> standing(const Candidate& candidate) {
+  return {!candidate.rejection.empty(), candidate.microseconds.value_or(never)};
+}
+
+/// Turns a candidate's failure into its rejection. Running out of memory says nothing about the candidate.
+template <class F>
+void attempt(Candidate& candidate, const F& work) {
+  try {
+    work();
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    candidate.rejection = error.what();
+  }
+}
+
+}  // namespace
+
+std::string step_id(const Group& group) { return digest(group.key()).substr(0, 12); }
+
+Offers Offers::of(const Group& group, const PlanSettings& settings) {
+  Offers offers;
+  Providers preferred;
+  for (const Provider* provider : settings.providers) {
+    Fit fit = provider->accepts(group, settings.target);
+    if (fit.kind == Fit::no) {
+      if (!fit.reason.empty())
+        offers.declined.push_back({.provider = std::string(provider->name()), .rejection = std::move(fit.reason)});
+      continue;
+    }
+    const bool is_preferred = std::ranges::count(settings.options.providers, provider->name()) > 0;
+    (is_preferred ? preferred : fit.kind == Fit::yes ? offers.regular : offers.last_resort).push_back(provider);
+  }
+  if (!preferred.empty()) {
+    offers.last_resort.insert(offers.last_resort.begin(), offers.regular.begin(), offers.regular.end());
+    offers.regular = preferred;
+  }
+  return offers;
+}
+
+Contest::Contest(Group group, const PlanSettings& settings)
+    : group_(std::move(group)), settings_(settings), id_(step_id(group_)), offers_(Offers::of(group_, settings)) {}
+
+void Contest::open() {
+  load_providers();
+  if (const auto pin = settings_.pins.find(id_); pin != settings_.pins.end()) {
+    if (take_known({pin->second}, Decision::pinned)) return;
+    fail("pin: ", pin->second.provider, ' ', pin->second.name, " cannot run step ", id_, ": ",
+         ranking_.empty() ? "no such provider takes it" : ranking_.back().rejection);
+  }
+  const Tune effort = settings_.options.tune;
+  const bool can_be_timed = group_.anchor() == nullptr || !has_several_results(group_.anchor()->op);
+  if (effort != Tune::off && can_be_timed && !offers_.regular.empty()) {
+    for (const Tune enough : {Tune::full, Tune::quick}) {
+      if (enough < effort && settings_.may_tune) break;
+      const std::optional<Ranking> known = find_ranking(group_, context(enough));
+      const bool lacks_time = known && time_required_ && !known->front().microseconds;
+      if (known && !lacks_time && take_known(*known, Decision::cached)) return;
+    }
+    if (settings_.may_tune) {
+      for (const Provider* provider : offers_.regular)
+        std::ranges::move(list(*provider, effort), std::back_inserter(entries_));
+      return;
+    }
+    for (const Tune enough : {Tune::full, Tune::quick}) {
+      const std::optional<Ranking> nearest = nearest_ranking(group_, context(enough));
+      if (nearest && take_known({{nearest->front().provider, nearest->front().name}}, Decision::borrowed)) return;
+    }
+  }
+  take_first_of(offers_.regular);
+}
+
+void Contest::load_providers() {
+  std::erase_if(offers_.regular, [&](const Provider* provider) {
+    Candidate failure{.provider = std::string(provider->name())};
+    attempt(failure, [&] { versions_ += cat(provider->name(), ' ', provider->version(), ';'); });
+    if (!failure.rejection.empty()) offers_.declined.push_back(failure);
+    return !failure.rejection.empty();
+  });
+}
+
+std::string Contest::context(Tune effort) const {
+  const DeviceProperties& device = settings_.device->properties();
+  return Key().add(device.model, device.processors, versions_, settings_.options.workspace_limit, effort).bytes();
+}
+
+std::vector<Contest::Entry> Contest::list(const Provider& provider, Tune effort) {
+  std::vector<Entry> entries;
+  Candidate failure{.provider = std::string(provider.name())};
+  attempt(failure, [&] {
+    for (std::string& name : provider.candidates(group_, *settings_.device, effort)) {
+      entries.push_back({&provider, {failure.provider, std::move(name)}});
+    }
+    if (entries.empty()) fail("it has no kernel for these sizes and types");
+  });
+  if (entries.empty()) offers_.declined.push_back(failure);
+  return entries;
+}
+
+void Contest::build_entry(size_t i) { build(entries_[i]); }
+
+void Contest::build(Entry& entry) const {
+  attempt(entry.candidate, [&] {
+    std::shared_ptr<const Kernel> kernel = entry.provider->build(group_, *settings_.device, entry.candidate.name);
+    entry.candidate.workspace_bytes = kernel->workspace_bytes;
+    if (kernel->workspace_bytes > settings_.options.workspace_limit) {
+      fail("it needs ", format_bytes(kernel->workspace_bytes), " of workspace, and the limit is ",
+           format_bytes(settings_.options.workspace_limit));
+    }
+    entry.kernel = std::move(kernel);
+  });
+}
+
+bool Contest::may_lose_nan(const Provider& provider) const {
+  return provider.is_library() && std::ranges::any_of(group_.graph.nodes, [](const Node& node) {
+           return node.is(Fn::relu) || node.is(Fn::minimum) || node.is(Fn::maximum) || node.is(Fn::clip) ||
+                  node.is<Pool>();
+         });
+}
+
+bool Contest::take(Entry entry) {
+  if (!entry.kernel) build(entry);
+  // A borrowed or cached winner has passed this check before.
+  if (entry.kernel && decision_ != Decision::cached && decision_ != Decision::borrowed &&
+      may_lose_nan(*entry.provider)) {
+    const std::scoped_lock lock(settings_.device->tuning_mutex());
+    attempt(entry.candidate, [&] { entry.candidate.rejection = Rig(group_, *settings_.device).check(*entry.kernel); });
+  }
+  const bool works = entry.candidate.rejection.empty();
+  ranking_.insert(works ? ranking_.begin() : ranking_.end(), entry.candidate);
+  if (works) kernel_ = entry.kernel;
+  return works;
+}
+
+bool Contest::take_first_of(const Providers& providers) {
+  decision_ = Decision::heuristic;
+  for (const Provider* provider : providers) {
+    for (Entry& entry : list(*provider, Tune::off)) {
+      if (take(std::move(entry))) return true;
+    }
+  }
+  return false;
+}
+
+bool Contest::take_known(const Ranking& ranking, Decision decision) {
+  decision_ = decision;
+  const Candidate& best = ranking.front();
+  if (best.provider == split_provider || !best.rejection.empty()) {
+    ranking_ = ranking;
+    return true;
+  }
+  for (const Providers* providers : {&offers_.regular, &offers_.last_resort}) {
+    const auto provider = std::ranges::find(*providers, best.provider, &Provider::name);
+    if (provider == providers->end() || !take({*provider, best})) continue;
+    ranking_.insert(ranking_.end(), ranking.begin() + 1, ranking.end());
+    return true;
+  }
+  return false;
+}
+
+void Contest::judge(bool in_a_hurry) {
+  std::vector<Entry> entries = std::exchange(entries_, {});
+  const auto is_built = [](const Entry& entry) { return entry.kernel != nullptr; };
+  const bool alone =
+      std::ranges::count_if(entries, is_built) <= 1 && !time_required_ && settings_.options.tune != Tune::full;
+  decision_ = Decision::heuristic;
+  worth_storing_ = entries.size() > 1;
+  if (!alone && !in_a_hurry) {
+    const std::scoped_lock lock(settings_.device->tuning_mutex());
+    try {
+      Rig rig(group_, *settings_.device);
+      double best = never;
+      for (Entry& entry : entries) {
+        if (entry.kernel)
+          attempt(entry.candidate, [&] { entry.candidate.microseconds = rig.time(*entry.kernel, best); });
+        best = std::min(best, entry.candidate.microseconds.value_or(never));
+      }
+      std::ranges::stable_sort(entries, {}, [](const Entry& entry) { return standing(entry.candidate); });
+      for (Entry& entry : entries) {
+        if (!kernel_ && entry.kernel && entry.candidate.rejection.empty()) {
+          attempt(entry.candidate, [&] { entry.candidate.rejection = rig.check(*entry.kernel); });
+          if (entry.candidate.rejection.empty()) kernel_ = entry.kernel;
+        }
+        if (entry.kernel || !entry.candidate.rejection.empty()) ranking_.push_back(entry.candidate);
+      }
+      std::ranges::stable_sort(ranking_, {}, standing);
+      decision_ = Decision::tuned;
+      worth_storing_ = true;
+      return;
+    } catch (const OutOfMemory&) {
+      ranking_.clear();  // there is no room for made-up operands beside the real ones, so it goes untimed
+      worth_storing_ = false;
+    }
+  }
+  for (Entry& entry : entries) {
+    if (!entry.candidate.rejection.empty()) {
+      ranking_.push_back(entry.candidate);
+    } else if (!kernel_) {
+      take(std::move(entry));
+    }
+  }
+}
+
+void Contest::conclude(size_t head_nodes, std::optional<double> split_microseconds) {
+  if (!std::exchange(worth_storing_, false) || ranking_.empty()) return;
+  if (split_microseconds) {
+    // The parts were timed apart, each with its operands in the cache: they must win clearly.
+    const bool wins = !microseconds() || *split_microseconds < 0.95 * microseconds().value_or(never);
+    const Candidate split{std::string(split_provider), cat(head_nodes), split_microseconds};
+    ranking_.insert(wins
+                        ? ranking_.begin()
+                        : std::ranges::upper_bound(ranking_.begin() + 1, ranking_.end(), standing(split), {}, standing),
+                    split);
+    if (wins) kernel_ = nullptr;
+  }
+  store_ranking(group_, context(settings_.options.tune), ranking_);
+}
+
+void Contest::take_last_resort() {
+  if (kernel_ || take_first_of(offers_.last_resort)) return;
+  std::vector<std::string> reasons;
+  for (const auto* failures : {&ranking_, &offers_.declined}) {
+    for (const Candidate& failure : *failures) reasons.push_back(cat(failure.provider, ": ", failure.rejection));
+  }
+  const Node* anchor = group_.anchor();
+  fail(name_of((anchor != nullptr ? *anchor : group_.output(0)).op), ": nothing on ", settings_.device->name(),
+       " can run it (", join(reasons, "; "), ')');
+}
+
+size_t Contest::best_split() const {
+  if (ranking_.empty() || ranking_[0].provider != split_provider) return 0;
+  return std::strtoul(ranking_[0].name.c_str(), nullptr, 10);
+}
+
+void Contest::describe(Step& step) const {
+  step.id = id_;
+  step.decision = decision_;
+  step.others = ranking_;
+  for (Candidate& candidate : step.others) candidate.step = id_;
+  if (kernel_) {
+    step.winner = step.others.front();
+    step.others.erase(step.others.begin());
+  }
+  step.declined = offers_.declined;
+}
+
+}  // namespace rabbet::detail

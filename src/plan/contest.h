@@ -1,0 +1,86 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "plan/choices.h"
+#include "plan/settings.h"
+
+namespace rabbet::detail {
+
+/// The providers' answers to one group.
+struct Offers {
+  Providers regular;
+  Providers last_resort;
+  std::vector<Candidate> declined;
+
+  /// Pure, and loads nothing.
+  static Offers of(const Group& group, const PlanSettings& settings);
+};
+
+/// The choice among one group's candidates. Its stages are separate so that many groups can compile side by side, and
+/// still be timed one at a time.
+class Contest {
+ public:
+  Contest(Group group, const PlanSettings& settings);
+
+  /// Takes a pinned, cached or borrowed candidate or, without tuning, the first that works. Otherwise lists the
+  /// entries.
+  void open();
+  size_t entry_count() const { return entries_.size(); }
+  void build_entry(size_t i);
+  /// Times the entries and takes the fastest that is right. In a hurry it takes the first.
+  void judge(bool in_a_hurry);
+  /// Offers to run the group in two parts, which together take this long. Then stores the result.
+  void conclude(size_t head_nodes, std::optional<double> split_microseconds);
+  /// For a single operation that nothing else could run. Throws if this cannot either.
+  void take_last_resort();
+
+  /// Has it timed even if it is alone, because a split depends on it.
+  void require_time() { time_required_ = true; }
+  bool is_open() const { return !entries_.empty(); }
+  /// Null if the group must be split.
+  const std::shared_ptr<const Kernel>& kernel() const { return kernel_; }
+  /// The number of nodes in the first part, if a split was the best candidate. Otherwise 0.
+  size_t best_split() const;
+  std::optional<double> microseconds() const { return kernel_ ? ranking_[0].microseconds : std::nullopt; }
+  const Ranking& ranking() const { return ranking_; }
+  /// Fills in the id, the decision and the candidates.
+  void describe(Step& step) const;
+
+ private:
+  struct Entry {
+    const Provider* provider;
+    Candidate candidate;
+    std::shared_ptr<const Kernel> kernel;
+  };
+
+  void load_providers();
+  std::string context(Tune effort) const;
+  std::vector<Entry> list(const Provider& provider, Tune effort);
+  void build(Entry& entry) const;
+  /// Builds an untimed entry, and makes it the winner if that works.
+  bool take(Entry entry);
+  bool take_first_of(const Providers& providers);
+  bool take_known(const Ranking& ranking, Decision decision);
+  bool may_lose_nan(const Provider& provider) const;
+
+  Group group_;
+  const PlanSettings& settings_;
+  std::string id_;
+  Offers offers_;
+  std::string versions_;
+  std::vector<Entry> entries_;
+  bool time_required_ = false;
+  bool worth_storing_ = false;
+
+  Decision decision_ = Decision::heuristic;
+  Ranking ranking_;
+  std::shared_ptr<const Kernel> kernel_;
+};
+
+/// A short id for `explain` and `pin`.
+std::string step_id(const Group& group);
+
+}  // namespace rabbet::detail

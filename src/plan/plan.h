@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "plan/provider.h"
+#include "rabbet/explanation.h"
+
+namespace rabbet::detail {
+
+struct ValueLayout {
+  TensorSpec spec;
+  Strides strides;
+};
+
+/// Steps, and where each finds its operands. It never changes once built, and any number of threads may run it.
+class Plan : Pinned {
+ public:
+  /// The address of the first element of each argument, and then of each result.
+  using Addresses = std::span<std::byte* const>;
+  using Observer = std::function<void(const Step& step, const ValueLayout& output, std::byte* address)>;
+
+  struct Place {
+    enum class Space : std::uint8_t { caller, block, constant };
+    Space space = Space::block;
+    size_t index = 0;  ///< Among the caller's addresses, or among the constants.
+    int64_t offset = 0;
+  };
+
+  struct Task {
+    std::shared_ptr<const Kernel> kernel;
+    std::vector<Place> inputs;
+    std::vector<Place> outputs;
+    std::vector<ValueLayout> output_layouts;
+  };
+
+  struct Parts {
+    std::vector<Task> tasks;
+    std::vector<BufferPtr> constants;
+    std::vector<ValueLayout> results;
+    Explanation explanation;  ///< The block holds its activation bytes, and then its workspace.
+  };
+
+  /// The memory of one call, and the graphs that were recorded for it.
+  struct Instance {
+    BufferPtr block;
+    std::vector<std::unique_ptr<Recording>> recordings;
+  };
+
+  /// A persistent plan keeps its instances between calls.
+  Plan(DeviceImpl& device, Parts parts, bool persistent);
+  ~Plan();
+
+  DeviceImpl& device() const { return device_; }
+  const std::vector<ValueLayout>& results() const { return parts_.results; }
+  const Explanation& explanation() const { return parts_.explanation; }
+
+  /// On the current stream, which the caller has announced to the arguments' and results' buffers.
+  void run(Addresses addresses, StreamImpl& stream) const;
+  /// Launches one step at a time, and shows each output.
+  void run(Addresses addresses, StreamImpl& stream, const Observer& observe) const;
+  /// Records the graphs ahead of the first call on this stream.
+  void prepare(StreamImpl& stream) const;
+
+  /// An instance whose graphs hold the caller's addresses too.
+  Instance bind(Addresses addresses, StreamImpl& stream) const;
+  void run_bound(const Instance& instance, Addresses addresses, StreamImpl& stream) const;
+
+ private:
+  /// Consecutive tasks that are either one graph or launched directly.
+  struct Segment {
+    size_t begin;
+    size_t end;
+    bool recorded;
+  };
+
+  std::vector<Segment> segments(bool record_caller_buffers) const;
+  Instance new_instance(StreamImpl& stream) const;
+  void record(Instance& instance, const std::vector<Segment>& segments, Addresses addresses, StreamImpl& stream) const;
+  void play(const Instance& instance, const std::vector<Segment>& segments, Addresses addresses,
+            StreamImpl& stream) const;
+  void launch(size_t begin, size_t end, Addresses addresses, std::byte* block, StreamImpl& stream) const;
+  std::byte* address_of(const Place& place, Addresses addresses, std::byte* block) const;
+
+  DeviceImpl& device_;
+  Parts parts_;
+  std::vector<Segment> segments_;
+  std::vector<Segment> bound_segments_;
+  bool keeps_instances_;
+  mutable std::atomic<bool> has_run_ = false;
+};
+
+}  // namespace rabbet::detail

@@ -1,0 +1,205 @@
+#include "plan/rig.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/text.h"
+#include "graph/evaluator.h"
+#include "graph/scalar_math.h"
+
+namespace rabbet::detail {
+namespace {
+
+constexpr int64_t period = 8191;  // a prime, so that it lines up with no stride
+constexpr size_t random_samples = 192;
+constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+
+std::vector<std::byte> random_pattern(DType dtype, size_t seed, bool holds_indices) {
+  std::vector<std::byte> pattern(period * size_of(dtype));
+  if (holds_indices && is_integer(dtype)) return pattern;
+  for (int64_t i = 0; i < period; ++i) {
+    const double unit = static_cast<double>(math::scramble(seed * period + i + 1) >> 40) * 0x1p-23 - 1;
+    const double value = is_floating(dtype) ? unit : dtype == DType::boolean ? static_cast<double>(unit > 0) : 5 * unit;
+    store_value(dtype, to_value(value, dtype), &pattern[i * size_of(dtype)]);
+  }
+  return pattern;
+}
+
+std::vector<std::byte> poison(DType dtype) {
+  // Not NaN: a planted NaN must be told apart from an element that was never written.
+  std::vector<std::byte> pattern(period * size_of(dtype), std::byte{0x7b});
+  return pattern;
+}
+
+/// Relative to the element and to a typical element.
+double tolerance(const Group& group) {
+  double result = group.allow_tf32 ? 4e-3 : 1e-11;
+  for (const Node& node : group.graph.nodes) {
+    if (node.dtype == DType::f32) result = std::max(result, 1e-4);
+    if (node.dtype == DType::f16) result = std::max(result, 4e-3);
+    if (node.dtype == DType::bf16) result = std::max(result, 3e-2);
+  }
+  return result;
+}
+
+std::vector<Evaluator::Index> positions_in(const Shape& shape) {
+  const int64_t size = element_count(shape);
+  std::vector<Evaluator::Index> positions;
+  for (unsigned corner = 0; corner < 1U << std::min<size_t>(shape.size(), 5); ++corner) {
+    Evaluator::Index& index = positions.emplace_back();
+    for (size_t axis = 0; axis < shape.size(); ++axis) index[axis] = ((corner >> (axis % 5)) & 1) * (shape[axis] - 1);
+  }
+  // A few steps from the first and the last element: where the NaN must stop, and where partial tiles lie.
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    for (int64_t step = 1; step < std::min<int64_t>(shape[axis], 5); ++step) {
+      positions.emplace_back()[axis] = step;
+      positions.emplace_back(Evaluator::index_at(size - 1, shape))[axis] -= step;
+    }
+  }
+  for (size_t i = 0; i < std::min<size_t>(random_samples, size); ++i) {
+    positions.push_back(Evaluator::index_at(static_cast<int64_t>(math::scramble(i + 1) % size), shape));
+  }
+  return positions;
+}
+
+}  // namespace
+
+Rig::Rig(const Group& group, DeviceImpl& device) : group_(group), device_(device), stream_(device.current_stream()) {
+  const bool indexes =
+      std::ranges::any_of(group.graph.nodes, [](const Node& n) { return n.is<Gather>() || n.is<Scatter>(); });
+  for (size_t i = 0; i < group.graph.inputs.size(); ++i) {
+    inputs_.push_back(make_operand(group.input(i), random_pattern(group.input(i).dtype, i, indexes)));
+  }
+  for (size_t i = 0; i < group.graph.outputs.size(); ++i) {
+    outputs_.push_back(make_operand(group.output(i), poison(group.output(i).dtype)));
+    output_addresses_.push_back(outputs_.back().first);
+  }
+  has_planted_nan_ = !inputs_.empty() && is_floating(group.input(0).dtype) && inputs_[0].extent.size() > 1;
+  if (has_planted_nan_) {
+    const Word nan = Word::of({.real = not_a_number}, group.input(0).dtype);
+    stream_.upload(inputs_[0].first, &nan, size_of(group.input(0).dtype));
+  }
+}
+
+Rig::Operand Rig::make_operand(const Node& node, std::vector<std::byte> pattern) {
+  Operand operand{std::move(pattern), nullptr, nullptr, extent_of(node.shape, node.strides)};
+  if (node.is_immediate()) {
+    operand.first = operand.pattern.data();
+    return operand;
+  }
+  // The first element is aligned as the group says, and no better.
+  const size_t element = size_of(node.dtype);
+  const size_t lead = round_up(-operand.extent.begin * element, Arena::alignment) + node.alignment % vector_bytes;
+  operand.buffer = device_.allocate(lead + operand.extent.end * element);
+  operand.first = operand.buffer->data() + lead;
+  fill(operand, node.dtype);
+  return operand;
+}
+
+void Rig::fill(const Operand& operand, DType dtype) {
+  std::byte* start = operand.first + operand.extent.begin * static_cast<int64_t>(size_of(dtype));
+  const size_t bytes = operand.extent.size() * size_of(dtype);
+  stream_.upload(start, operand.pattern.data(), std::min(bytes, operand.pattern.size()));
+  for (size_t done = operand.pattern.size(); done < bytes; done *= 2)
+    stream_.copy(start + done, start, std::min(done, bytes - done));
+}
+
+Rig::Extras Rig::prepare(const Kernel& kernel) {
+  Extras extras;
+  const auto allocate = [&](size_t bytes) { return extras.buffers.emplace_back(device_.allocate(bytes))->data(); };
+  for (const Operand& input : inputs_) extras.inputs.push_back(input.first);
+  for (const Packing& packing : kernel.packings) {
+    void* packed = allocate(packing.bytes);
+    packing.pack(inputs_[packing.input].first, packed, stream_);
+    extras.inputs[packing.input] = packed;
+  }
+  extras.workspace = allocate(kernel.workspace_bytes);
+  return extras;
+}
+
+double Rig::time(const Kernel& kernel, double to_beat) {
+  const Extras extras = prepare(kernel);
+  const auto launch = [&](StreamImpl& stream) {
+    kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream});
+  };
+  const auto microseconds = [&](const auto& work) {
+    const EventPtr start = stream_.record(StreamImpl::Timing::on);
+    work();
+    const EventPtr end = stream_.record(StreamImpl::Timing::on);
+    end->synchronize();
+    return 1e3 * end->milliseconds_since(*start);
+  };
+  launch(stream_);  // loads its code
+  const double estimate = microseconds([&] { launch(stream_); });
+  constexpr double launch_noise = 50;
+  if (estimate > 2 * to_beat + launch_noise || !kernel.capturable) return estimate;
+
+  // Replayed back to back, as in a plan, so that the host's part does not count.
+  const int repeats = std::clamp(static_cast<int>(400 / std::max(estimate, 1.0)), 1, 20);
+  const auto recording = stream_.capture([&](StreamImpl& stream) {
+    for (int i = 0; i < repeats; ++i) launch(stream);
+  });
+  double best = std::numeric_limits<double>::infinity();
+  for (int round = 0; round < (estimate > 2e4 ? 1 : 3); ++round) {
+    if (stream_.asynchronous()) recording->replay(stream_);  // keeps the device busy while the timed one is queued
+    best = std::min(best, microseconds([&] { recording->replay(stream_); }) / repeats);
+  }
+  return best;
+}
+
+void Rig::choose_samples() {
+  Evaluator evaluator(group_, [&](size_t input, int64_t offset) -> Value {
+    if (has_planted_nan_ && input == 0 && offset == 0) return {.real = not_a_number};
+    const DType dtype = group_.input(input).dtype;
+    return load_value(dtype, &inputs_[input].pattern[(offset - inputs_[input].extent.begin) % period * size_of(dtype)]);
+  });
+  for (const NodeId id : group_.graph.outputs) {
+    std::vector<Sample>& samples = samples_.emplace_back();
+    for (const Evaluator::Index& index : positions_in(group_.graph[id].shape)) {
+      samples.push_back({Evaluator::offset_of(index, group_.graph[id].strides), evaluator.at(id, index)});
+    }
+  }
+}
+
+std::string Rig::check(const Kernel& kernel) {
+  if (samples_.empty()) choose_samples();
+  for (size_t i = 0; i < outputs_.size(); ++i) fill(outputs_[i], group_.output(i).dtype);
+  const Extras extras = prepare(kernel);
+  kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream_});
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    if (std::string fault = compare(i); !fault.empty()) return fault;
+  }
+  return {};
+}
+
+std::string Rig::compare(size_t output) {
+  const DType dtype = group_.output(output).dtype;
+  const auto element = static_cast<int64_t>(size_of(dtype));
+  const std::vector<Sample>& samples = samples_[output];
+  const BufferPtr gathered = device_.allocate(samples.size() * element);
+  for (size_t i = 0; i < samples.size(); ++i) {
+    stream_.copy(gathered->data() + i * element, outputs_[output].first + samples[i].offset * element, element);
+  }
+  std::vector<std::byte> results(samples.size() * element);
+  stream_.download(results.data(), gathered->data(), results.size());
+
+  double squares = 0;
+  for (const Sample& sample : samples) {
+    if (const double value = to_double(sample.expected, dtype); std::isfinite(value)) squares += value * value;
+  }
+  const double typical = std::sqrt(squares / static_cast<double>(samples.size()));
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const Value result = load_value(dtype, &results[i * element]);
+    const double got = to_double(result, dtype);
+    const double want = to_double(samples[i].expected, dtype);
+    if (std::isnan(want) && !std::isnan(got)) return "it loses a NaN";
+    const bool right = !is_floating(dtype)   ? result.whole == samples[i].expected.whole
+                       : std::isfinite(want) ? std::abs(got - want) <= tolerance(group_) * (std::abs(want) + typical)
+                                             : std::isnan(want) || got == want;
+    if (!right) return cat("it gives ", got, " where the reference gives ", want);
+  }
+  return {};
+}
+
+}  // namespace rabbet::detail

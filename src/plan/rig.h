@@ -1,0 +1,59 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/provider.h"
+
+namespace rabbet::detail {
+
+/// Runs candidates for one group on made-up operands, so that tuning never touches the caller's data.
+class Rig {
+ public:
+  Rig(const Group& group, DeviceImpl& device);
+
+  /// The time of one launch among others, in microseconds. A kernel that is clearly slower than `to_beat` gets one try.
+  double time(const Kernel& kernel, double to_beat);
+
+  /// Compares a few hundred positions of each output, corners and last tiles among them, with the evaluator. The
+  /// outputs are poisoned first, and one input element is NaN. Returns what is wrong, or nothing.
+  std::string check(const Kernel& kernel);
+
+ private:
+  /// A short pattern, repeated to fill the operand: the host needs no copy of a large one.
+  struct Operand {
+    std::vector<std::byte> pattern;
+    BufferPtr buffer;
+    std::byte* first = nullptr;
+    Extent extent;
+  };
+
+  /// What a launch needs besides the operands.
+  struct Extras {
+    std::vector<BufferPtr> buffers;
+    std::vector<const void*> inputs;
+    void* workspace = nullptr;
+  };
+
+  struct Sample {
+    int64_t offset;
+    Value expected;
+  };
+
+  Operand make_operand(const Node& node, std::vector<std::byte> pattern);
+  void fill(const Operand& operand, DType dtype);
+  Extras prepare(const Kernel& kernel);
+  void choose_samples();
+  std::string compare(size_t output);
+
+  const Group& group_;
+  DeviceImpl& device_;
+  StreamImpl& stream_;
+  std::vector<Operand> inputs_;
+  std::vector<Operand> outputs_;
+  std::vector<void*> output_addresses_;
+  bool has_planted_nan_ = false;
+  std::vector<std::vector<Sample>> samples_;
+};
+
+}  // namespace rabbet::detail

@@ -1,0 +1,201 @@
+#include "plan/tuner.h"
+
+#include <algorithm>
+#include <chrono>
+#include <list>
+#include <map>
+#include <utility>
+
+#include "core/parallel.h"
+#include "plan/contest.h"
+
+namespace rabbet::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Under `quick`, compiling stops first, so that there is time left to run what was compiled.
+constexpr auto quick_build_budget = std::chrono::seconds(6);
+constexpr auto quick_total_budget = std::chrono::seconds(10);
+
+bool is_contraction(const Piece& piece) {
+  return piece.group.anchor() != nullptr && piece.group.anchor()->role() == Role::contraction;
+}
+
+bool can_be_split(const Piece& piece) {
+  return piece.nodes.size() > 1 && (piece.group.anchor() == nullptr || !has_several_results(piece.group.anchor()->op));
+}
+
+class Tuner {
+ public:
+  Tuner(const Partition& partition, const PlanSettings& settings) : partition_(partition), settings_(settings) {}
+
+  std::vector<Assignment> run() {
+    const auto limit = [&](const Piece& piece) { return longest_accepted(piece, piece.nodes.size()); };
+    for (Piece& piece : settings_.fuse ? partition_.fused(limit) : partition_.unfused())
+      slots_.push_back({{std::move(piece)}});
+    if (settings_.device == nullptr) {
+      predict();
+    } else {
+      while (std::ranges::any_of(slots_, [](const Slot& slot) { return !slot.assignment.kernel; })) hold_round();
+    }
+    std::vector<Assignment> assignments;
+    for (Slot& slot : slots_) assignments.push_back(std::move(slot.assignment));
+    return assignments;
+  }
+
+ private:
+  struct Slot {
+    Assignment assignment;
+    Contest* contest = nullptr;
+    std::vector<Candidate> fused_rivals;  ///< Of the group that this is the first part of.
+  };
+
+  /// The contests of a group and of the two parts that it could run as.
+  struct Rivalry {
+    Contest* whole;
+    Contest* head;
+    Contest* tail;
+  };
+
+  /// The most leading nodes, up to `most`, that a provider takes as one group. One that the user prefers goes first.
+  size_t longest_accepted(const Piece& piece, size_t most) const {
+    size_t longest = 0;
+    for (size_t count = most; count > 0; --count) {
+      const Offers offers = Offers::of(partition_.piece_of(std::span(piece.nodes).first(count)).group, settings_);
+      if (offers.regular.empty()) continue;
+      const auto& preferred = settings_.options.providers;
+      if (preferred.empty() || std::ranges::count(preferred, offers.regular[0]->name()) > 0) return count;
+      longest = std::max(longest, count);
+    }
+    return std::max<size_t>(longest, 1);
+  }
+
+  void predict() {
+    for (auto slot = slots_.begin(); slot != slots_.end();) {
+      const Piece& piece = slot->assignment.piece;
+      const Offers offers = Offers::of(piece.group, settings_);
+      if (offers.regular.empty() && can_be_split(piece)) {
+        split(slot, longest_accepted(piece, piece.nodes.size() - 1));
+        continue;
+      }
+      Step& step = slot->assignment.step;
+      step = {.id = step_id(piece.group), .decision = Decision::predicted, .declined = offers.declined};
+      for (const Provider* provider : offers.regular.empty() ? offers.last_resort : offers.regular) {
+        (step.winner.provider.empty() ? step.winner : step.others.emplace_back()).provider = provider->name();
+      }
+      ++slot;
+    }
+  }
+
+  /// Settles or splits every slot that has no kernel.
+  void hold_round() {
+    for (Slot& slot : slots_) {
+      if (!slot.assignment.kernel) slot.contest = contest_for(slot.assignment.piece.group);
+    }
+    std::vector<Contest*> contests = open_new_contests();
+    const std::vector<Rivalry> rivalries = enter_splits();
+    std::ranges::copy(open_new_contests(), std::back_inserter(contests));
+
+    build_and_judge(contests);
+    for (const auto& [whole, head, tail] : rivalries) {
+      const auto first = head->microseconds();
+      const auto second = tail->microseconds();
+      whole->conclude(1, first && second ? std::optional(*first + *second) : std::nullopt);
+    }
+    for (Contest* contest : contests) contest->conclude(0, std::nullopt);
+
+    for (auto slot = slots_.begin(); slot != slots_.end(); ++slot) {
+      if (slot->assignment.kernel || slot->contest == nullptr) continue;
+      const Piece& piece = slot->assignment.piece;
+      if (!can_be_split(piece)) slot->contest->take_last_resort();
+      Step& step = slot->assignment.step;
+      slot->contest->describe(step);
+      step.others.insert(step.others.end(), slot->fused_rivals.begin(), slot->fused_rivals.end());
+      slot->assignment.kernel = slot->contest->kernel();
+      if (slot->assignment.kernel) continue;
+      const size_t cut = slot->contest->best_split();
+      split(slot, cut > 0 && cut < piece.nodes.size() ? cut : longest_accepted(piece, piece.nodes.size() - 1));
+    }
+  }
+
+  /// Equal groups share one.
+  Contest* contest_for(const Group& group) {
+    std::unique_ptr<Contest>& contest = contests_[group.key()];
+    if (!contest) {
+      contest = std::make_unique<Contest>(group, settings_);
+      unopened_.push_back(contest.get());
+    }
+    return contest.get();
+  }
+
+  /// Returns those that still have to be judged.
+  std::vector<Contest*> open_new_contests() {
+    std::vector<Contest*> contests = std::exchange(unopened_, {});
+    parallel_tasks(contests.size(), [&](size_t i) { contests[i]->open(); });
+    std::erase_if(contests, [](const Contest* contest) { return !contest->is_open(); });
+    return contests;
+  }
+
+  /// A library's fused kernel can be far slower than its plain one, so each epilogue is also tried apart.
+  std::vector<Rivalry> enter_splits() {
+    std::vector<Rivalry> rivalries;
+    for (const Slot& slot : slots_) {
+      const Piece& piece = slot.assignment.piece;
+      if (slot.assignment.kernel || !slot.contest->is_open() || !is_contraction(piece) || !can_be_split(piece))
+        continue;
+      const std::span nodes(piece.nodes);
+      rivalries.push_back({slot.contest, contest_for(partition_.piece_of(nodes.first(1)).group),
+                           contest_for(partition_.piece_of(nodes.subspan(1)).group)});
+      for (Contest* contest : {slot.contest, rivalries.back().head, rivalries.back().tail}) contest->require_time();
+    }
+    return rivalries;
+  }
+
+  void build_and_judge(const std::vector<Contest*>& contests) {
+    const auto is_past = [&](Clock::duration budget) {
+      return settings_.options.tune == Tune::quick && Clock::now() - start_ > budget;
+    };
+    const auto report = [&](size_t done) {
+      if (settings_.options.on_progress && !contests.empty()) settings_.options.on_progress(done, contests.size());
+    };
+    // Every group's best guess comes before any group's second.
+    std::vector<std::pair<size_t, Contest*>> builds;
+    for (Contest* contest : contests) {
+      for (size_t i = 0; i < contest->entry_count(); ++i) builds.emplace_back(i, contest);
+    }
+    std::ranges::stable_sort(builds, {}, [](const auto& build) { return build.first; });
+    report(0);
+    parallel_tasks(builds.size(), [&](size_t i) {
+      if (builds[i].first == 0 || !is_past(quick_build_budget)) builds[i].second->build_entry(builds[i].first);
+    });
+    for (size_t i = 0; i < contests.size(); ++i) {
+      contests[i]->judge(is_past(quick_total_budget));
+      report(i + 1);
+    }
+  }
+
+  /// The slot keeps the first part.
+  void split(std::list<Slot>::iterator slot, size_t head_nodes) {
+    const std::vector<NodeId> nodes = slot->assignment.piece.nodes;
+    std::vector<Candidate> rivals = std::move(slot->assignment.step.others);
+    std::erase_if(rivals, [](const Candidate& rival) { return rival.provider == split_provider; });
+    slots_.insert(std::next(slot), {{partition_.piece_of(std::span(nodes).subspan(head_nodes))}});
+    *slot = {{partition_.piece_of(std::span(nodes).first(head_nodes))}, nullptr, std::move(rivals)};
+  }
+
+  const Partition& partition_;
+  const PlanSettings& settings_;
+  Clock::time_point start_ = Clock::now();
+  std::list<Slot> slots_;
+  std::map<std::string, std::unique_ptr<Contest>> contests_;
+  std::vector<Contest*> unopened_;
+};
+
+}  // namespace
+
+std::vector<Assignment> assign_kernels(const Partition& partition, const PlanSettings& settings) {
+  return Tuner(partition, settings).run();
+}
+
+}  // namespace rabbet::detail
