@@ -1,0 +1,30 @@
+// Tensors in files. Every reader gives CPU tensors, and every error starts with the file's path.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <string>
+
+#include "rabbet/tensor.h"
+
+namespace rabbet {
+
+/// A file past one of these is refused before memory is spent on it.
+struct ReadLimits {
+  std::size_t max_tensor_bytes = std::size_t{64} << 30;
+  std::size_t max_image_pixels = std::size_t{1} << 28;
+  std::size_t max_nodes = 1'000'000;  ///< Of a model, with those of its subgraphs.
+  std::size_t max_nesting = 32;       ///< Of subgraphs, and of a safetensors header.
+};
+
+/// Any version, byte order and memory order. The result is a row-major copy.
+Tensor load_npy(const std::string& path, const ReadLimits& limits = {});
+/// Replaces the file in one step, so a failure leaves the old one whole. NumPy has no bf16: cast that first.
+void save_npy(const std::string& path, const Tensor& tensor);
+
+/// The tensors are read-only, and map the file: do not write into it while they live. Replacing it is safe.
+std::map<std::string, Tensor> load_safetensors(const std::string& path, const ReadLimits& limits = {});
+/// Replaces the file in one step, so a failure leaves the old one whole.
+void save_safetensors(const std::string& path, const std::map<std::string, Tensor>& tensors);
+
+}  // namespace rabbet

@@ -1,0 +1,20 @@
+option(RABBET_STATIC_CODECS "Link libjpeg, libpng and zlib statically, for machines that lack them" OFF)
+
+find_package(JPEG REQUIRED)
+find_package(PNG REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
+
+rabbet_part(rabbet_formats ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(rabbet_formats SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${JPEG_INCLUDE_DIRS} ${PNG_INCLUDE_DIRS})
+target_link_libraries(rabbet_formats PRIVATE nlohmann_json::nlohmann_json)
+target_compile_options(rabbet_formats PRIVATE -fopenmp-simd)
+
+if(RABBET_STATIC_CODECS)
+  foreach(codec jpeg png z)
+    find_library(RABBET_ARCHIVE_${codec} lib${codec}.a REQUIRED)
+    target_link_libraries(rabbet_formats PRIVATE ${RABBET_ARCHIVE_${codec}})
+  endforeach()
+else()
+  target_link_libraries(rabbet_formats PRIVATE JPEG::JPEG PNG::PNG)
+endif()

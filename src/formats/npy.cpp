@@ -1,0 +1,190 @@
+// NumPy's format: a signature, a version, the header's length, a Python dict that describes the array, and its bytes.
+#include <algorithm>
+#include <charconv>
+#include <numeric>
+#include <optional>
+
+#include "formats/failure.h"
+#include "formats/signature.h"
+#include "formats/stored_tensor.h"
+#include "rabbet/io.h"
+#include "rabbet/views.h"
+
+namespace rabbet::detail::formats {
+namespace {
+
+struct TypeCode {
+  std::string_view code;
+  DType dtype;
+};
+
+constexpr TypeCode type_codes[] = {
+    {"b1", DType::boolean}, {"i1", DType::i8},  {"i2", DType::i16}, {"i4", DType::i32},
+    {"i8", DType::i64},     {"u1", DType::u8},  {"u2", DType::u16}, {"u4", DType::u32},
+    {"u8", DType::u64},     {"f2", DType::f16}, {"f4", DType::f32}, {"f8", DType::f64},
+};
+
+struct Header {
+  TensorSpec spec;
+  bool big_endian = false;
+  bool column_major = false;
+};
+
+/// Reads {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)} in any order and spacing.
+class HeaderParser {
+ public:
+  explicit HeaderParser(std::string_view source) : rest_(source) {}
+
+  Header parse() {
+    std::optional<std::string_view> type;
+    std::optional<bool> column_major;
+    std::optional<Shape> shape;
+    expect("{");
+    while (!accept("}")) {
+      const std::string_view key = string();
+      expect(":");
+      if (key == "descr") {
+        if (accept("[")) fail("holds records, not plain numbers");
+        type = string();
+      } else if (key == "fortran_order") {
+        column_major = boolean();
+      } else if (key == "shape") {
+        shape = tuple();
+      } else {
+        fail("has a damaged header: unknown key '", key.substr(0, 40), "'");
+      }
+      accept(",");
+    }
+    if (!type || !column_major || !shape) fail("has a damaged header: it needs 'descr', 'fortran_order' and 'shape'");
+    return {{*shape, dtype_named(*type)}, type->starts_with('>'), *column_major};
+  }
+
+ private:
+  static DType dtype_named(std::string_view type) {
+    const std::string_view code = type.substr(type.find_first_of("<>|=") == 0 ? 1 : 0);
+    const auto* found = std::ranges::find(type_codes, code, &TypeCode::code);
+    if (found != std::end(type_codes)) return found->dtype;
+    if (code.starts_with('O')) fail("holds pickled Python objects, not plain numbers");
+    fail("has the type '", type.substr(0, 40), "'; only bool, integers, and floats of 16 to 64 bits are supported");
+  }
+
+  bool accept(std::string_view token) {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  void expect(std::string_view token) {
+    if (!accept(token)) fail("has a damaged header: expected ", token);
+  }
+
+  std::string_view string() {
+    const bool double_quoted = accept("\"");
+    if (!double_quoted) expect("'");
+    const std::string_view quote = double_quoted ? "\"" : "'";
+    const std::string_view contents = rest_.substr(0, rest_.find(quote));
+    rest_.remove_prefix(contents.size());
+    expect(quote);
+    return contents;
+  }
+
+  bool boolean() {
+    if (accept("True")) return true;
+    expect("False");
+    return false;
+  }
+
+  Shape tuple() {
+    Shape sizes;
+    expect("(");
+    while (!accept(")")) {
+      check_rank(sizes.size() + 1);
+      const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), sizes.emplace_back());
+      if (error != std::errc{}) fail("has a damaged header: expected a size");
+      rest_.remove_prefix(static_cast<std::size_t>(end - rest_.data()));
+      accept("L");  // Python 2's long integers.
+      accept(",");
+    }
+    return sizes;
+  }
+
+  std::string_view rest_;
+};
+
+std::string_view take_front(std::string_view& bytes, std::size_t count) {
+  if (bytes.size() < count) fail("is cut short in its header");
+  const std::string_view front = bytes.substr(0, count);
+  bytes.remove_prefix(count);
+  return front;
+}
+
+void swap_bytes(const Tensor& tensor) {
+  const std::size_t width = size_of(tensor.dtype());
+  auto* element = static_cast<char*>(tensor.mutable_data());
+  for (std::int64_t left = tensor.size(); left > 0; --left, element += width) std::reverse(element, element + width);
+}
+
+Tensor reverse_axes(const Tensor& tensor) {
+  Axes order(tensor.shape().size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  return contiguous(permute(tensor, order));
+}
+
+Tensor parse_npy(std::string_view bytes, const ReadLimits& limits) {
+  if (!bytes.starts_with(npy_signature)) {
+    fail_if_recognised(bytes, "a .npy file");
+    fail("is not a .npy file");
+  }
+  bytes.remove_prefix(npy_signature.size());
+  const int version = static_cast<unsigned char>(take_front(bytes, 2).front());
+  if (version < 1 || version > 3) fail("has .npy version ", version, "; versions 1 to 3 are supported");
+  const std::size_t header_size = from_little_endian(take_front(bytes, version == 1 ? 2 : 4));
+  Header header = HeaderParser(take_front(bytes, header_size)).parse();
+
+  const std::size_t needed = checked_bytes(header.spec, limits);
+  if (bytes.size() < needed) {
+    fail("is cut short: ", to_string(header.spec), " needs ", needed, " bytes, but it holds ", bytes.size());
+  }
+  if (header.column_major) std::ranges::reverse(header.spec.shape);
+  const Tensor stored = copy_tensor(bytes.substr(0, needed), header.spec);
+  if (header.big_endian) swap_bytes(stored);
+  return header.column_major ? reverse_axes(stored) : stored;
+}
+
+std::string npy_header(const TensorSpec& spec) {
+  const auto* type = std::ranges::find(type_codes, spec.dtype, &TypeCode::dtype);
+  if (type == std::end(type_codes)) fail(".npy has no ", to_string(spec.dtype), ": cast to f32, or use safetensors");
+  std::string sizes;
+  for (const std::int64_t size : spec.shape) sizes += text(size, ",");
+  std::string dict = text("{'descr': '", size_of(spec.dtype) == 1 ? "|" : "<", type->code,
+                          "', 'fortran_order': False, 'shape': (", sizes, ")}");
+
+  constexpr std::string_view version("\1\0", 2);
+  constexpr std::size_t alignment = 64;
+  const std::size_t unpadded = npy_signature.size() + version.size() + 2 + dict.size();
+  dict.append(alignment - unpadded % alignment, ' ').back() = '\n';
+  return text(npy_signature, version, to_little_endian(dict.size(), 2), dict);
+}
+
+}  // namespace
+}  // namespace rabbet::detail::formats
+
+namespace rabbet {
+
+using namespace detail::formats;
+
+Tensor load_npy(const std::string& path, const ReadLimits& limits) {
+  return within(path, [&] { return parse_npy(MappedFile(path).bytes(), limits); });
+}
+
+void save_npy(const std::string& path, const Tensor& tensor) {
+  within(path, [&] {
+    AtomicFile file(path);
+    file.write(npy_header(tensor.spec()));
+    write_tensor(file, tensor);
+    file.commit();
+  });
+}
+
+}  // namespace rabbet

@@ -1,0 +1,140 @@
+#include "formats/onnx/call.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "rabbet/views.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+/// Lists hold axes, sizes or the parts of a split. A longer one is a mistake, and costly to evaluate.
+constexpr std::int64_t longest_list = 1 << 20;
+
+}  // namespace
+
+Call::Call(const Node& node, std::int64_t opset, std::vector<Value> inputs)
+    : node_(node),
+      opset_(opset),
+      inputs_(std::move(inputs)),
+      inputs_read_(inputs_.size()),
+      attributes_read_(node.attributes.size()) {}
+
+bool Call::wants_output(std::size_t index) const { return index < output_count() && !node_.outputs[index].empty(); }
+
+Tensor Call::optional_input(std::size_t index) {
+  if (index >= inputs_.size()) return {};
+  inputs_read_[index] = true;
+  return inputs_[index].tensor;
+}
+
+const Tensor& Call::input(std::size_t index) {
+  if (!has_input(index)) fail("input ", index, " is missing");
+  return inputs_[index].tensor;
+}
+
+std::vector<Tensor> Call::inputs() {
+  std::vector<Tensor> tensors{input(0)};
+  for (std::size_t index = 1; index < inputs_.size(); ++index) tensors.push_back(input(index));
+  return tensors;
+}
+
+bool Call::is_constant(std::size_t index) const { return index < inputs_.size() && inputs_[index].constant; }
+
+template <class Read>
+auto Call::read_now(std::size_t index, Read read) {
+  const Tensor& tensor = input(index);
+  // The engine has the last word: inside another function, the model's own inputs may be constants.
+  try {
+    return read(tensor);
+  } catch (const Error&) {
+    if (is_constant(index)) throw;
+    fail("the values of '", node_.inputs[index], "' depend on the model's inputs; here only constants are supported");
+  }
+}
+
+Integers Call::input_integers(std::size_t index) {
+  const Tensor& tensor = input(index);
+  if (!is_integer(tensor.dtype()) || tensor.size() > longest_list) {
+    fail("'", node_.inputs[index], "' should be a short list of integers, but is ", to_string(tensor.spec()));
+  }
+  if (tensor.size() == 0) return {};
+  return read_now(index, [](const Tensor& values) { return values.to_vector<std::int64_t>(); });
+}
+
+Scalar Call::input_scalar(std::size_t index) {
+  if (const Tensor& tensor = input(index); tensor.size() != 1) {
+    fail("'", node_.inputs[index], "' should be one number, but is ", to_string(tensor.spec()));
+  }
+  return read_now(index, [](const Tensor& value) -> Scalar {
+    if (is_floating(value.dtype())) return value.item<double>();
+    if (value.dtype() == DType::boolean) return value.item<bool>();
+    if (value.dtype() == DType::u64) return value.item<std::uint64_t>();
+    return value.item<std::int64_t>();
+  });
+}
+
+std::optional<Integers> Call::list(std::string_view name, std::int64_t moved, std::size_t index) {
+  if (opset_ < moved) return find<Integers>(name);
+  return has_input(index) ? std::optional(input_integers(index)) : std::nullopt;
+}
+
+const Attribute* Call::consume(std::string_view name) {
+  const auto found = std::ranges::find(node_.attributes, name, &Attribute::name);
+  if (found == node_.attributes.end()) return nullptr;
+  attributes_read_[found - node_.attributes.begin()] = true;
+  return &*found;
+}
+
+std::string_view Call::choice(std::string_view name, std::initializer_list<std::string_view> supported) {
+  const std::string_view value = find<std::string_view>(name).value_or(*supported.begin());
+  if (std::ranges::find(supported, value) == supported.end()) fail(name, "='", value, "' is not supported");
+  return value;
+}
+
+void Call::only(std::string_view name, std::int64_t supported) {
+  if (const std::int64_t value = integer(name, supported); value != supported)
+    fail(name, "=", value, " is not supported");
+}
+
+void Call::finish() const {
+  for (std::size_t i = 0; i < attributes_read_.size(); ++i) {
+    if (!attributes_read_[i]) fail("the attribute '", node_.attributes[i].name, "' is not supported in opset ", opset_);
+  }
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    if (inputs_read_[i] || !inputs_[i].tensor.defined()) continue;
+    fail("input ", i, " ('", node_.inputs[i], "') is not supported in opset ", opset_);
+  }
+}
+
+std::int64_t normal_axis(std::int64_t axis, std::int64_t rank) {
+  if (axis < -rank || axis >= rank) fail("axis ", axis, " is out of range for ", rank, " axes");
+  return axis < 0 ? axis + rank : axis;
+}
+
+std::vector<bool> axis_mask(const Axes& axes, std::int64_t rank) {
+  std::vector<bool> mask(rank);
+  for (const std::int64_t axis : axes) {
+    if (mask[normal_axis(axis, rank)]) fail("the axes ", to_string(axes), " name one axis twice");
+    mask[normal_axis(axis, rank)] = true;
+  }
+  return mask;
+}
+
+Axes axis_range(std::int64_t first, std::int64_t end) {
+  Axes axes(std::max<std::int64_t>(end - first, 0));
+  std::iota(axes.begin(), axes.end(), first);
+  return axes;
+}
+
+Tensor flatten_at(const Tensor& x, std::int64_t axis) {
+  const Shape& shape = x.shape();
+  const auto cut = shape.begin() + (axis == x.rank() ? axis : normal_axis(axis, x.rank()));
+  const auto product = [](auto first, auto last) {
+    return std::accumulate(first, last, std::int64_t{1}, std::multiplies{});
+  };
+  return reshape(x, {product(shape.begin(), cut), product(cut, shape.end())});
+}
+
+}  // namespace rabbet::detail::onnx

@@ -1,0 +1,236 @@
+// From the bytes of onnx.proto's messages to a Graph.
+#include <algorithm>
+#include <optional>
+#include <unordered_set>
+
+#include "formats/onnx/graph.h"
+#include "formats/onnx/message.h"
+#include "formats/onnx/tensor_reader.h"
+#include "formats/signature.h"
+#include "formats/stored_tensor.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+enum class ModelField : std::uint32_t { graph = 7, opset_import = 8 };
+enum class OpsetField : std::uint32_t { domain = 1, version = 2 };
+enum class GraphField : std::uint32_t { node = 1, initializer = 5, input = 11, output = 12, sparse_initializer = 15 };
+enum class NodeField : std::uint32_t { input = 1, output = 2, name = 3, op_type = 4, attribute = 5, domain = 7 };
+enum class AttributeField : std::uint32_t {
+  name = 1,
+  f = 2,
+  i = 3,
+  s = 4,
+  t = 5,
+  g = 6,
+  floats = 7,
+  ints = 8,
+  type = 20
+};
+enum class AttributeType : std::int64_t { undefined = 0, real = 1, integer = 2, string = 3, reals = 6, integers = 7 };
+enum class ValueInfoField : std::uint32_t { name = 1, type = 2 };
+enum class TypeField : std::uint32_t { tensor_type = 1 };
+enum class TensorTypeField : std::uint32_t { elem_type = 1, shape = 2 };
+enum class ShapeField : std::uint32_t { dim = 1 };
+enum class DimensionField : std::uint32_t { dim_value = 1, dim_param = 2 };
+
+template <class Field>
+std::optional<std::string_view> find_bytes(std::string_view bytes, Field field) {
+  for (Message<Field> message(bytes); message.next();) {
+    if (message.field() == field) return message.bytes();
+  }
+  return std::nullopt;
+}
+
+template <class Field>
+std::optional<std::int64_t> find_integer(std::string_view bytes, Field field) {
+  for (Message<Field> message(bytes); message.next();) {
+    if (message.field() == field) return message.template number<std::int64_t>();
+  }
+  return std::nullopt;
+}
+
+/// ONNX's own domain has two spellings.
+std::string_view plain_domain(std::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
+
+template <class T>
+std::vector<T> read_numbers(std::string_view bytes, AttributeField field) {
+  std::vector<T> numbers;
+  for (Message<AttributeField> message(bytes); message.next();) {
+    if (message.field() == field) message.each<T>([&](T number) { numbers.push_back(number); });
+  }
+  return numbers;
+}
+
+class GraphReader {
+ public:
+  explicit GraphReader(const ModelImpl& model)
+      : limits_(model.limits), tensors_(model.path, model.file, model.limits) {}
+
+  Graph read_graph(std::string_view bytes, std::size_t depth) {
+    if (depth > limits_.max_nesting) {
+      fail("subgraphs are nested more than ", limits_.max_nesting, " deep, which is the limit (max_nesting)");
+    }
+    Graph graph;
+    std::vector<std::string_view> inputs;
+    for (Message<GraphField> message(bytes); message.next();) {
+      switch (message.field()) {
+        case GraphField::node: graph.nodes.push_back(read_node(message.bytes(), depth)); break;
+        case GraphField::initializer: graph.initializers.push_back(tensors_.read(message.bytes())); break;
+        case GraphField::input: inputs.push_back(message.bytes()); break;
+        case GraphField::output: graph.outputs.push_back(read_port(message.bytes(), "output", depth)); break;
+        case GraphField::sparse_initializer: fail("sparse initializers are not supported");
+      }
+    }
+    // Older exporters list every weight as an input too.
+    std::unordered_set<std::string_view> weights;
+    for (const auto& initializer : graph.initializers) weights.insert(initializer.first);
+    for (const std::string_view input : inputs) {
+      if (!weights.contains(find_bytes(input, ValueInfoField::name).value_or(""))) {
+        graph.inputs.push_back(read_port(input, "input", depth));
+      }
+    }
+    return graph;
+  }
+
+ private:
+  Node read_node(std::string_view bytes, std::size_t depth) {
+    if (++node_count_ > limits_.max_nodes)
+      fail("has more than ", limits_.max_nodes, " nodes, which is the limit (max_nodes)");
+    Node node;
+    std::vector<std::string_view> attributes;
+    for (Message<NodeField> message(bytes); message.next();) {
+      switch (message.field()) {
+        case NodeField::input: node.inputs.push_back(message.bytes()); break;
+        case NodeField::output: node.outputs.push_back(message.bytes()); break;
+        case NodeField::name: node.name = message.bytes(); break;
+        case NodeField::op_type: node.type = message.bytes(); break;
+        case NodeField::domain: node.domain = plain_domain(message.bytes()); break;
+        case NodeField::attribute: attributes.push_back(message.bytes()); break;
+      }
+    }
+    if (node.type.empty()) fail("node '", node.label(), "' has no operator");
+    for (const std::string_view attribute : attributes)
+      node.attributes.push_back(read_attribute(attribute, node, depth));
+    return node;
+  }
+
+  Attribute read_attribute(std::string_view bytes, const Node& node, std::size_t depth) {
+    Attribute attribute{find_bytes(bytes, AttributeField::name).value_or(""), {}};
+    if (attribute.name.empty()) fail(node.description(), " has an attribute without a name");
+    // A writer may leave out a value that is zero or empty, so the type comes first.
+    switch (static_cast<AttributeType>(find_integer(bytes, AttributeField::type).value_or(0))) {
+      case AttributeType::real: attribute.value = 0.0F; break;
+      case AttributeType::integer: attribute.value = std::int64_t{0}; break;
+      case AttributeType::string: attribute.value = std::string_view(); break;
+      case AttributeType::reals: return {attribute.name, read_numbers<float>(bytes, AttributeField::floats)};
+      case AttributeType::integers: return {attribute.name, read_numbers<std::int64_t>(bytes, AttributeField::ints)};
+      default: break;
+    }
+    for (Message<AttributeField> message(bytes); message.next();) {
+      switch (message.field()) {
+        case AttributeField::f: attribute.value = message.number<float>(); break;
+        case AttributeField::i: attribute.value = message.number<std::int64_t>(); break;
+        case AttributeField::s: attribute.value = message.bytes(); break;
+        case AttributeField::t:
+          attribute.value = within(node.description(), [&] { return tensors_.read(message.bytes()).second; });
+          break;
+        case AttributeField::g:
+          attribute.value = std::make_shared<const Graph>(read_graph(message.bytes(), depth + 1));
+          break;
+        default: break;
+      }
+    }
+    return attribute;
+  }
+
+  /// The ports of a subgraph need no types: the node that runs it decides them.
+  static Port read_port(std::string_view bytes, std::string_view role, std::size_t depth) {
+    Port port{std::string(find_bytes(bytes, ValueInfoField::name).value_or(""))};
+    if (port.name.empty()) fail("an ", role, " has no name");
+    if (depth > 0) return port;
+    within(text(role, " '", port.name, "'"), [&] {
+      const auto type = find_bytes(bytes, ValueInfoField::type);
+      if (!type) fail("it has no type");
+      const auto tensor = find_bytes(*type, TypeField::tensor_type);
+      if (!tensor) fail("only tensors are supported, not sequences, maps or optionals");
+      port.dtype = dtype_from_onnx(find_integer(*tensor, TensorTypeField::elem_type).value_or(0));
+      if (const auto shape = find_bytes(*tensor, TensorTypeField::shape)) port.dims = read_dims(*shape);
+    });
+    return port;
+  }
+
+  static std::vector<Dimension> read_dims(std::string_view shape) {
+    std::vector<Dimension> dims;
+    for (Message<ShapeField> message(shape); message.next();) {
+      if (message.field() != ShapeField::dim) continue;
+      formats::check_rank(dims.size() + 1);
+      const std::string_view bytes = message.bytes();
+      // Some converters write -1 for a free size.
+      const std::int64_t size = find_integer(bytes, DimensionField::dim_value).value_or(-1);
+      dims.push_back({size < 0 ? std::nullopt : std::optional(size),
+                      std::string(find_bytes(bytes, DimensionField::dim_param).value_or(""))});
+    }
+    return dims;
+  }
+
+  const ReadLimits& limits_;
+  TensorReader tensors_;
+  std::size_t node_count_ = 0;
+};
+
+void read_model(ModelImpl& model) {
+  std::optional<std::string_view> graph;
+  bool has_opset = false;
+  for (Message<ModelField> message(model.file->bytes()); message.next();) {
+    if (message.field() == ModelField::graph) {
+      graph = message.bytes();
+    } else if (message.field() == ModelField::opset_import) {
+      has_opset = true;
+      const std::string_view opset = message.bytes();
+      if (!plain_domain(find_bytes(opset, OpsetField::domain).value_or("")).empty()) continue;
+      model.opset = find_integer(opset, OpsetField::version).value_or(0);
+    }
+  }
+  if (!graph) throw Malformed();
+  if (!has_opset) fail("names no opset: it is cut short, or older than Rabbet supports");
+  model.graph = GraphReader(model).read_graph(*graph, 0);
+  if (model.graph.outputs.empty()) fail("has no outputs");
+  sort_nodes(model.graph);
+}
+
+/// Runs `read` on a file that should be `expected`, and words whatever the wire format has against it.
+template <class Read>
+auto read_protobuf(const std::string& path, std::string_view expected, Read read) {
+  return within(path, [&] {
+    const auto file = std::make_shared<const formats::MappedFile>(path);
+    try {
+      if (file->bytes().empty()) throw Malformed();
+      return read(file);
+    } catch (const protozero::exception&) {
+      formats::fail_if_recognised(file->bytes(), expected);
+      fail("is damaged, cut short, or not ", expected);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace rabbet::detail::onnx
+
+namespace rabbet {
+
+Model load_onnx(const std::string& path, const ReadLimits& limits) {
+  return Model(detail::onnx::read_protobuf(path, "an ONNX model", [&](const auto& file) {
+    auto model = std::make_shared<detail::ModelImpl>(detail::ModelImpl{path, limits, file});
+    detail::onnx::read_model(*model);
+    return model;
+  }));
+}
+
+Tensor load_onnx_tensor(const std::string& path, const ReadLimits& limits) {
+  return detail::onnx::read_protobuf(path, "an ONNX tensor", [&](const auto& file) {
+    return detail::onnx::TensorReader(path, file, limits).read(file->bytes()).second;
+  });
+}
+
+}  // namespace rabbet

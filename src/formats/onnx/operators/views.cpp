@@ -1,0 +1,111 @@
+// Operators that move no data.
+#include <algorithm>
+
+#include "formats/onnx/registry.h"
+#include "rabbet/views.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+Outputs trace_identity(Call& call) { return call.input(0); }
+Outputs trace_flatten(Call& call) { return flatten_at(call.input(0), call.integer("axis", 1)); }
+
+Outputs trace_reshape(Call& call) {
+  const Tensor& x = call.input(0);
+  Shape shape = call.input_integers(1);
+  if (!call.flag("allowzero")) {
+    for (std::int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+      if (shape[axis] == 0) shape[axis] = x.dim(axis);
+    }
+  }
+  return reshape(x, shape);
+}
+
+Outputs trace_squeeze(Call& call) {
+  const Tensor& x = call.input(0);
+  const Axes axes = call.list("axes", 13, 1).value_or(Axes{});
+  const std::vector<bool> listed = axis_mask(axes, x.rank());
+  Shape shape;
+  for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (listed[axis] && x.dim(axis) != 1) fail("axis ", axis, " of ", to_string(x.shape()), " does not have size 1");
+    if (axes.empty() ? x.dim(axis) != 1 : !listed[axis]) shape.push_back(x.dim(axis));
+  }
+  return reshape(x, shape);
+}
+
+Outputs trace_unsqueeze(Call& call) {
+  const Tensor& x = call.input(0);
+  const std::optional<Axes> axes = call.list("axes", 13, 1);
+  if (!axes) fail("it has no axes");
+  Shape shape;
+  auto size = x.shape().begin();
+  for (const bool added : axis_mask(*axes, x.rank() + std::ssize(*axes))) shape.push_back(added ? 1 : *size++);
+  return reshape(x, shape);
+}
+
+Outputs trace_transpose(Call& call) {
+  const Tensor& x = call.input(0);
+  Axes reversed = axis_range(0, x.rank());
+  std::ranges::reverse(reversed);
+  return permute(x, call.find<Integers>("perm").value_or(reversed));
+}
+
+/// Unlike `broadcast_to`, it broadcasts both ways: a size of 1 keeps the input's.
+Outputs trace_expand(Call& call) {
+  const Tensor& x = call.input(0);
+  Shape shape = call.input_integers(1);
+  shape.insert(shape.begin(), std::max<std::int64_t>(x.rank() - std::ssize(shape), 0), 1);
+  for (std::int64_t axis = -x.rank(); axis < 0; ++axis) {
+    if (shape.end()[axis] == 1) shape.end()[axis] = x.dim(axis);
+  }
+  return broadcast_to(x, shape);
+}
+
+Outputs trace_slice(Call& call) {
+  Tensor x = call.input(0);
+  const std::optional<Integers> starts = call.list("starts", 10, 1);
+  const std::optional<Integers> ends = call.list("ends", 10, 2);
+  if (!starts || !ends) fail("it needs starts and ends");
+  const Axes axes = call.list("axes", 10, 3).value_or(axis_range(0, std::ssize(*starts)));
+  const Integers steps = call.has_input(4) ? call.input_integers(4) : Integers(starts->size(), 1);
+  if (ends->size() != starts->size() || axes.size() != starts->size() || steps.size() != starts->size()) {
+    fail("its starts, ends, axes and steps differ in length");
+  }
+  axis_mask(axes, x.rank());
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    // Exporters write the extremes of i64. Unlike Python's, a start before the front is the front even going backward.
+    const std::int64_t size = x.dim(axes[i]);
+    const auto tame = [&](std::int64_t number) { return std::clamp(number, -size - 1, size + 1); };
+    x = slice(x, axes[i], std::clamp((*starts)[i], -size, size), tame((*ends)[i]), tame(steps[i]));
+  }
+  return x;
+}
+
+Outputs trace_split(Call& call) {
+  const Tensor& x = call.input(0);
+  const std::int64_t axis = call.integer("axis", 0);
+  const auto count = static_cast<std::int64_t>(call.output_count());
+  Integers sizes = call.list("split", 13, 1).value_or(Integers{});
+  if (count == 0 || call.integer("num_outputs", count) != count || (!sizes.empty() && std::ssize(sizes) != count)) {
+    fail("the number of parts differs from its ", count, " outputs");
+  }
+  if (sizes.empty()) {
+    const std::int64_t size = x.dim(axis);
+    if (call.opset() < 18 && size % count != 0) fail("an axis of ", size, " has no ", count, " equal parts");
+    const std::int64_t part = (size + count - 1) / count;
+    for (std::int64_t i = 0; i < count; ++i) sizes.push_back(std::clamp<std::int64_t>(size - i * part, 0, part));
+  }
+  return split(x, sizes, axis);
+}
+
+constexpr Operator table[] = {
+    {"Expand", 8, trace_expand},   {"Flatten", 7, trace_flatten},     {"Identity", 7, trace_identity},
+    {"Reshape", 7, trace_reshape}, {"Slice", 7, trace_slice},         {"Split", 7, trace_split},
+    {"Squeeze", 7, trace_squeeze}, {"Transpose", 7, trace_transpose}, {"Unsqueeze", 7, trace_unsqueeze},
+};
+
+}  // namespace
+
+Operators view_operators() { return table; }
+
+}  // namespace rabbet::detail::onnx

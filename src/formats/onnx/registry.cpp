@@ -1,0 +1,30 @@
+#include "formats/onnx/registry.h"
+
+#include <map>
+
+namespace rabbet::detail::onnx {
+namespace {
+
+using Registry = std::map<std::pair<std::string_view, std::int64_t>, const Operator*>;
+
+Registry collect_operators() {
+  Registry registry;
+  for (const Operators family :
+       {activation_operators(), constant_operators(), copy_operators(), elementwise_operators(), linalg_operators(),
+        norm_operators(), reduction_operators(), view_operators(), window_operators()}) {
+    for (const Operator& row : family) registry[{row.type, row.since}] = &row;
+  }
+  return registry;
+}
+
+}  // namespace
+
+const Operator* find_operator(const Node& node, std::int64_t opset) {
+  static const Registry registry = collect_operators();
+  const auto later = registry.upper_bound({node.type, opset});
+  if (!node.domain.empty() || later == registry.begin()) return nullptr;
+  const Operator* row = std::prev(later)->second;
+  return row->type == node.type ? row : nullptr;
+}
+
+}  // namespace rabbet::detail::onnx

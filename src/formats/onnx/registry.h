@@ -1,0 +1,53 @@
+// The supported operators. A new one is a row in its family's table under operators/.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "formats/onnx/call.h"
+
+namespace rabbet::detail::onnx {
+
+constexpr std::int64_t oldest_opset = 7;
+/// A later opset may change what any operator means, so raising this takes a look at each one that it revises.
+constexpr std::int64_t newest_opset = 29;
+
+/// A node's results in order. Optional ones at the end may be left out.
+struct Outputs {
+  Outputs(Tensor only) : tensors{std::move(only)} {}
+  Outputs(std::vector<Tensor> all) : tensors(std::move(all)) {}
+  std::vector<Tensor> tensors;
+};
+
+struct Operator {
+  std::string_view type;
+  std::int64_t since;  ///< The first opset that this row serves. A row of the same type with a later one takes over.
+  Outputs (*trace)(Call&);
+  bool reads_values = true;  ///< False if its inputs' shapes are enough, which makes its result a constant.
+};
+
+using Operators = std::span<const Operator>;
+
+Operators activation_operators();
+Operators constant_operators();
+Operators copy_operators();
+Operators elementwise_operators();
+Operators linalg_operators();
+Operators norm_operators();
+Operators reduction_operators();
+Operators view_operators();
+Operators window_operators();
+
+/// Null if there is none.
+const Operator* find_operator(const Node& node, std::int64_t opset);
+
+/// An operator that is one public function of its one input.
+template <Tensor (*function)(const Tensor&, const Tensor& out)>
+Outputs unary(Call& call) {
+  return function(call.input(0), {});
+}
+
+}  // namespace rabbet::detail::onnx

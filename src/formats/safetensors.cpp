@@ -1,0 +1,219 @@
+// The safetensors format: the header's length, a JSON object that describes each tensor, and their bytes.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "formats/failure.h"
+#include "formats/signature.h"
+#include "formats/stored_tensor.h"
+#include "rabbet/io.h"
+
+namespace rabbet::detail::formats {
+namespace {
+
+using Json = nlohmann::json;
+using NamedTensors = std::map<std::string, Tensor>;
+
+constexpr std::size_t length_bytes = 8;
+constexpr std::string_view metadata_key = "__metadata__";
+
+struct TypeName {
+  std::string_view name;
+  DType dtype;
+};
+
+constexpr TypeName type_names[] = {
+    {"BOOL", DType::boolean}, {"I8", DType::i8},   {"I16", DType::i16}, {"I32", DType::i32}, {"I64", DType::i64},
+    {"U8", DType::u8},        {"U16", DType::u16}, {"U32", DType::u32}, {"U64", DType::u64}, {"F16", DType::f16},
+    {"BF16", DType::bf16},    {"F32", DType::f32}, {"F64", DType::f64},
+};
+
+struct Entry {
+  std::string name;
+  std::string type;
+  std::optional<Shape> shape;
+  std::vector<std::uint64_t> offsets;
+};
+
+/// Follows {NAME: {"dtype": TEXT, "shape": [...], "data_offsets": [BEGIN, END]}, ...} as it is parsed.
+/// A tree of JSON values would let a bad header take many times its size in memory.
+class HeaderReader final : public Json::json_sax_t {
+ public:
+  explicit HeaderReader(const ReadLimits& limits) : limits_(limits) {}
+  std::vector<Entry> entries;
+
+  bool key(std::string& name) override {
+    if (depth_ == 1) {
+      in_tensor_ = name != metadata_key;
+      if (in_tensor_) entries.push_back({.name = std::move(name)});
+    } else if (depth_ == 2) {
+      field_ = std::move(name);
+    }
+    return true;
+  }
+
+  bool string(std::string& value) override {
+    if (!in_field("dtype") || depth_ != 2) return other_value();
+    entries.back().type = std::move(value);
+    return true;
+  }
+
+  bool number_unsigned(std::uint64_t value) override {
+    if (in_field("shape") && depth_ == 3) {
+      Shape& shape = entries.back().shape.value();
+      within(text("tensor '", entries.back().name, "'"), [&] { check_rank(shape.size() + 1); });
+      shape.push_back(static_cast<std::int64_t>(value));
+    } else if (in_field("data_offsets") && depth_ == 3 && entries.back().offsets.size() < 2) {
+      entries.back().offsets.push_back(value);
+    } else {
+      other_value();
+    }
+    return true;
+  }
+
+  bool start_array(std::size_t /*size*/) override {
+    if (in_field("shape") && depth_ == 2) {
+      entries.back().shape.emplace();
+    } else if (!in_field("data_offsets") || depth_ != 2) {
+      other_value();
+    }
+    return descend();
+  }
+
+  bool start_object(std::size_t /*size*/) override {
+    if (depth_ == 1) field_.clear();
+    return (depth_ < 2 || other_value()) && descend();
+  }
+
+  bool end_array() override { return --depth_, true; }
+  bool end_object() override { return --depth_, true; }
+  bool null() override { return other_value(); }
+  bool boolean(bool /*value*/) override { return other_value(); }
+  bool number_integer(std::int64_t /*value*/) override { return other_value(); }
+  bool number_float(double /*value*/, const std::string& /*spelling*/) override { return other_value(); }
+  bool binary(Json::binary_t& /*value*/) override { return other_value(); }
+
+  bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& /*error*/) override {
+    fail("has a damaged header: it stops being JSON at byte ", position);
+  }
+
+ private:
+  bool in_field(std::string_view name) const { return in_tensor_ && depth_ >= 2 && field_ == name; }
+
+  /// Anything may stand in the metadata and in unknown fields, and nowhere else.
+  bool other_value() const {
+    if (in_tensor_ && depth_ == 1) fail("tensor '", entries.back().name, "': its description is not an object");
+    if (in_field("dtype") || in_field("shape") || in_field("data_offsets")) {
+      fail("tensor '", entries.back().name, "': its ", field_, " is malformed");
+    }
+    return true;
+  }
+
+  bool descend() {
+    if (++depth_ <= limits_.max_nesting) return true;
+    fail("has a header nested more than ", limits_.max_nesting, " deep, which is the limit (max_nesting)");
+  }
+
+  const ReadLimits& limits_;
+  std::size_t depth_ = 0;
+  bool in_tensor_ = false;
+  std::string field_;
+};
+
+/// `used` is where the previous tensor's bytes ended.
+Tensor read_entry(const Entry& entry, std::string_view data, std::size_t& used, const std::shared_ptr<MappedFile>& file,
+                  const ReadLimits& limits) {
+  if (entry.type.empty() || !entry.shape || entry.offsets.size() != 2)
+    fail("it needs a dtype, a shape and data_offsets");
+  const auto* type = std::ranges::find(type_names, entry.type, &TypeName::name);
+  if (type == std::end(type_names)) fail("the type ", entry.type, " is not supported");
+  const TensorSpec spec{*entry.shape, type->dtype};
+  const std::size_t needed = checked_bytes(spec, limits);
+
+  const std::size_t begin = entry.offsets[0];
+  const std::size_t end = entry.offsets[1];
+  if (end < begin || end - begin != needed) {
+    fail(to_string(spec), " needs ", needed, " bytes, but its offsets are ", begin, " and ", end);
+  }
+  if (end > data.size()) fail("the file is cut short: the data should reach byte ", end, ", but ends at ", data.size());
+  if (needed > 0 && begin < std::exchange(used, end)) fail("it overlaps another tensor");
+  return view_tensor(data.substr(begin, needed), spec, file);
+}
+
+NamedTensors parse_safetensors(const std::shared_ptr<MappedFile>& file, const ReadLimits& limits) {
+  std::string_view bytes = file->bytes();
+  if (bytes.size() <= length_bytes || bytes[length_bytes] != '{') {
+    fail_if_recognised(bytes, "a safetensors file");
+    fail("is not a safetensors file");
+  }
+  const std::size_t header_size = from_little_endian(bytes.substr(0, length_bytes));
+  bytes.remove_prefix(length_bytes);
+  if (header_size > bytes.size())
+    fail("is cut short: its header needs ", header_size, " bytes, but it holds ", bytes.size());
+
+  HeaderReader header(limits);
+  Json::sax_parse(bytes.begin(), bytes.begin() + header_size, &header);
+  std::ranges::sort(header.entries, {}, &Entry::offsets);
+
+  NamedTensors tensors;
+  std::size_t used = 0;
+  for (const Entry& entry : header.entries) {
+    within(text("tensor '", entry.name, "'"), [&] {
+      if (tensors.contains(entry.name)) fail("it is listed twice");
+      tensors[entry.name] = read_entry(entry, bytes.substr(header_size), used, file, limits);
+    });
+  }
+  return tensors;
+}
+
+std::string quoted_name(const std::string& name) {
+  if (name == metadata_key) fail("the format reserves the name ", name);
+  try {
+    return Json(name).dump();
+  } catch (const Json::exception&) {
+    fail("the name '", name, "' is not UTF-8");
+  }
+}
+
+void write_safetensors(AtomicFile& file, const NamedTensors& tensors) {
+  // With the widest types first, every tensor is aligned and the format's ban on gaps is kept.
+  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
+  std::ranges::stable_sort(ordered, std::greater{}, [](const auto& named) { return size_of(named.second.dtype()); });
+
+  std::string header = "{";
+  std::size_t end = 0;
+  for (const auto& [name, tensor] : ordered) {
+    const std::size_t begin = std::exchange(end, end + tensor.size() * size_of(tensor.dtype()));
+    header += text(header.size() > 1 ? "," : "", quoted_name(name), R"(:{"dtype":")",
+                   std::ranges::find(type_names, tensor.dtype(), &TypeName::dtype)->name, R"(","shape":)",
+                   Json(tensor.shape()).dump(), R"(,"data_offsets":[)", begin, ",", end, "]}");
+  }
+  header += "}";
+  header.append(-header.size() % sizeof(double), ' ');
+
+  file.write(to_little_endian(header.size(), length_bytes) + header);
+  for (const auto& named : ordered) write_tensor(file, named.second);
+}
+
+}  // namespace
+}  // namespace rabbet::detail::formats
+
+namespace rabbet {
+
+using namespace detail::formats;
+
+std::map<std::string, Tensor> load_safetensors(const std::string& path, const ReadLimits& limits) {
+  return within(path, [&] { return parse_safetensors(std::make_shared<MappedFile>(path), limits); });
+}
+
+void save_safetensors(const std::string& path, const std::map<std::string, Tensor>& tensors) {
+  within(path, [&] {
+    AtomicFile file(path);
+    write_safetensors(file, tensors);
+    file.commit();
+  });
+}
+
+}  // namespace rabbet
