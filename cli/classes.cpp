@@ -1,0 +1,122 @@
+#include "classes.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <numeric>
+
+#include "rabbet/views.h"
+#include "terminal.h"
+
+namespace rabbet::cli {
+namespace {
+
+void append_utf8(std::string& text, char32_t code) {
+  const int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+  const unsigned lead = extra == 0 ? 0 : 0xff80U >> extra;
+  text += static_cast<char>(lead | code >> 6 * extra);
+  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3f));
+}
+
+/// Windows PowerShell redirects into UTF-16.
+std::string from_utf16(std::string_view bytes, bool big_endian) {
+  const auto unit = [&](std::size_t at) -> char32_t {
+    return static_cast<unsigned char>(bytes[at + !big_endian]) << 8 |
+           static_cast<unsigned char>(bytes[at + big_endian]);
+  };
+  std::string text;
+  for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
+    char32_t code = unit(at);
+    if (code >= 0xd800 && code < 0xdc00 && at + 3 < bytes.size()) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
+    }
+    append_utf8(text, code);
+  }
+  return text;
+}
+
+std::string read_text(const std::string& path) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path, ignored)) fail("{}: is a folder, not a file", path);
+  std::ifstream file(path, std::ios::binary);
+  if (!file) fail("{}: cannot open: {}", path, std::generic_category().message(errno));
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, text.front() == '\xfe');
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  if (text.find('\0') != std::string::npos) fail("{}: is not a text file", path);
+  return text;
+}
+
+std::string_view trimmed(std::string_view line) {
+  line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
+  return line.substr(0, line.find_last_not_of(" \t") + 1);
+}
+
+/// The scores themselves if the model ends in a softmax, else their softmax.
+std::vector<double> probabilities(std::vector<double> scores) {
+  const auto total = [&] { return std::accumulate(scores.begin(), scores.end(), 0.0); };
+  const auto [least, most] = std::ranges::minmax(scores);
+  if (least >= 0 && std::abs(total() - 1) < 1e-2) return scores;
+  for (double& score : scores) score = std::exp(score - most);
+  const double sum = total();
+  for (double& score : scores) score /= sum;
+  return scores;
+}
+
+}  // namespace
+
+std::vector<std::string> read_lines(const std::string& path) {
+  const std::string text = read_text(path);
+  std::vector<std::string> lines;
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+    lines.emplace_back(trimmed(line));
+    rest.remove_prefix(line.size());
+    if (rest.starts_with('\r')) rest.remove_prefix(1);
+    if (rest.starts_with('\n')) rest.remove_prefix(1);
+  }
+  return lines;
+}
+
+std::vector<std::string> class_names(std::vector<std::string> lines, std::int64_t classes, const std::string& path) {
+  while (!lines.empty() && lines.back().empty()) lines.pop_back();
+  // Blank lines are classes without a name only if the count says so.
+  if (std::ssize(lines) != classes) std::erase(lines, "");
+  if (std::ssize(lines) != classes)
+    fail("{}: has {} labels, but the model scores {} classes", path, lines.size(), classes);
+  return lines;
+}
+
+Tensor as_scores(const Tensor& output) {
+  if (!is_floating(output.dtype()) || output.rank() == 0 || output.size() == 0) return {};
+  const std::int64_t batch = output.rank() == 1 ? 1 : output.dim(0);
+  const std::int64_t classes = output.size() / batch;
+  const bool on_one_axis = std::count(output.shape().begin() + (output.rank() > 1), output.shape().end(), classes) == 1;
+  return classes > 1 && on_one_axis ? reshape(output, {batch, classes}) : Tensor();
+}
+
+void print_classes(std::string_view title, const Tensor& scores, std::int64_t top,
+                   const std::vector<std::string>& names) {
+  const std::vector<double> values = scores.to_vector<double>();
+  const std::vector<double> chances = probabilities(values);
+  if (std::ranges::any_of(chances, [](double chance) { return std::isnan(chance); })) {
+    fail("{}: the model's scores hold NaN or infinity", title);
+  }
+  std::vector<std::size_t> order(values.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](std::size_t index) { return values[index]; });
+  order.resize(std::min<std::size_t>(top, order.size()));
+
+  fmt::print("{}\n", printable(title));
+  for (const std::size_t index : order) {
+    const bool named = !names.empty() && !names[index].empty();
+    fmt::print("{:8.2f}%  {}\n", 100 * chances[index],
+               named ? printable(names[index]) : fmt::format("class {}", index));
+  }
+}
+
+}  // namespace rabbet::cli

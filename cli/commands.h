@@ -1,0 +1,67 @@
+// What the command line says, and the commands that act on it. Each returns the exit status, or throws.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rabbet/image.h"
+#include "rabbet/io.h"
+#include "rabbet/options.h"
+
+namespace rabbet::cli {
+
+constexpr int exit_done = 0;
+constexpr int exit_failed = 1;
+constexpr int exit_bad_usage = 2;
+
+/// The flags of every command that runs a model.
+struct Settings {
+  std::string device = "auto";
+  CompileOptions compile;
+  ReadLimits limits;
+};
+
+/// The model decides the rest of PreprocessOptions.
+struct ImageFlags {
+  Shape size;  ///< Height and width, or empty.
+  PreprocessOptions preprocess;
+  bool bgr = false;
+};
+
+/// A --shape flag.
+struct NamedShape {
+  std::string name;  ///< Empty if it binds by its position.
+  Shape shape;
+};
+
+/// A model, and what stands for its inputs.
+struct Request {
+  std::string model;
+  std::vector<std::string> files;  ///< Each is [NAME=]FILE.
+  std::vector<NamedShape> shapes;
+  ImageFlags images;
+  Settings settings;
+};
+
+struct RunFlags {
+  std::string out;
+  std::optional<std::int64_t> top;
+  std::string labels;
+};
+
+struct CheckFlags {
+  std::vector<std::string> folders;
+  std::optional<double> rtol;
+  std::optional<double> atol;
+};
+
+int run(const Request& request, const RunFlags& flags);
+int bench(const Request& request, bool json);
+/// With a `target`, predicts the plan and touches no device.
+int explain(const Request& request, const std::string& target, bool json);
+int check(const Settings& settings, const CheckFlags& flags);
+int devices();
+
+}  // namespace rabbet::cli

@@ -1,0 +1,14 @@
+// What the program shows to scripts. The JSON library is slow to compile, so it stays behind these.
+#pragma once
+
+#include <string>
+
+#include "measurement.h"
+#include "rabbet/explanation.h"
+
+namespace rabbet::cli {
+
+std::string to_json(const Measurement& measurement);
+std::string to_json(const Explanation& explanation);
+
+}  // namespace rabbet::cli

@@ -1,0 +1,250 @@
+// The command line's grammar. CLI11 is slow to compile, so no other file includes it.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <cstdio>
+#include <utility>
+
+#include "commands.h"
+#include "terminal.h"
+
+namespace rabbet::cli {
+namespace {
+
+/// "32x3x224x224".
+Shape parse_sizes(const std::string& flag, const std::string& text) {
+  Shape sizes;
+  const char* const end = text.data() + text.size();
+  for (const char* next = text.data();;) {
+    const auto [stop, error] = std::from_chars(next, end, sizes.emplace_back());
+    if (error != std::errc{} || sizes.back() < 0 || (stop != end && *stop != 'x' && *stop != ',')) {
+      throw CLI::ValidationError(flag, "'" + text + "' is not a list of sizes such as 32x3x224x224");
+    }
+    if (stop == end) return sizes;
+    next = stop + 1;
+  }
+}
+
+NamedShape parse_named_shape(const std::string& text) {
+  const std::size_t equals = text.rfind('=');
+  if (equals == std::string::npos) return {"", parse_sizes("--shape", text)};
+  return {text.substr(0, equals), parse_sizes("--shape", text.substr(equals + 1))};
+}
+
+std::string check_device_name(const std::string& name) {
+  const bool numbered =
+      name.starts_with("cuda:") && name.size() > 5 && name.find_first_not_of("0123456789", 5) == std::string::npos;
+  return numbered || name == "auto" || name == "cpu" || name == "cuda"
+             ? ""
+             : "'" + name + "' is not auto, cpu, cuda or cuda:N";
+}
+
+std::string check_not_negative(const std::string& number) {
+  return number.starts_with('-') ? "must not be negative" : "";
+}
+
+/// A flag whose value is one of a few words.
+template <class T>
+CLI::Option* add_choice(CLI::App& command, const std::string& flag, T& value,
+                        const std::vector<std::pair<std::string, T>>& choices, const std::string& help) {
+  std::string words;
+  std::string initial;
+  for (const auto& [word, meaning] : choices) {
+    words += (words.empty() ? "" : "|") + word;
+    if (meaning == value) initial = word;
+  }
+  const auto choose = [&value, flag, choices, words](const std::string& word) {
+    const auto found = std::ranges::find(choices, word, &std::pair<std::string, T>::first);
+    if (found == choices.end()) throw CLI::ValidationError(flag, "'" + word + "' is not one of " + words);
+    value = found->second;
+  };
+  return command.add_option_function<std::string>(flag, choose, help)->type_name(words)->default_str(initial);
+}
+
+/// A flag for values separated by commas. It takes one word, so that files may follow it.
+template <class T>
+CLI::Option* add_list(CLI::App& command, const std::string& flag, std::vector<T>& values, const std::string& help) {
+  return command.add_option(flag, values, help)->delimiter(',')->allow_extra_args(false);
+}
+
+CLI::Option* add_amount(CLI::App& command, const std::string& flag, std::size_t& value, const std::string& help) {
+  constexpr bool kilo_is_1000 = false;
+  return command.add_option(flag, value, help)
+      ->transform(CLI::AsSizeValue(kilo_is_1000).description(""))
+      ->transform(CLI::Validator(check_not_negative, ""))
+      ->type_name("N")
+      ->capture_default_str();
+}
+
+void add_settings(CLI::App& command, Settings& settings) {
+  CompileOptions& options = settings.compile;
+  command.option_defaults()->group("Engine");
+  command.add_option("--device", settings.device, "Where to run; auto is cuda:0, else the CPU")
+      ->type_name("auto|cpu|cuda|cuda:N")
+      ->check(CLI::Validator(check_device_name, ""))
+      ->capture_default_str();
+  add_choice(command, "--precision", options.precision,
+             {{"f32", Precision::f32}, {"tf32", Precision::tf32}, {"f16", Precision::f16}, {"bf16", Precision::bf16}},
+             "How the f32 parts of the model run");
+  add_choice(command, "--tune", options.tune, {{"off", Tune::off}, {"quick", Tune::quick}, {"full", Tune::full}},
+             "How hard to look for the fastest kernels");
+  add_list(command, "--providers", options.providers, "Steps that these can run use no other; `devices` lists them")
+      ->type_name("NAME,...");
+  add_amount(command, "--workspace-limit", options.workspace_limit, "Bytes of scratch memory for a step, such as 64M");
+
+  command.option_defaults()->group("Limits on files");
+  add_amount(command, "--max-tensor-bytes", settings.limits.max_tensor_bytes, "Of one tensor");
+  add_amount(command, "--max-image-pixels", settings.limits.max_image_pixels, "Of one image");
+  add_amount(command, "--max-nodes", settings.limits.max_nodes, "Of a model");
+  add_amount(command, "--max-nesting", settings.limits.max_nesting, "Of subgraphs");
+}
+
+void add_image_flags(CLI::App& command, ImageFlags& images) {
+  PreprocessOptions& options = images.preprocess;
+  const auto set_size = [&images](const std::string& text) {
+    images.size = parse_sizes("--size", text);
+    if (images.size.size() == 1) images.size.push_back(images.size.front());
+    if (images.size.size() != 2) throw CLI::ValidationError("--size", "give HEIGHTxWIDTH, or one number for both");
+  };
+  command.option_defaults()->group("Images (the defaults are ImageNet's)");
+  command.add_option_function<std::string>("--size", set_size, "Where the model leaves it free; else 224x224")
+      ->type_name("HxW");
+  command.add_option("--crop", options.crop, "The share of the short side that is kept")->capture_default_str();
+  command.add_flag("--stretch", options.stretch, "Give up the aspect ratio");
+  add_choice(command, "--resample", options.mode,
+             {{"nearest", Interpolation::nearest}, {"linear", Interpolation::linear}, {"cubic", Interpolation::cubic}},
+             "The filter that resizes");
+  command.add_flag("--bgr", images.bgr, "Blue first");
+  command.add_option("--white", options.white, "Pixels go from 0 to this before --mean and --std")
+      ->capture_default_str();
+  add_list(command, "--mean", options.mean, "Subtracted: one number, or one a channel")->type_name("X[,X,X]");
+  add_list(command, "--std", options.deviation, "Then divided by: likewise")->type_name("X[,X,X]");
+}
+
+CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::string& help, Request& request) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("MODEL", request.model, "An ONNX file")->required()->type_name("");
+  return command;
+}
+
+void add_files(CLI::App& command, Request& request) {
+  command.add_option("FILE", request.files, "[NAME=]FILE: .npy, .pb, JPEG or PNG; unnamed ones bind in order")
+      ->type_name("");
+}
+
+void add_shapes(CLI::App& command, Request& request) {
+  const auto parse = [&request](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) request.shapes.push_back(parse_named_shape(text));
+  };
+  command
+      .add_option_function<std::vector<std::string>>("--shape", parse, "An input's shape; unnamed ones bind in order")
+      ->type_name("[NAME=]32x3x224x224")
+      ->allow_extra_args(false);
+}
+
+struct CommandLine {
+  CommandLine() {
+    app.set_version_flag("--version", "rabbet " + version());
+    app.require_subcommand(0, 1);
+    app.footer(
+        "`rabbet COMMAND --help` lists a command's flags.\nExit status: 0 done, 1 bad input or a failed check, 2 bad "
+        "usage.");
+    add_run();
+    add_bench();
+    add_explain();
+    add_check();
+    app.add_subcommand("devices", "List devices and library versions, and say why a back end is off")->callback([this] {
+      status = devices();
+    });
+    for (CLI::App* command : app.get_subcommands({})) command->footer("");
+  }
+
+  void add_run() {
+    CLI::App& command = add_model_command(app, "run", "Run a model on files", request);
+    add_files(command, request);
+    command.add_option("--out", run_flags.out, "Write output_0.npy, output_1.npy, ... there")->type_name("DIR");
+    const auto set_top = [this](std::int64_t count) {
+      if (count < 1) throw CLI::ValidationError("--top", "must be at least 1");
+      run_flags.top = count;
+    };
+    command.add_option_function<std::int64_t>("--top", set_top, "Print the K likeliest classes")->type_name("K");
+    command.add_option("--labels", run_flags.labels, "Class names, one a line")->type_name("FILE");
+    add_image_flags(command, request.images);
+    add_settings(command, request.settings);
+    command.callback([this] { status = run(request, run_flags); });
+  }
+
+  void add_bench() {
+    CLI::App& command =
+        add_model_command(app, "bench", "Time a model, on random inputs unless files are given", request);
+    add_files(command, request);
+    add_shapes(command, request);
+    command.add_flag("--json", json, "Print one JSON object");
+    add_image_flags(command, request.images);
+    add_settings(command, request.settings);
+    command.callback([this] { status = bench(request, json); });
+  }
+
+  void add_explain() {
+    CLI::App& command = add_model_command(app, "explain", "Show each step of a model's plan, and why it won", request);
+    add_shapes(command, request);
+    command.add_option("--target", target, "Predict the plan for a device that need not be here")
+        ->type_name("cpu|sm_90|...");
+    command.add_flag("--json", json, "Print one JSON object");
+    add_settings(command, request.settings);
+    command.callback([this] { status = explain(request, target, json); });
+  }
+
+  void add_check() {
+    CLI::App& command = *app.add_subcommand("check", "Compare a model's outputs with the expected ones");
+    command.add_option("DIR", check_flags.folders, "Each holds model.onnx and test_data_set_*/")
+        ->required()
+        ->type_name("");
+    command.add_option("--rtol", check_flags.rtol, "A value may be off by atol + rtol * |expected|")
+        ->check(CLI::Validator(check_not_negative, ""));
+    command.add_option("--atol", check_flags.atol, "By default both follow the precision")
+        ->check(CLI::Validator(check_not_negative, ""));
+    add_settings(command, request.settings);
+    command.callback([this] { status = check(request.settings, check_flags); });
+  }
+
+  int execute(int argc, char** argv) {
+    try {
+      app.parse(argc, argv);
+    } catch (const CLI::Success& answer) {
+      return app.exit(answer);
+    } catch (const CLI::ParseError& error) {
+      const std::vector<CLI::App*> chosen = app.get_subcommands();
+      print_error(error.what() +
+                  ("; see `rabbet " + (chosen.empty() ? "" : chosen.front()->get_name() + " ") + "--help`"));
+      return exit_bad_usage;
+    }
+    if (app.get_subcommands().empty()) std::fputs(app.help().c_str(), stderr);
+    return status;
+  }
+
+  CLI::App app{"Rabbet runs ONNX models, fused and tuned, on NVIDIA GPUs and the CPU.", "rabbet"};
+  Request request;
+  RunFlags run_flags;
+  CheckFlags check_flags;
+  std::string target;
+  bool json = false;
+  int status = exit_bad_usage;
+};
+
+}  // namespace
+}  // namespace rabbet::cli
+
+int main(int argc, char** argv) {
+  using namespace rabbet::cli;
+  try {
+    const int status = CommandLine().execute(argc, argv);
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
+    print_error("cannot write to standard output");
+  } catch (const std::bad_alloc&) {
+    print_error("out of host memory");
+  } catch (const std::exception& error) {
+    print_error(error.what());
+  }
+  return exit_failed;
+}

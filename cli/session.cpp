@@ -1,0 +1,34 @@
+#include "session.h"
+
+#include "terminal.h"
+
+namespace rabbet::cli {
+namespace {
+
+CompileOptions with_progress(CompileOptions options, Device device) {
+  options.device = device;
+  options.on_progress = show_progress;
+  return options;
+}
+
+}  // namespace
+
+Session::Session(const std::string& path, const Settings& settings, Device where)
+    : device(where),
+      model(load_onnx(path, settings.limits)),
+      function(compile(model, with_progress(settings.compile, device))) {}
+
+std::vector<Tensor> Session::run(const std::vector<Tensor>& arguments) const {
+  std::vector<Tensor> results = function.run(on_device(arguments));
+  clear_progress();
+  for (Tensor& result : results) result = result.to(Device::cpu());
+  device.synchronize();
+  return results;
+}
+
+std::vector<Tensor> Session::on_device(std::vector<Tensor> tensors) const {
+  for (Tensor& tensor : tensors) tensor = tensor.to(device);
+  return tensors;
+}
+
+}  // namespace rabbet::cli

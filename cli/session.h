@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "commands.h"
+#include "rabbet/onnx.h"
+
+namespace rabbet::cli {
+
+/// A model, compiled as the command line asks.
+struct Session {
+  Session(const std::string& path, const Settings& settings, Device where);
+
+  /// Runs on the device, and brings the results to the CPU.
+  std::vector<Tensor> run(const std::vector<Tensor>& arguments) const;
+  std::vector<Tensor> on_device(std::vector<Tensor> tensors) const;
+
+  Device device;
+  Model model;
+  Function function;
+};
+
+}  // namespace rabbet::cli
