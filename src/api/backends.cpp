@@ -14,7 +14,14 @@ DeviceImpl& cpu_device() { return cpu::device(); }
 
 namespace {
 
-Providers cpu_providers() { return {&cpu::reference_provider()}; }
+Providers cpu_providers() {
+  Providers providers{&cpu::gemm_provider()};
+#ifdef RABBET_WITH_ONEDNN
+  providers.push_back(&cpu::onednn_provider());
+#endif
+  providers.insert(providers.end(), {&cpu::fused_provider(), &cpu::eigen_provider(), &cpu::reference_provider()});
+  return providers;
+}
 
 #ifdef RABBET_WITH_CUDA
 Providers gpu_providers() { return cuda::providers(); }

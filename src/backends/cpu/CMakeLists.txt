@@ -1,2 +1,25 @@
-rabbet_part(rabbet_cpu reference)
+find_package(hwy CONFIG REQUIRED)
+find_package(Eigen3 3.4 CONFIG REQUIRED)
+
+rabbet_part(rabbet_cpu reference loops fused gemm eigen)
 target_sources(rabbet_cpu PRIVATE device.cpp)
+target_link_libraries(rabbet_cpu PRIVATE hwy::hwy Eigen3::Eigen)
+# Loops with selects in them vectorise only if floating point cannot trap. Contraction stays off, so that a value's bits
+# do not depend on whether it falls in a loop's body or its tail.
+target_compile_options(rabbet_cpu PRIVATE -fopenmp-simd -fno-trapping-math -ffp-contract=off
+  $<$<CXX_COMPILER_ID:GNU>:--param=vect-epilogues-nomask=0> $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+# Each instruction set is one more copy to compile. These remain: the baseline, AVX2, AVX-512 and NEON.
+target_compile_definitions(rabbet_cpu PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|(HWY_AVX3-1)|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+
+# Not through its CMake package, which on Debian asks for OpenCL's headers.
+find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.hpp)
+find_library(ONEDNN_LIBRARY dnnl)
+if(RABBET_ONEDNN AND ONEDNN_INCLUDE_DIR AND ONEDNN_LIBRARY)
+  rabbet_part(rabbet_onednn onednn)
+  target_include_directories(rabbet_onednn SYSTEM PRIVATE ${ONEDNN_INCLUDE_DIR})
+  target_link_libraries(rabbet_onednn PRIVATE ${ONEDNN_LIBRARY})
+  set_property(GLOBAL APPEND PROPERTY RABBET_DEFINITIONS RABBET_WITH_ONEDNN)
+elseif(RABBET_ONEDNN)
+  message(STATUS "oneDNN was not found: convolutions and matrix products will use Rabbet's own kernels alone")
+endif()

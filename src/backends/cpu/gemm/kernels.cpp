@@ -1,0 +1,77 @@
+#include "backends/cpu/gemm/kernels.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "backends/cpu/loops/loops.h"
+#include "core/parallel.h"
+#include "graph/contraction.h"
+
+namespace rabbet::detail::cpu {
+
+std::optional<RegisterEpilogue> RegisterEpilogue::of(const Group& group) {
+  const Node& output = group.output(0);
+  const std::optional<LinearEpilogue> linear = linear_epilogue(group);
+  const auto has_its_type = [&](const Node& node) { return node.dtype == output.dtype; };
+  const auto is_laid_out = group.anchored_by<Conv>() ? is_channels_last : is_row_major;
+  if (!linear || !is_floating(output.dtype) || is_narrow(output.dtype) || output.shape != group.anchor()->shape ||
+      !std::ranges::all_of(group.graph.nodes, has_its_type) || !is_laid_out(output.shape, output.strides)) {
+    return std::nullopt;
+  }
+  RegisterEpilogue epilogue;
+  epilogue.relu_ = linear->relu;
+  epilogue.element_bytes_ = static_cast<int64_t>(size_of(output.dtype));
+  if (linear->bias != no_node) epilogue.bias_ = group.input_index(linear->bias);
+  if (linear->residual != no_node) {
+    epilogue.residual_ = group.input_index(linear->residual);
+    if (group.graph.use_counts()[linear->residual] == 1) epilogue.overwritable_ = {*epilogue.residual_};
+  }
+  return epilogue;
+}
+
+Finish RegisterEpilogue::at(const Launch& launch, int64_t column, int64_t offset) const {
+  return {.bias = bias_ ? advance(launch.inputs[*bias_], column * element_bytes_) : nullptr,
+          .addend = residual_ ? advance(launch.inputs[*residual_], offset * element_bytes_) : nullptr,
+          .relu = relu_};
+}
+
+bool has_packable_weights(const Group& group) {
+  const NodeId weights = group.anchor()->operands[1];
+  return group.graph[weights].as<Input>().constant && group.graph.use_counts()[weights] == 1;
+}
+
+size_t operand_input(const Group& group, size_t operand) {
+  return group.input_index(group.anchor()->operands[operand]);
+}
+
+Team::Team(double multiplications)
+    : size_(static_cast<int64_t>(std::clamp<double>(multiplications / (1 << 18), 1, thread_count()))) {}
+
+size_t Team::reserve(int64_t bytes) {
+  scratch_bytes_ = round_up(bytes, 64);
+  return size_ * scratch_bytes_;
+}
+
+void Team::run(const Launch& launch, int64_t tasks, const std::function<void(int64_t, void*)>& work) const {
+  // Tiny tasks are taken several at a time.
+  const int64_t batch = std::max<int64_t>(tasks / (64 * size_), 1);
+  std::atomic<int64_t> next = 0;
+  parallel_ranges(std::min(size_, tasks), 1, [&](int64_t member, int64_t /*end*/) {
+    void* scratch = advance(launch.workspace, member * scratch_bytes_);
+    for (int64_t first = next.fetch_add(batch); first < tasks; first = next.fetch_add(batch)) {
+      for (int64_t task = first; task < std::min(first + batch, tasks); ++task) work(task, scratch);
+    }
+  });
+}
+
+void Grid::balance(const Team& team, int64_t items, int64_t rows, int64_t panels, int64_t panel_width) {
+  while (items * size() % team.size() != 0 && items * size() < 16 * team.size()) {
+    const bool rows_divide = rows / (row_blocks + 1) >= register_rows;
+    const bool columns_divide = column_blocks < panels;
+    if (!rows_divide && !columns_divide) return;
+    const bool taller = rows / row_blocks > panels * panel_width / column_blocks;
+    ++(rows_divide && (taller || !columns_divide) ? row_blocks : column_blocks);
+  }
+}
+
+}  // namespace rabbet::detail::cpu

@@ -1,0 +1,71 @@
+// The kernels of the cpu_gemm provider, and what they share.
+#pragma once
+
+#include <optional>
+
+#include "backends/cpu/gemm/micro_kernels.h"
+#include "plan/provider.h"
+
+namespace rabbet::detail::cpu {
+
+/// Any conv or matmul, with any epilogue.
+std::unique_ptr<Kernel> make_blocked_product(const Group& group);
+
+/// F(2x2, 3x3), which takes 16 multiplications where the plain way takes 36.
+bool suits_winograd(const Group& group);
+std::unique_ptr<Kernel> make_winograd(const Group& group);
+
+/// One filter for each channel.
+bool suits_depthwise(const Group& group);
+std::unique_ptr<Kernel> make_depthwise(const Group& group);
+
+/// A bias, a residual and a ReLU that the micro-kernels apply on their way to the group's own output.
+class RegisterEpilogue {
+ public:
+  /// Nothing unless that is the whole epilogue, and the output is dense with its columns innermost.
+  static std::optional<RegisterEpilogue> of(const Group& group);
+
+  /// For the results that begin at this column, and at this offset in the output.
+  Finish at(const Launch& launch, int64_t column, int64_t offset) const;
+  std::vector<size_t> overwritable() const { return overwritable_; }
+
+ private:
+  std::optional<size_t> bias_;
+  std::optional<size_t> residual_;
+  bool relu_ = false;
+  int64_t element_bytes_ = 0;
+  std::vector<size_t> overwritable_;
+};
+
+/// Whether the anchor's second operand is a constant that nothing else in the group reads.
+bool has_packable_weights(const Group& group);
+/// The place among the inputs of one of the anchor's operands.
+size_t operand_input(const Group& group, size_t operand);
+
+/// Threads that each own a part of the workspace, and take tasks as they become free.
+class Team {
+ public:
+  /// Has as many threads as this many multiplications are worth.
+  explicit Team(double multiplications);
+
+  int64_t size() const { return size_; }
+  /// Gives each thread this much, and returns the size of the workspace.
+  size_t reserve(int64_t bytes);
+  void run(const Launch& launch, int64_t tasks, const std::function<void(int64_t task, void* scratch)>& work) const;
+
+ private:
+  int64_t size_;
+  int64_t scratch_bytes_ = 0;
+};
+
+/// A cut of a product into tasks.
+struct Grid {
+  int64_t row_blocks = 1;
+  int64_t column_blocks = 1;
+
+  /// Cuts finer, and the longer side first, until the team's threads have even shares of `items` such grids.
+  void balance(const Team& team, int64_t items, int64_t rows, int64_t panels, int64_t panel_width);
+  int64_t size() const { return row_blocks * column_blocks; }
+};
+
+}  // namespace rabbet::detail::cpu

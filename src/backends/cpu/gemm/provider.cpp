@@ -1,0 +1,47 @@
+// Rabbet's own convolutions and matrix products, for every type and layout.
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/gemm/kernels.h"
+#include "core/text.h"
+
+namespace rabbet::detail::cpu {
+namespace {
+
+/// With few tiles, its larger filters cost more to read than it saves.
+bool winograd_pays(const Group& group) {
+  const Node& node = *group.anchor();
+  return node.size() / node.shape[1] >= 100 && group.graph.operand(node, 0).shape[1] >= 32;
+}
+
+class GemmProvider final : public Provider {
+ public:
+  std::string_view name() const override { return "cpu_gemm"; }
+  std::string version() const override { return rabbet::version(); }
+
+  Fit accepts(const Group& group, const Target& /*target*/) const override {
+    return group.anchor() != nullptr && group.anchor()->role() == Role::contraction ? Fit{} : Fit::declined();
+  }
+
+  std::vector<std::string> candidates(const Group& group, DeviceImpl& /*device*/, Tune /*effort*/) const override {
+    if (suits_depthwise(group)) return {"depthwise", "blocked"};
+    if (!suits_winograd(group)) return {"blocked"};
+    if (winograd_pays(group)) return {"winograd", "blocked"};
+    return {"blocked", "winograd"};
+  }
+
+  std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,
+                                const std::string& candidate) const override {
+    if (candidate == "blocked") return make_blocked_product(group);
+    if (candidate == "winograd" && suits_winograd(group)) return make_winograd(group);
+    if (candidate == "depthwise" && suits_depthwise(group)) return make_depthwise(group);
+    fail("cpu_gemm: ", candidate, " does not apply to this ", name_of(group.anchor()->op));
+  }
+};
+
+}  // namespace
+
+const Provider& gemm_provider() {
+  static const auto* const instance = new GemmProvider;
+  return *instance;
+}
+
+}  // namespace rabbet::detail::cpu

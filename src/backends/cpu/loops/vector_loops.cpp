@@ -1,0 +1,152 @@
+#include "backends/cpu/loops/vector_loops.h"
+
+#include <algorithm>
+#include <cstring>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/loops/vector_loops.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "backends/cpu/loops/float_math.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace rabbet::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using namespace math;
+
+// The table's rows once more, here where `exp` and its kin mean those of float_math.h.
+#define RABBET_OP(name, operands, types, kind, expression)                                        \
+  struct name##_row : name##_op {                                                                 \
+    template <class T>                                                                            \
+    RABBET_INLINE static result::kind<T> apply(T a, [[maybe_unused]] T b, [[maybe_unused]] T c) { \
+      return static_cast<result::kind<T>>(expression);                                            \
+    }                                                                                             \
+  };
+#include "graph/elementwise.def"
+#undef RABBET_OP
+
+template <class Row>
+void apply_row(const void* first, const void* second, const void* third, void* to, int64_t count) {
+  if constexpr (Row::template takes<float>) {
+    const auto* a = static_cast<const float*>(first);
+    const auto* b = static_cast<const float*>(Row::operands > 1 ? second : first);
+    const auto* c = static_cast<const float*>(Row::operands > 2 ? third : first);
+    auto* results = static_cast<decltype(Row::apply(*a, *b, *c))*>(to);
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) results[i] = Row::apply(a[i], b[i], c[i]);
+  }
+}
+
+Loop elementwise(Fn fn) {
+  static constexpr std::array<Loop, 256> table{
+#define RABBET_OP(name, ...) &apply_row<name##_row>,
+#include "graph/elementwise.def"
+#undef RABBET_OP
+  };
+  return table[static_cast<size_t>(fn)];
+}
+
+template <class From, class To, auto function>
+void convert_each(const void* from, const void* /*b*/, const void* /*c*/, void* to, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) static_cast<To*>(to)[i] = function(static_cast<const From*>(from)[i]);
+}
+
+template <class Bits>
+void copy_rectangle(void* target, Steps to_steps, const void* source, Steps from_steps, int64_t rows, int64_t columns) {
+  using T [[gnu::may_alias]] = Bits;
+  constexpr int64_t short_run = 8;
+  const bool rows_are_closer =
+      std::abs(to_steps.row) + std::abs(from_steps.row) < std::abs(to_steps.column) + std::abs(from_steps.column);
+  if (columns < short_run ? rows > columns : rows >= short_run && rows_are_closer && from_steps.column != 0) {
+    std::swap(rows, columns);
+    std::swap(to_steps.row, to_steps.column);
+    std::swap(from_steps.row, from_steps.column);
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    T* to = static_cast<T*>(target) + row * to_steps.row;
+    const T* from = static_cast<const T*>(source) + row * from_steps.row;
+    if (to_steps.column == 1 && from_steps.column == 1) {
+      std::memmove(to, from, columns * sizeof(T));
+    } else if (to_steps.column == 1 && from_steps.column == 0) {
+      const Bits value = *from;
+#pragma omp simd
+      for (int64_t i = 0; i < columns; ++i) to[i] = value;
+    } else {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < columns; ++i) to[i * to_steps.column] = from[i * from_steps.column];
+    }
+  }
+}
+
+constexpr hn::ScalableTag<float> floats;
+constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(floats));
+
+float sum_of(const float* values, int64_t count) {
+  int64_t i = 0;
+  float sum = 0;
+  if (count >= lanes) {
+    auto a = hn::Zero(floats), b = a, c = a, d = a;
+    for (; i + 4 * lanes <= count; i += 4 * lanes) {
+      a += hn::LoadU(floats, values + i);
+      b += hn::LoadU(floats, values + i + lanes);
+      c += hn::LoadU(floats, values + i + 2 * lanes);
+      d += hn::LoadU(floats, values + i + 3 * lanes);
+    }
+    for (; i + lanes <= count; i += lanes) a += hn::LoadU(floats, values + i);
+    sum = hn::GetLane(hn::SumOfLanes(floats, (a + b) + (c + d)));
+  }
+  for (; i < count; ++i) sum += values[i];
+  return sum;
+}
+
+template <bool largest>
+float extreme_of(const float* values, int64_t count) {
+  if (count < lanes) {
+    float best = values[0];
+    for (int64_t i = 1; i < count; ++i) best = largest ? greater(best, values[i]) : lesser(best, values[i]);
+    return best;
+  }
+  // The processor's own minimum and maximum drop NaN, so it is looked for on the side.
+  auto best = hn::LoadU(floats, values + count - lanes);
+  auto ordered = hn::Eq(best, best);
+  for (int64_t i = 0; i + lanes <= count; i += lanes) {
+    const auto next = hn::LoadU(floats, values + i);
+    best = largest ? hn::Max(best, next) : hn::Min(best, next);
+    ordered = hn::And(ordered, hn::Eq(next, next));
+  }
+  if (!hn::AllTrue(floats, ordered)) return __builtin_nanf("");
+  return hn::GetLane(largest ? hn::MaxOfLanes(floats, best) : hn::MinOfLanes(floats, best));
+}
+
+}  // namespace
+
+const VectorLoops* loop_table() {
+  static constexpr VectorLoops table{.elementwise = elementwise,
+                                     .from_f16 = convert_each<std::uint16_t, float, widen_f16>,
+                                     .to_f16 = convert_each<float, std::uint16_t, round_to_f16>,
+                                     .from_bf16 = convert_each<std::uint16_t, float, widen_bf16>,
+                                     .to_bf16 = convert_each<float, std::uint16_t, round_to_bf16>,
+                                     .copies = {copy_rectangle<std::uint8_t>, copy_rectangle<std::uint16_t>,
+                                                copy_rectangle<std::uint32_t>, copy_rectangle<std::uint64_t>},
+                                     .sum = sum_of,
+                                     .min = extreme_of<false>,
+                                     .max = extreme_of<true>};
+  return &table;
+}
+
+}  // namespace rabbet::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace rabbet::detail::cpu {
+
+HWY_EXPORT(loop_table);
+
+const VectorLoops& vector_loops() { return *HWY_DYNAMIC_DISPATCH(loop_table)(); }
+
+}  // namespace rabbet::detail::cpu
+#endif

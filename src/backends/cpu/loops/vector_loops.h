@@ -1,0 +1,27 @@
+// The loops that are compiled once for each instruction set.
+#pragma once
+
+#include <array>
+
+#include "backends/cpu/loops/loops.h"
+
+namespace rabbet::detail::cpu {
+
+struct VectorLoops {
+  /// The rows of elementwise.def on f32.
+  Loop (*elementwise)(Fn fn);
+  Loop from_f16;
+  Loop to_f16;
+  Loop from_bf16;
+  Loop to_bf16;
+  /// Of 1, 2, 4 and 8 bytes.
+  std::array<RectangleCopy, 4> copies;
+  float (*sum)(const float* values, int64_t count);
+  float (*min)(const float* values, int64_t count);
+  float (*max)(const float* values, int64_t count);
+};
+
+/// For the best instruction set that this processor has.
+const VectorLoops& vector_loops();
+
+}  // namespace rabbet::detail::cpu

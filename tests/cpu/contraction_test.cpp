@@ -1,0 +1,138 @@
+// Convolutions and matrix products of random sizes, layouts and epilogues, on every candidate.
+#include <map>
+
+#include "api/backends.h"
+#include "cpu/group_case.h"
+
+namespace rabbet::detail::cpu {
+namespace {
+
+DType any_number_type(GroupCase& c) {
+  return c.one_in(3) ? c.one_of({DType::f64, DType::f16, DType::bf16, DType::i8, DType::u16, DType::i32, DType::i64})
+                     : DType::f32;
+}
+
+void add_epilogue(GroupCase& c, NodeId result, Layout layout) {
+  const Shape shape = c.graph[result].shape;
+  const DType dtype = c.graph[result].dtype;
+  Shape bias = c.graph[result].is<Conv>() ? Shape(shape.size() - 1, 1) : Shape{1};
+  bias[0] = c.graph[result].is<Conv>() ? shape[1] : shape.back();
+  if (c.one_in(2)) result = c.graph.add(Fn::add, {result, c.input(bias, dtype, Layout::row_major)});
+  if (c.one_in(2)) result = c.graph.add(Fn::add, {c.input(shape, dtype, layout), result});
+  if (c.one_in(2)) result = c.graph.add(Fn::relu, {result});
+  if (c.one_in(8)) {
+    c.output(result, layout);
+    result = c.graph.add(Fn::less, {result, c.graph.add_literal(to_value(2, dtype), dtype)});
+  }
+  if (c.one_in(5)) {
+    Shape some = shape;
+    for (int64_t& size : some) size = c.one_in(2) ? size : 1;
+    result = c.graph.add(Fn::multiply, {result, c.input(some, dtype, c.any_layout())});
+  }
+  c.output(result, layout);
+}
+
+class CpuContraction : public testing::Test {
+ protected:
+  void check(GroupCase& c) {
+    for (const Provider* provider : providers_for(DeviceKind::cpu)) {
+      if (provider == &reference_provider()) continue;
+      SCOPED_TRACE(provider->name());
+      for (const std::string& candidate : c.check(*provider)) ++runs[candidate];
+    }
+  }
+
+  void check_conv(GroupCase& c, const Conv& conv, const Shape& image, const Shape& filter, DType dtype, bool tidy) {
+    const Layout layout = tidy ? Layout::channels_last : c.one_in(2) ? Layout::row_major : c.any_layout();
+    const NodeId x = c.input(image, dtype, layout);
+    const NodeId w = c.input(filter, dtype, c.one_in(4) ? c.any_layout() : layout);
+    c.plant_nan(x);
+    add_epilogue(c, c.graph.add(conv, {x, w}), tidy || c.one_in(2) ? layout : c.any_layout());
+    check(c);
+  }
+
+  std::map<std::string, int> runs;
+};
+
+/// Fills in the spatial axes, with room for the window.
+Conv random_conv(GroupCase& c, Shape& image, Shape& filter, bool transposed, int64_t groups) {
+  Conv conv{.groups = groups, .transposed = transposed};
+  const int64_t axes = c.one_of({1, 2, 2, 3});
+  for (int64_t axis = 0; axis < axes; ++axis) {
+    filter.push_back(c.between(1, axes == 3 ? 2 : 4));
+    conv.window.stride.push_back(c.one_of({1, 1, 2, 3}));
+    conv.window.dilation.push_back(c.one_of({1, 1, 1, 2}));
+    const int64_t span = (filter.back() - 1) * conv.window.dilation.back() + 1;
+    conv.window.before.push_back(c.between(0, c.one_in(8) ? span : span - 1));
+    conv.window.after.push_back(c.between(0, span - 1));
+    conv.output_padding.push_back(transposed ? c.between(0, conv.window.stride.back() - 1) : 0);
+    const int64_t padding = conv.window.before.back() + conv.window.after.back();
+    const int64_t least = std::max<int64_t>(transposed ? padding - span + 2 : span - padding, 1);
+    image.push_back(least + c.between(0, axes == 1 ? 30 : axes == 2 ? 9 : 3) / (transposed ? 2 : 1));
+  }
+  return conv;
+}
+
+TEST_F(CpuContraction, RandomConvolutions) {
+  for_each_seed(240, [&](GroupCase& c) {
+    const bool transposed = c.one_in(4);
+    const int64_t groups = c.one_of({1, 1, 2, 3});
+    const int64_t in = c.one_of({1, 3, 8, 17, 50});
+    const int64_t out = c.one_of({1, 5, 16, 32});
+    Shape image{c.between(1, 2), in * groups};
+    Shape filter = transposed ? Shape{in * groups, out} : Shape{out * groups, in};
+    const Conv conv = random_conv(c, image, filter, transposed, groups);
+    check_conv(c, conv, image, filter, any_number_type(c), c.one_in(2));
+  });
+  EXPECT_EQ(runs["blocked"], 240);
+}
+
+TEST_F(CpuContraction, DepthwiseConvolutions) {
+  for_each_seed(120, [&](GroupCase& c) {
+    Shape image{c.between(1, 2), c.one_of({2, 8, 19, 48})};
+    Shape filter{image[1], 1};
+    const Conv conv = random_conv(c, image, filter, false, image[1]);
+    check_conv(c, conv, image, filter, c.one_of({DType::f32, DType::f32, DType::f16}), c.one_in(2));
+  });
+  EXPECT_EQ(runs["depthwise"], 120);
+}
+
+TEST_F(CpuContraction, TheLayersOfImageNetworks) {
+  for_each_seed(60, [&](GroupCase& c) {
+    const int64_t size = c.one_of({1, 3, 3});
+    const int64_t pad = size / 2;
+    const Conv conv{{{1, 1}, {1, 1}, {pad, c.between(0, pad)}, {c.between(0, pad), pad}}, 1, false, {0, 0}};
+    const Shape image{c.between(1, 2), size == 1 ? c.one_of({64, 400}) : c.one_of({16, 48}), c.between(2, 13),
+                      c.between(2, 13)};
+    check_conv(c, conv, image, {c.one_of({32, 64}), image[1], size, size}, DType::f32, true);
+  });
+  EXPECT_GT(runs["winograd"], 10);
+}
+
+TEST_F(CpuContraction, RandomMatrixProducts) {
+  for_each_seed(240, [&](GroupCase& c) {
+    Shape a;
+    Shape b;
+    for (int64_t axes = c.between(0, 2); axes > 0; --axes) {
+      const int64_t size = c.between(1, 3);
+      a.push_back(c.one_in(4) ? 1 : size);
+      b.push_back(c.one_in(2) ? 1 : size);
+    }
+    // Each is sometimes long enough for several blocks.
+    Shape sizes{c.one_of({1, 2, 5, 6, 7, 23}), c.one_of({1, 3, 16, 32, 35}), c.one_of({1, 2, 7, 20})};
+    if (c.one_in(2)) sizes[c.between(0, 2)] = c.one_of({250, 288, 401, 1056});
+    a.insert(a.end(), {sizes[0], sizes[2]});
+    b.insert(b.end(), {sizes[2], sizes[1]});
+    const DType dtype = any_number_type(c);
+    const auto layout = [&] { return c.one_in(2) ? Layout::row_major : c.any_layout(); };
+    const NodeId left = c.input(a, dtype, layout());
+    const NodeId right = c.input(b, dtype, layout());
+    c.plant_nan(c.one_of({left, right}));
+    add_epilogue(c, c.graph.add(MatMul{}, {left, right}), layout());
+    check(c);
+  });
+  EXPECT_EQ(runs["blocked"], 240);
+}
+
+}  // namespace
+}  // namespace rabbet::detail::cpu

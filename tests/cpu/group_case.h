@@ -1,0 +1,60 @@
+// Hand-built groups on random layouts, run by every candidate of a provider and compared with the reference.
+#pragma once
+
+#include <functional>
+#include <random>
+
+#include "backends/cpu/cpu.h"
+#include "support/support.h"
+
+namespace rabbet::detail::cpu {
+
+enum class Layout : std::uint8_t { row_major, channels_last, permuted, scattered };
+
+/// Its inputs are small whole numbers, so that sums are exact in any order and results can be compared exactly.
+class GroupCase {
+ public:
+  explicit GroupCase(std::uint64_t seed) : random_(seed) {}
+
+  int64_t between(int64_t least, int64_t most) { return least + static_cast<int64_t>(random_() % (most - least + 1)); }
+  bool one_in(int64_t count) { return between(1, count) == 1; }
+  template <class T>
+  T one_of(std::initializer_list<T> choices) {
+    return choices.begin()[random_() % choices.size()];
+  }
+  Layout any_layout() {
+    return one_of({Layout::row_major, Layout::channels_last, Layout::permuted, Layout::scattered});
+  }
+
+  NodeId input(const Shape& shape, DType dtype, Layout layout, int64_t least = -3, int64_t most = 3);
+  void output(NodeId id, Layout layout);
+  /// Makes one element of a floating-point input NaN.
+  void plant_nan(NodeId input);
+
+  /// Returns the candidates that ran. Those that refuse to build are passed over.
+  std::vector<std::string> check(const Provider& provider);
+
+  Group group;
+  Graph& graph = group.graph;
+
+ private:
+  /// With room around the elements, to show stray writes.
+  struct Memory {
+    std::vector<std::byte> bytes;
+    int64_t origin = 0;
+    std::byte* first() { return bytes.data() + origin; }
+  };
+
+  Strides strides_for(const Shape& shape, Layout layout);
+  static Memory poisoned(const Node& node);
+  std::vector<Memory> run(const Kernel& kernel, bool in_place);
+  void compare(std::vector<Memory>& got, std::vector<Memory>& want) const;
+
+  std::mt19937_64 random_;
+  std::vector<Memory> inputs_;
+};
+
+/// Runs a test on so many seeds, which take turns on each instruction set here and on one, two and three threads.
+void for_each_seed(int seeds, const std::function<void(GroupCase&)>& test);
+
+}  // namespace rabbet::detail::cpu
