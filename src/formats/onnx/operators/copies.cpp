@@ -1,4 +1,7 @@
 // Operators that copy elements to new places.
+#include <algorithm>
+#include <utility>
+
 #include "formats/onnx/registry.h"
 #include "rabbet/views.h"
 
@@ -58,7 +61,19 @@ Outputs trace_pad(Call& call) {
     before[normal_axis(axes[i], x.rank())] = pads[i];
     after[normal_axis(axes[i], x.rank())] = pads[axes.size() + i];
   }
-  return pad(x, before, after, pad_options(call));
+  const PadOptions options = pad_options(call);
+  if (options.mode != PadMode::constant) return pad(x, before, after, options);
+
+  // A crop at one end may go on into the padding at the other.
+  for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
+    for (auto [crop, other] : {std::pair(&before[axis], &after[axis]), std::pair(&after[axis], &before[axis])}) {
+      const std::int64_t excess = std::min(-*crop - x.dim(axis), *other);
+      if (excess <= 0) continue;
+      *crop += excess;
+      *other -= excess;
+    }
+  }
+  return pad(x, before, after, options);
 }
 
 Outputs trace_tile(Call& call) {
