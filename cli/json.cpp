@@ -15,6 +15,7 @@ Json describe(const TensorSpec& spec) { return {{"dtype", to_string(spec.dtype)}
 Json describe(const Candidate& candidate) {
   return {{"provider", candidate.provider},
           {"name", candidate.name},
+          {"step", candidate.step},
           {"microseconds", candidate.microseconds ? Json(*candidate.microseconds) : Json()},
           {"workspace_bytes", candidate.workspace_bytes},
           {"rejection", candidate.rejection.empty() ? Json() : Json(candidate.rejection)}};

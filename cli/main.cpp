@@ -67,13 +67,24 @@ CLI::Option* add_list(CLI::App& command, const std::string& flag, std::vector<T>
   return command.add_option(flag, values, help)->delimiter(',')->allow_extra_args(false);
 }
 
+/// "256M".
+std::string with_suffix(std::size_t amount) {
+  std::string suffix;
+  for (const char next : {'K', 'M', 'G'}) {
+    if (amount % 1024 != 0) break;
+    amount /= 1024;
+    suffix = next;
+  }
+  return std::to_string(amount) + suffix;
+}
+
 CLI::Option* add_amount(CLI::App& command, const std::string& flag, std::size_t& value, const std::string& help) {
   constexpr bool kilo_is_1000 = false;
   return command.add_option(flag, value, help)
       ->transform(CLI::AsSizeValue(kilo_is_1000).description(""))
       ->transform(CLI::Validator(check_not_negative, ""))
       ->type_name("N")
-      ->capture_default_str();
+      ->default_str(with_suffix(value));
 }
 
 void add_settings(CLI::App& command, Settings& settings) {
@@ -89,7 +100,7 @@ void add_settings(CLI::App& command, Settings& settings) {
   add_choice(command, "--tune", options.tune, {{"off", Tune::off}, {"quick", Tune::quick}, {"full", Tune::full}},
              "How hard to look for the fastest kernels");
   add_list(command, "--providers", options.providers, "Steps that these can run use no other; `devices` lists them")
-      ->type_name("NAME,...");
+      ->type_name("NAME[,NAME]");
   add_amount(command, "--workspace-limit", options.workspace_limit, "Bytes of scratch memory for a step, such as 64M");
 
   command.option_defaults()->group("Limits on files");
