@@ -1,0 +1,101 @@
+// The C++ face of models and images. tests/python checks operators and pixels against onnxruntime and Pillow.
+#include <string>
+
+#include "rabbet/creation.h"
+#include "rabbet/elementwise.h"
+#include "rabbet/image.h"
+#include "rabbet/onnx.h"
+#include "rabbet/views.h"
+#include "scratch.h"
+
+namespace rabbet::file_tests {
+namespace {
+
+using namespace std::string_literals;
+using ::testing::ElementsAre;
+using ::testing::FloatNear;
+using ::testing::HasSubstr;
+
+using Onnx = ScratchTest;
+
+// Fields of a protocol buffer, for numbers and lengths below 128.
+std::string field(int number, int value) { return {static_cast<char>(number << 3), static_cast<char>(value)}; }
+std::string field(int number, const std::string& bytes) {
+  return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
+}
+
+/// y = x * w, where x is f32[batch,?,2], w holds 1 and 2, and y declares no shape.
+std::string scaling_model() {
+  const auto port = [](const std::string& name, const std::string& shape) {
+    return field(1, name) + field(2, field(1, field(1, 1) + shape));
+  };
+  const std::string dims = field(1, field(2, "batch")) + field(1, "") + field(1, field(1, 2));
+  const std::string node = field(1, "x") + field(1, "w") + field(2, "y") + field(3, "scale") + field(4, "Mul");
+  const std::string weight = field(1, 2) + field(2, 1) + field(8, "w") + field(9, "\0\0\x80\x3f\0\0\0\x40"s);
+  const std::string graph =
+      field(1, node) + field(5, weight) + field(11, port("x", field(2, dims))) + field(12, port("y", ""));
+  return field(7, graph) + field(8, field(2, 17));
+}
+
+TEST_F(Onnx, DescribesItsPorts) {
+  const Model model = load_onnx(write(scaling_model()));
+  ASSERT_EQ(model.inputs().size(), 1);
+  EXPECT_EQ(model.inputs().front().name, "x");
+  EXPECT_EQ(to_string(model.inputs().front()), "f32[batch,?,2]");
+  EXPECT_FALSE(model.outputs().at(0).dims.has_value());
+}
+
+TEST_F(Onnx, TheFunctionOutlivesTheModelAndItsFile) {
+  const Function scale = compile(load_onnx(write(scaling_model())));
+  std::filesystem::remove(path());
+  EXPECT_THAT(scale(full({1, 1, 2}, 3)).to_vector<float>(), ElementsAre(3, 6));
+  EXPECT_THAT(scale(full({2, 1, 2}, 5)).to_vector<float>(), ElementsAre(5, 10, 5, 10));
+}
+
+TEST_F(Onnx, BecomesPartOfAnotherFunction) {
+  const Function scale = compile(load_onnx(write(scaling_model())));
+  const Function twice = compile([&](const Tensor& x) { return scale(scale(x) + 1); });
+  EXPECT_THAT(twice(full({1, 1, 2}, 3)).to_vector<float>(), ElementsAre(4, 14));
+}
+
+TEST_F(Onnx, ChecksArguments) {
+  const Function scale = compile(load_onnx(write(scaling_model())));
+  const Tensor x = ones({1, 1, 2});
+  EXPECT_THAT(refusal([&] { scale(x, x); }), HasSubstr("takes 1 input ('x'), but got 2"));
+  EXPECT_THAT(refusal([&] { scale(ones({1, 2})); }), HasSubstr("input 'x' expects f32[batch,?,2], but got f32[1,2]"));
+  EXPECT_THAT(refusal([&] { scale(ones({1, 1, 1})); }), HasSubstr("but got f32[1,1,1]"));
+  EXPECT_THAT(refusal([&] { scale(cast(x, DType::f64)); }), HasSubstr("but got f64[1,1,2]"));
+  EXPECT_THAT(scale(x).to_vector<float>(), ElementsAre(1, 2));
+}
+
+TEST_F(Onnx, AnyDamagedByteGivesAPlanOrAnError) {
+  const std::string whole = scaling_model();
+  std::size_t refused = 0;
+  for (std::size_t at = 0; at < whole.size(); ++at) {
+    for (const int flipped : {0x01, 0x02, 0x08, 0x80, 0xff}) {
+      std::string damaged = whole;
+      damaged[at] = static_cast<char>(damaged[at] ^ flipped);
+      try {
+        compile(load_onnx(write(damaged))).predict({{{1, 1, 2}}}, "cpu");
+      } catch (const Error&) {
+        ++refused;
+      }
+    }
+  }
+  EXPECT_GT(refused, whole.size());
+}
+
+TEST(Image, PreprocessesAView) {
+  const Tensor planes = from_host<std::uint8_t>({0, 255, 51, 51, 255, 255}, {3, 1, 2});
+  const Tensor mixed = preprocess_image(
+      permute(planes, {1, 2, 0}), {.height = 1, .width = 1, .crop = 1, .stretch = true, .mean = {0}, .deviation = {1}});
+  EXPECT_THAT(mixed.to_vector<float>(), ElementsAre(FloatNear(0.5, 1e-6), FloatNear(0.2, 1e-6), FloatNear(1, 1e-6)));
+}
+
+TEST(Image, RefusesWhatIsNoImage) {
+  EXPECT_THAT(refusal([] { preprocess_image(zeros({3, 8, 8})); }), HasSubstr("u8[rows,columns,3], but got f32[3,8,8]"));
+  EXPECT_THAT(refusal([] { decode_image({}); }), HasSubstr("is empty"));
+}
+
+}  // namespace
+}  // namespace rabbet::file_tests
