@@ -14,3 +14,4 @@
 #include "rabbet/reductions.h"
 #include "rabbet/tensor.h"
 #include "rabbet/views.h"
+#include "rabbet/workers.h"

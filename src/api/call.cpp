@@ -40,6 +40,10 @@ bool& checks_finite() {
   return on;
 }
 
+void add_device(Key& key, const DeviceImpl& device) {
+  key.add(device.kind(), device.index(), device.target().processors);
+}
+
 void add_layout(Key& key, const TensorImpl& tensor) {
   if (tensor.is_traced()) fail_outside_trace();
   key.add(tensor.dtype, tensor.is_number(), static_cast<std::uint8_t>(tensor.alignment()), tensor.shape);

@@ -17,6 +17,8 @@ std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments, co
 void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> results, StreamImpl& stream,
                       std::vector<std::byte*>& addresses);
 
+/// All about a device that a plan is specialised to. CPU kernels are built for a number of threads.
+void add_device(Key& key, const DeviceImpl& device);
 /// All about a tensor that a plan is specialised to.
 void add_layout(Key& key, const TensorImpl& tensor);
 

@@ -81,7 +81,7 @@ template <class F>
 std::vector<Tensor> run_eagerly(std::string_view name, Key& key, Operands operands, DeviceImpl* wanted,
                                 const Tensor* out, const F& body) {
   DeviceImpl& device = common_device(name, operands, wanted);
-  key.add(device.kind(), device.index(), operands.size());
+  add_device(key.add(operands.size()), device);
   for (const Tensor& operand : operands) add_layout(key, impl_of(operand));
   if (out != nullptr) add_layout(key, impl_of(*out));
   std::shared_ptr<const Plan> plan = EagerPlans::instance().find(key.bytes());

@@ -78,7 +78,7 @@ DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const
 std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                                Tuning tuning, const std::vector<Tensor>& destinations) {
   Key key;
-  key.add(device.kind(), device.index(), checks_finite(), arguments.size());
+  add_device(key.add(checks_finite(), arguments.size()), device);
   for (const auto* tensors : {&arguments, &destinations}) {
     for (const Tensor& tensor : *tensors) add_layout(key, impl_of(tensor));
   }
@@ -89,12 +89,13 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& devic
   Trace::Result traced = trace(device, arguments);
   PlanSettings settings = settings_for(&device, device.target());
   settings.fuse = !checks_finite();
-  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_devices_.contains(&device));
+  const std::pair<const DeviceImpl*, int> place(&device, settings.target.processors);
+  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_devices_.contains(place));
   if (!destinations.empty()) settings.destinations = destinations_for(traced, destinations);
   auto built = std::make_shared<const Specialization>(build_plan(std::move(traced.graph), settings),
                                                       std::move(traced.updated_arguments), std::move(traced.captures),
                                                       settings.may_tune || !settings.fuse);
-  if (settings.may_tune) tuned_devices_.insert(&device);
+  if (settings.may_tune) tuned_devices_.insert(place);
   const std::scoped_lock lock(plans_mutex_);
   return plans_.put(key.bytes(), std::move(built));
 }

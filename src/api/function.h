@@ -53,7 +53,7 @@ class FunctionImpl : Pinned {
   /// One thread traces and builds at a time, while the others go on calling the plans that exist.
   mutable std::recursive_mutex build_mutex_;
   std::map<std::string, Candidate> pins_;
-  std::set<const DeviceImpl*> tuned_devices_;
+  std::set<std::pair<const DeviceImpl*, int>> tuned_devices_;  ///< Each with its number of processors.
 
   std::mutex plans_mutex_;
   LruCache<std::shared_ptr<const Specialization>> plans_;

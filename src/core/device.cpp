@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "core/parallel.h"
 #include "core/text.h"
 
 namespace rabbet::detail {
@@ -21,6 +22,10 @@ DeviceImpl::DeviceImpl(DeviceKind kind, int index, DeviceProperties properties, 
       name_(kind == DeviceKind::cpu ? "cpu" : cat("cuda:", index)),
       properties_(std::move(properties)),
       arena_(name_, std::move(memory)) {}
+
+Target DeviceImpl::target() const {
+  return {kind_, properties_.compute_capability, is_cpu() ? thread_count() : properties_.processors};
+}
 
 BufferPtr DeviceImpl::allocate(std::size_t bytes) {
   try {

@@ -36,7 +36,8 @@ class DeviceImpl : Pinned {
   int index() const { return index_; }
   const std::string& name() const { return name_; }
   const DeviceProperties& properties() const { return properties_; }
-  Target target() const { return {kind_, properties_.compute_capability, properties_.processors}; }
+  /// On the CPU it counts only the calling thread's share of the cores.
+  Target target() const;
 
   Arena& arena() { return arena_; }
   /// Ready on the current stream.

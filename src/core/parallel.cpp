@@ -39,6 +39,8 @@ class FirstError {
 
 int thread_count() { return omp_get_max_threads(); }
 
+void set_thread_count(int count) { omp_set_num_threads(count); }
+
 void parallel_ranges(std::int64_t count, std::int64_t grain,
                      const std::function<void(std::int64_t, std::int64_t)>& work) {
   if (count <= 0) return;
@@ -59,7 +61,8 @@ void parallel_ranges(std::int64_t count, std::int64_t grain,
 void parallel_tasks(std::size_t count, const std::function<void(std::size_t)>& task) {
   FirstError error;
   std::atomic<std::size_t> next = 0;
-  const auto drain = [&] {
+  const auto drain = [&, team = thread_count()] {
+    set_thread_count(team);  // a kernel is built for the team that will run it
     for (std::size_t i = next++; i < count; i = next++) error.guard([&] { task(i); });
   };
   {

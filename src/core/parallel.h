@@ -6,8 +6,9 @@
 
 namespace rabbet::detail {
 
-/// The threads that CPU kernels use. OMP_NUM_THREADS sets it.
+/// The threads that the calling thread's CPU kernels use. OMP_NUM_THREADS sets it, unless `set_thread_count` has.
 int thread_count();
+void set_thread_count(int count);
 
 /// Splits [0, count) into one range a thread, each of at least `grain` items, for arithmetic.
 /// The first exception is rethrown.

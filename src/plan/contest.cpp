@@ -97,8 +97,8 @@ void Contest::load_providers() {
 }
 
 std::string Contest::context(Tune effort) const {
-  const DeviceProperties& device = settings_.device->properties();
-  return Key().add(device.model, device.processors, versions_, settings_.options.workspace_limit, effort).bytes();
+  const std::string& model = settings_.device->properties().model;
+  return Key().add(model, settings_.target.processors, versions_, settings_.options.workspace_limit, effort).bytes();
 }
 
 std::vector<Contest::Entry> Contest::list(const Provider& provider, Tune effort) {
