@@ -1,4 +1,5 @@
 // Convolutions and matrix products of random sizes, layouts and epilogues, on every candidate.
+#include <algorithm>
 #include <map>
 
 #include "api/backends.h"
@@ -51,6 +52,12 @@ class CpuContraction : public testing::Test {
     check(c);
   }
 
+  void expect_onednn_ran() {
+    if (std::ranges::count(providers_for(DeviceKind::cpu), "onednn", &Provider::name) == 0) return;
+    EXPECT_GT(runs["fused"], 20);
+    EXPECT_GT(runs["two_pass"], 20);
+  }
+
   std::map<std::string, int> runs;
 };
 
@@ -84,6 +91,7 @@ TEST_F(CpuContraction, RandomConvolutions) {
     const Conv conv = random_conv(c, image, filter, transposed, groups);
     check_conv(c, conv, image, filter, any_number_type(c), c.one_in(2));
   });
+  expect_onednn_ran();
   EXPECT_EQ(runs["blocked"], 240);
 }
 
@@ -131,6 +139,9 @@ TEST_F(CpuContraction, RandomMatrixProducts) {
     add_epilogue(c, c.graph.add(MatMul{}, {left, right}), layout());
     check(c);
   });
+  expect_onednn_ran();
+  EXPECT_GT(runs["dot"], 10);
+  EXPECT_GT(runs["packed"], 3);
   EXPECT_EQ(runs["blocked"], 240);
 }
 

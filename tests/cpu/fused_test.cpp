@@ -6,7 +6,7 @@ namespace {
 
 Shape random_shape(GroupCase& c, int64_t least_rank = 1) {
   Shape shape(c.between(least_rank, 4));
-  for (int64_t& size : shape) size = c.one_of({1, 2, 3, 5, 9});
+  for (int64_t& size : shape) size = c.one_of({1, 2, 3, 5, 9, 18});
   int64_t& longer = shape[c.between(0, static_cast<int64_t>(shape.size()) - 1)];
   longer = 1;
   longer =

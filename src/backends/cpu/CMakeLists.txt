@@ -7,7 +7,7 @@ target_link_libraries(rabbet_cpu PRIVATE hwy::hwy Eigen3::Eigen)
 # Loops with selects in them vectorise only if floating point cannot trap. Contraction stays off, so that a value's bits
 # do not depend on whether it falls in a loop's body or its tail.
 target_compile_options(rabbet_cpu PRIVATE -fopenmp-simd -fno-trapping-math -ffp-contract=off
-  $<$<CXX_COMPILER_ID:GNU>:--param=vect-epilogues-nomask=0> $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+  $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 # Each instruction set is one more copy to compile. These remain: the baseline, AVX2, AVX-512 and NEON.
 target_compile_definitions(rabbet_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|(HWY_AVX3-1)|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")

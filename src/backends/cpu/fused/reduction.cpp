@@ -80,12 +80,20 @@ class ReductionKernel final : public Kernel {
     along_rows_ = kept.empty() || kept.back() != order.back();
     kept_ = space.nest(kept);
     reduced_ = space.nest(wants_position ? axes : axes_among(order, axes, true));
-    if (along_rows_) {
+    size_t rows = reduced_.last;
+    if (along_rows_ && space.size(reduced_.last) < 16 && space.size(kept_.last) >= 16) {
+      // Rows too short for vectors are gathered into columns, along the longest loop that may be walked out of turn.
+      along_rows_ = false;
+      for (size_t loop = reduced_.first; loop < reduced_.last && !wants_position; ++loop) {
+        if (space.size(loop) > space.size(rows)) rows = loop;
+      }
+      space.cut(rows, kept_.last, 2 * tile_elements, tile_elements / 8);
+    } else if (along_rows_) {
       // A row that is one tile keeps its values from stage to stage.
       const bool whole_rows = space.size(reduced_.last) <= 16 * tile_elements;
-      space.cut(kept_.last, reduced_.last, tile_elements, whole_rows ? 16 * tile_elements : 2 * tile_elements);
+      space.cut(kept_.last, reduced_.last, 2 * tile_elements, whole_rows ? 16 * tile_elements : 2 * tile_elements);
     } else {
-      space.cut(reduced_.last, kept_.last, tile_elements, tile_elements);
+      space.cut(rows, kept_.last, tile_elements, tile_elements);
     }
     blocks_ = space.tile_count(kept_);
     sweep_tiles_ = space.tile_count(reduced_);

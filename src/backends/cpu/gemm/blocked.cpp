@@ -44,16 +44,17 @@ struct Panels {
   }
 
   void pack_all(const void* b, void* to) const {
-    parallel_ranges(operands->distinct_rights * count(), 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i)
-        pack(b, i / count(), i % count(), {0, operands->k}, advance(to, offset(0, i, 0)));
-    });
+    parallel_ranges(operands->distinct_rights * count(), ceil_div<int64_t>(2048, operands->k),
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t i = begin; i < end; ++i)
+                        pack(b, i / count(), i % count(), {0, operands->k}, advance(to, offset(0, i, 0)));
+                    });
   }
 };
 
 class BlockedProduct final : public Kernel {
  public:
-  BlockedProduct(const Group& group, DType type)
+  BlockedProduct(const Group& group, DType type, bool pack_first)
       : a_input_(operand_input(group, 0)),
         b_input_(operand_input(group, 1)),
         bytes_(static_cast<int64_t>(size_of(type))),
@@ -71,6 +72,8 @@ class BlockedProduct final : public Kernel {
                           [panels = panels_](const void* from, void* to, StreamImpl&) { panels.pack_all(from, to); }});
     }
 
+    pack_first_ = pack_first && packings.empty() && shape.distinct_rights > 0;
+
     const int64_t depth = ceil_div(shape.k, depth_blocks_);
     grid_.row_blocks = ceil_div(shape.m, std::min(max_rows, block_bytes / (depth * bytes_)));
     grid_.column_blocks = ceil_div(panels_.count(), (in_registers_ ? 1024 : 256) / kernel_.width);
@@ -78,7 +81,7 @@ class BlockedProduct final : public Kernel {
     const int64_t rows = ceil_div(shape.m, grid_.row_blocks);
 
     panel_offset_ = shape.in_place ? 0 : round_up(rows * depth * bytes_, 64);
-    sums_offset_ = panel_offset_ + (packings.empty() ? round_up(depth * panels_.row_bytes(), 64) : 0);
+    sums_offset_ = panel_offset_ + (!is_packed() ? round_up(depth * panels_.row_bytes(), 64) : 0);
     if (in_registers_) {
       pitch_ = group.output(0).shape[column_axis(group)];
       overwritable = in_registers_->overwritable();
@@ -87,9 +90,12 @@ class BlockedProduct final : public Kernel {
       in_cache_.emplace(group, type, pitch_, std::min(pitch_, shape.n));
     }
     workspace_bytes = team_.reserve(sums_offset_ + (in_registers_ ? 0 : rows * pitch_ * bytes_));
+    packed_offset_ = static_cast<int64_t>(workspace_bytes);
+    if (pack_first_) workspace_bytes += panels_.offset(shape.distinct_rights, 0, 0);
   }
 
   void launch(const Launch& launch) const override {
+    if (pack_first_) panels_.pack_all(launch.inputs[b_input_], advance(launch.workspace, packed_offset_));
     team_.run(launch, operands_->items * grid_.size(), [this, &launch](int64_t task, void* scratch) {
       const int64_t block = task % grid_.size();
       run_block(launch, task / grid_.size(), part_of(operands_->m, grid_.row_blocks, block % grid_.row_blocks),
@@ -98,13 +104,15 @@ class BlockedProduct final : public Kernel {
   }
 
  private:
+  bool is_packed() const { return pack_first_ || !packings.empty(); }
+
   void run_block(const Launch& launch, int64_t item, Range rows, Range panels, void* scratch) const {
     const Operands& operands = *operands_;
     const int64_t first_row = item * operands.item_rows + rows.begin;
     const int64_t first_column = item * operands.item_columns + panels.begin * kernel_.width;
     const int64_t corner = first_row * pitch_ + first_column;
     void* const sums = in_registers_ ? advance(launch.outputs[0], corner * bytes_) : advance(scratch, sums_offset_);
-    const void* const b = launch.inputs[b_input_];
+    const void* const b = pack_first_ ? advance(launch.workspace, packed_offset_) : launch.inputs[b_input_];
     const auto packed = [&](int64_t panel, int64_t depth) {
       return advance(b, panels_.offset(operands.distinct_rights > 1 ? item : 0, panel, depth));
     };
@@ -125,7 +133,7 @@ class BlockedProduct final : public Kernel {
         if (in_registers_) product.finish = in_registers_->at(launch, first_column + column, corner + column);
         if (step > 0) product.finish = {.addend = product.c, .relu = product.finish.relu};
         product.finish.relu = product.finish.relu && last;
-        if (packings.empty()) {
+        if (!is_packed()) {
           panels_.pack(b, item, panel, depth, advance(scratch, panel_offset_));
           product.panel = product.next_panel = advance(scratch, panel_offset_);
         } else {
@@ -158,12 +166,14 @@ class BlockedProduct final : public Kernel {
   // Scratch memory holds a block of a, a panel of b and the sums, or those of them that need a place.
   int64_t panel_offset_ = 0;
   int64_t sums_offset_ = 0;
+  bool pack_first_ = false;
+  int64_t packed_offset_ = 0;  ///< In the workspace, after the threads' own parts.
 };
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_blocked_product(const Group& group) {
-  return std::make_unique<BlockedProduct>(group, sum_type(group.anchor()->dtype));
+std::unique_ptr<Kernel> make_blocked_product(const Group& group, bool pack_first) {
+  return std::make_unique<BlockedProduct>(group, sum_type(group.anchor()->dtype), pack_first);
 }
 
 }  // namespace rabbet::detail::cpu

@@ -13,7 +13,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 template <class T>
 constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(hn::ScalableTag<T>()));
-constexpr int64_t cache_line = 64;
 
 template <class Tag, class Vector>
 HWY_INLINE void finish_and_store(Tag tag, Vector sum, const Finish& finish, int64_t column, hn::TFromD<Tag>* results,
@@ -26,48 +25,47 @@ HWY_INLINE void finish_and_store(Tag tag, Vector sum, const Finish& finish, int6
   hn::StoreU(sum, tag, results + offset);
 }
 
-template <class T, class Vector, int rows>
-HWY_INLINE void add_outer_product(Vector (&sums)[rows][2], const T* a, int64_t pitch, const T* b) {
-  constexpr hn::ScalableTag<T> tag;
-  const auto left = hn::LoadU(tag, b);
-  const auto right = hn::LoadU(tag, b + lanes<T>);
-#pragma GCC unroll 8
-  for (int row = 0; row < rows; ++row) {
-    const auto factor = hn::Set(tag, a[row * pitch]);
-    sums[row][0] = hn::MulAdd(factor, left, sums[row][0]);
-    sums[row][1] = hn::MulAdd(factor, right, sums[row][1]);
-  }
-}
+/// Where a tile's loop prefetches, and how far that moves on with each step.
+struct Prefetch {
+  const char* address;
+  int64_t step;
+};
 
 /// Two vectors of each row stay in registers: with six rows that is 12 of AVX2's 16.
 template <class T, int rows>
-void multiply_rows(const PanelProduct& product, int64_t first_row, const char* prefetch) {
+HWY_INLINE void multiply_tile(const PanelProduct& product, int64_t first_row, Prefetch& prefetch) {
   constexpr hn::ScalableTag<T> tag;
-  constexpr int64_t width = 2 * lanes<T>;
   const int64_t pitch = product.a_pitch;
   const T* a = static_cast<const T*>(product.a) + first_row * pitch;
   const T* b = static_cast<const T*>(product.panel);
-  T* const c = static_cast<T*>(product.c);
-  const int64_t c_pitch = product.c_pitch;
-  const Finish finish = product.finish;
 
   hn::Vec<decltype(tag)> sums[rows][2];
+  const void* first_touched = product.finish.addend != nullptr ? product.finish.addend : product.c;
 #pragma GCC unroll 8
   for (int row = 0; row < rows; ++row) {
     sums[row][0] = sums[row][1] = hn::Zero(tag);
-    __builtin_prefetch(c + (first_row + row) * c_pitch);
-    if (finish.addend != nullptr)
-      __builtin_prefetch(static_cast<const T*>(finish.addend) + (first_row + row) * c_pitch);
+    __builtin_prefetch(static_cast<const T*>(first_touched) + (first_row + row) * product.c_pitch);
   }
 
-  int64_t depth = product.depth;
-  for (; depth >= 4; depth -= 4, a += 4, b += 4 * width, prefetch += width * sizeof(T)) {
-    for (size_t byte = 0; byte < width * sizeof(T); byte += cache_line) __builtin_prefetch(prefetch + byte, 0, 2);
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) add_outer_product(sums, a + k, pitch, b + k * width);
+// Unrolled by hand, this loop is rescheduled until its sums spill.
+#pragma GCC unroll 2
+  for (const T* const end = a + product.depth; a != end; ++a) {
+    const auto left = hn::LoadU(tag, b);
+    const auto right = hn::LoadU(tag, b + lanes<T>);
+    __builtin_prefetch(prefetch.address, 0, 2);
+#pragma GCC unroll 8
+    for (int row = 0; row < rows; ++row) {
+      const auto factor = hn::Set(tag, a[row * pitch]);
+      sums[row][0] = hn::MulAdd(factor, left, sums[row][0]);
+      sums[row][1] = hn::MulAdd(factor, right, sums[row][1]);
+    }
+    b += 2 * lanes<T>;
+    prefetch.address += prefetch.step;
   }
-  for (; depth > 0; --depth, ++a, b += width) add_outer_product(sums, a, pitch, b);
 
+  T* const c = static_cast<T*>(product.c);
+  const int64_t c_pitch = product.c_pitch;
+  const Finish finish = product.finish;
 #pragma GCC unroll 8
   for (int row = 0; row < rows; ++row) {
     finish_and_store(tag, sums[row][0], finish, 0, c, (first_row + row) * c_pitch);
@@ -75,21 +73,24 @@ void multiply_rows(const PanelProduct& product, int64_t first_row, const char* p
   }
 }
 
+template <class T, int rows>
+void multiply_tiles(const PanelProduct& product, int64_t first_row, int64_t tiles, Prefetch& shared) {
+  Prefetch prefetch = shared;
+  for (int64_t tile = 0; tile < tiles; ++tile) multiply_tile<T, rows>(product, first_row + tile * rows, prefetch);
+  shared = prefetch;
+}
+
 template <class T>
 void multiply_floats(const PanelProduct& product) {
-  constexpr std::array by_rows{multiply_rows<T, 1>, multiply_rows<T, 2>, multiply_rows<T, 3>,
-                               multiply_rows<T, 4>, multiply_rows<T, 5>, multiply_rows<T, register_rows>};
+  static constexpr std::array by_rows{multiply_tiles<T, 1>, multiply_tiles<T, 2>, multiply_tiles<T, 3>,
+                                      multiply_tiles<T, 4>, multiply_tiles<T, 5>, multiply_tiles<T, register_rows>};
   // The rows are dealt out evenly, since a tile of one or two waits on its own sums.
   const int64_t tiles = ceil_div(product.rows, register_rows);
-  const int64_t least = product.rows / tiles;
-  const int64_t quarter = product.depth / 4 * 2 * lanes<T> * sizeof(T);
-  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-    const int64_t rows = least + (tile < product.rows - least * tiles);
-    // Each of the first four tiles fetches a quarter of the next panel.
-    const auto* next = static_cast<const char*>(tile < 4 ? product.next_panel : product.panel);
-    by_rows[rows - 1](product, row, next + tile % 4 * quarter);
-    row += rows;
-  }
+  const int64_t rows = product.rows / tiles;
+  const int64_t taller = product.rows % tiles;
+  Prefetch prefetch{static_cast<const char*>(product.next_panel), ceil_div<int64_t>(2 * lanes<T> * sizeof(T), tiles)};
+  if (taller > 0) by_rows[rows](product, 0, taller, prefetch);
+  by_rows[rows - 1](product, taller * (rows + 1), tiles - taller, prefetch);
 }
 
 constexpr int64_t integer_width = 16;
@@ -160,38 +161,46 @@ void winograd_output(const WinogradResults& results) {
   }
 }
 
-/// One vector of channels of neighbouring pixels, which share each weight that is loaded.
-template <int pixels, class Tag>
+/// Some vectors of channels of neighbouring pixels, which share each weight that is loaded.
+template <int pixels, int vectors, class Tag>
 HWY_INLINE void depthwise_block(Tag tag, const DepthwiseRun& run, int64_t first, int64_t channel) {
-  hn::Vec<Tag> sums[pixels];
-#pragma GCC unroll 8
-  for (int i = 0; i < pixels; ++i) sums[i] = hn::Zero(tag);
+  constexpr auto step = static_cast<int64_t>(hn::MaxLanes(Tag()));
+  hn::Vec<Tag> sums[pixels * vectors];
+#pragma GCC unroll 12
+  for (auto& sum : sums) sum = hn::Zero(tag);
   for (const DepthwiseTap& tap : run.taps) {
-    const auto weight = hn::LoadU(tag, run.weights + tap.weight_offset + channel);
+    const float* weights = run.weights + tap.weight_offset + channel;
     const float* image = run.image + (first * run.image_pitch + tap.image_offset + channel);
-#pragma GCC unroll 8
-    for (int i = 0; i < pixels; ++i) sums[i] = hn::MulAdd(hn::LoadU(tag, image + i * run.image_pitch), weight, sums[i]);
+#pragma GCC unroll 12
+    for (int i = 0; i < pixels * vectors; ++i) {
+      const auto value = hn::LoadU(tag, image + i % pixels * run.image_pitch + i / pixels * step);
+      sums[i] = hn::MulAdd(value, hn::LoadU(tag, weights + i / pixels * step), sums[i]);
+    }
   }
-#pragma GCC unroll 8
-  for (int i = 0; i < pixels; ++i) {
-    finish_and_store(tag, sums[i], run.finish, channel, run.results, (first + i) * run.channels + channel);
+#pragma GCC unroll 12
+  for (int i = 0; i < pixels * vectors; ++i) {
+    const int64_t column = channel + i / pixels * step;
+    finish_and_store(tag, sums[i], run.finish, column, run.results, (first + i % pixels) * run.channels + column);
   }
 }
 
-template <int pixels>
-void depthwise_pixels(const DepthwiseRun run, int64_t first) {  // a copy, which the stores cannot alias
+template <int pixels, int vectors>
+void depthwise_pixels(const DepthwiseRun& shared, int64_t first) {
+  const DepthwiseRun run = shared;  // the stores cannot alias a copy
   int64_t channel = 0;
-  for (; channel + lanes<float> <= run.channels; channel += lanes<float>) {
-    depthwise_block<pixels>(floats, run, first, channel);
+  for (; channel + vectors * lanes<float> <= run.channels; channel += vectors * lanes<float>) {
+    depthwise_block<pixels, vectors>(floats, run, first, channel);
   }
-  for (; channel < run.channels; ++channel) depthwise_block<pixels>(hn::CappedTag<float, 1>(), run, first, channel);
+  for (; channel + lanes<float> <= run.channels; channel += lanes<float>) {
+    depthwise_block<pixels, 1>(floats, run, first, channel);
+  }
+  for (; channel < run.channels; ++channel) depthwise_block<pixels, 1>(hn::CappedTag<float, 1>(), run, first, channel);
 }
 
 void depthwise(const DepthwiseRun& run) {
   int64_t pixel = 0;
-  for (; pixel + 6 <= run.pixels; pixel += 6) depthwise_pixels<6>(run, pixel);
-  for (; pixel + 2 <= run.pixels; pixel += 2) depthwise_pixels<2>(run, pixel);
-  if (pixel < run.pixels) depthwise_pixels<1>(run, pixel);
+  for (; pixel + 4 <= run.pixels; pixel += 4) depthwise_pixels<4, 2>(run, pixel);
+  for (; pixel < run.pixels; ++pixel) depthwise_pixels<1, 4>(run, pixel);
 }
 
 }  // namespace

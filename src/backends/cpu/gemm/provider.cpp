@@ -12,6 +12,14 @@ bool winograd_pays(const Group& group) {
   return node.size() / node.shape[1] >= 100 && group.graph.operand(node, 0).shape[1] >= 32;
 }
 
+/// Whether several blocks of rows would each pack the same weights.
+bool has_many_rows(const Group& group) {
+  const Node& node = *group.anchor();
+  const Node& weights = group.graph.operand(node, 1);
+  if (node.is<Conv>()) return node.size() / node.shape[1] > 256;
+  return node.size() / (weights.size() / group.graph.operand(node, 0).shape.back()) > 256;
+}
+
 class GemmProvider final : public Provider {
  public:
   std::string_view name() const override { return "cpu_gemm"; }
@@ -23,6 +31,12 @@ class GemmProvider final : public Provider {
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& /*device*/, Tune /*effort*/) const override {
     if (suits_depthwise(group)) return {"depthwise", "blocked"};
+    const bool packable = has_packable_weights(group);
+    if (suits_dot(group)) {
+      if (packable && group.anchor()->shape.back() > 1) return {"blocked", "dot"};
+      return {"dot", "blocked"};
+    }
+    if (!packable && has_many_rows(group)) return {"packed", "blocked"};
     if (!suits_winograd(group)) return {"blocked"};
     if (winograd_pays(group)) return {"winograd", "blocked"};
     return {"blocked", "winograd"};
@@ -30,7 +44,8 @@ class GemmProvider final : public Provider {
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,
                                 const std::string& candidate) const override {
-    if (candidate == "blocked") return make_blocked_product(group);
+    if (candidate == "blocked" || candidate == "packed") return make_blocked_product(group, candidate == "packed");
+    if (candidate == "dot" && suits_dot(group)) return make_dot(group);
     if (candidate == "winograd" && suits_winograd(group)) return make_winograd(group);
     if (candidate == "depthwise" && suits_depthwise(group)) return make_depthwise(group);
     fail("cpu_gemm: ", candidate, " does not apply to this ", name_of(group.anchor()->op));

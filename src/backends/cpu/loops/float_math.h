@@ -19,6 +19,17 @@ namespace rabbet::detail::cpu::HWY_NAMESPACE {
 
 RABBET_INLINE float mul_add(float a, float b, float c) { return HWY_NATIVE_FMA ? __builtin_fmaf(a, b, c) : a * b + c; }
 
+// As in scalar_math.h, but as two selects: compilers give up on a loop that nests the short-circuit form.
+RABBET_INLINE float lesser(float a, float b) {
+  const float ordered = a < b ? a : b;
+  return a != a ? a : ordered;
+}
+
+RABBET_INLINE float greater(float a, float b) {
+  const float ordered = a > b ? a : b;
+  return a != a ? a : ordered;
+}
+
 /// The constant term comes first.
 template <class... Rest>
 RABBET_INLINE float polynomial(float x, float first, Rest... rest) {
@@ -42,7 +53,10 @@ RABBET_INLINE float split_exp(float x, std::int32_t& exponent) {
   const float n = shifted - shifter;
   const float r = mul_add(n, -ln2_low, mul_add(n, -ln2_high, x));
   exponent = static_cast<std::int32_t>(bits_of(shifted) - bits_of(shifter));
-  return mul_add(r * r, polynomial(r, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040), r);
+  // Taylor's series, in pairs of terms that do not wait for one another.
+  const float pairs = polynomial(r * r, polynomial(r, 1.0F / 2, 1.0F / 6), polynomial(r, 1.0F / 24, 1.0F / 120),
+                                 polynomial(r, 1.0F / 720, 1.0F / 5040));
+  return mul_add(r * r, pairs, r);
 }
 
 RABBET_INLINE float exp(float x) {

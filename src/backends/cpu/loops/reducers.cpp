@@ -58,7 +58,10 @@ class Combiner final : public Reducer {
   }
 
   template <class Next>
-  static void combine_each(Total* totals, const Next* values, int64_t count) {
+  void combine_each(Total* totals, const Next* values, int64_t count) const {
+    if constexpr (std::is_same_v<Next, float> && kind == Reduction::sum) {
+      if (count >= 16) return loops_.add_to_totals(totals, values, count);
+    }
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) totals[i] = combine(totals[i], values[i]);
   }

@@ -35,7 +35,8 @@ void apply_row(const void* first, const void* second, const void* third, void* t
     const auto* b = static_cast<const float*>(Row::operands > 1 ? second : first);
     const auto* c = static_cast<const float*>(Row::operands > 2 ? third : first);
     auto* results = static_cast<decltype(Row::apply(*a, *b, *c))*>(to);
-#pragma omp simd
+    // Several vectors at once hide the latency of a long formula.
+#pragma omp simd simdlen(32)
     for (int64_t i = 0; i < count; ++i) results[i] = Row::apply(a[i], b[i], c[i]);
   }
 }
@@ -55,6 +56,51 @@ void convert_each(const void* from, const void* /*b*/, const void* /*c*/, void* 
   for (int64_t i = 0; i < count; ++i) static_cast<To*>(to)[i] = function(static_cast<const From*>(from)[i]);
 }
 
+/// Short runs, such as a pixel's channels, are not worth a call. The two ranges are equal or apart.
+HWY_INLINE void copy_bytes(void* to, const void* from, int64_t count) {
+  constexpr int64_t piece = 16;
+  if (count < piece || count > 16 * piece || to == from) {
+    std::memmove(to, from, count);
+    return;
+  }
+  constexpr hn::CappedTag<std::uint8_t, piece> bytes;
+  constexpr auto step = static_cast<int64_t>(hn::MaxLanes(bytes));
+  auto* target = static_cast<std::uint8_t*>(to);
+  const auto* source = static_cast<const std::uint8_t*>(from);
+  for (int64_t i = 0; i < count - step; i += step) hn::StoreU(hn::LoadU(bytes, source + i), bytes, target + i);
+  hn::StoreU(hn::LoadU(bytes, source + count - step), bytes, target + count - step);
+}
+
+/// Fills dense rows of 32-bit elements from dense columns, in squares of four.
+void transpose_words(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch, int64_t rows,
+                     int64_t columns) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < columns; ++column) to[row * to_pitch + column] = from[column * from_pitch + row];
+  }
+#else
+  constexpr hn::Full128<std::uint32_t> words;
+  for (int64_t column = 0; column < columns; column += 4) {
+    for (int64_t row = 0; row < rows; row += 4) {
+      const std::uint32_t* source = from + column * from_pitch + row;
+      const auto a = hn::LoadU(words, source);
+      const auto b = hn::LoadU(words, source + from_pitch);
+      const auto c = hn::LoadU(words, source + 2 * from_pitch);
+      const auto d = hn::LoadU(words, source + 3 * from_pitch);
+      const auto low_ac = hn::InterleaveLower(words, a, c);
+      const auto low_bd = hn::InterleaveLower(words, b, d);
+      const auto high_ac = hn::InterleaveUpper(words, a, c);
+      const auto high_bd = hn::InterleaveUpper(words, b, d);
+      std::uint32_t* target = to + row * to_pitch + column;
+      hn::StoreU(hn::InterleaveLower(words, low_ac, low_bd), words, target);
+      hn::StoreU(hn::InterleaveUpper(words, low_ac, low_bd), words, target + to_pitch);
+      hn::StoreU(hn::InterleaveLower(words, high_ac, high_bd), words, target + 2 * to_pitch);
+      hn::StoreU(hn::InterleaveUpper(words, high_ac, high_bd), words, target + 3 * to_pitch);
+    }
+  }
+#endif
+}
+
 template <class Bits>
 void copy_rectangle(void* target, Steps to_steps, const void* source, Steps from_steps, int64_t rows, int64_t columns) {
   using T [[gnu::may_alias]] = Bits;
@@ -70,7 +116,7 @@ void copy_rectangle(void* target, Steps to_steps, const void* source, Steps from
     T* to = static_cast<T*>(target) + row * to_steps.row;
     const T* from = static_cast<const T*>(source) + row * from_steps.row;
     if (to_steps.column == 1 && from_steps.column == 1) {
-      std::memmove(to, from, columns * sizeof(T));
+      copy_bytes(to, from, columns * sizeof(T));
     } else if (to_steps.column == 1 && from_steps.column == 0) {
       const Bits value = *from;
 #pragma omp simd
@@ -80,6 +126,31 @@ void copy_rectangle(void* target, Steps to_steps, const void* source, Steps from
       for (int64_t i = 0; i < columns; ++i) to[i * to_steps.column] = from[i * from_steps.column];
     }
   }
+}
+
+void copy_words(void* target, Steps to_steps, const void* source, Steps from_steps, int64_t rows, int64_t columns) {
+  if (to_steps.row == 1 && to_steps.column != 1) {
+    std::swap(rows, columns);
+    std::swap(to_steps.row, to_steps.column);
+    std::swap(from_steps.row, from_steps.column);
+  }
+  const auto rest = copy_rectangle<std::uint32_t>;
+  if (rows < 4 || columns < 4 || to_steps.column != 1 || from_steps.row != 1 || std::abs(from_steps.column) <= 1) {
+    rest(target, to_steps, source, from_steps, rows, columns);
+    return;
+  }
+  auto* to = static_cast<std::uint32_t*>(target);
+  const auto* from = static_cast<const std::uint32_t*>(source);
+  const int64_t tall = rows / 4 * 4;
+  const int64_t wide = columns / 4 * 4;
+  transpose_words(to, to_steps.row, from, from_steps.column, tall, wide);
+  if (wide < columns) rest(to + wide, to_steps, from + wide * from_steps.column, from_steps, tall, columns - wide);
+  if (tall < rows) rest(to + tall * to_steps.row, to_steps, from + tall, from_steps, rows - tall, columns);
+}
+
+void add_to_totals(double* totals, const float* values, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) totals[i] += values[i];
 }
 
 constexpr hn::ScalableTag<float> floats;
@@ -130,8 +201,9 @@ const VectorLoops* loop_table() {
                                      .to_f16 = convert_each<float, std::uint16_t, round_to_f16>,
                                      .from_bf16 = convert_each<std::uint16_t, float, widen_bf16>,
                                      .to_bf16 = convert_each<float, std::uint16_t, round_to_bf16>,
-                                     .copies = {copy_rectangle<std::uint8_t>, copy_rectangle<std::uint16_t>,
-                                                copy_rectangle<std::uint32_t>, copy_rectangle<std::uint64_t>},
+                                     .copies = {copy_rectangle<std::uint8_t>, copy_rectangle<std::uint16_t>, copy_words,
+                                                copy_rectangle<std::uint64_t>},
+                                     .add_to_totals = add_to_totals,
                                      .sum = sum_of,
                                      .min = extreme_of<false>,
                                      .max = extreme_of<true>};

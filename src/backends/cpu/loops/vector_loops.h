@@ -16,6 +16,7 @@ struct VectorLoops {
   Loop to_bf16;
   /// Of 1, 2, 4 and 8 bytes.
   std::array<RectangleCopy, 4> copies;
+  void (*add_to_totals)(double* totals, const float* values, int64_t count);
   float (*sum)(const float* values, int64_t count);
   float (*min)(const float* values, int64_t count);
   float (*max)(const float* values, int64_t count);
