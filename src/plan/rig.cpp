@@ -131,9 +131,14 @@ double Rig::time(const Kernel& kernel, double to_beat) {
     return 1e3 * end->milliseconds_since(*start);
   };
   launch(stream_);  // loads its code
-  const double estimate = microseconds([&] { launch(stream_); });
+  double estimate = microseconds([&] { launch(stream_); });
   constexpr double launch_noise = 50;
-  if (estimate > 2 * to_beat + launch_noise || !kernel.capturable) return estimate;
+  const auto looks_slow = [&] { return estimate > 2 * to_beat + launch_noise; };
+  // On the host, one try may have lost its core for a few milliseconds.
+  for (int retry = 0; retry < 2 && !stream_.asynchronous() && looks_slow() && estimate < 2 * to_beat + 1e4; ++retry) {
+    estimate = std::min(estimate, microseconds([&] { launch(stream_); }));
+  }
+  if (looks_slow() || !kernel.capturable) return estimate;
 
   // Replayed back to back, as in a plan, so that the host's part does not count.
   const int repeats = std::clamp(static_cast<int>(400 / std::max(estimate, 1.0)), 1, 20);
