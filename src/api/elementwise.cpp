@@ -36,10 +36,10 @@ DType operand_type(Fn fn, std::initializer_list<Operand> operands) {
   return type;
 }
 
-Tensor map(Fn fn, std::initializer_list<Operand> operands, const Tensor& out) {
-  const Elementwise op{fn, operand_type(fn, operands)};
+Tensor map_as(const Elementwise& op, std::initializer_list<Operand> operands, const Tensor& out = {}) {
   // Rounding 0.1 to f16 would only lose accuracy, except where it is compared with an f16.
-  const DType number_type = info_of(fn).result == ResultKind::smooth ? compute_type(op.operand_type) : op.operand_type;
+  const DType number_type =
+      info_of(op.fn).result == ResultKind::smooth ? compute_type(op.operand_type) : op.operand_type;
   std::array<Tensor, 3> tensors;
   size_t count = 0;
   for (const Operand& operand : operands) {
@@ -49,6 +49,21 @@ Tensor map(Fn fn, std::initializer_list<Operand> operands, const Tensor& out) {
   if (!out.defined()) return dispatch(op, Operands(tensors.data(), count));
   dispatch_into(out, op, {tensors.data(), count});
   return out;
+}
+
+Tensor map(Fn fn, std::initializer_list<Operand> operands, const Tensor& out) {
+  return map_as({fn, operand_type(fn, operands)}, operands, out);
+}
+
+Tensor compare(Fn fn, Operand a, Operand b, const Tensor& out) {
+  const auto is_whole = [](const Operand& operand) {
+    const Tensor* tensor = Access::tensor_in(operand);
+    return is_integer(tensor != nullptr ? tensor->dtype() : Access::scalar_in(operand).dtype());
+  };
+  const Elementwise op{fn, operand_type(fn, {a, b})};
+  if (op.operand_type != DType::f64 || !is_whole(a) || !is_whole(b)) return map_as(op, {a, b}, out);
+  // No integer type holds both a u64 and a signed one. Where f64 cannot tell them apart, neither is negative.
+  return where(map_as({Fn::equal, DType::f64}, {a, b}), map_as({fn, DType::u64}, {a, b}), map_as(op, {a, b}), out);
 }
 
 /// Integers are whole already, and keep their type.
@@ -76,12 +91,12 @@ Tensor remainder(Operand a, Operand b, const Tensor& out) { return map(Fn::remai
 Tensor fmod(Operand a, Operand b, const Tensor& out) { return map(Fn::fmod, {a, b}, out); }
 Tensor minimum(Operand a, Operand b, const Tensor& out) { return map(Fn::minimum, {a, b}, out); }
 Tensor maximum(Operand a, Operand b, const Tensor& out) { return map(Fn::maximum, {a, b}, out); }
-Tensor equal(Operand a, Operand b, const Tensor& out) { return map(Fn::equal, {a, b}, out); }
-Tensor not_equal(Operand a, Operand b, const Tensor& out) { return map(Fn::not_equal, {a, b}, out); }
-Tensor less(Operand a, Operand b, const Tensor& out) { return map(Fn::less, {a, b}, out); }
-Tensor less_equal(Operand a, Operand b, const Tensor& out) { return map(Fn::less_equal, {a, b}, out); }
-Tensor greater(Operand a, Operand b, const Tensor& out) { return map(Fn::greater, {a, b}, out); }
-Tensor greater_equal(Operand a, Operand b, const Tensor& out) { return map(Fn::greater_equal, {a, b}, out); }
+Tensor equal(Operand a, Operand b, const Tensor& out) { return compare(Fn::equal, a, b, out); }
+Tensor not_equal(Operand a, Operand b, const Tensor& out) { return compare(Fn::not_equal, a, b, out); }
+Tensor less(Operand a, Operand b, const Tensor& out) { return compare(Fn::less, a, b, out); }
+Tensor less_equal(Operand a, Operand b, const Tensor& out) { return compare(Fn::less_equal, a, b, out); }
+Tensor greater(Operand a, Operand b, const Tensor& out) { return compare(Fn::greater, a, b, out); }
+Tensor greater_equal(Operand a, Operand b, const Tensor& out) { return compare(Fn::greater_equal, a, b, out); }
 Tensor logical_and(Operand a, Operand b, const Tensor& out) { return map(Fn::logical_and, {a, b}, out); }
 Tensor logical_or(Operand a, Operand b, const Tensor& out) { return map(Fn::logical_or, {a, b}, out); }
 Tensor logical_xor(Operand a, Operand b, const Tensor& out) { return map(Fn::logical_xor, {a, b}, out); }
