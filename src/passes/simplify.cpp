@@ -58,6 +58,8 @@ NodeId cheaper(Graph& out, Node& node) {
     if (kind == Reduction::argmin || kind == Reduction::argmax) return filled(out, node, 0);
     return out.add_cast(node.operands[0], node.dtype, node.label);
   }
+  // An outer product. As a product of elements it fuses, and keeps f32 where positions meet rotary frequencies.
+  if (node.is<MatMul>() && out.operand(node, 0).shape.back() == 1) node.op = Elementwise{Fn::multiply, node.dtype};
   if (node.is(Fn::pow) && out.literal_value(node.operands[1]) == 2.0) {
     node.op = Elementwise{Fn::square, node.as<Elementwise>().operand_type};
     node.operands = {out[node.operands[0]].shape == node.shape ? node.operands[0]
