@@ -70,7 +70,7 @@ class Timer {
 };
 
 Measurement measure(const Request& request) {
-  Measurement result{Device::parse(request.settings.device)};
+  Measurement result{devices_named(request.settings.device).front()};
   const Stopwatch loading;
   const Session session(request.model, request.settings, result.device);
   result.load_s = loading.milliseconds() / 1000;

@@ -110,7 +110,7 @@ double check_folder(const std::string& folder, const Settings& settings, Device 
 }  // namespace
 
 int check(const Settings& settings, const CheckFlags& flags) {
-  const Device device = Device::parse(settings.device);
+  const Device device = devices_named(settings.device).front();
   std::size_t passed = 0;
   for (const std::string& folder : flags.folders) {
     try {

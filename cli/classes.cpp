@@ -99,8 +99,14 @@ Tensor as_scores(const Tensor& output) {
   return classes > 1 && on_one_axis ? reshape(output, {batch, classes}) : Tensor();
 }
 
-void print_classes(std::string_view title, const Tensor& scores, std::int64_t top,
-                   const std::vector<std::string>& names) {
+Tensor scores_of(const std::string& name, const Tensor& output) {
+  Tensor scores = as_scores(output);
+  if (scores.defined()) return scores;
+  fail("output '{}' is {}, not a row of class scores for each input", name, to_string(output.spec()));
+}
+
+std::vector<Likelihood> likeliest(std::string_view title, const Tensor& scores, std::int64_t top,
+                                  const std::vector<std::string>& names) {
   const std::vector<double> values = scores.to_vector<double>();
   const std::vector<double> chances = probabilities(values);
   if (std::ranges::any_of(chances, [](double chance) { return std::isnan(chance); })) {
@@ -111,12 +117,17 @@ void print_classes(std::string_view title, const Tensor& scores, std::int64_t to
   std::ranges::stable_sort(order, std::greater{}, [&](std::size_t index) { return values[index]; });
   order.resize(std::min<std::size_t>(top, order.size()));
 
+  std::vector<Likelihood> classes;
+  for (const std::size_t index : order) classes.push_back({index, names.empty() ? "" : names[index], chances[index]});
+  return classes;
+}
+
+void print_classes(std::string_view title, const Tensor& scores, std::int64_t top,
+                   const std::vector<std::string>& names) {
+  const std::vector<Likelihood> classes = likeliest(title, scores, top, names);
   fmt::print("{}\n", printable(title));
-  for (const std::size_t index : order) {
-    const bool named = !names.empty() && !names[index].empty();
-    fmt::print("{:8.2f}%  {}\n", 100 * chances[index],
-               named ? printable(names[index]) : fmt::format("class {}", index));
-  }
+  for (const auto& [index, label, probability] : classes)
+    fmt::print("{:8.2f}%  {}\n", 100 * probability, label.empty() ? fmt::format("class {}", index) : printable(label));
 }
 
 }  // namespace rabbet::cli

@@ -18,8 +18,22 @@ std::vector<std::string> class_names(std::vector<std::string> lines, std::int64_
 
 /// Floats shaped [classes] or [batch, classes], perhaps with more axes of size 1, as [batch, classes]. Else undefined.
 Tensor as_scores(const Tensor& output);
+/// The same, but throws for an output of any other kind.
+Tensor scores_of(const std::string& name, const Tensor& output);
 
-/// The `top` likeliest classes of one row of scores, under a title. Classes without a name go by their number.
+constexpr std::int64_t default_top = 5;
+
+struct Likelihood {
+  std::size_t index;
+  std::string label;  ///< Empty for a class without a name.
+  double probability;
+};
+
+/// The `top` likeliest classes of one row of scores. An error starts with the title.
+std::vector<Likelihood> likeliest(std::string_view title, const Tensor& scores, std::int64_t top,
+                                  const std::vector<std::string>& names);
+
+/// Prints those under the title. Classes without a name go by their number.
 void print_classes(std::string_view title, const Tensor& scores, std::int64_t top,
                    const std::vector<std::string>& names);
 

@@ -45,10 +45,15 @@ struct Request {
   Settings settings;
 };
 
+enum class TableFormat : std::uint8_t { by_name, csv, json_lines };
+
 struct RunFlags {
   std::string out;
   std::optional<std::int64_t> top;
   std::string labels;
+  // For a folder.
+  std::optional<std::int64_t> batch;
+  TableFormat format = TableFormat::by_name;
 };
 
 struct CheckFlags {
@@ -58,6 +63,8 @@ struct CheckFlags {
 };
 
 int run(const Request& request, const RunFlags& flags);
+/// What `run` does if its one file is a folder.
+int run_folder(const Request& request, const RunFlags& flags);
 int bench(const Request& request, bool json);
 /// With a `target`, predicts the plan and touches no device.
 int explain(const Request& request, const std::string& target, bool json);

@@ -13,7 +13,7 @@ Explanation predicted(const Request& request, const std::string& target) {
 }
 
 Explanation built(const Request& request) {
-  const Session session(request.model, request.settings, Device::parse(request.settings.device));
+  const Session session(request.model, request.settings, devices_named(request.settings.device).front());
   return session.function.explain(session.on_device(files_or_random(session.model, request)));
 }
 

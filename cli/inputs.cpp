@@ -2,16 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <filesystem>
 #include <fstream>
 #include <map>
 #include <optional>
 #include <random>
 
+#include "listing.h"
 #include "rabbet/creation.h"
 #include "rabbet/elementwise.h"
 #include "rabbet/reductions.h"
+#include "rabbet/views.h"
 #include "terminal.h"
 
 namespace rabbet::cli {
@@ -88,8 +89,7 @@ FileKind kind_of(const std::string& path, const Port& port) {
   if (signature == "\x93NUMPY") return FileKind::npy;
   if (signature.starts_with("\xff\xd8\xff") || signature.starts_with("\x89PNG")) return FileKind::image;
 
-  std::string extension = std::filesystem::path(path).extension().string();
-  std::ranges::transform(extension, extension.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const std::string extension = extension_of(path);
   if (extension == ".pb") return FileKind::onnx_tensor;
   const bool may_be_image = !extension.starts_with(".np") && (!port.dims || port.dims->size() >= 3);
   return may_be_image ? FileKind::image : FileKind::npy;
@@ -109,15 +109,6 @@ void check_shape(const Shape& shape, const Port& port, std::string_view source) 
   const auto fits = [](const Dimension& dim, std::int64_t size) { return dim.size.value_or(size) == size; };
   if (!port.dims || std::ranges::equal(*port.dims, shape, fits)) return;
   fail("{}: input '{}' expects {}, but got {}", source, port.name, to_string(port), to_string(shape));
-}
-
-Sample read_file(const std::string& path, const Port& port, const Request& request) {
-  const ReadLimits& limits = request.settings.limits;
-  const FileKind kind = kind_of(path, port);
-  if (kind == FileKind::image) return {path, {image_argument(load_image(path, limits), port, request.images)}, true};
-  const Tensor values = kind == FileKind::npy ? load_npy(path, limits) : load_onnx_tensor(path, limits);
-  check_shape(values.shape(), port, path);
-  return {path, {converted(values, port, path)}};
 }
 
 /// The sizes that known shapes give to names such as "batch".
@@ -179,6 +170,18 @@ Tensor random_values(const TensorSpec& spec, std::mt19937& generator) {
 }
 
 }  // namespace
+
+Sample read_file(const std::string& path, const Port& port, const Request& request, BatchAxis batch_axis) {
+  const ReadLimits& limits = request.settings.limits;
+  const FileKind kind = kind_of(path, port);
+  if (kind == FileKind::image) return {path, {image_argument(load_image(path, limits), port, request.images)}, true};
+  Tensor values = kind == FileKind::npy ? load_npy(path, limits) : load_onnx_tensor(path, limits);
+  const bool lacks_batch = port.dims && std::ssize(*port.dims) == values.rank() + 1;
+  if (batch_axis == BatchAxis::optional && lacks_batch && port.dims->front().size.value_or(1) == 1)
+    values = unsqueeze(values, 0);
+  check_shape(values.shape(), port, path);
+  return {path, {converted(values, port, path)}};
+}
 
 std::vector<Sample> read_samples(const Model& model, const Request& request) {
   const Ports& ports = model.inputs();

@@ -16,6 +16,12 @@ struct Sample {
   bool is_image = false;  ///< One picture. If the model fixes its batch size, the other rows are copies.
 };
 
+/// Whether an array may leave out the input's first axis, if that can have size 1.
+enum class BatchAxis : bool { required, optional };
+
+Sample read_file(const std::string& path, const Port& port, const Request& request,
+                 BatchAxis batch_axis = BatchAxis::required);
+
 /// One sample, or one for each file if the model has a single input. Every input needs a file.
 std::vector<Sample> read_samples(const Model& model, const Request& request);
 

@@ -44,6 +44,8 @@ Json describe(const Step& step) {
 
 }  // namespace
 
+std::string json_string(const std::string& text) { return dump(text); }
+
 std::string to_json(const Measurement& measurement) {
   Json inputs = Json::object();
   for (const auto& [name, spec] : measurement.inputs) inputs[name] = describe(spec);

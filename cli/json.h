@@ -8,6 +8,8 @@
 
 namespace rabbet::cli {
 
+/// Quoted and escaped.
+std::string json_string(const std::string& text);
 std::string to_json(const Measurement& measurement);
 std::string to_json(const Explanation& explanation);
 

@@ -34,9 +34,9 @@ NamedShape parse_named_shape(const std::string& text) {
 std::string check_device_name(const std::string& name) {
   const bool numbered =
       name.starts_with("cuda:") && name.size() > 5 && name.find_first_not_of("0123456789", 5) == std::string::npos;
-  return numbered || name == "auto" || name == "cpu" || name == "cuda"
+  return numbered || name == "auto" || name == "cpu" || name == "cuda" || name == "all"
              ? ""
-             : "'" + name + "' is not auto, cpu, cuda or cuda:N";
+             : "'" + name + "' is not auto, cpu, cuda, cuda:N or all";
 }
 
 std::string check_not_negative(const std::string& number) {
@@ -78,6 +78,15 @@ std::string with_suffix(std::size_t amount) {
   return std::to_string(amount) + suffix;
 }
 
+CLI::Option* add_count(CLI::App& command, const std::string& flag, std::optional<std::int64_t>& value,
+                       const std::string& help) {
+  const auto set = [&value, flag](std::int64_t count) {
+    if (count < 1) throw CLI::ValidationError(flag, "must be at least 1");
+    value = count;
+  };
+  return command.add_option_function<std::int64_t>(flag, set, help);
+}
+
 CLI::Option* add_amount(CLI::App& command, const std::string& flag, std::size_t& value, const std::string& help) {
   constexpr bool kilo_is_1000 = false;
   return command.add_option(flag, value, help)
@@ -90,8 +99,10 @@ CLI::Option* add_amount(CLI::App& command, const std::string& flag, std::size_t&
 void add_settings(CLI::App& command, Settings& settings) {
   CompileOptions& options = settings.compile;
   command.option_defaults()->group("Engine");
-  command.add_option("--device", settings.device, "Where to run; auto is cuda:0, else the CPU")
-      ->type_name("auto|cpu|cuda|cuda:N")
+  command
+      .add_option("--device", settings.device,
+                  "Where to run; auto is cuda:0, else the CPU; all scores a folder on every GPU")
+      ->type_name("auto|cpu|cuda|cuda:N|all")
       ->check(CLI::Validator(check_device_name, ""))
       ->capture_default_str();
   add_choice(command, "--precision", options.precision,
@@ -171,15 +182,17 @@ struct CommandLine {
   }
 
   void add_run() {
-    CLI::App& command = add_model_command(app, "run", "Run a model on files", request);
+    CLI::App& command = add_model_command(app, "run", "Run a model on files, or score a folder of them", request);
     add_files(command, request);
-    command.add_option("--out", run_flags.out, "Write output_0.npy, output_1.npy, ... there")->type_name("DIR");
-    const auto set_top = [this](std::int64_t count) {
-      if (count < 1) throw CLI::ValidationError("--top", "must be at least 1");
-      run_flags.top = count;
-    };
-    command.add_option_function<std::int64_t>("--top", set_top, "Print the K likeliest classes")->type_name("K");
+    command.add_option("--out", run_flags.out, "Write output_0.npy, ... there; for a folder, the .csv or .jsonl table")
+        ->type_name("DIR|FILE");
+    add_count(command, "--top", run_flags.top, "Give the K likeliest classes")->type_name("K");
     command.add_option("--labels", run_flags.labels, "Class names, one a line")->type_name("FILE");
+    command.option_defaults()->group("Scoring a folder");
+    add_count(command, "--batch", run_flags.batch, "Rows a call, where the model leaves it free; 32 by default")
+        ->type_name("N");
+    add_choice(command, "--format", run_flags.format, {{"csv", TableFormat::csv}, {"jsonl", TableFormat::json_lines}},
+               "Of the table; by default it follows --out, and is csv on standard output");
     add_image_flags(command, request.images);
     add_settings(command, request.settings);
     command.callback([this] { status = run(request, run_flags); });

@@ -11,8 +11,6 @@
 namespace rabbet::cli {
 namespace {
 
-constexpr std::int64_t default_top = 5;
-
 using Results = std::vector<Tensor>;
 
 /// Without the rows that only filled a model's fixed batch.
@@ -27,9 +25,7 @@ Results run_sample(const Session& session, const Sample& sample) {
 
 void print_top(const Sample& sample, const Port& port, const Tensor& output, const RunFlags& flags,
                const std::vector<std::string>& label_lines) {
-  const Tensor scores = as_scores(output);
-  if (!scores.defined())
-    fail("output '{}' is {}, not a row of class scores for each input", port.name, to_string(output.spec()));
+  const Tensor scores = scores_of(port.name, output);
   const auto names = flags.labels.empty() ? label_lines : class_names(label_lines, scores.dim(1), flags.labels);
   const std::string& title = sample.title.empty() ? port.name : sample.title;
   for (std::int64_t row = 0; row < scores.dim(0); ++row) {
@@ -69,8 +65,14 @@ void save_outputs(const std::vector<Port>& ports, const std::vector<Results>& ca
 }  // namespace
 
 int run(const Request& request, const RunFlags& flags) {
+  std::error_code ignored;
+  if (request.files.size() == 1 && std::filesystem::is_directory(request.files.front(), ignored))
+    return run_folder(request, flags);
+  if (flags.batch || flags.format != TableFormat::by_name)
+    fail("--batch and --format need one folder in place of files");
+
   // Everything that may be wrong with the files shows before the time goes into tuning.
-  const Session session(request.model, request.settings, Device::parse(request.settings.device));
+  const Session session(request.model, request.settings, devices_named(request.settings.device).front());
   const std::vector<Sample> samples = read_samples(session.model, request);
   const std::vector<std::string> label_lines =
       flags.labels.empty() ? std::vector<std::string>{} : read_lines(flags.labels);

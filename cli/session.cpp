@@ -7,11 +7,18 @@ namespace {
 
 CompileOptions with_progress(CompileOptions options, Device device) {
   options.device = device;
-  options.on_progress = show_progress;
+  options.on_progress = show_tuning;
   return options;
 }
 
 }  // namespace
+
+std::vector<Device> devices_named(const std::string& name) {
+  if (name != "all") return {Device::parse(name)};
+  std::vector<Device> devices = Device::all();
+  if (devices.size() > 1) std::erase(devices, Device::cpu());
+  return devices;
+}
 
 Session::Session(const std::string& path, const Settings& settings, Device where)
     : device(where),

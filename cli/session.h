@@ -8,6 +8,9 @@
 
 namespace rabbet::cli {
 
+/// What --device names: one device, or for "all" every GPU, or the CPU if there is none.
+std::vector<Device> devices_named(const std::string& name);
+
 /// A model, compiled as the command line asks.
 struct Session {
   Session(const std::string& path, const Settings& settings, Device where);

@@ -2,13 +2,14 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 
 namespace rabbet::cli {
 namespace {
 
 constexpr std::string_view erase_line = "\r\033[K";
-bool progress_shown = false;
+std::atomic<bool> progress_shown = false;
 
 void write_error(const std::string& text) { std::fputs(text.c_str(), stderr); }
 
@@ -37,17 +38,17 @@ void print_error(std::string_view message) {
   write_error(fmt::format("rabbet: {}\n", printable(message)));
 }
 
-void show_progress(std::size_t done, std::size_t total) {
+void show_progress(std::string_view activity, std::size_t done, std::size_t total) {
   if (::isatty(STDERR_FILENO) == 0) return;
   if (done >= total) return clear_progress();
   constexpr std::size_t width = 24;
-  write_error(
-      fmt::format("{}tuning [{:<{}}] {}/{}", erase_line, std::string(width * done / total, '#'), width, done, total));
+  write_error(fmt::format("{}{} [{:<{}}] {}/{}", erase_line, activity, std::string(width * done / total, '#'), width,
+                          done, total));
   progress_shown = true;
 }
 
 void clear_progress() {
-  if (std::exchange(progress_shown, false)) write_error(std::string(erase_line));
+  if (progress_shown.exchange(false)) write_error(std::string(erase_line));
 }
 
 }  // namespace rabbet::cli

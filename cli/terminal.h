@@ -26,7 +26,9 @@ std::string in_units(std::size_t bytes);
 void print_error(std::string_view message);
 
 /// One line on standard error that rewrites itself, and is gone when all is done. Nothing unless that is a terminal.
-void show_progress(std::size_t done, std::size_t total);
+/// Any thread may call these.
+void show_progress(std::string_view activity, std::size_t done, std::size_t total);
+inline void show_tuning(std::size_t done, std::size_t total) { show_progress("tuning", done, total); }
 void clear_progress();
 
 }  // namespace rabbet::cli

@@ -37,7 +37,7 @@ def test_help_lists_the_commands_and_their_flags(rabbet):
         ("run", "MODEL is required"),
         ("run m.onnx --fast", "--fast"),
         ("run m.onnx --top 0", "--top: must be at least 1"),
-        ("run m.onnx --device gpu", "'gpu' is not auto, cpu, cuda or cuda:N"),
+        ("run m.onnx --device gpu", "'gpu' is not auto, cpu, cuda, cuda:N or all"),
         ("run m.onnx --precision fp16", "'fp16' is not one of f32|tf32|f16|bf16"),
         ("bench m.onnx --shape 1x3x", "'1x3x' is not a list of sizes"),
         ("bench m.onnx --shape x=-1x3", "'-1x3' is not a list of sizes"),
