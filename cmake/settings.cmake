@@ -21,6 +21,8 @@ add_compile_options(
   -fwrapv  # integer tensors wrap around
   -fno-math-errno -fno-semantic-interposition)
 
+add_compile_options($<$<CONFIG:>:-O2>)  # inside a project that names no build type
+
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 

@@ -8,3 +8,11 @@ target_compile_options(rabbet_tests PRIVATE -O0)  # the tests only call the libr
 target_link_libraries(rabbet_tests PRIVATE rabbet_static GTest::gmock)
 target_link_libraries(rabbet_tests PRIVATE hwy::hwy OpenMP::OpenMP_CXX)  # cpu/ picks instruction sets and threads
 add_test(NAME rabbet_tests COMMAND rabbet_tests --gtest_brief=1)
+
+set_source_files_properties(install/consumer/main.cpp PROPERTIES HEADER_FILE_ONLY ON)  # a program of its own
+if(RABBET_INSTALL AND TARGET rabbet_shared)
+  add_test(NAME install COMMAND ${CMAKE_COMMAND}
+    -DSOURCE_DIR=${PROJECT_SOURCE_DIR} -DBUILD_DIR=${PROJECT_BINARY_DIR} -DARCHIVE=$<TARGET_FILE:rabbet_static>
+    -DNM=${CMAKE_NM} -DCXX=${CMAKE_CXX_COMPILER} "-DCXX_FLAGS=${CMAKE_CXX_FLAGS}" "-DGENERATOR=${CMAKE_GENERATOR}"
+    -DPROGRAMS=${RABBET_PROGRAMS} -P ${CMAKE_CURRENT_SOURCE_DIR}/install/check.cmake)
+endif()

@@ -101,6 +101,10 @@ class Member : Pinned {
 
 thread_local const DeviceGroupImpl* employer = nullptr;
 
+void employ(const Worker& worker, const DeviceGroupImpl* group) {
+  worker.submit([group](Device /*device*/) { employer = group; });
+}
+
 std::int64_t common_rows(const Tensors& arguments) {
   if (arguments.empty()) fail("DeviceGroup::run: there are no arguments to split");
   for (const Tensor& argument : arguments) {
@@ -125,7 +129,7 @@ class detail::DeviceGroupImpl {
       const auto rank = std::ranges::count(std::span(devices).first(i), kind, &Device::kind);
       const auto cores = static_cast<int>(thread_count() * (rank + 1) / sharers - thread_count() * rank / sharers);
       members_.emplace_back(devices[i], std::max(cores, 1), [this, i] { release(i); });
-      members_.back().worker().submit([this](Device /*device*/) { employer = this; });
+      employ(members_.back().worker(), this);
     }
   }
 

@@ -1,0 +1,35 @@
+# The shared library that other projects link as rabbet::rabbet, and what `cmake --install` copies.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+if(RABBET_INSTALL AND RABBET_PROGRAMS)
+  install(TARGETS rabbet_cli)
+endif()
+if(RABBET_STATIC_CODECS)
+  return()  # the codecs' archives are not position-independent, so no shared library can hold them
+endif()
+
+get_property(parts GLOBAL PROPERTY RABBET_PARTS)
+set(exports ${CMAKE_CURRENT_LIST_DIR}/install_exports.map)
+add_library(rabbet_shared SHARED)
+add_library(rabbet::rabbet ALIAS rabbet_shared)
+target_link_libraries(rabbet_shared PRIVATE ${parts} PUBLIC Threads::Threads)
+target_compile_features(rabbet_shared PUBLIC cxx_std_20)
+target_include_directories(rabbet_shared PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# Devices and OpenMP's threads last as long as the process, so dlclose must leave their code in place.
+target_link_options(rabbet_shared PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+set_target_properties(rabbet_shared PROPERTIES
+  OUTPUT_NAME rabbet EXPORT_NAME rabbet VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+  LINK_DEPENDS ${exports})
+
+if(RABBET_INSTALL)
+  set(package ${CMAKE_INSTALL_LIBDIR}/cmake/rabbet)
+  install(TARGETS rabbet_shared EXPORT rabbet)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/rabbet TYPE INCLUDE)
+  install(EXPORT rabbet NAMESPACE rabbet:: FILE rabbet-targets.cmake DESTINATION ${package})
+  install(FILES ${CMAKE_CURRENT_LIST_DIR}/install_config.cmake RENAME rabbet-config.cmake DESTINATION ${package})
+  write_basic_package_version_file(rabbet-config-version.cmake COMPATIBILITY SameMajorVersion)
+  install(FILES ${PROJECT_BINARY_DIR}/rabbet-config-version.cmake DESTINATION ${package})
+  install(FILES ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC)
+endif()
