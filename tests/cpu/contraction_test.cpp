@@ -20,10 +20,12 @@ void add_epilogue(GroupCase& c, NodeId result, Layout layout) {
   bias[0] = c.graph[result].is<Conv>() ? shape[1] : shape.back();
   if (c.one_in(2)) result = c.graph.add(Fn::add, {result, c.input(bias, dtype, Layout::row_major)});
   if (c.one_in(2)) result = c.graph.add(Fn::add, {c.input(shape, dtype, layout), result});
-  if (c.one_in(2)) result = c.graph.add(Fn::relu, {result});
+  const auto literal = [&](int value) { return c.graph.add_literal(to_value(value, dtype), dtype); };
+  if (c.one_in(2))
+    result = c.one_in(3) ? c.graph.add(Fn::clip, {result, literal(1), literal(6)}) : c.graph.add(Fn::relu, {result});
   if (c.one_in(8)) {
     c.output(result, layout);
-    result = c.graph.add(Fn::less, {result, c.graph.add_literal(to_value(2, dtype), dtype)});
+    result = c.graph.add(Fn::less, {result, literal(2)});
   }
   if (c.one_in(5)) {
     Shape some = shape;
@@ -39,7 +41,11 @@ class CpuContraction : public testing::Test {
     for (const Provider* provider : providers_for(DeviceKind::cpu)) {
       if (provider == &reference_provider()) continue;
       SCOPED_TRACE(provider->name());
-      for (const std::string& candidate : c.check(*provider)) ++runs[candidate];
+      const std::vector<std::string> ran = c.check(*provider);
+      for (const std::string& candidate : ran) ++runs[candidate];
+      if (provider == &gemm_provider()) {
+        EXPECT_EQ(ran, provider->candidates(c.group, device(), Tune::full));
+      }
     }
   }
 
@@ -92,7 +98,16 @@ TEST_F(CpuContraction, RandomConvolutions) {
     check_conv(c, conv, image, filter, any_number_type(c), c.one_in(2));
   });
   expect_onednn_ran();
-  EXPECT_EQ(runs["blocked"], 240);
+}
+
+TEST_F(CpuContraction, TransposedConvolutionsWithOneGroup) {
+  for_each_seed(150, [&](GroupCase& c) {
+    Shape image{c.between(1, 2), c.one_of({1, 3, 8})};
+    Shape filter{image[1], c.one_of({1, 5, 32})};
+    const Conv conv = random_conv(c, image, filter, true, 1);
+    check_conv(c, conv, image, filter, any_number_type(c), c.one_in(2));
+  });
+  EXPECT_GT(runs["phases"], 15);
 }
 
 TEST_F(CpuContraction, DepthwiseConvolutions) {
@@ -142,7 +157,6 @@ TEST_F(CpuContraction, RandomMatrixProducts) {
   expect_onednn_ran();
   EXPECT_GT(runs["dot"], 10);
   EXPECT_GT(runs["packed"], 3);
-  EXPECT_EQ(runs["blocked"], 240);
 }
 
 }  // namespace

@@ -78,7 +78,10 @@ BlockEpilogue::BlockEpilogue(const Group& group, DType type, int64_t pitch, int6
   Translator translator(rest, program_);
   rows_ = program_.space.nest(row_axes);
   columns_ = program_.space.nest({axis});
-  program_.space.cut_exactly(rows_.last, columns_.last, 2 * tile_elements, max_columns);
+  // Tall tiles suit an output or an operand that is channels first.
+  const bool crossed = program_.space.crossing_loop(columns_.last) != columns_.last;
+  program_.space.cut_exactly(rows_.last, columns_.last, 2 * tile_elements,
+                             crossed ? std::min<int64_t>(max_columns, 16) : max_columns);
   body_ = translator.begin_tiles();
   for (size_t output = 0; output < group.graph.outputs.size(); ++output) translator.store(output);
   program_.finish();
@@ -89,12 +92,16 @@ void BlockEpilogue::run(const Launch& launch, const void* block, Range rows, Ran
   const auto origin = reinterpret_cast<std::uintptr_t>(block) - (rows.begin * pitch_ + columns.begin) * element_bytes_;
   const std::vector<const void*> inputs = inputs_and(launch, reinterpret_cast<const void*>(origin));
   Frame frame(program_, inputs, launch.outputs);
-  Tile tile{.columns = columns.size()};
-  tile.index[columns_.last] = columns.begin;
-  for (int64_t row = rows.begin; row < rows.end; row += tile.rows) {
-    space.seek_element(tile, rows_, row);
-    tile.rows = std::min({space.first_tile().rows, rows.end - row, space.size(rows_.last) - tile.index[rows_.last]});
-    frame.run(body_, tile);
+  const Tile largest = space.first_tile();
+  Tile tile;
+  for (int64_t column = columns.begin; column < columns.end; column += tile.columns) {
+    tile.index[columns_.last] = column;
+    tile.columns = std::min(largest.columns, columns.end - column);
+    for (int64_t row = rows.begin; row < rows.end; row += tile.rows) {
+      space.seek_element(tile, rows_, row);
+      tile.rows = std::min({largest.rows, rows.end - row, space.size(rows_.last) - tile.index[rows_.last]});
+      frame.run(body_, tile);
+    }
   }
 }
 

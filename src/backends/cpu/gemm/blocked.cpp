@@ -131,8 +131,8 @@ class BlockedProduct final : public Kernel {
                              .depth = depth.size()};
         // The residual goes in first, before the sums can overwrite it.
         if (in_registers_) product.finish = in_registers_->at(launch, first_column + column, corner + column);
-        if (step > 0) product.finish = {.addend = product.c, .relu = product.finish.relu};
-        product.finish.relu = product.finish.relu && last;
+        if (step > 0) product.finish = {.addend = product.c, .bounds = product.finish.bounds};
+        if (!last) product.finish.bounds = nullptr;
         if (!is_packed()) {
           panels_.pack(b, item, panel, depth, advance(scratch, panel_offset_));
           product.panel = product.next_panel = advance(scratch, panel_offset_);

@@ -7,7 +7,10 @@ namespace rabbet::detail::cpu {
 bool suits_dot(const Group& group) {
   const Node& node = *group.anchor();
   if (!node.is<MatMul>() || (node.shape.back() > 1 && node.shape[node.shape.size() - 2] > 1)) return false;
-  return group.graph.use_counts()[node.operands[node.shape.back() == 1 ? 1 : 0]] == 1;
+  const size_t vector = node.shape.back() == 1 ? 1 : 0;
+  const bool is_read_once =
+      group.graph.operand(node, 1 - vector).size() / group.graph.operand(node, 0).shape.back() == node.size();
+  return is_read_once && group.graph.use_counts()[node.operands[vector]] == 1;
 }
 
 std::unique_ptr<Kernel> make_dot(const Group& group) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 
 #include "backends/cpu/loops/loops.h"
 #include "core/parallel.h"
@@ -9,17 +10,37 @@
 
 namespace rabbet::detail::cpu {
 
-std::optional<RegisterEpilogue> RegisterEpilogue::of(const Group& group) {
+namespace {
+
+/// Turns a clip between two known numbers, at the end of a group, into a ReLU. Returns the bounds that this ReLU has.
+Bounds take_bounds(Graph& graph) {
+  Node& last = graph[graph.outputs[0]];
+  if (last.is(Fn::clip)) {
+    const std::optional<double> low = graph.literal_value(last.operands[1]);
+    const std::optional<double> high = graph.literal_value(last.operands[2]);
+    if (low && high && *low <= *high) {
+      std::get<Elementwise>(last.op).fn = Fn::relu;
+      last.operands.resize(1);
+      return {*low, *high};
+    }
+  }
+  return {0, std::numeric_limits<double>::infinity()};
+}
+
+}  // namespace
+
+std::optional<RegisterEpilogue> RegisterEpilogue::of(Group group) {
   const Node& output = group.output(0);
+  const Bounds bounds = take_bounds(group.graph);
   const std::optional<LinearEpilogue> linear = linear_epilogue(group);
-  const auto has_its_type = [&](const Node& node) { return node.dtype == output.dtype; };
+  const auto has_its_type = [&](const Node& node) { return node.is<Literal>() || node.dtype == output.dtype; };
   const auto is_laid_out = group.anchored_by<Conv>() ? is_channels_last : is_row_major;
   if (!linear || !is_floating(output.dtype) || is_narrow(output.dtype) || output.shape != group.anchor()->shape ||
       !std::ranges::all_of(group.graph.nodes, has_its_type) || !is_laid_out(output.shape, output.strides)) {
     return std::nullopt;
   }
   RegisterEpilogue epilogue;
-  epilogue.relu_ = linear->relu;
+  if (linear->relu) epilogue.bounds_ = bounds;
   epilogue.element_bytes_ = static_cast<int64_t>(size_of(output.dtype));
   if (linear->bias != no_node) epilogue.bias_ = group.input_index(linear->bias);
   if (linear->residual != no_node) {
@@ -32,7 +53,7 @@ std::optional<RegisterEpilogue> RegisterEpilogue::of(const Group& group) {
 Finish RegisterEpilogue::at(const Launch& launch, int64_t column, int64_t offset) const {
   return {.bias = bias_ ? advance(launch.inputs[*bias_], column * element_bytes_) : nullptr,
           .addend = residual_ ? advance(launch.inputs[*residual_], offset * element_bytes_) : nullptr,
-          .relu = relu_};
+          .bounds = bounds_ ? &*bounds_ : nullptr};
 }
 
 bool has_packable_weights(const Group& group) {

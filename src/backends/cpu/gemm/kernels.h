@@ -20,15 +20,19 @@ std::unique_ptr<Kernel> make_dot(const Group& group);
 bool suits_winograd(const Group& group);
 std::unique_ptr<Kernel> make_winograd(const Group& group);
 
+/// A transposed convolution with a stride.
+bool suits_phases(const Group& group);
+std::unique_ptr<Kernel> make_phases(const Group& group);
+
 /// One filter for each channel.
 bool suits_depthwise(const Group& group);
 std::unique_ptr<Kernel> make_depthwise(const Group& group);
 
-/// A bias, a residual and a ReLU that the micro-kernels apply on their way to the group's own output.
+/// A bias, a residual and a ReLU or clip that the micro-kernels apply on their way to the group's own output.
 class RegisterEpilogue {
  public:
   /// Nothing unless that is the whole epilogue, and the output is dense with its columns innermost.
-  static std::optional<RegisterEpilogue> of(const Group& group);
+  static std::optional<RegisterEpilogue> of(Group group);
 
   /// For the results that begin at this column, and at this offset in the output.
   Finish at(const Launch& launch, int64_t column, int64_t offset) const;
@@ -37,7 +41,7 @@ class RegisterEpilogue {
  private:
   std::optional<size_t> bias_;
   std::optional<size_t> residual_;
-  bool relu_ = false;
+  std::optional<Bounds> bounds_;
   int64_t element_bytes_ = 0;
   std::vector<size_t> overwritable_;
 };

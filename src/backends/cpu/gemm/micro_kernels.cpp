@@ -14,16 +14,40 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <class T>
 constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(hn::ScalableTag<T>()));
 
-template <class Tag, class Vector>
-HWY_INLINE void finish_and_store(Tag tag, Vector sum, const Finish& finish, int64_t column, hn::TFromD<Tag>* results,
-                                 int64_t offset) {
+/// Applies a Finish, from copies that stores cannot alias.
+template <class Tag>
+class Finisher {
+ public:
   using T = hn::TFromD<Tag>;
-  if (finish.bias != nullptr) sum += hn::LoadU(tag, static_cast<const T*>(finish.bias) + column);
-  if (finish.addend != nullptr) sum += hn::LoadU(tag, static_cast<const T*>(finish.addend) + offset);
-  // A comparison keeps NaN, where the processor's maximum would not.
-  if (finish.relu) sum = hn::IfThenZeroElse(hn::Lt(sum, hn::Zero(tag)), sum);
-  hn::StoreU(sum, tag, results + offset);
-}
+
+  HWY_INLINE Finisher(const Finish& finish, T* results)
+      : results_(results), bias_(static_cast<const T*>(finish.bias)), addend_(static_cast<const T*>(finish.addend)) {
+    if (finish.bounds == nullptr) return;
+    low_ = static_cast<T>(finish.bounds->low);
+    high_ = static_cast<T>(finish.bounds->high);
+    has_low_ = true;
+    has_high_ = finish.bounds->high < __builtin_inf();
+  }
+
+  HWY_INLINE void store(hn::Vec<Tag> sum, int64_t column, int64_t offset) const {
+    constexpr Tag tag;
+    if (bias_ != nullptr) sum += hn::LoadU(tag, bias_ + column);
+    if (addend_ != nullptr) sum += hn::LoadU(tag, addend_ + offset);
+    // Comparisons keep NaN, where the processor's maximum and minimum would not.
+    if (has_low_) sum = hn::IfThenElse(hn::Lt(sum, hn::Set(tag, low_)), hn::Set(tag, low_), sum);
+    if (has_high_) sum = hn::IfThenElse(hn::Gt(sum, hn::Set(tag, high_)), hn::Set(tag, high_), sum);
+    hn::StoreU(sum, tag, results_ + offset);
+  }
+
+ private:
+  T* results_;
+  const T* bias_;
+  const T* addend_;
+  T low_ = 0;
+  T high_ = 0;
+  bool has_low_ = false;
+  bool has_high_ = false;
+};
 
 /// Where a tile's loop prefetches, and how far that moves on with each step.
 struct Prefetch {
@@ -63,13 +87,12 @@ HWY_INLINE void multiply_tile(const PanelProduct& product, int64_t first_row, Pr
     prefetch.address += prefetch.step;
   }
 
-  T* const c = static_cast<T*>(product.c);
   const int64_t c_pitch = product.c_pitch;
-  const Finish finish = product.finish;
+  const Finisher<hn::ScalableTag<T>> finisher(product.finish, static_cast<T*>(product.c));
 #pragma GCC unroll 8
   for (int row = 0; row < rows; ++row) {
-    finish_and_store(tag, sums[row][0], finish, 0, c, (first_row + row) * c_pitch);
-    finish_and_store(tag, sums[row][1], finish, lanes<T>, c, (first_row + row) * c_pitch + lanes<T>);
+    finisher.store(sums[row][0], 0, (first_row + row) * c_pitch);
+    finisher.store(sums[row][1], lanes<T>, (first_row + row) * c_pitch + lanes<T>);
   }
 }
 
@@ -140,7 +163,7 @@ void winograd_input(const std::array<const float*, 16>& pixels, int64_t channels
 
 void winograd_output(const WinogradResults& results) {
   const int64_t pitch = results.product_pitch;
-  const Finish finish = results.finish;
+  const Finisher<hn::ScalableTag<float>> finisher(results.finish, results.image);
   for (int64_t channel = 0; channel < 2 * lanes<float>; channel += lanes<float>) {
     Floats mixed[2][4];
 #pragma GCC unroll 4
@@ -156,7 +179,7 @@ void winograd_output(const WinogradResults& results) {
       if (results.offsets[pixel] < 0) continue;
       const Floats* row = mixed[pixel / 2];
       const auto sum = pixel % 2 == 0 ? row[0] + row[1] + row[2] : row[1] - row[2] - row[3];
-      finish_and_store(floats, sum, finish, channel, results.image, results.offsets[pixel] + channel);
+      finisher.store(sum, channel, results.offsets[pixel] + channel);
     }
   }
 }
@@ -177,10 +200,11 @@ HWY_INLINE void depthwise_block(Tag tag, const DepthwiseRun& run, int64_t first,
       sums[i] = hn::MulAdd(value, hn::LoadU(tag, weights + i / pixels * step), sums[i]);
     }
   }
+  const Finisher<Tag> finisher(run.finish, run.results);
 #pragma GCC unroll 12
   for (int i = 0; i < pixels * vectors; ++i) {
     const int64_t column = channel + i / pixels * step;
-    finish_and_store(tag, sums[i], run.finish, column, run.results, (first + i % pixels) * run.channels + column);
+    finisher.store(sums[i], column, (first + i % pixels) * run.channels + column);
   }
 }
 

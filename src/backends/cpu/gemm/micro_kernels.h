@@ -11,11 +11,17 @@ namespace rabbet::detail::cpu {
 /// The rows of a product that are held in registers at once.
 constexpr int64_t register_rows = 6;
 
+/// Of a ReLU or a clip.
+struct Bounds {
+  double low;
+  double high;
+};
+
 /// What is done to sums on their way to memory.
 struct Finish {
   const void* bias = nullptr;    ///< One value for each column.
   const void* addend = nullptr;  ///< Laid out like the result, and may be it.
-  bool relu = false;
+  const Bounds* bounds = nullptr;
 };
 
 /// c[rows, width] = finish(a[rows, depth] * panel[depth, width]). Pitches are in elements, and the panel is dense.

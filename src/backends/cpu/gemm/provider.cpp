@@ -30,7 +30,13 @@ class GemmProvider final : public Provider {
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& /*device*/, Tune /*effort*/) const override {
-    if (suits_depthwise(group)) return {"depthwise", "blocked"};
+    if (suits_depthwise(group)) {
+      // The blocked product is far slower, but never needs room for a copy of the image.
+      const Node& image = group.graph.operand(*group.anchor(), 0);
+      if (image.dtype == DType::f32 && image.strides[1] == 1 && image.shape[1] > 1) return {"depthwise"};
+      return {"depthwise", "blocked"};
+    }
+    if (suits_phases(group)) return {"phases", "blocked"};
     const bool packable = has_packable_weights(group);
     if (suits_dot(group)) {
       if (packable && group.anchor()->shape.back() > 1) return {"blocked", "dot"};
@@ -45,6 +51,7 @@ class GemmProvider final : public Provider {
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,
                                 const std::string& candidate) const override {
     if (candidate == "blocked" || candidate == "packed") return make_blocked_product(group, candidate == "packed");
+    if (candidate == "phases" && suits_phases(group)) return make_phases(group);
     if (candidate == "dot" && suits_dot(group)) return make_dot(group);
     if (candidate == "winograd" && suits_winograd(group)) return make_winograd(group);
     if (candidate == "depthwise" && suits_depthwise(group)) return make_depthwise(group);

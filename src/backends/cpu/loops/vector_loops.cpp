@@ -17,6 +17,9 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 using namespace math;
 
+constexpr hn::ScalableTag<float> floats;
+constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(floats));
+
 // The table's rows once more, here where `exp` and its kin mean those of float_math.h.
 #define RABBET_OP(name, operands, types, kind, expression)                                        \
   struct name##_row : name##_op {                                                                 \
@@ -56,6 +59,32 @@ void convert_each(const void* from, const void* /*b*/, const void* /*c*/, void* 
   for (int64_t i = 0; i < count; ++i) static_cast<To*>(to)[i] = function(static_cast<const From*>(from)[i]);
 }
 
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+/// By the processor's own instructions. Where Highway emulates those, it leaves out infinity and NaN.
+void from_f16(const void* from, const void* /*b*/, const void* /*c*/, void* to, int64_t count) {
+  constexpr hn::Rebind<hwy::float16_t, decltype(floats)> halves;
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    const auto narrow = hn::LoadU(halves, static_cast<const hwy::float16_t*>(from) + i);
+    hn::StoreU(hn::PromoteTo(floats, narrow), floats, static_cast<float*>(to) + i);
+  }
+  for (; i < count; ++i) static_cast<float*>(to)[i] = widen_f16(static_cast<const std::uint16_t*>(from)[i]);
+}
+
+void to_f16(const void* from, const void* /*b*/, const void* /*c*/, void* to, int64_t count) {
+  constexpr hn::Rebind<hwy::float16_t, decltype(floats)> halves;
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    const auto wide = hn::LoadU(floats, static_cast<const float*>(from) + i);
+    hn::StoreU(hn::DemoteTo(halves, wide), halves, static_cast<hwy::float16_t*>(to) + i);
+  }
+  for (; i < count; ++i) static_cast<std::uint16_t*>(to)[i] = round_to_f16(static_cast<const float*>(from)[i]);
+}
+#else
+constexpr Loop from_f16 = convert_each<std::uint16_t, float, widen_f16>;
+constexpr Loop to_f16 = convert_each<float, std::uint16_t, round_to_f16>;
+#endif
+
 /// Short runs, such as a pixel's channels, are not worth a call. The two ranges are equal or apart.
 HWY_INLINE void copy_bytes(void* to, const void* from, int64_t count) {
   constexpr int64_t piece = 16;
@@ -71,34 +100,37 @@ HWY_INLINE void copy_bytes(void* to, const void* from, int64_t count) {
   hn::StoreU(hn::LoadU(bytes, source + count - step), bytes, target + count - step);
 }
 
-/// Fills dense rows of 32-bit elements from dense columns, in squares of four.
-void transpose_words(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch, int64_t rows,
-                     int64_t columns) {
+HWY_INLINE void transpose_4x4(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch) {
 #if HWY_TARGET == HWY_SCALAR
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t column = 0; column < columns; ++column) to[row * to_pitch + column] = from[column * from_pitch + row];
-  }
+  for (int64_t i = 0; i < 16; ++i) to[i / 4 * to_pitch + i % 4] = from[i % 4 * from_pitch + i / 4];
 #else
   constexpr hn::Full128<std::uint32_t> words;
-  for (int64_t column = 0; column < columns; column += 4) {
-    for (int64_t row = 0; row < rows; row += 4) {
-      const std::uint32_t* source = from + column * from_pitch + row;
-      const auto a = hn::LoadU(words, source);
-      const auto b = hn::LoadU(words, source + from_pitch);
-      const auto c = hn::LoadU(words, source + 2 * from_pitch);
-      const auto d = hn::LoadU(words, source + 3 * from_pitch);
-      const auto low_ac = hn::InterleaveLower(words, a, c);
-      const auto low_bd = hn::InterleaveLower(words, b, d);
-      const auto high_ac = hn::InterleaveUpper(words, a, c);
-      const auto high_bd = hn::InterleaveUpper(words, b, d);
-      std::uint32_t* target = to + row * to_pitch + column;
-      hn::StoreU(hn::InterleaveLower(words, low_ac, low_bd), words, target);
-      hn::StoreU(hn::InterleaveUpper(words, low_ac, low_bd), words, target + to_pitch);
-      hn::StoreU(hn::InterleaveLower(words, high_ac, high_bd), words, target + 2 * to_pitch);
-      hn::StoreU(hn::InterleaveUpper(words, high_ac, high_bd), words, target + 3 * to_pitch);
+  const auto a = hn::LoadU(words, from);
+  const auto b = hn::LoadU(words, from + from_pitch);
+  const auto c = hn::LoadU(words, from + 2 * from_pitch);
+  const auto d = hn::LoadU(words, from + 3 * from_pitch);
+  const auto low_ac = hn::InterleaveLower(words, a, c);
+  const auto low_bd = hn::InterleaveLower(words, b, d);
+  const auto high_ac = hn::InterleaveUpper(words, a, c);
+  const auto high_bd = hn::InterleaveUpper(words, b, d);
+  hn::StoreU(hn::InterleaveLower(words, low_ac, low_bd), words, to);
+  hn::StoreU(hn::InterleaveUpper(words, low_ac, low_bd), words, to + to_pitch);
+  hn::StoreU(hn::InterleaveLower(words, high_ac, high_bd), words, to + 2 * to_pitch);
+  hn::StoreU(hn::InterleaveUpper(words, high_ac, high_bd), words, to + 3 * to_pitch);
+#endif
+}
+
+/// Fills dense rows from dense columns. It walks along the side whose lines lie further apart.
+void transpose_words(std::uint32_t* to, int64_t to_pitch, const std::uint32_t* from, int64_t from_pitch, int64_t rows,
+                     int64_t columns) {
+  const bool along_rows = std::abs(to_pitch) > std::abs(from_pitch);
+  for (int64_t outer = 0; outer < (along_rows ? rows : columns); outer += 4) {
+    for (int64_t inner = 0; inner < (along_rows ? columns : rows); inner += 4) {
+      const int64_t row = along_rows ? outer : inner;
+      const int64_t column = along_rows ? inner : outer;
+      transpose_4x4(to + row * to_pitch + column, to_pitch, from + column * from_pitch + row, from_pitch);
     }
   }
-#endif
 }
 
 template <class Bits>
@@ -153,9 +185,6 @@ void add_to_totals(double* totals, const float* values, int64_t count) {
   for (int64_t i = 0; i < count; ++i) totals[i] += values[i];
 }
 
-constexpr hn::ScalableTag<float> floats;
-constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(floats));
-
 float sum_of(const float* values, int64_t count) {
   int64_t i = 0;
   float sum = 0;
@@ -197,8 +226,8 @@ float extreme_of(const float* values, int64_t count) {
 
 const VectorLoops* loop_table() {
   static constexpr VectorLoops table{.elementwise = elementwise,
-                                     .from_f16 = convert_each<std::uint16_t, float, widen_f16>,
-                                     .to_f16 = convert_each<float, std::uint16_t, round_to_f16>,
+                                     .from_f16 = from_f16,
+                                     .to_f16 = to_f16,
                                      .from_bf16 = convert_each<std::uint16_t, float, widen_bf16>,
                                      .to_bf16 = convert_each<float, std::uint16_t, round_to_bf16>,
                                      .copies = {copy_rectangle<std::uint8_t>, copy_rectangle<std::uint16_t>, copy_words,

@@ -247,6 +247,9 @@ Fit matmul_fit(const Group& group) {
   if (!gemm || !is_row_major(group.output(0).shape, group.output(0).strides)) {
     return Fit::declined("an operand is no strided batch of matrices, or the result is not row-major");
   }
+  if (gemm->batch > 1 && gemm->a.batch_stride == 0 && gemm->b.batch_stride == 0) {
+    return Fit::declined("both operands repeat along the batch");
+  }
   return {};
 }
 
