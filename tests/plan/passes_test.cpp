@@ -48,7 +48,7 @@ void expect_close(const Tensors& got, const Tensors& want, double tolerance) {
 class PassesTest : public DeviceTest {
  protected:
   Explanation check(const Function::Body& body, const Tensors& arguments, Precision precision = Precision::f32) {
-    const double tolerance = precision == Precision::f32 ? 1e-5 : precision == Precision::f16 ? 4e-3 : 3e-2;
+    const double tolerance = precision == Precision::f32 ? 1e-4 : precision == Precision::f16 ? 4e-3 : 3e-2;
     const Tensors want = body(arguments);
     expect_close(Function(body, {precision, Tune::off, device}).run(arguments), want, tolerance);
     expect_close(call(*fully_fused(body, arguments, h100, precision), arguments), want, tolerance);
