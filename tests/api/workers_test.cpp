@@ -8,6 +8,12 @@
 #include "core/parallel.h"
 #include "support/support.h"
 
+// An exception's owners are counted inside libstdc++, where ThreadSanitizer cannot see it. When a worker happens to be
+// the last owner of an error that the test has read, freeing it looks like a race.
+extern "C" const char* __tsan_default_suppressions() {  // NOLINT(readability-identifier-naming): the sanitizer's hook
+  return "race:std::__exception_ptr::exception_ptr::_M_release\n";
+}
+
 namespace rabbet::test {
 namespace {
 
