@@ -7,6 +7,13 @@ target_include_directories(rabbet_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PR
 target_compile_options(rabbet_tests PRIVATE -O0)  # the tests only call the library, and compile twice as fast
 target_link_libraries(rabbet_tests PRIVATE rabbet_static GTest::gmock)
 target_link_libraries(rabbet_tests PRIVATE hwy::hwy OpenMP::OpenMP_CXX)  # cpu/ picks instruction sets and threads
+get_property(cuda_headers GLOBAL PROPERTY RABBET_CUDA_HEADER_FOLDERS)
+if(cuda_headers)
+  target_include_directories(rabbet_tests SYSTEM PRIVATE ${cuda_headers})
+else()
+  file(GLOB cuda_tests cuda/*.cpp)
+  set_source_files_properties(${cuda_tests} PROPERTIES HEADER_FILE_ONLY ON)
+endif()
 add_test(NAME rabbet_tests COMMAND rabbet_tests --gtest_brief=1)
 
 set_source_files_properties(install/consumer/main.cpp PROPERTIES HEADER_FILE_ONLY ON)  # a program of its own

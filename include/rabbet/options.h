@@ -31,7 +31,7 @@ struct CompileOptions {
   /// Where to run; arguments are copied there. By default, where the arguments are.
   std::optional<Device> device;
   /// No step may use more scratch memory than this.
-  std::size_t workspace_limit = std::size_t{256} << 20;
+  std::size_t workspace_limit = SIZE_MAX;
   /// If not empty, steps that one of these providers can run, such as "cudnn", use no other.
   std::vector<std::string> providers;
   /// Called as tuning advances, from the thread that builds the plan.

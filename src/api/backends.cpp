@@ -5,7 +5,7 @@
 #include "core/text.h"
 
 #ifdef RABBET_WITH_CUDA
-#include "backends/cuda/cuda.h"
+#include "backends/cuda/backend.h"
 #endif
 
 namespace rabbet::detail {
@@ -24,7 +24,10 @@ Providers cpu_providers() {
 }
 
 #ifdef RABBET_WITH_CUDA
-Providers gpu_providers() { return cuda::providers(); }
+Providers gpu_providers() {
+  return {&cuda::cudnn_provider(), &cuda::cublaslt_provider(), &cuda::cusolver_provider(), &cuda::generated_provider(),
+          &cuda::custom_provider()};
+}
 std::string driver_version() { return cuda::driver_version(); }
 #else
 Providers gpu_providers() { return {}; }

@@ -50,11 +50,12 @@ std::optional<Gemm> matmul_as_gemm(const Node& a, const Node& b, const Node& c) 
 }
 
 std::optional<Gemm> conv_as_gemm(const Conv& conv, const Node& x, const Node& w, const Node& y) {
-  const Shape ones(x.shape.size() - 2, 1);
-  const Shape zeros(ones.size(), 0);
-  const bool pointwise = !conv.transposed && conv.groups == 1 &&
-                         std::ranges::equal(std::span(w.shape).subspan(2), ones) && conv.window.stride == ones &&
-                         conv.window.before == zeros && conv.window.after == zeros;
+  const auto all_are = [](std::span<const int64_t> values, int64_t value) {
+    return std::ranges::count(values, value) == std::ssize(values);
+  };
+  const bool pointwise = !conv.transposed && conv.groups == 1 && all_are(std::span(w.shape).subspan(2), 1) &&
+                         all_are(conv.window.stride, 1) && all_are(conv.window.before, 0) &&
+                         all_are(conv.window.after, 0);
   if (!pointwise || !is_channels_last(x.shape, x.strides) || !is_channels_last(y.shape, y.strides) ||
       !is_row_major(w.shape, w.strides)) {
     return std::nullopt;

@@ -55,6 +55,19 @@ RABBET_INLINE T greater(T a, T b) {
   return a > b || is_nan(a) ? a : b;
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+// One instruction in place of three.
+RABBET_INLINE float lesser(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+RABBET_INLINE float greater(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
 template <class T>
 RABBET_INLINE T times(T a, T b) {
   if constexpr (is_bool<T>) {

@@ -77,7 +77,6 @@ Stored Constants::packed(NodeId view, int64_t offset, const Packing& packing) co
 BufferPtr Constants::derive(NodeId root) const {
   PlanSettings once{settings_.device, settings_.target, settings_.providers};
   once.options.tune = Tune::off;
-  once.options.workspace_limit = SIZE_MAX;
   BufferPtr buffer = settings_.device->allocate(byte_count(graph_[root].spec()));
   assemble_plan(ancestry(graph_, root), once)->run(std::array{buffer->data()}, settings_.device->current_stream());
   return buffer;

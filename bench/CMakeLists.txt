@@ -1,0 +1,2 @@
+add_executable(rabbet_bench_operations operations.cpp)
+target_link_libraries(rabbet_bench_operations PRIVATE rabbet_static)

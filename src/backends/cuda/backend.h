@@ -1,0 +1,25 @@
+// The CUDA back end. Nothing is loaded until one of these needs it.
+#pragma once
+
+#include "plan/module.h"
+#include "plan/provider.h"
+
+namespace rabbet::detail::cuda {
+
+/// Throws, with the reason, if CUDA cannot be used.
+std::string driver_version();
+/// 0 if CUDA cannot be used.
+int device_count();
+DeviceImpl& device(int index);
+Arena& pinned_arena();
+
+std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const std::string& code,
+                                        const std::vector<std::string>& options);
+
+const Provider& cudnn_provider();
+const Provider& cublaslt_provider();
+const Provider& cusolver_provider();
+const Provider& generated_provider();
+const Provider& custom_provider();
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,152 @@
+#include "backends/cuda/cublaslt/problem.h"
+
+#include <algorithm>
+#include <map>
+
+namespace rabbet::detail::cuda {
+namespace {
+
+const Library& cublaslt() {
+  static const auto* const library = new Library(toolkit_soname("cublasLt"));
+  return *library;
+}
+
+void check(cublasStatus_t status, const char* call) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail(call, ": ", RABBET_SYMBOL(cublaslt, cublasLtGetStatusString)(status));
+}
+
+#define RABBET_LT(function, ...) RABBET_CHECKED(cublaslt, function, __VA_ARGS__)
+
+/// Threads may share one.
+cublasLtHandle_t handle_for(CUcontext context) {
+  static std::mutex mutex;
+  static auto* const handles = new std::map<CUcontext, cublasLtHandle_t>;
+  const std::scoped_lock lock(mutex);
+  const ContextScope scope(context);
+  cublasLtHandle_t& handle = (*handles)[context];
+  if (handle == nullptr) RABBET_LT(cublasLtCreate, &handle);
+  return handle;
+}
+
+cudaDataType_t data_type(DType dtype) {
+  return dtype == DType::f16    ? CUDA_R_16F
+         : dtype == DType::bf16 ? CUDA_R_16BF
+         : dtype == DType::f32  ? CUDA_R_32F
+                                : CUDA_R_64F;
+}
+
+/// cuBLASLt is column-major: it sees a row-major matrix as its transpose.
+Owned<cublasLtMatrixLayout_t> new_layout(DType dtype, int64_t rows, int64_t columns, const MatrixLayout& matrix,
+                                         int64_t batch) {
+  if (matrix.row_major()) std::swap(rows, columns);
+  cublasLtMatrixLayout_t layout = nullptr;
+  RABBET_LT(cublasLtMatrixLayoutCreate, &layout, data_type(dtype), rows, columns, matrix.leading_dimension());
+  Owned<cublasLtMatrixLayout_t> owned(
+      layout, [](cublasLtMatrixLayout_t old) { RABBET_SYMBOL(cublaslt, cublasLtMatrixLayoutDestroy)(old); });
+  if (batch > 1) {
+    const auto count = static_cast<std::int32_t>(batch);
+    RABBET_LT(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count, sizeof count);
+    RABBET_LT(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+              &matrix.batch_stride, sizeof matrix.batch_stride);
+  }
+  return owned;
+}
+
+}  // namespace
+
+std::string cublaslt_version() {
+  const size_t version = RABBET_SYMBOL(cublaslt, cublasLtGetVersion)();
+  return cat(version / 10000, '.', version / 100 % 100, '.', version % 100);
+}
+
+template <class T>
+void LtProblem::set(cublasLtMatmulDescAttributes_t attribute, const T& value) const {
+  RABBET_LT(cublasLtMatmulDescSetAttribute, operation_.get(), attribute, static_cast<const void*>(&value), sizeof(T));
+}
+
+LtProblem::LtProblem(const Group& group, DeviceImpl& device)
+    : context_(context_of(device)), handle_(handle_for(context_)), is_f64_(group.anchor()->dtype == DType::f64) {
+  const Node& product = *group.anchor();
+  const Gemm gemm = as_gemm(group).value_or(Gemm{});
+  const LinearEpilogue epilogue = linear_epilogue(group).value_or(LinearEpilogue{});
+
+  const bool tf32 = product.dtype == DType::f32 && group.allow_tf32;
+  cublasLtMatmulDesc_t operation = nullptr;
+  RABBET_LT(cublasLtMatmulDescCreate, &operation,
+            is_f64_ ? CUBLAS_COMPUTE_64F
+            : tf32  ? CUBLAS_COMPUTE_32F_FAST_TF32
+                    : CUBLAS_COMPUTE_32F,
+            data_type(compute_type(product.dtype)));
+  operation_ = {operation, [](cublasLtMatmulDesc_t old) { RABBET_SYMBOL(cublaslt, cublasLtMatmulDescDestroy)(old); }};
+
+  const auto operand = [&](size_t i, int64_t rows, int64_t columns, const MatrixLayout& layout) {
+    const Node& node = group.graph.operand(product, i);
+    return Matrix{group.input_index(product.operands[i]), static_cast<std::uint32_t>(node.alignment),
+                  new_layout(node.dtype, rows, columns, layout, gemm.batch)};
+  };
+  left_ = operand(0, gemm.m, gemm.k, gemm.a);
+  right_ = operand(1, gemm.k, gemm.n, gemm.b);
+  result_ = {absent, static_cast<std::uint32_t>(group.output(0).alignment),
+             new_layout(group.output(0).dtype, gemm.m, gemm.n, gemm.c, gemm.batch)};
+
+  // A row-major result is computed as its transpose, which is b^T * a^T.
+  const bool swapped = gemm.c.row_major();
+  const auto transposition = [&](const MatrixLayout& layout) {
+    return layout.row_major() == swapped ? CUBLAS_OP_N : CUBLAS_OP_T;
+  };
+  if (swapped) std::swap(left_, right_);
+  set(CUBLASLT_MATMUL_DESC_TRANSA, transposition(swapped ? gemm.b : gemm.a));
+  set(CUBLASLT_MATMUL_DESC_TRANSB, transposition(swapped ? gemm.a : gemm.b));
+
+  if (epilogue.bias != no_node) bias_ = group.input_index(epilogue.bias);
+  if (epilogue.residual != no_node) residual_ = group.input_index(epilogue.residual);
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE, bias_ != absent
+                                         ? (epilogue.relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
+                                         : (epilogue.relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
+}
+
+std::vector<cublasLtMatmulHeuristicResult_t> LtProblem::suggestions(size_t workspace_limit) const {
+  const ContextScope scope(context_);
+  cublasLtMatmulPreference_t preference = nullptr;
+  RABBET_LT(cublasLtMatmulPreferenceCreate, &preference);
+  const Owned<cublasLtMatmulPreference_t> owned(preference, [](cublasLtMatmulPreference_t old) {
+    RABBET_SYMBOL(cublaslt, cublasLtMatmulPreferenceDestroy)(old);
+  });
+  const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    RABBET_LT(cublasLtMatmulPreferenceSetAttribute, preference, attribute, &value, sizeof value);
+  };
+  prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_limit});
+  // The other schemes keep partial sums in the output's type.
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, left_.alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, right_.alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result_.alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result_.alignment);
+
+  std::vector<cublasLtMatmulHeuristicResult_t> results(16);
+  int count = 0;
+  const cublasStatus_t status = RABBET_SYMBOL(cublaslt, cublasLtMatmulAlgoGetHeuristic)(
+      handle_, operation_.get(), left_.layout.get(), right_.layout.get(), result_.layout.get(), result_.layout.get(),
+      preference, static_cast<int>(results.size()), results.data(), &count);
+  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "cublasLtMatmulAlgoGetHeuristic");
+  results.resize(status == CUBLAS_STATUS_SUCCESS ? count : 0);
+  return results;
+}
+
+void LtProblem::launch(const cublasLtMatmulHeuristicResult_t& choice, const Launch& launch) const {
+  static constexpr float floats[] = {0, 1};
+  static constexpr double doubles[] = {0, 1};
+  const auto factor = [&](bool one) {
+    return is_f64_ ? static_cast<const void*>(&doubles[one ? 1 : 0]) : &floats[one ? 1 : 0];
+  };
+  const ContextScope scope(context_);
+  const std::scoped_lock lock(mutex_);
+  if (bias_ != absent) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, launch.inputs[bias_]);
+  RABBET_LT(cublasLtMatmul, handle_, operation_.get(), factor(true), launch.inputs[left_.input], left_.layout.get(),
+            launch.inputs[right_.input], right_.layout.get(), factor(residual_ != absent),
+            residual_ != absent ? launch.inputs[residual_] : launch.outputs[0], result_.layout.get(), launch.outputs[0],
+            result_.layout.get(), &choice.algo, launch.workspace, choice.workspaceSize,
+            as_cuda(launch.stream).handle());
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,143 @@
+#include "backends/cuda/cudnn/conv_graph.h"
+
+#include <algorithm>
+#include <array>
+
+namespace rabbet::detail::cuda {
+namespace {
+
+cudnnDataType_t data_type(DType dtype) {
+  return dtype == DType::f16    ? CUDNN_DATA_HALF
+         : dtype == DType::bf16 ? CUDNN_DATA_BFLOAT16
+         : dtype == DType::f32  ? CUDNN_DATA_FLOAT
+                                : CUDNN_DATA_DOUBLE;
+}
+
+class Builder {
+ public:
+  explicit Builder(const Group& group)
+      : group_(group),
+        conv_(*group.anchor()),
+        channels_last_(std::ranges::all_of(
+            std::array{&group.graph.operand(conv_, 0), &group.graph.operand(conv_, 1), &group.output(0)},
+            [](const Node* node) { return is_channels_last(node->shape, node->strides); })),
+        next_id_(tensor_id(group.graph.inputs.size())) {}
+
+  /// The precompiled fused engines match only this order: convolution, residual, bias, activation.
+  Descriptor build(const LinearEpilogue& epilogue, cudnnHandle_t handle) {
+    const Descriptor output = tensor(conv_.shape, group_.output(0).dtype, next_id_++, group_.output(0).alignment);
+    int remaining = static_cast<int>(epilogue.residual != no_node) + static_cast<int>(epilogue.bias != no_node) +
+                    static_cast<int>(epilogue.relu);
+    const auto next_value = [&] {
+      return remaining-- == 0 ? output : tensor(conv_.shape, compute_type(conv_.dtype), next_id_++, vector_bytes, true);
+    };
+
+    Descriptor value = convolution(next_value());
+    if (epilogue.residual != no_node)
+      value = pointwise(CUDNN_POINTWISE_ADD, {value, input(epilogue.residual, conv_.shape)}, next_value());
+    if (epilogue.bias != no_node) {
+      Shape per_channel(conv_.shape.size(), 1);
+      per_channel[1] = conv_.shape[1];
+      value = pointwise(CUDNN_POINTWISE_ADD, {value, input(epilogue.bias, per_channel)}, next_value());
+    }
+    if (epilogue.relu) pointwise(CUDNN_POINTWISE_RELU_FWD, {value}, next_value());
+    return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+        .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations_)
+        .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle)
+        .finalize();
+  }
+
+ private:
+  /// cuDNN has no 1-D convolution: it is 2-D with a height of 1.
+  Shape at_least_2d(Shape values, int64_t at, int64_t filler) const {
+    if (conv_.shape.size() == 3) values.insert(values.begin() + at, filler);
+    return values;
+  }
+
+  /// With strides in their plain form even where a size is 1, since cuDNN reads the layout from them.
+  Descriptor tensor(const Shape& logical, DType dtype, int64_t id, int64_t alignment, bool is_virtual = false) const {
+    const Shape shape = at_least_2d(logical, 2, 1);
+    return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+        .set(CUDNN_ATTR_TENSOR_DATA_TYPE, data_type(dtype))
+        .set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
+        .set(CUDNN_ATTR_TENSOR_STRIDES, channels_last_ ? channels_last_strides(shape) : row_major_strides(shape))
+        .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)
+        .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, alignment)
+        .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, is_virtual)
+        .finalize();
+  }
+
+  Descriptor input(NodeId id, const Shape& shape) const {
+    return tensor(shape, group_.graph[id].dtype, tensor_id(group_.input_index(id)), group_.graph[id].alignment);
+  }
+
+  Descriptor convolution(const Descriptor& y) {
+    const auto& op = conv_.as<Conv>();
+    const Shape stride = at_least_2d(op.window.stride, 0, 1);
+    const Descriptor geometry = Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+                                    .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, data_type(compute_type(conv_.dtype)))
+                                    .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
+                                    .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, int64_t{std::ssize(stride)})
+                                    .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, at_least_2d(op.window.before, 0, 0))
+                                    .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, at_least_2d(op.window.after, 0, 0))
+                                    .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, at_least_2d(op.window.dilation, 0, 1))
+                                    .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, stride)
+                                    .finalize();
+    const Descriptor x = input(conv_.operands[0], group_.graph.operand(conv_, 0).shape);
+    const Descriptor w = input(conv_.operands[1], group_.graph.operand(conv_, 1).shape);
+    // A transposed convolution is the gradient of a plain one with respect to its input.
+    if (op.transposed) {
+      Descriptor& operation = operations_.emplace_back(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR);
+      operation.set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY, x)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, w)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX, y)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC, geometry);
+      finalize(operation, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+               CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA);
+    } else {
+      Descriptor& operation = operations_.emplace_back(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR);
+      operation.set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, x)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, w)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, y)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, geometry);
+      finalize(operation, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+               CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA);
+    }
+    return y;
+  }
+
+  void finalize(Descriptor& operation, Descriptor::Attribute alpha, Descriptor::Attribute beta) const {
+    if (conv_.dtype == DType::f64) {
+      operation.set(alpha, 1.0).set(beta, 0.0).finalize();
+    } else {
+      operation.set(alpha, 1.0F).set(beta, 0.0F).finalize();
+    }
+  }
+
+  Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor>& operands, const Descriptor& y) {
+    Descriptor function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+    function.set(CUDNN_ATTR_POINTWISE_MODE, mode)
+        .set(CUDNN_ATTR_POINTWISE_MATH_PREC, data_type(compute_type(conv_.dtype)));
+    Descriptor& operation = operations_.emplace_back(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, function.finalize())
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, operands[0])
+        .set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, y);
+    if (operands.size() > 1) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, operands[1]);
+    operation.finalize();
+    return y;
+  }
+
+  const Group& group_;
+  const Node& conv_;
+  bool channels_last_;
+  int64_t next_id_;
+  std::vector<Descriptor> operations_;
+};
+
+}  // namespace
+
+Descriptor conv_graph(const Group& group, const LinearEpilogue& epilogue, cudnnHandle_t handle) {
+  return Builder(group).build(epilogue, handle);
+}
+
+}  // namespace rabbet::detail::cuda

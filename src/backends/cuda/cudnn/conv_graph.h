@@ -1,0 +1,14 @@
+#pragma once
+
+#include "backends/cuda/cudnn/descriptor.h"
+#include "graph/contraction.h"
+
+namespace rabbet::detail::cuda {
+
+/// A tensor's id is its place among the group's inputs, plus one. The output's follows theirs.
+inline int64_t tensor_id(size_t operand) { return static_cast<int64_t>(operand) + 1; }
+
+/// A convolution and its epilogue as a cuDNN operation graph, whose inner values are virtual.
+Descriptor conv_graph(const Group& group, const LinearEpilogue& epilogue, cudnnHandle_t handle);
+
+}  // namespace rabbet::detail::cuda

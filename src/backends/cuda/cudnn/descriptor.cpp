@@ -1,0 +1,70 @@
+#include "backends/cuda/cudnn/descriptor.h"
+
+#include <algorithm>
+#include <array>
+
+namespace rabbet::detail::cuda {
+
+const Library& cudnn() {
+  static const auto* const library =
+      new Library(cat("libcudnn.so.", CUDNN_MAJOR), {toolkit_soname("nvrtc"), toolkit_soname("cublasLt")});
+  return *library;
+}
+
+void check(cudnnStatus_t status, const char* call) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  std::array<char, 256> detail{};
+  RABBET_SYMBOL(cudnn, cudnnGetLastErrorString)(detail.data(), detail.size() - 1);
+  fail(call, ": ", RABBET_SYMBOL(cudnn, cudnnGetErrorString)(status), detail[0] != 0 ? ": " : "", detail.data());
+}
+
+HandlePool<cudnnHandle_t>& cudnn_handles() {
+  static auto* const pool = new HandlePool<cudnnHandle_t>([] {
+    cudnnHandle_t handle = nullptr;
+    RABBET_CUDNN(cudnnCreate, &handle);
+    return handle;
+  });
+  return *pool;
+}
+
+Descriptor::Descriptor(cudnnBackendDescriptorType_t type) {
+  cudnnBackendDescriptor_t handle = nullptr;
+  RABBET_CUDNN(cudnnBackendCreateDescriptor, type, &handle);
+  handle_.reset(handle, [](cudnnBackendDescriptor_t old) { RABBET_SYMBOL(cudnn, cudnnBackendDestroyDescriptor)(old); });
+}
+
+Descriptor& Descriptor::set(Attribute name, const std::vector<Descriptor>& values) {
+  std::vector<cudnnBackendDescriptor_t> handles(values.size());
+  std::ranges::transform(values, handles.begin(), &Descriptor::get);
+  parts_.insert(parts_.end(), values.begin(), values.end());
+  return set(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, handles.size(), handles.data());
+}
+
+Descriptor& Descriptor::set(Attribute name, cudnnBackendAttributeType_t type, size_t count, const void* values) {
+  RABBET_CUDNN(cudnnBackendSetAttribute, get(), name, type, static_cast<int64_t>(count), values);
+  return *this;
+}
+
+Descriptor& Descriptor::finalize() {
+  RABBET_CUDNN(cudnnBackendFinalize, get());
+  return *this;
+}
+
+size_t Descriptor::read(Attribute name, cudnnBackendAttributeType_t type, size_t most, void* values) const {
+  int64_t count = 0;
+  RABBET_CUDNN(cudnnBackendGetAttribute, get(), name, type, static_cast<int64_t>(most), &count, values);
+  return std::min<size_t>(count, most);
+}
+
+std::vector<Descriptor> Descriptor::read_descriptors(Attribute name, cudnnBackendDescriptorType_t type,
+                                                     size_t most) const {
+  // cuDNN fills descriptors that the caller has made.
+  std::vector<Descriptor> values;
+  std::vector<cudnnBackendDescriptor_t> handles(most);
+  for (cudnnBackendDescriptor_t& handle : handles) handle = values.emplace_back(type).get();
+  values.erase(values.begin() + static_cast<int64_t>(read(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, handles.data())),
+               values.end());
+  return values;
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,246 @@
+// What every generated kernel stands on: element types, packs of them, and index arithmetic.
+// The kernel defines `Index` first: int wherever that can reach every element.
+// Every field of a parameter struct is 8 bytes wide, so the host writes parameters as a list of words.
+#pragma once
+
+#include "graph/scalar_math.h"
+
+using namespace rabbet::detail::math;
+
+#define UNROLL _Pragma("unroll")
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+constexpr int warp_size = 32;
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+/// From how a value is stored to how it is computed with.
+template <class T>
+RABBET_INLINE T widen(T value) {
+  return value;
+}
+
+RABBET_INLINE f32 widen(f16 value) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+RABBET_INLINE f32 widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+
+template <class T>
+using Wide = decltype(widen(T()));
+
+template <class T>
+RABBET_INLINE T narrow(Wide<T> value) {
+  T stored;
+  if constexpr (is_same<T, f16>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored.bits) : "f"(value));
+  } else if constexpr (is_same<T, bf16>) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored.bits) : "f"(value));
+#else
+    const u32 bits = __float_as_uint(value);
+    stored.bits = is_nan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+  } else {
+    stored = value;
+  }
+  return stored;
+}
+
+template <class T>
+RABBET_INLINE Wide<T> rounded(Wide<T> value) {
+  return widen(narrow<T>(value));
+}
+
+template <class T>
+RABBET_INLINE T lowest() {
+  if constexpr (is_float<T>)
+    return -infinity<T>();
+  else
+    return is_bool<T> ? T(0) : lowest_integer<T>;
+}
+
+template <class T>
+RABBET_INLINE T highest() {
+  if constexpr (is_float<T>)
+    return infinity<T>();
+  else
+    return highest_integer<T>;
+}
+
+/// Values in registers.
+template <class T, int N>
+struct Pack {
+  T lanes[N];
+  RABBET_INLINE T& operator[](int i) { return lanes[i]; }
+  RABBET_INLINE const T& operator[](int i) const { return lanes[i]; }
+};
+
+template <class T, int N>
+RABBET_INLINE Pack<Wide<T>, N> widen(const Pack<T, N>& stored) {
+  Pack<Wide<T>, N> wide;
+  UNROLL for (int i = 0; i < N; ++i) wide[i] = widen(stored[i]);
+  return wide;
+}
+
+template <class T, int N>
+RABBET_INLINE Pack<T, N> narrow_all(const Pack<Wide<T>, N>& wide) {
+  Pack<T, N> stored;
+  UNROLL for (int i = 0; i < N; ++i) stored[i] = narrow<T>(wide[i]);
+  return stored;
+}
+
+/// The type that moves this many bytes in one instruction, or 16 of them at a time.
+template <int Bytes>
+struct Word {
+  using Type = uint4;
+};
+template <>
+struct Word<8> {
+  using Type = uint2;
+};
+template <>
+struct Word<4> {
+  using Type = u32;
+};
+template <>
+struct Word<2> {
+  using Type = u16;
+};
+template <>
+struct Word<1> {
+  using Type = u8;
+};
+
+template <int N, class T>
+RABBET_INLINE Pack<T, N> load_vector(const T* from) {
+  using W = typename Word<N * sizeof(T)>::Type;
+  W words[N * sizeof(T) / sizeof(W)];
+  UNROLL for (int i = 0; i < sizeof words / sizeof(W); ++i) words[i] = reinterpret_cast<const W*>(from)[i];
+  Pack<T, N> pack;
+  memcpy(&pack, words, sizeof pack);
+  return pack;
+}
+
+template <int N, class T>
+RABBET_INLINE void store_vector(T* to, const Pack<T, N>& pack) {
+  using W = typename Word<N * sizeof(T)>::Type;
+  W words[N * sizeof(T) / sizeof(W)];
+  memcpy(words, &pack, sizeof pack);
+  UNROLL for (int i = 0; i < sizeof words / sizeof(W); ++i) reinterpret_cast<W*>(to)[i] = words[i];
+}
+
+/// How the lanes of a pack lie in memory.
+enum class Access {
+  vector,     ///< Side by side, and aligned.
+  broadcast,  ///< All in one place.
+  strided,
+  transposed,  ///< Apart, but a tile's rows are side by side and aligned.
+};
+
+/// Lanes from `count` on lie outside the tensor, and are zero.
+template <Access How, int N, class T>
+RABBET_INLINE Pack<T, N> load_lanes(const T* from, Index stride, int count) {
+  if (How == Access::vector && count == N) return load_vector<N>(from);
+  Pack<T, N> pack{};
+  UNROLL for (int i = 0; i < N; ++i) {
+    if (i < count) pack[i] = from[How == Access::broadcast ? 0 : How == Access::vector ? i : i * stride];
+  }
+  return pack;
+}
+
+template <Access How, int N, class T>
+RABBET_INLINE void store_lanes(T* to, Index stride, int count, const Pack<T, N>& pack) {
+  if (How == Access::vector && count == N) return store_vector(to, pack);
+  UNROLL for (int i = 0; i < N; ++i) {
+    if (i < count) to[How == Access::vector ? i : i * stride] = pack[i];
+  }
+}
+
+/// A number that is passed by value.
+template <class T>
+struct alignas(8) Immediate {
+  T value;
+};
+
+/// Divides by multiplying (Granlund and Montgomery), for dividends below 2^31.
+struct Divisor {
+  i64 value, multiplier, shift;
+
+  RABBET_INLINE Index divide(Index n) const {
+    if constexpr (sizeof(Index) == 4)
+      return (__umulhi(n, u32(multiplier)) + u32(n)) >> int(shift);
+    else
+      return u64(n) / u64(value);
+  }
+};
+
+template <int Rank>
+using Coords = Pack<Index, Rank>;
+
+/// A box of positions, counted row-major.
+template <int Rank>
+struct Box {
+  Divisor sizes[Rank];
+  i64 count;
+
+  RABBET_INLINE Coords<Rank> coords(Index position) const {
+    Coords<Rank> at;
+    UNROLL for (int axis = Rank - 1; axis > 0; --axis) {
+      const Index outer = sizes[axis].divide(position);
+      at[axis] = position - outer * Index(sizes[axis].value);
+      position = outer;
+    }
+    at[0] = position;
+    return at;
+  }
+};
+
+template <class T, int Rank>
+struct Operand {
+  T* data;
+  i64 strides[Rank];
+
+  RABBET_INLINE Index stride(int axis) const { return Index(strides[axis]); }
+
+  /// For coordinates that cover the axes from `First` on.
+  template <int First = 0, int N>
+  RABBET_INLINE Index offset(const Coords<N>& at) const {
+    Index sum = 0;
+    UNROLL for (int axis = 0; axis < N; ++axis) sum += at[axis] * stride(First + axis);
+    return sum;
+  }
+
+  RABBET_INLINE T* address(const Coords<Rank>& at) const { return data + offset(at); }
+};
+
+/// Exchanges any value within a warp. `move` shuffles one 32-bit word.
+template <class T, class Move>
+RABBET_INLINE T shuffled(T value, Move move) {
+  u32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof value);
+  UNROLL for (u32& word : words) word = move(word);
+  memcpy(&value, words, sizeof value);
+  return value;
+}

@@ -1,0 +1,273 @@
+// Operations that find each element of their result by reading memory. `fetch<N>` gives N neighbours along the last
+// axis; the host asks for more than one only if that axis passes straight through, dense and aligned.
+// Axis numbers here are the kernel's, which follow the result's order in memory.
+#pragma once
+
+#include "backends/cuda/generated/device/base.cuh"
+
+struct Iota {
+  using Result = i64;
+  i64 unused;
+
+  template <int N>
+  RABBET_INLINE Pack<i64, 1> fetch(const Coords<1>& at) const {
+    return {at[0]};
+  }
+};
+
+template <class T, class I, int Rank, int Axis>
+struct Gather {
+  using Result = Wide<T>;
+  Operand<const T, Rank> data;
+  Operand<const I, Rank> indices;
+  i64 size;
+  int* fault;
+
+  template <int N>
+  RABBET_INLINE Pack<Result, N> fetch(Coords<Rank> at) const {
+    const I given = *indices.address(at);
+    const u64 index = is_negative(given) ? given + size : i64(given);
+    if (index >= size) *fault = 1;
+    at[Axis] = index < size ? Index(index) : 0;  // an illegal access would end CUDA for the whole process
+    return widen(load_vector<N>(data.address(at)));
+  }
+};
+
+/// For `replace`.
+struct second_op {
+  template <class T>
+  RABBET_INLINE static T apply(T, T b) {
+    return b;
+  }
+};
+
+/// Each element bisects the sorted indices for its own updates, and applies them in order.
+template <class T, class I, int Rank, int Axis, class Combine>
+struct Scatter {
+  using Result = Wide<T>;
+  Operand<const T, Rank> data;
+  Operand<const I, Rank> indices;
+  Operand<const T, Rank> updates;
+  Operand<const i64, Rank> order;
+  i64 size, count;
+  int* fault;
+
+  template <int N>
+  RABBET_INLINE Pack<Result, N> fetch(const Coords<Rank>& at) const {
+    const auto sorted = [&](Index rank) {
+      Coords<Rank> place = at;
+      place[Axis] = rank;
+      place[Axis] = Index(*order.address(place));
+      return place;
+    };
+    const auto target = [&](Index rank) { return i64(*indices.address(sorted(rank))); };
+    if (at[Axis] == 0 && (u64(target(0)) >= size || u64(target(count - 1)) >= size)) *fault = 1;
+
+    Index low = 0;
+    for (Index high = count; low < high;) {
+      const Index middle = low + (high - low) / 2;
+      if (target(middle) < at[Axis])
+        low = middle + 1;
+      else
+        high = middle;
+    }
+    Pack<Result, N> result = widen(load_vector<N>(data.address(at)));
+    for (; low < count && target(low) == at[Axis]; ++low) {
+      const auto update = widen(load_vector<N>(updates.address(sorted(low))));
+      UNROLL for (int i = 0; i < N; ++i) result[i] = Combine::apply(result[i], update[i]);
+    }
+    return result;
+  }
+};
+
+template <class T, int Rank, int Axis, int Parts>
+struct Concat {
+  using Result = Wide<T>;
+  Operand<const T, Rank> parts[Parts];
+  i64 starts[Parts];
+
+  template <int N>
+  RABBET_INLINE Pack<Result, N> fetch(Coords<Rank> at) const {
+    int part = 0;
+    UNROLL for (int i = 1; i < Parts; ++i) part += at[Axis] >= Index(starts[i]);
+    at[Axis] -= Index(starts[part]);
+    return widen(load_vector<N>(parts[part].address(at)));
+  }
+};
+
+enum class PadMode { constant, edge, reflect, wrap };
+
+/// `Axes` has a bit for each padded axis.
+template <class T, int Rank, int Axes, PadMode Mode>
+struct Pad {
+  using Result = Wide<T>;
+  Operand<const T, Rank> data;
+  i64 before[Rank], sizes[Rank];
+
+  template <int N>
+  RABBET_INLINE Pack<Result, N> fetch(Coords<Rank> at, Result fill) const {
+    bool inside = true;
+    UNROLL for (int axis = 0; axis < Rank; ++axis) {
+      if ((Axes >> axis & 1) == 0) continue;
+      const Index size = sizes[axis], position = at[axis] - Index(before[axis]);
+      at[axis] = source(position, size);
+      inside = inside && (Mode != PadMode::constant || (position >= 0 && position < size));
+    }
+    Pack<Result, N> result;
+    UNROLL for (int i = 0; i < N; ++i) result[i] = fill;
+    if (inside) result = widen(load_vector<N>(data.address(at)));
+    return result;
+  }
+
+ private:
+  RABBET_INLINE static Index source(Index position, Index size) {
+    if constexpr (Mode == PadMode::edge) return min(max(position, Index(0)), size - 1);
+    if constexpr (Mode == PadMode::wrap) return floored_remainder(position, size);
+    if constexpr (Mode == PadMode::reflect) {
+      const Index period = max(2 * size - 2, Index(1)), phase = magnitude(position) % period;
+      return phase < size ? phase : period - phase;
+    }
+    return position;
+  }
+};
+
+/// A window along one spatial axis. Images with fewer than three have windows of 1 on axis -1.
+struct Slide {
+  i64 taps, image_size, stride, dilation, before, after, image_step, filter_step;
+
+  RABBET_INLINE Index position(Index output, int tap) const {
+    return output * Index(stride) + tap * Index(dilation) - Index(before);
+  }
+  RABBET_INLINE bool covers(Index position) const { return position >= 0 && position < Index(image_size); }
+};
+
+/// `Taps` is the window's size if that is small enough to unroll, else 0.
+template <int Axis, int Taps>
+struct Spatial {
+  template <int Rank>
+  RABBET_INLINE static Index of(const Coords<Rank>& at) {
+    return Axis < 0 ? 0 : at[Axis < 0 ? 0 : Axis];
+  }
+
+  template <class Body>
+  RABBET_INLINE static void for_each_tap(const Slide& slide, Body body) {
+    if constexpr (Taps > 0) {
+      UNROLL for (int tap = 0; tap < Taps; ++tap) body(tap);
+    } else {
+      for (int tap = 0; tap < int(slide.taps); ++tap) body(tap);
+    }
+  }
+};
+
+enum class Pooling { max, average, padded_average };
+
+template <class T, int Rank, Pooling Kind, class Depth, class Height, class Width>
+struct Pool {
+  using Result = Wide<T>;
+  Operand<const T, Rank> planes;  ///< With no strides on the spatial axes.
+  Slide slides[3];
+
+  template <int N>
+  RABBET_INLINE Pack<Result, N> fetch(const Coords<Rank>& at) const {
+    const T* plane = planes.address(at);
+    const Result neutral = Kind == Pooling::max ? lowest<Result>() : Result(0);
+    Pack<Result, N> result;
+    Pack<T, N> outside;
+    UNROLL for (int i = 0; i < N; ++i) result[i] = neutral, outside[i] = narrow<T>(neutral);
+    int cells = 0;
+    Depth::for_each_tap(slides[0], [&](int d) {
+      Height::for_each_tap(slides[1], [&](int h) {
+        Width::for_each_tap(slides[2], [&](int w) {
+          const Index position[] = {slides[0].position(Depth::of(at), d), slides[1].position(Height::of(at), h),
+                                    slides[2].position(Width::of(at), w)};
+          bool inside = true, inside_padding = true;
+          Index offset = 0;
+          UNROLL for (int axis = 0; axis < 3; ++axis) {
+            inside &= slides[axis].covers(position[axis]);
+            inside_padding &= position[axis] < Index(slides[axis].image_size + slides[axis].after);
+            offset += position[axis] * Index(slides[axis].image_step);
+          }
+          cells += Kind == Pooling::padded_average ? inside_padding : inside;
+          // A predicated load, not a branch: all of a small window's loads are then in flight at once.
+          const Pack<T, N> cell = inside ? load_vector<N>(plane + offset) : outside;
+          UNROLL for (int i = 0; i < N; ++i) {
+            result[i] = Kind == Pooling::max ? greater(result[i], widen(cell[i])) : Result(result[i] + widen(cell[i]));
+          }
+        });
+      });
+    });
+    if constexpr (Kind != Pooling::max) {
+      UNROLL for (int i = 0; i < N; ++i) result[i] /= cells;
+    }
+    return result;
+  }
+};
+
+// The last two are plain loops, for the types and sizes that no library takes.
+
+template <class T, int Rank>
+struct MatMul {
+  using Result = Wide<T>;
+  Operand<const T, Rank> a, b;  ///< With no strides along the sum.
+  i64 length, a_step, b_step;
+
+  template <int N>
+  RABBET_INLINE Pack<Result, N> fetch(const Coords<Rank>& at) const {
+    const T* row = a.address(at);
+    const T* columns = b.address(at);
+    Pack<Result, N> sum{};
+    _Pragma("unroll 4") for (Index k = 0; k < Index(length); ++k) {
+      const Result left = widen(row[k * Index(a_step)]);
+      const auto right = widen(load_vector<N>(columns + k * Index(b_step)));
+      UNROLL for (int i = 0; i < N; ++i) sum[i] = multiply_add(left, right[i], sum[i]);
+    }
+    return sum;
+  }
+};
+
+template <class T, int Rank, int Channel, bool Transposed, class Depth, class Height, class Width>
+struct Conv {
+  using Result = Wide<T>;
+  Operand<const T, Rank> images;  ///< With a stride on the batch axis alone.
+  const T* weight;
+  i64 inputs_per_group, image_input_step, weight_input_step, weight_output_step, weight_group_step;
+  Divisor outputs_per_group;
+  Slide slides[3];
+
+  template <int N>
+  RABBET_INLINE Pack<Result, 1> fetch(const Coords<Rank>& at) const {
+    const Index group = outputs_per_group.divide(at[Channel]);
+    const Index output = at[Channel] - group * Index(outputs_per_group.value);
+    const T* image = images.address(at) + group * Index(inputs_per_group * image_input_step);
+    const T* filter = weight + group * Index(weight_group_step) + output * Index(weight_output_step);
+    Result sum = 0;
+    Depth::for_each_tap(slides[0], [&](int d) {
+      Height::for_each_tap(slides[1], [&](int h) {
+        Width::for_each_tap(slides[2], [&](int w) {
+          Index pixel = 0, tap = 0;
+          if (!step(slides[0], Depth::of(at), d, pixel, tap) || !step(slides[1], Height::of(at), h, pixel, tap) ||
+              !step(slides[2], Width::of(at), w, pixel, tap))
+            return;
+          for (Index input = 0; input < Index(inputs_per_group); ++input) {
+            sum = multiply_add(widen(image[pixel + input * Index(image_input_step)]),
+                               widen(filter[tap + input * Index(weight_input_step)]), sum);
+          }
+        });
+      });
+    });
+    return {sum};
+  }
+
+ private:
+  /// Moves both offsets along one axis. False if the tap meets no pixel there.
+  RABBET_INLINE static bool step(const Slide& slide, Index output, int tap, Index& pixel_offset, Index& tap_offset) {
+    Index position = slide.position(output, tap);
+    if constexpr (Transposed) {
+      const Index spread = output - slide.position(0, tap);
+      position = spread % Index(slide.stride) == 0 ? spread / Index(slide.stride) : -1;
+    }
+    pixel_offset += position * Index(slide.image_step);
+    tap_offset += tap * Index(slide.filter_step);
+    return slide.covers(position);
+  }
+};

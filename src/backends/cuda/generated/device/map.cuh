@@ -1,0 +1,102 @@
+// Kernels in which each thread computes one small tile of the result by itself.
+#pragma once
+
+#include "backends/cuda/generated/device/base.cuh"
+
+constexpr int map_threads = 256;
+
+/// `Lanes` neighbours along the last axis, in each of `Rows` rows along the axis before it.
+template <int Rank, int Lanes, int Rows>
+struct Tile {
+  static constexpr int size = Lanes * Rows;
+
+  Coords<Rank> at;
+  int count;  ///< Below `Lanes` only at the end of a flat tensor.
+
+  template <Access How, class T>
+  RABBET_INLINE Pack<T, size> load(const Operand<const T, Rank>& from) const {
+    const T* first = from.address(at);
+    Pack<T, size> tile;
+    if constexpr (How == Access::transposed) {
+      // Turning the tile costs nothing: it only renames registers.
+      UNROLL for (int lane = 0; lane < Lanes; ++lane) {
+        const auto column = load_vector<Rows>(first + lane * from.stride(Rank - 1));
+        UNROLL for (int row = 0; row < Rows; ++row) tile[row * Lanes + lane] = column[row];
+      }
+    } else {
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        const auto line = load_lanes<How, Lanes>(first + row * row_stride(from), from.stride(Rank - 1), count);
+        UNROLL for (int lane = 0; lane < Lanes; ++lane) tile[row * Lanes + lane] = line[lane];
+      }
+    }
+    return tile;
+  }
+
+  template <Access How, class T>
+  RABBET_INLINE void store(const Operand<T, Rank>& to, const Pack<T, size>& tile) const {
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      Pack<T, Lanes> line;
+      UNROLL for (int lane = 0; lane < Lanes; ++lane) line[lane] = tile[row * Lanes + lane];
+      store_lanes<How>(to.address(at) + row * row_stride(to), to.stride(Rank - 1), count, line);
+    }
+  }
+
+  /// Runs one of fetch.cuh's operations: with vector loads if it treats all lanes alike, else lane by lane.
+  template <bool LanesAlike, class Fetch, class... Extra>
+  RABBET_INLINE auto fetch(const Fetch& operation, Extra... extra) const {
+    if constexpr (LanesAlike) {
+      return operation.template fetch<Lanes>(at, extra...);
+    } else {
+      Pack<typename Fetch::Result, Lanes> result{};
+      Coords<Rank> one = at;
+      UNROLL for (int lane = 0; lane < Lanes; ++lane, ++one[Rank - 1]) {
+        if (lane < count) result[lane] = operation.template fetch<1>(one, extra...)[0];
+      }
+      return result;
+    }
+  }
+
+ private:
+  template <class T>
+  RABBET_INLINE static Index row_stride(const Operand<T, Rank>& operand) {
+    return Rows > 1 ? operand.stride(Rank - 2) : 0;
+  }
+};
+
+/// Consecutive threads take consecutive tiles of one row.
+template <int Rank, int Lanes>
+struct FlatTiling {
+  Box<Rank> tiles;
+  i64 width;
+
+  template <class Body>
+  RABBET_INLINE void run(Body body) const {
+    const Index position = Index(blockIdx.x) * map_threads + threadIdx.x;
+    if (position >= Index(tiles.count)) return;
+    Coords<Rank> at = tiles.coords(position);
+    at[Rank - 1] *= Lanes;
+    // Two calls, so that the usual one knows its count and has no branches.
+    const Index left = Index(width) - at[Rank - 1];
+    if (Rank > 1 || Lanes == 1 || left >= Lanes)
+      body(Tile<Rank, Lanes, 1>{at, Lanes});
+    else
+      body(Tile<Rank, Lanes, 1>{at, int(left)});
+  }
+};
+
+/// For operands that run along different axes. A block takes 16 x 16 tiles and a warp 8 x 4, so that each access fills
+/// whole sectors in either direction, with no trip through shared memory.
+template <int Rank, int Lanes, int Rows>
+struct SquareTiling {
+  Box<Rank> squares;
+  i64 width, height;
+
+  template <class Body>
+  RABBET_INLINE void run(Body body) const {
+    const int lane = threadIdx.x % warp_size, warp = threadIdx.x / warp_size;
+    Coords<Rank> at = squares.coords(blockIdx.x);
+    at[Rank - 1] = (at[Rank - 1] * 16 + warp % 2 * 8 + lane % 8) * Lanes;
+    at[Rank - 2] = (at[Rank - 2] * 16 + warp / 2 * 4 + lane / 8) * Rows;
+    if (at[Rank - 1] < Index(width) && at[Rank - 2] < Index(height)) body(Tile<Rank, Lanes, Rows>{at, Lanes});
+  }
+};

@@ -1,0 +1,188 @@
+// Kernels in which a team of threads shares each row: all the elements that reduce to one result.
+// Nothing here is atomic, and partial results are merged in a fixed order, so every run gives the same bits.
+#pragma once
+
+#include "backends/cuda/generated/device/base.cuh"
+
+template <class Op, class T>
+struct Fold {
+  T value = neutral();
+
+  RABBET_INLINE void add(T next, Index /*position*/) { value = Op::apply(value, next); }
+  RABBET_INLINE void merge(const Fold& other) { add(other.value, 0); }
+  RABBET_INLINE T result() const { return value; }
+
+  RABBET_INLINE static T neutral() {
+    if constexpr (is_same<Op, minimum_op>) return highest<T>();
+    if constexpr (is_same<Op, maximum_op>) return lowest<T>();
+    return T(is_same<Op, multiply_op> || is_same<Op, logical_and_op>);
+  }
+};
+
+/// The first position of a NaN, or else of the value that `Better` prefers.
+template <class Better, class T>
+struct Find {
+  T value = is_same<Better, less_op> ? highest<T>() : lowest<T>();
+  Index position = highest<Index>();
+
+  RABBET_INLINE void add(T next, Index at) {
+    const bool tie = next == value || (is_nan(next) && is_nan(value));
+    if (tie ? at < position : is_nan(next) || Better::apply(next, value)) value = next, position = at;
+  }
+  RABBET_INLINE void merge(const Find& other) { add(other.value, other.position); }
+  RABBET_INLINE i64 result() const { return position; }
+};
+
+/// Room for any of those.
+struct alignas(16) Partial {
+  char bytes[16];
+};
+
+/// A few long rows cannot fill the device, so they are cut into parts: one launch reduces each part, and a second
+/// merges them.
+enum Phase : i64 { whole_rows, parts_of_rows, merging_parts };
+
+/// Counted in chunks, each of which a thread loads at once.
+template <int Kept, int Reduced>
+struct Rows {
+  Phase phase;
+  i64 team_bits;  ///< A team has 2^team_bits threads.
+  Box<Kept> rows;
+  Box<Reduced> row;
+  i64 length;  ///< Of a row, in elements.
+  i64 parts;
+};
+
+/// A chunk's `Lanes` elements are neighbours in memory: within one row, or in as many rows if `AcrossRows`.
+/// A `Resident` row is short enough for its team to hold in registers, however many passes it takes.
+/// A `Ragged` row may end inside a chunk.
+template <int Kept, int Reduced, int Lanes, bool AcrossRows, bool Resident, bool Ragged>
+class Team {
+ public:
+  static constexpr int lanes = Lanes;
+  static constexpr int width = AcrossRows ? Lanes : 1;  ///< The rows that a team reduces at once.
+  static constexpr int depth = 4;                       ///< The chunks that a thread has in flight.
+  template <class T>
+  using Tensor = Operand<T, Kept + Reduced>;
+
+  struct Chunk {
+    int slot;
+    Index index;
+    int count;  ///< Of its lanes that lie in the tensor.
+
+    RABBET_INLINE Index position(int lane) const { return AcrossRows ? index : index * Lanes + lane; }
+  };
+
+  RABBET_INLINE explicit Team(const Rows<Kept, Reduced>& rows) : rows_(rows), size_(1 << int(rows.team_bits)) {
+    // Neighbouring threads read neighbouring chunks: they are of one team, or of neighbouring teams.
+    const int teams = blockDim.x >> int(rows.team_bits);
+    spacing_ = AcrossRows ? teams : 1;
+    member_ = AcrossRows ? threadIdx.x >> (__ffs(teams) - 1) : threadIdx.x & (size_ - 1);
+    row_ = Index(blockIdx.x) * teams + (AcrossRows ? threadIdx.x & (teams - 1) : threadIdx.x >> int(rows.team_bits));
+    // Spare teams redo the last row and store nothing, so that every thread reaches every barrier.
+    stores_ = row_ < Index(rows.rows.count);
+    at_ = rows.rows.coords(stores_ ? row_ : Index(rows.rows.count) - 1);
+    at_[Kept - 1] *= width;
+  }
+
+  RABBET_INLINE static int row_of(int lane) { return AcrossRows ? lane : 0; }
+  RABBET_INLINE bool has_results() const { return rows_.phase != parts_of_rows; }
+
+  template <class Body>
+  RABBET_INLINE void for_each_chunk(Body body) const {
+    if constexpr (Resident) {
+      UNROLL for (int slot = 0; slot < depth; ++slot) body(chunk(slot, member_ + slot * size_));
+    } else if (rows_.phase != merging_parts) {
+      const Index step = Index(gridDim.y) * size_,
+                  whole_chunks = AcrossRows ? Index(rows_.length) : Index(rows_.length) / Lanes;
+      Index index = Index(blockIdx.y) * size_ + member_;
+      for (; index + (depth - 1) * step < whole_chunks; index += depth * step) {
+        UNROLL for (int i = 0; i < depth; ++i) body(Chunk{0, index + i * step, Lanes});
+      }
+      _Pragma("unroll 1") for (; index < Index(rows_.row.count); index += step) body(chunk(0, index));
+    }
+  }
+
+  template <Access How, class T>
+  RABBET_INLINE Pack<T, Lanes> load(const Tensor<const T>& from, const Chunk& chunk) const {
+    return load_lanes<How, Lanes>(address(from, chunk), from.stride(lane_axis), chunk.count);
+  }
+
+  /// All of a resident thread's chunks, by slot.
+  template <Access How, class T>
+  RABBET_INLINE Pack<Pack<T, Lanes>, depth> hold(const Tensor<const T>& from) const {
+    Pack<Pack<T, Lanes>, depth> held;
+    for_each_chunk([&](const Chunk& chunk) { held[chunk.slot] = load<How>(from, chunk); });
+    return held;
+  }
+
+  template <Access How, class T>
+  RABBET_INLINE void store(const Tensor<T>& to, const Chunk& chunk, const Pack<T, Lanes>& values) const {
+    if (stores_) store_lanes<How>(address(to, chunk), to.stride(lane_axis), chunk.count, values);
+  }
+
+  /// For tensors with one value a row.
+  template <Access How, class T>
+  RABBET_INLINE Pack<T, width> load(const Tensor<const T>& from) const {
+    return load_lanes<How, width>(from.data + from.offset(at_), from.stride(Kept - 1), width);
+  }
+
+  template <Access How, class T>
+  RABBET_INLINE void store(const Tensor<T>& to, const Pack<T, width>& values) const {
+    if (stores_ && member_ == 0) store_lanes<How>(to.data + to.offset(at_), to.stride(Kept - 1), width, values);
+  }
+
+  /// Leaves every member with its rows' totals. `partials` carries them from one launch to the next.
+  template <class Total>
+  RABBET_INLINE void merge(Pack<Total, width>& totals, Partial* partials) const {
+    UNROLL for (int row = 0; row < width; ++row) {
+      Partial* own = partials + (i64(row_) * width + row) * rows_.parts;
+      if (!Resident && rows_.phase == merging_parts && stores_) {
+        for (int part = member_; part < int(rows_.parts); part += size_)
+          totals[row].merge(reinterpret_cast<Total&>(own[part]));
+      }
+      merge_team(totals[row]);
+      if (!Resident && rows_.phase == parts_of_rows && stores_ && member_ == 0)
+        reinterpret_cast<Total&>(own[blockIdx.y]) = totals[row];
+    }
+  }
+
+ private:
+  static constexpr int lane_axis = AcrossRows ? Kept - 1 : Kept + Reduced - 1;
+
+  RABBET_INLINE Chunk chunk(int slot, Index index) const {
+    const int count = Ragged ? int(min(Index(rows_.length) - index * Lanes, Index(Lanes))) : Lanes;
+    return {slot, index, index < Index(rows_.row.count) ? count : 0};
+  }
+
+  template <class T>
+  RABBET_INLINE T* address(const Tensor<T>& tensor, const Chunk& chunk) const {
+    Coords<Reduced> within = rows_.row.coords(chunk.index);
+    within[Reduced - 1] *= Lanes / width;
+    return tensor.data + tensor.offset(at_) + tensor.template offset<Kept>(within);
+  }
+
+  template <class Total>
+  RABBET_INLINE void merge_team(Total& total) const {
+    const int span = spacing_ * size_;
+    for (int distance = spacing_; distance < min(span, warp_size); distance *= 2) {
+      total.merge(shuffled(total, [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
+    }
+    const int step = max(spacing_, warp_size);
+    if (span <= step) return;
+    extern __shared__ Partial scratch[];
+    Total* shared = reinterpret_cast<Total*>(scratch);
+    __syncthreads();  // the last merge may still be reading
+    shared[threadIdx.x] = total;
+    __syncthreads();
+    const int first = threadIdx.x & ~(span - step);
+    total = shared[first];
+    for (int offset = step; offset < span; offset += step) total.merge(shared[first + offset]);
+  }
+
+  const Rows<Kept, Reduced>& rows_;
+  int size_, spacing_, member_;
+  Index row_;
+  Coords<Kept> at_;
+  bool stores_;
+};

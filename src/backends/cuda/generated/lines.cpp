@@ -1,0 +1,90 @@
+// Sets up the kernels that work along one axis: device/scan.cuh and device/sort.cuh.
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "backends/cuda/generated/writer.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+/// The lines of a group's input and output.
+struct Lines {
+  const Group& group;
+  const Node& in;
+  const Node& out;
+  int64_t axis;
+  int64_t length;
+  int64_t count;
+  LoopNest others;
+
+  Lines(const Group& of, int64_t along)
+      : group(of), in(of.input(0)), out(of.output(0)), axis(along), length(in.shape[along]), count(in.size() / length) {
+    Axes order = memory_order(in.shape, in.strides);
+    std::erase(order, axis);
+    others = coalesce(in.shape, order, {in.strides, out.strides});
+  }
+
+  /// The words from `lines` to `length`, which both kernels share.
+  void write(Writer& writer) const {
+    writer.box(others.sizes);
+    writer.operand(group.graph.inputs[0], others.strides[0]);
+    writer.operand(group.graph.outputs[0], others.strides[1]);
+    writer.words({in.strides[axis], out.strides[axis], length});
+  }
+};
+
+}  // namespace
+
+Program generate_scan(const Group& group, int processors) {
+  constexpr int threads = 256;
+  constexpr int64_t tile = int64_t{4} * threads;
+  const Lines lines(group, group.anchor()->as<Scan>().axis);
+  const bool by_threads = lines.length <= 32 || (std::abs(lines.in.strides[lines.axis]) != 1 && lines.count >= 4096);
+  const int64_t wanted_parts = by_threads ? 1 : ceil_div(int64_t{16} * processors, lines.count);
+  const int64_t part_length = round_up(ceil_div(lines.length, wanted_parts), 4 * tile);
+  const int64_t parts = ceil_div(lines.length, part_length);
+
+  Writer writer(group);
+  const std::string scan =
+      writer.field(cat("Scan<", lines.in.dtype, ", ", lines.out.dtype, ", ", lines.others.sizes.size(), '>'), "scan");
+  writer.words({0});
+  lines.write(writer);
+  writer.words({part_length});
+  writer.workspace(parts > 1 ? lines.count * parts * sizeof(double) : 0);
+  writer.line(scan, by_threads ? ".by_threads();" : ".by_blocks();");
+
+  std::vector<Program::Grid> launches;
+  if (parts > 1) launches.push_back({lines.count, parts, threads, 0, {1}});
+  launches.push_back({by_threads ? ceil_div(lines.count, threads) : lines.count, parts, threads, 0, {0}});
+  return writer.finish({"scan.cuh"}, threads, std::move(launches));
+}
+
+Program generate_sort(const Group& group) {
+  constexpr int threads = 1024;
+  constexpr int64_t tile = int64_t{2} * threads;
+  const auto& op = group.anchor()->as<ArgSort>();
+  const Lines lines(group, op.axis);
+  if (lines.length >= int64_t{1} << 32) fail("the axis has 2^32 elements or more");
+  const auto padded_bits = static_cast<int64_t>(std::bit_width(static_cast<std::uint64_t>(lines.length - 1)));
+  const int64_t padded = int64_t{1} << padded_bits;
+
+  Writer writer(group);
+  const std::string sort = writer.field(
+      cat("Sort<", lines.in.dtype, ", ", lines.others.sizes.size(), ", ", spelled(op.descending), '>'), "sort");
+  writer.words({0, 0});
+  lines.write(writer);
+  writer.words({padded_bits});
+  writer.workspace(padded > tile ? lines.count * padded * 2 * std::max<size_t>(size_of(lines.in.dtype), 4) : 0);
+  writer.line(sort, "();");
+
+  const int64_t blocks = ceil_div(lines.count * padded, tile);
+  std::vector<Program::Grid> launches{{blocks, 1, threads, 0, {0, 0}}};
+  for (int64_t run = 2 * tile; run <= padded; run *= 2) {
+    for (int64_t distance = run / 2; distance >= tile / 2; distance /= 2)
+      launches.push_back({blocks, 1, threads, 0, {run, distance}});
+  }
+  return writer.finish({"sort.cuh"}, threads, std::move(launches));
+}
+
+}  // namespace rabbet::detail::cuda

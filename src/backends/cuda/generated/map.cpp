@@ -1,0 +1,152 @@
+// Generates the kernels of device/map.cuh.
+#include <algorithm>
+
+#include "backends/cuda/generated/fetch.h"
+#include "backends/cuda/generated/writer.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+constexpr int threads = 256;
+constexpr int64_t square_side = 16;
+
+bool is_fetched(const Node& node) { return node.role() == Role::fetch || node.role() == Role::contraction; }
+
+class MapGenerator {
+ public:
+  explicit MapGenerator(const Group& group) : group_(group), graph_(group.graph), writer_(group) {
+    for (const Node& node : graph_.nodes) {
+      if (!node.is<Elementwise>()) continue;
+      for (const NodeId id : node.operands) {
+        if (graph_[id].is<Input>() && !graph_[id].is_immediate() && std::ranges::count(ids_, id) == 0)
+          ids_.push_back(id);
+      }
+    }
+    load_count_ = ids_.size();
+    ids_.insert(ids_.end(), graph_.outputs.begin(), graph_.outputs.end());
+    choose_axes();
+    choose_tile();
+  }
+
+  Program generate() {
+    const size_t last = sizes_.size() - 1;
+    Shape counts = sizes_;
+    counts[last] = ceil_div(sizes_[last], square_ ? square_side * lanes_ : lanes_);
+    if (square_) counts[last - 1] = ceil_div(sizes_[last - 1], square_side * rows_);
+    const std::string tiling =
+        writer_.field(square_ ? cat("SquareTiling<", sizes_.size(), ", ", lanes_, ", ", rows_, '>')
+                              : cat("FlatTiling<", sizes_.size(), ", ", lanes_, '>'),
+                      "tiling");
+    writer_.box(counts);
+    writer_.words({sizes_[last]});
+    if (square_) writer_.words({sizes_[last - 1]});
+
+    writer_.define_immediates();
+    writer_.line(tiling, ".run([&](const auto& tile) {");
+    write_body();
+    writer_.line("});");
+
+    const int64_t blocks = square_ ? element_count(counts) : ceil_div(element_count(counts), threads);
+    std::vector<std::string_view> headers{"map.cuh"};
+    if (group_.anchor() != nullptr) headers.emplace_back("fetch.cuh");
+    Program program = writer_.finish(headers, threads, {{blocks, 1, threads}});
+    // A thread loads its whole tile before it stores any of it.
+    for (size_t i = 0; i < load_count_; ++i) {
+      const auto fetches_it = [&](const Node& node) {
+        return is_fetched(node) && std::ranges::count(node.operands, ids_[i]) > 0;
+      };
+      if (std::ranges::none_of(graph_.nodes, fetches_it)) program.overwritable.push_back(group_.input_index(ids_[i]));
+    }
+    return program;
+  }
+
+ private:
+  /// Walks the first output in the order of its memory.
+  void choose_axes() {
+    const Node& output = group_.output(0);
+    order_ = memory_order(output.shape, output.strides);
+    std::ranges::stable_partition(order_, [&](int64_t axis) { return output.shape[axis] == 1; });
+    LoopNest nest{permuted(output.shape, order_)};
+    for (const NodeId id : ids_)
+      nest.strides.push_back(permuted(broadcast_strides(graph_[id].shape, graph_[id].strides, order_.size()), order_));
+    // A fetch needs its own coordinates, so its axes cannot be merged.
+    if (group_.anchor() == nullptr) nest = coalesce(nest.sizes, row_major_order(order_.size()), nest.strides);
+    sizes_ = nest.sizes;
+    for (size_t i = 0; i < ids_.size(); ++i) operands_.push_back({&graph_[ids_[i]], nest.strides[i]});
+  }
+
+  void choose_tile() {
+    const size_t last = sizes_.size() - 1;
+    std::vector<OperandLayout> moved = operands_;
+    for (const NodeId id : graph_.inputs) {
+      if (group_.anchor() != nullptr && graph_[id].dtype == group_.anchor()->dtype) moved.push_back({&graph_[id]});
+    }
+    lanes_ = last == 0 ? widest_lanes(moved) : lanes_dividing(sizes_[last], widest_lanes(moved));
+    if (group_.anchor() != nullptr) {
+      if (std::ranges::any_of(graph_.nodes, [&](const Node& node) { return wants_one_lane(node, order_.back()); }))
+        lanes_ = 1;
+      return;
+    }
+    for (const OperandLayout& operand : operands_) {
+      const size_t axis = std::ranges::find(operand.strides, 1) - operand.strides.begin();
+      if (axis >= last || operand.strides[last] == 0 || std::min(sizes_[axis], sizes_[last]) < square_side) continue;
+      std::swap(sizes_[axis], sizes_[last - 1]);
+      for (OperandLayout& each : operands_) std::swap(each.strides[axis], each.strides[last - 1]);
+      square_ = true;
+      lanes_ = std::min<int64_t>(lanes_, 4);
+      rows_ = lanes_dividing(sizes_[last - 1], std::min<int64_t>(widest_lanes(moved), 4));
+      return;
+    }
+  }
+
+  void write_body() {
+    const size_t last = sizes_.size() - 1;
+    for (size_t i = 0; i < load_count_; ++i) {
+      const bool transposed = rows_ > 1 && operands_[i].is_vector(last - 1, rows_);
+      writer_.line("const auto x", ids_[i], " = tile.template load<",
+                   transposed ? "Access::transposed" : operands_[i].access(last, lanes_), ">(",
+                   writer_.operand_field(ids_[i], operands_[i].strides), ");");
+    }
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (is_fetched(graph_[id]))
+        writer_.line("const auto x", id, " = ", write_fetch(writer_, graph_, id, order_, lanes_), ';');
+    }
+    for (const NodeId id : graph_.outputs)
+      writer_.line("Pack<", graph_[id].dtype, ", ", lanes_ * rows_, "> y", id, ';');
+
+    writer_.line("UNROLL for (int i = 0; i < ", lanes_ * rows_, "; ++i) {");
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (graph_[id].is<Elementwise>()) {
+        writer_.define_elementwise(id);
+      } else if (is_fetched(graph_[id]) || std::ranges::count(ids_, id) > 0) {
+        writer_.define(id, cat("widen(x", id, "[i])"));
+      }
+    }
+    for (const NodeId id : graph_.outputs)
+      writer_.line('y', id, "[i] = narrow<", graph_[id].dtype, ">(", Writer::value(id), ");");
+    writer_.line('}');
+
+    for (size_t i = load_count_; i < ids_.size(); ++i) {
+      writer_.line("tile.template store<", operands_[i].access(last, lanes_), ">(",
+                   writer_.operand_field(ids_[i], operands_[i].strides), ", y", ids_[i], ");");
+    }
+  }
+
+  const Group& group_;
+  const Graph& graph_;
+  Writer writer_;
+  std::vector<NodeId> ids_;  ///< The inputs that elementwise nodes read, and then the outputs.
+  size_t load_count_ = 0;
+  std::vector<OperandLayout> operands_;
+  Axes order_;
+  Shape sizes_;
+  int64_t lanes_ = 1;
+  int64_t rows_ = 1;
+  bool square_ = false;
+};
+
+}  // namespace
+
+Program generate_map(const Group& group) { return MapGenerator(group).generate(); }
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graph/group.h"
+
+namespace rabbet::detail::cuda {
+
+/// A generated kernel, and how to launch it for one group. The source depends only on the group's structure: sizes,
+/// strides and numbers are parameters.
+struct Program {
+  /// A parameter that is known only at the launch. An address is added to the word that is there.
+  struct Slot {
+    enum Kind : std::uint8_t { input, output, host_value, workspace, fault };
+    Kind kind;
+    size_t index;  ///< Of the input or the output.
+    size_t word;
+    size_t bytes = 0;  ///< Of a host value.
+  };
+
+  struct Grid {
+    int64_t blocks_x = 1;
+    int64_t blocks_y = 1;
+    int64_t threads = 1;
+    size_t shared_bytes = 0;
+    std::vector<int64_t> leading_words;  ///< Replace the first parameters.
+  };
+
+  static constexpr size_t most_words = 512;
+
+  std::string name;
+  std::string source;
+  std::vector<int64_t> words;
+  std::vector<Slot> slots;
+  std::vector<Grid> launches;
+  size_t workspace_bytes = 0;
+  std::vector<size_t> overwritable;
+};
+
+/// For any group but Svd and Custom. It needs no device.
+Program generate(const Group& group, int processors);
+
+Program generate_map(const Group& group);
+Program generate_reduction(const Group& group, int processors);
+Program generate_scan(const Group& group, int processors);
+Program generate_sort(const Group& group);
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,89 @@
+// Kernels that are written for each group, and compiled by NVRTC.
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/generated/program.h"
+#include "backends/cuda/runtime/compiler.h"
+#include "backends/cuda/runtime/device.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+class GeneratedKernel final : public Kernel {
+ public:
+  GeneratedKernel(Program program, DeviceImpl& device)
+      : function_(kernel_function(device, program.source, program.name)),
+        words_(std::move(program.words)),
+        slots_(std::move(program.slots)),
+        launches_(std::move(program.launches)) {
+    workspace_bytes = program.workspace_bytes;
+    overwritable = std::move(program.overwritable);
+    for (const Program::Grid& grid : launches_) {
+      if (grid.blocks_x > device.properties().max_grid[0]) fail("it would take ", grid.blocks_x, " blocks of threads");
+    }
+  }
+
+  void launch(const Launch& launch) const override {
+    const CudaStream& stream = as_cuda(launch.stream);
+    std::array<int64_t, Program::most_words> words;
+    std::ranges::copy(words_, words.begin());
+    for (const Program::Slot& slot : slots_) {
+      int64_t& word = words[slot.word];
+      switch (slot.kind) {
+        case Program::Slot::input: word += reinterpret_cast<std::intptr_t>(launch.inputs[slot.index]); break;
+        case Program::Slot::output: word += reinterpret_cast<std::intptr_t>(launch.outputs[slot.index]); break;
+        case Program::Slot::workspace: word += reinterpret_cast<std::intptr_t>(launch.workspace); break;
+        case Program::Slot::fault: word += reinterpret_cast<std::intptr_t>(stream.fault()); break;
+        case Program::Slot::host_value: std::memcpy(&word, launch.inputs[slot.index], slot.bytes); break;
+      }
+    }
+    void* parameters = words.data();
+    const ContextScope scope(stream.context());
+    for (const Program::Grid& grid : launches_) {
+      std::ranges::copy(grid.leading_words, words.begin());
+      RABBET_CU(cuLaunchKernel, function_, grid.blocks_x, grid.blocks_y, 1, grid.threads, 1, 1, grid.shared_bytes,
+                stream.handle(), &parameters, nullptr);
+    }
+  }
+
+ private:
+  CUfunction function_;
+  std::vector<int64_t> words_;
+  std::vector<Program::Slot> slots_;
+  std::vector<Program::Grid> launches_;
+};
+
+class GeneratedProvider final : public Provider {
+ public:
+  std::string_view name() const override { return "generated"; }
+  std::string version() const override { return compiler_version(); }
+
+  Fit accepts(const Group& group, const Target& /*target*/) const override {
+    const Node* anchor = group.anchor();
+    if (anchor != nullptr && has_several_results(anchor->op)) return Fit::declined();
+    return {anchor != nullptr && anchor->role() == Role::contraction ? Fit::last_resort : Fit::yes};
+  }
+
+  std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device,
+                                const std::string& /*candidate*/) const override {
+    return std::make_unique<GeneratedKernel>(generate(group, device.properties().processors), device);
+  }
+};
+
+}  // namespace
+
+Program generate(const Group& group, int processors) {
+  if (group.anchored_by<Reduce>()) return generate_reduction(group, processors);
+  if (group.anchored_by<Scan>()) return generate_scan(group, processors);
+  if (group.anchored_by<ArgSort>()) return generate_sort(group);
+  return generate_map(group);
+}
+
+const Provider& generated_provider() {
+  static const auto* const instance = new GeneratedProvider;
+  return *instance;
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,135 @@
+#include "backends/cuda/runtime/device.h"
+
+#include <array>
+#include <map>
+
+#include "backends/cuda/backend.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+DeviceProperties properties_of(CUdevice device) {
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    RABBET_CU(cuDeviceGetAttribute, &value, which, device);
+    return value;
+  };
+  std::array<char, 256> name{};
+  RABBET_CU(cuDeviceGetName, name.data(), name.size() - 1, device);
+  size_t memory = 0;
+  RABBET_CU(cuDeviceTotalMem, &memory, device);
+  return {
+      .model = name.data(),
+      .memory_bytes = memory,
+      .processors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+      .compute_capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+      .warp_size = attribute(CU_DEVICE_ATTRIBUTE_WARP_SIZE),
+      .max_threads_per_block = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+      .max_threads_per_processor = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
+      .max_block = {attribute(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X), attribute(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y),
+                    attribute(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z)},
+      .max_grid = {attribute(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X), attribute(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y),
+                   attribute(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z)},
+      .max_shared_bytes_per_block =
+          static_cast<size_t>(attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)),
+      .l2_bytes = static_cast<size_t>(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)),
+  };
+}
+
+class DeviceMemory final : public MemorySource {
+ public:
+  explicit DeviceMemory(CudaDevice& device) : device_(device) {}
+
+  std::byte* acquire(size_t bytes) override {
+    const ContextScope scope(device_.context());
+    CUdeviceptr region = 0;
+    const CUresult result = RABBET_SYMBOL(driver, cuMemAlloc)(&region, bytes);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+    check(result, "cuMemAlloc");
+    return reinterpret_cast<std::byte*>(region);  // NOLINT(performance-no-int-to-ptr): addressing is unified
+  }
+
+  void release(std::byte* region) noexcept override {
+    const ContextScope scope(device_.context());
+    RABBET_SYMBOL(driver, cuMemFree)(device_pointer(region));
+  }
+
+ private:
+  CudaDevice& device_;
+};
+
+}  // namespace
+
+CudaDevice::CudaDevice(int index, CUdevice handle)
+    : DeviceImpl(DeviceKind::cuda, index, properties_of(handle), std::make_unique<DeviceMemory>(*this)),
+      handle_(handle) {}
+
+CUcontext CudaDevice::context() {
+  std::call_once(context_made_, [this] { RABBET_CU(cuDevicePrimaryCtxRetain, &context_, handle_); });
+  return context_;
+}
+
+std::shared_ptr<StreamImpl> CudaDevice::lease_stream() {
+  std::unique_lock lock(streams_mutex_);
+  if (idle_streams_.empty()) {
+    idle_streams_.reserve(streams_.size() + 1);  // so that handing one back cannot fail
+    idle_streams_.push_back(streams_.emplace_back(std::make_unique<CudaStream>(*this)).get());
+  }
+  CudaStream* stream = idle_streams_.back();
+  idle_streams_.pop_back();
+  lock.unlock();
+  return {stream, [this](CudaStream* released) {
+            released->stop_borrowing();
+            const std::scoped_lock relock(streams_mutex_);
+            idle_streams_.push_back(released);
+          }};
+}
+
+std::shared_ptr<StreamImpl> CudaDevice::wrap_stream(void* native) {
+  const ContextScope scope(context());
+  auto* const handle = static_cast<CUstream>(native);
+  if (handle == CU_STREAM_PER_THREAD) fail("Stream::wrap: cudaStreamPerThread names another stream on each thread");
+  CUcontext owner = nullptr;
+  RABBET_CU(cuStreamGetCtx, handle, &owner);
+  if (owner != context()) fail("Stream::wrap: the stream does not belong to the primary context of ", name());
+  std::shared_ptr<StreamImpl> stream = lease_stream();
+  static_cast<CudaStream&>(*stream).borrow(handle);
+  return stream;
+}
+
+void CudaDevice::check_address(const void* begin, size_t bytes) {
+  const ContextScope scope(context());
+  for (const char* address : {static_cast<const char*>(begin), static_cast<const char*>(begin) + bytes - 1}) {
+    unsigned type = 0;
+    int ordinal = -1;
+    std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    std::array<void*, 2> values{&type, &ordinal};
+    RABBET_CU(cuPointerGetAttributes, attributes.size(), attributes.data(), values.data(), device_pointer(address));
+    if (type == CU_MEMORYTYPE_HOST || (type == CU_MEMORYTYPE_DEVICE && ordinal == index())) continue;
+    fail("wrap: the ", address == begin ? "first" : "last", " element is not in memory of ", name());
+  }
+}
+
+DeviceImpl& device(int index) {
+  if (index < 0 || index >= device_count()) {
+    try {
+      driver_version();
+    } catch (const Error& error) {
+      fail("cannot use cuda:", index, ": ", error.what());
+    }
+    fail("cannot use cuda:", index, ": this machine has ", device_count(), device_count() == 1 ? " GPU" : " GPUs");
+  }
+  static std::mutex mutex;
+  static auto* const devices = new std::map<int, CudaDevice*>;
+  const std::scoped_lock lock(mutex);
+  CudaDevice*& found = (*devices)[index];
+  if (found == nullptr) {
+    CUdevice handle = 0;
+    RABBET_CU(cuDeviceGet, &handle, index);
+    found = new CudaDevice(index, handle);
+  }
+  return *found;
+}
+
+}  // namespace rabbet::detail::cuda

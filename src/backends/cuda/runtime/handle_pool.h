@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "backends/cuda/runtime/device.h"
+
+namespace rabbet::detail::cuda {
+
+/// A library's handles. Each is slow to make, and serves one device and one thread at a time. They are never destroyed.
+template <class Handle>
+class HandlePool : Pinned {
+ public:
+  explicit HandlePool(Handle (*make)()) : make_(make) {}
+
+  /// A handle, with its device's context current, until the end of the scope.
+  class Lease : Pinned {
+   public:
+    Lease(HandlePool& pool, DeviceImpl& device) : pool_(pool), device_(device), scope_(context_of(device)) {
+      std::unique_lock lock(pool.mutex_);
+      std::vector<Handle>& idle = pool.idle_[&device];
+      if (idle.empty()) {
+        lock.unlock();
+        handle_ = pool.make_();
+      } else {
+        handle_ = idle.back();
+        idle.pop_back();
+      }
+    }
+    ~Lease() {
+      const std::scoped_lock lock(pool_.mutex_);
+      pool_.idle_[&device_].push_back(handle_);
+    }
+    Handle get() const { return handle_; }
+
+   private:
+    HandlePool& pool_;
+    DeviceImpl& device_;
+    ContextScope scope_;
+    Handle handle_;
+  };
+
+  Lease lease(DeviceImpl& device) { return {*this, device}; }
+
+ private:
+  Handle (*make_)();
+  std::mutex mutex_;
+  std::map<const DeviceImpl*, std::vector<Handle>> idle_;
+};
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,148 @@
+#include "backends/cuda/runtime/stream.h"
+
+#include "backends/cuda/runtime/device.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+class CudaEvent final : public EventImpl {
+ public:
+  CudaEvent(CUstream stream, CUcontext context, StreamImpl::Timing timing) : context_(context) {
+    const ContextScope scope(context);
+    CUevent event = nullptr;
+    RABBET_CU(cuEventCreate, &event, timing == StreamImpl::Timing::on ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+    event_.reset(event);
+    RABBET_CU(cuEventRecord, event, stream);
+  }
+
+  CUevent handle() const { return event_.get(); }
+
+  bool done() const override {
+    const ContextScope scope(context_);
+    const CUresult result = RABBET_SYMBOL(driver, cuEventQuery)(handle());
+    if (result != CUDA_ERROR_NOT_READY) check(result, "cuEventQuery");
+    return result == CUDA_SUCCESS;
+  }
+
+  void synchronize() const override {
+    const ContextScope scope(context_);
+    RABBET_CU(cuEventSynchronize, handle());
+  }
+
+  double milliseconds_since(const EventImpl& start) const override {
+    const auto* earlier = dynamic_cast<const CudaEvent*>(&start);
+    if (earlier == nullptr || earlier->context_ != context_)
+      fail("milliseconds_since: the events are from different devices");
+    const ContextScope scope(context_);
+    float milliseconds = 0;
+    RABBET_CU(cuEventElapsedTime, &milliseconds, earlier->handle(), handle());
+    return milliseconds;
+  }
+
+ private:
+  CUcontext context_;
+  Owned<CUevent> event_{nullptr, [](CUevent event) { RABBET_SYMBOL(driver, cuEventDestroy)(event); }};
+};
+
+class CudaGraph final : public Recording {
+ public:
+  explicit CudaGraph(CUgraph graph) {
+    CUgraphExec executable = nullptr;
+    RABBET_CU(cuGraphInstantiateWithFlags, &executable, graph, 0);
+    executable_.reset(executable);
+  }
+
+  void replay(StreamImpl& stream) const override {
+    const ContextScope scope(as_cuda(stream).context());
+    RABBET_CU(cuGraphLaunch, executable_.get(), as_cuda(stream).handle());
+  }
+
+ private:
+  Owned<CUgraphExec> executable_{nullptr, [](CUgraphExec graph) { RABBET_SYMBOL(driver, cuGraphExecDestroy)(graph); }};
+};
+
+Owned<CUstream> new_stream(CUcontext context) {
+  const ContextScope scope(context);
+  CUstream stream = nullptr;
+  RABBET_CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return {stream, [](CUstream old) { RABBET_SYMBOL(driver, cuStreamDestroy)(old); }};
+}
+
+std::shared_ptr<int> new_fault_word(CUcontext context) {
+  const ContextScope scope(context);
+  void* word = nullptr;
+  RABBET_CU(cuMemHostAlloc, &word, sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP);
+  return {new (word) int(0), [](int* old) { RABBET_SYMBOL(driver, cuMemFreeHost)(old); }};
+}
+
+}  // namespace
+
+CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault)
+    : StreamImpl(device, true),
+      context_(device.context()),
+      own_(new_stream(context_)),
+      fault_(fault ? std::move(fault) : new_fault_word(context_)),
+      handle_(own_.get()) {}
+
+void CudaStream::borrow(CUstream handle) {
+  const ContextScope scope(context_);
+  const std::scoped_lock lock(handle_mutex_);
+  // The arena counts on this object's order, so the caller's stream takes over where ours left off.
+  RABBET_CU(cuStreamWaitEvent, handle, CudaEvent(own_.get(), context_, Timing::off).handle(), 0);
+  handle_ = handle;
+}
+
+void CudaStream::stop_borrowing() noexcept {
+  const std::scoped_lock lock(handle_mutex_);
+  if (handle() == own_.get()) return;
+  const ContextScope scope(context_);
+  RABBET_SYMBOL(driver, cuStreamSynchronize)(handle_.exchange(own_.get()));
+}
+
+void CudaStream::synchronize() {
+  const ContextScope scope(context_);
+  RABBET_CU(cuStreamSynchronize, handle());
+}
+
+void CudaStream::report_faults() {
+  if (std::atomic_ref(*fault_).exchange(0) != 0)
+    fail("gather or scatter: an index is out of range, on ", device().name());
+}
+
+EventPtr CudaStream::record(Timing timing) {
+  const std::scoped_lock lock(handle_mutex_);
+  return std::make_shared<CudaEvent>(handle(), context_, timing);
+}
+
+void CudaStream::wait(const EventImpl& event) {
+  const auto* own_kind = dynamic_cast<const CudaEvent*>(&event);
+  if (own_kind == nullptr) return;  // the CPU's events are done when they are made
+  const ContextScope scope(context_);
+  RABBET_CU(cuStreamWaitEvent, handle(), own_kind->handle(), 0);
+}
+
+void CudaStream::copy(void* to, const void* from, size_t bytes) {
+  const ContextScope scope(context_);
+  RABBET_CU(cuMemcpyAsync, device_pointer(to), device_pointer(from), bytes, handle());
+}
+
+std::unique_ptr<Recording> CudaStream::capture(const std::function<void(StreamImpl&)>& work) {
+  const ContextScope scope(context_);
+  // A stream that nobody else knows: an event that another thread recorded here would become part of the graph.
+  CudaStream capturing(static_cast<CudaDevice&>(device()), fault_);
+  RABBET_CU(cuStreamBeginCapture, capturing.handle(), CU_STREAM_CAPTURE_MODE_RELAXED);
+  std::exception_ptr failure;
+  try {
+    work(capturing);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  CUgraph captured = nullptr;
+  const CUresult result = RABBET_SYMBOL(driver, cuStreamEndCapture)(capturing.handle(), &captured);
+  const Owned<CUgraph> graph(captured, [](CUgraph old) { RABBET_SYMBOL(driver, cuGraphDestroy)(old); });
+  if (failure) std::rethrow_exception(failure);
+  check(result, "cuStreamEndCapture");
+  return std::make_unique<CudaGraph>(captured);
+}
+
+}  // namespace rabbet::detail::cuda

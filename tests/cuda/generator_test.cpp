@@ -1,0 +1,77 @@
+// The generated kernels, as far as they can be tested with no GPU.
+#include <set>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/generated/program.h"
+#include "backends/cuda/runtime/compiler.h"
+#include "core/parallel.h"
+#include "ops/cases.h"
+#include "support/support.h"
+
+namespace rabbet::test {
+namespace {
+
+using namespace detail;
+
+constexpr Target hopper{DeviceKind::cuda, 90, 132};
+
+/// Notes the source for every group that planning offers.
+class Listener final : public Provider {
+ public:
+  std::string_view name() const override { return "listener"; }
+  std::string version() const override { return {}; }
+  std::unique_ptr<Kernel> build(const Group& /*group*/, DeviceImpl& /*device*/,
+                                const std::string& /*name*/) const override {
+    return nullptr;
+  }
+  Fit accepts(const Group& group, const Target& target) const override {
+    if (cuda::generated_provider().accepts(group, target).kind != Fit::no)
+      sources.insert(cuda::generate(group, target.processors).source);
+    return {};
+  }
+
+  mutable std::set<std::string> sources;
+};
+
+std::set<std::string> sources_for(const Call& call, const Shape& shape) {
+  const Listener listener;
+  predict({.call = call, .meaning = call, .arguments = {{.shape = shape}}}, hopper, {&listener});
+  return listener.sources;
+}
+
+TEST(Generator, EveryCasesKernelsCompile) {
+  if (const std::string error = error_of(cuda::compiler_version); error != "no error") GTEST_SKIP() << error;
+  const Listener listener;
+  for (const Case& item : all_cases()) predict(item, hopper, {&listener});
+  const std::vector<std::string> sources(listener.sources.begin(), listener.sources.end());
+  ASSERT_GT(sources.size(), 100);
+  // Few lines of device code depend on the target, so the targets take turns.
+  parallel_tasks(sources.size(), [&](size_t i) {
+    const int target = i % 16 == 0 ? 75 : i % 2 == 0 ? 80 : 90;
+    EXPECT_EQ(error_of([&] { cuda::kernel_cubin(sources[i], target); }), "no error") << "sm_" << target << '\n'
+                                                                                     << sources[i];
+  });
+}
+
+TEST(Generator, ANewSizeNeedsNoNewKernel) {
+  using T = const Tensor&;
+  const auto chain = [](T a, T, T, T, T, Device) { return Tensors{tanh(a * 2 + a)}; };
+  const auto total = [](T a, T, T, T, T, Device) { return Tensors{sum(a), has_nan(a)}; };
+  const auto rows = [](T a, T, T, T, T, Device) { return Tensors{softmax(a)}; };
+  for (const Shape& shape : {Shape{1001}, Shape{7, 9}, Shape{3, 5, 64}, Shape{1 << 27}}) {
+    EXPECT_EQ(sources_for({"", chain}, shape), sources_for({"", chain}, {64})) << rabbet::to_string(shape);
+    EXPECT_EQ(sources_for({"", total}, shape), sources_for({"", total}, {64})) << rabbet::to_string(shape);
+  }
+  EXPECT_EQ(sources_for({"", rows}, {8192, 8192}), sources_for({"", rows}, {3, 20}));
+}
+
+TEST(Generator, HugeTensorsGetWideIndices) {
+  using T = const Tensor&;
+  const Call negate{"", [](T a, T, T, T, T, Device) { return Tensors{-a}; }};
+  EXPECT_THAT(*sources_for(negate, {1 << 30}).begin(), testing::StartsWith("using Index = int;"));
+  const std::string wide = *sources_for(negate, {3, 1 << 30}).begin();
+  EXPECT_THAT(wide, testing::StartsWith("using Index = long long;"));
+}
+
+}  // namespace
+}  // namespace rabbet::test

@@ -1,0 +1,121 @@
+// Rabbet inside a CUDA program that has memory and streams of its own.
+#include <bit>
+#include <cstring>
+#include <numeric>
+#include <thread>
+
+#include "api/tensor_impl.h"
+#include "backends/cuda/runtime/device.h"
+#include "support/support.h"
+
+namespace rabbet::test {
+namespace {
+
+using detail::cuda::check;
+using detail::cuda::driver;
+using testing::Each;
+using testing::HasSubstr;
+
+class CudaInterop : public CudaTest {
+ protected:
+  static constexpr std::int64_t count = 1 << 20;
+
+  void SetUp() override {
+    CudaTest::SetUp();
+    if (IsSkipped()) return;
+    RABBET_CU(cuCtxSetCurrent, detail::cuda::context_of(detail::Access::impl(device)));
+    RABBET_CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+    RABBET_CU(cuMemAlloc, &memory, count * sizeof(int));
+  }
+
+  void TearDown() override {
+    if (IsSkipped()) return;
+    RABBET_CU(cuStreamDestroy, stream);
+    RABBET_CU(cuMemFree, memory);
+  }
+
+  void* address() const { return std::bit_cast<void*>(memory); }
+
+  /// The caller's own work, which is still pending when Rabbet is called.
+  void fill_late(int value) const {
+    RABBET_CU(
+        cuLaunchHostFunc, stream, [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(50)); }, nullptr);
+    RABBET_CU(cuMemsetD32Async, memory, value, count, stream);
+  }
+
+  std::vector<int> read_back() const {
+    std::vector<int> values(count);
+    RABBET_CU(cuMemcpyDtoHAsync, values.data(), memory, count * sizeof(int), stream);
+    RABBET_CU(cuStreamSynchronize, stream);
+    return values;
+  }
+
+  CUstream stream = nullptr;
+  CUdeviceptr memory = 0;
+};
+
+TEST_F(CudaInterop, WorksInPlaceInTheCallersStreamOrder) {
+  const Stream theirs = Stream::wrap(stream, device);
+  const StreamScope scope(theirs);
+  EXPECT_EQ(theirs.native(), stream);
+  const Tensor x = wrap(address(), {count}, DType::i32, device);
+  EXPECT_EQ(x.data(), address());
+  for (const int start : {1, 20}) {  // the second time nothing is compiled, so only the stream orders the work
+    fill_late(start);
+    x *= 3;
+    EXPECT_THAT(read_back(), Each(3 * start));
+  }
+}
+
+TEST_F(CudaInterop, EventsOrderTheCallersWork) {
+  const Stream theirs = Stream::wrap(stream, device);
+  const Tensor x = wrap(address(), {count}, DType::i32, device);
+  for (const int value : {1, 2}) {
+    fill_late(value);
+    const Event filled = theirs.record();
+    EXPECT_FALSE(filled.done());
+    Stream::current(device).wait(filled);
+    EXPECT_EQ(sum(x).item<std::int64_t>(), value * count);
+  }
+}
+
+TEST_F(CudaInterop, AResultOutlivesTheCallersStream) {
+  CUstream brief = nullptr;
+  RABBET_CU(cuStreamCreate, &brief, CU_STREAM_NON_BLOCKING);
+  Tensor result;
+  {
+    const StreamScope scope(Stream::wrap(brief, device));
+    result = full({count}, 7, DType::i32, device);
+  }
+  RABBET_CU(cuStreamDestroy, brief);
+  EXPECT_EQ(sum(result).item<std::int64_t>(), 7 * count);
+}
+
+TEST_F(CudaInterop, TheOwnerIsKeptWhileWorkIsPending) {
+  const StreamScope scope(Stream::wrap(stream, device));
+  -zeros({count}, DType::i32, device);
+  auto owner = std::make_shared<int>();
+  const std::weak_ptr<int> watch = owner;
+  fill_late(4);
+  const Tensor negated = -wrap(address(), {count}, DType::i32, device, {.owner = std::move(owner)});
+  EXPECT_FALSE(watch.expired());
+  device.synchronize();
+  EXPECT_TRUE(watch.expired());
+  EXPECT_THAT(negated.to_vector<int>(), Each(-4));
+}
+
+TEST_F(CudaInterop, HostMemoryIsNotTakenForDeviceMemory) {
+  std::vector<float> values(16);
+  EXPECT_THAT(error_of([&] { wrap(values.data(), {16}, DType::f32, device); }), HasSubstr("not in memory of cuda:0"));
+}
+
+TEST_F(CudaInterop, TransfersLargerThanTheStagingPoolArriveWhole) {
+  std::vector<int> values((200 << 20) / sizeof(int) + 3);
+  std::iota(values.begin(), values.end(), 0);
+  const Tensor x = from_host(values, {std::ssize(values)}, device);
+  EXPECT_TRUE(all(x == arange(0, values.size(), 1, DType::i32, device)).item<bool>());
+  EXPECT_EQ(std::memcmp(x.to_vector<int>().data(), values.data(), values.size() * sizeof(int)), 0);
+}
+
+}  // namespace
+}  // namespace rabbet::test
