@@ -1,11 +1,14 @@
 // The generated kernels, as far as they can be tested with no GPU.
 #include <set>
 
+#include "api/backends.h"
+#include "api/trace.h"
 #include "backends/cuda/backend.h"
 #include "backends/cuda/generated/program.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "core/parallel.h"
 #include "ops/cases.h"
+#include "plan/builder.h"
 #include "support/support.h"
 
 namespace rabbet::test {
@@ -33,9 +36,11 @@ class Listener final : public Provider {
   mutable std::set<std::string> sources;
 };
 
-std::set<std::string> sources_for(const Call& call, const Shape& shape) {
+std::set<std::string> sources_for(const std::function<Tensors(const Tensor&)>& body, const Shape& shape) {
+  Trace trace(cpu_device());
+  const Tensor argument = trace.input({DType::f32, shape, row_major_strides(shape), &cpu_device()});
   const Listener listener;
-  predict({.call = call, .meaning = call, .arguments = {{.shape = shape}}}, hopper, {&listener});
+  predict_plan(trace.finish(body(argument)).graph, {.target = hopper, .providers = {&listener}});
   return listener.sources;
 }
 
@@ -54,20 +59,18 @@ TEST(Generator, EveryCasesKernelsCompile) {
 }
 
 TEST(Generator, ANewSizeNeedsNoNewKernel) {
-  using T = const Tensor&;
-  const auto chain = [](T a, T, T, T, T, Device) { return Tensors{tanh(a * 2 + a)}; };
-  const auto total = [](T a, T, T, T, T, Device) { return Tensors{sum(a), has_nan(a)}; };
-  const auto rows = [](T a, T, T, T, T, Device) { return Tensors{softmax(a)}; };
+  const auto chain = [](const Tensor& a) { return Tensors{tanh(a * 2 + a)}; };
+  const auto total = [](const Tensor& a) { return Tensors{sum(a), has_nan(a)}; };
+  const auto rows = [](const Tensor& a) { return Tensors{softmax(a)}; };
   for (const Shape& shape : {Shape{1001}, Shape{7, 9}, Shape{3, 5, 64}, Shape{1 << 27}}) {
-    EXPECT_EQ(sources_for({"", chain}, shape), sources_for({"", chain}, {64})) << rabbet::to_string(shape);
-    EXPECT_EQ(sources_for({"", total}, shape), sources_for({"", total}, {64})) << rabbet::to_string(shape);
+    EXPECT_EQ(sources_for(chain, shape), sources_for(chain, {64})) << rabbet::to_string(shape);
+    EXPECT_EQ(sources_for(total, shape), sources_for(total, {64})) << rabbet::to_string(shape);
   }
-  EXPECT_EQ(sources_for({"", rows}, {8192, 8192}), sources_for({"", rows}, {3, 20}));
+  EXPECT_EQ(sources_for(rows, {8192, 8192}), sources_for(rows, {3, 20}));
 }
 
 TEST(Generator, HugeTensorsGetWideIndices) {
-  using T = const Tensor&;
-  const Call negate{"", [](T a, T, T, T, T, Device) { return Tensors{-a}; }};
+  const auto negate = [](const Tensor& a) { return Tensors{-a}; };
   EXPECT_THAT(*sources_for(negate, {1 << 30}).begin(), testing::StartsWith("using Index = int;"));
   const std::string wide = *sources_for(negate, {3, 1 << 30}).begin();
   EXPECT_THAT(wide, testing::StartsWith("using Index = long long;"));
