@@ -1,25 +1,18 @@
-// Writes the cases for tests/python/test_reference.py, which runs this test and names the folder.
-#include <cstdlib>
-#include <fstream>
+// Writes the cases for tests/python/test_reference.py.
+#include "ops/export.h"
 
 #include "core/text.h"
 #include "ops/cases.h"
-#include "support/support.h"
 
 namespace rabbet::test {
 namespace {
 
 using detail::cat;
 
-std::string folder() {
-  const char* path = std::getenv("RABBET_EXPORT_DIR");
-  return path != nullptr ? path : ".";
-}
-
 /// cases.jsonl has a line a case. values.bin holds the arguments and then the results of each, row-major.
 TEST(DISABLED_Export, Cases) {
-  std::ofstream index(folder() + "/cases.jsonl");
-  std::ofstream values(folder() + "/values.bin", std::ios::binary);
+  std::ofstream index = export_file("cases.jsonl");
+  std::ofstream values = export_file("values.bin");
   const auto write = [&](const std::vector<Array>& arrays) {
     std::vector<std::string> specs;
     for (const Array& array : arrays) {
@@ -41,7 +34,7 @@ TEST(DISABLED_Export, Cases) {
 
 /// Each line has two types and the type of their sum.
 TEST(DISABLED_Export, Promotions) {
-  std::ofstream table(folder() + "/promotions.txt");
+  std::ofstream table = export_file("promotions.txt");
   constexpr int types = static_cast<int>(DType::f64) + 1;
   for (int pair = 0; pair < types * types; ++pair) {
     const auto a = static_cast<DType>(pair / types);

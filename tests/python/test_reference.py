@@ -6,18 +6,15 @@ A case is a C++ expression. It is respelled as Python, and evaluated with the op
 import ast
 import json
 import math
-import os
 import re
-import subprocess
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from operation_table import PAGE, current_page, export, public_operations
 from reference_ops import DTYPES, OPERATIONS
 
-ROOT = Path(__file__).parents[2]
 EXACT, ROUNDED, SUMMED = range(3)
 # For ROUNDED and for SUMMED. NumPy rounds after each operation, and Rabbet once for a fused group.
 TOLERANCES = {"f16": (2**-10, 4e-3), "bf16": (2**-8, 1e-2), "f32": (5e-7, 1e-5), "f64": (2e-15, 1e-12)}
@@ -30,15 +27,8 @@ def read_array(file, dtype, shape):
 
 
 @pytest.fixture(scope="module")
-def exported(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cases")
-    command = [ROOT / "build/rabbet_tests", "--gtest_also_run_disabled_tests", "--gtest_filter=DISABLED_Export.*"]
-    subprocess.run(command, env=os.environ | {"RABBET_EXPORT_DIR": str(folder)}, check=True)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def cases(exported):
+def cases(tmp_path_factory):
+    exported = export("Cases", tmp_path_factory.mktemp("cases"))
     cases = [json.loads(line) for line in (exported / "cases.jsonl").read_text().splitlines()]
     with (exported / "values.bin").open("rb") as file:
         for case in cases:
@@ -116,15 +106,14 @@ def test_every_case_matches_numpy(cases):
 
 
 def test_every_public_operation_has_a_case(cases):
-    headers = ("creation", "elementwise", "linalg", "nn", "reductions", "views")
-    text = "".join((ROOT / f"include/rabbet/{header}.h").read_text() for header in headers)
-    declared = set(re.findall(r"^(?:Tensor|TopK|Svd|void|std::vector<Tensor>) (\w+)\(", text, re.MULTILINE))
+    declared = {name for names in public_operations().values() for name in names}
     called = {name for case in cases for name in re.findall(r"(\w+)\(", case["name"])}
     assert len(declared) > 100
     assert declared <= called, f"add a case to tests/ops for {sorted(declared - called)}"
 
 
-def test_promotion_follows_numpy(exported):
+def test_promotion_follows_numpy(tmp_path):
+    exported = export("Promotions", tmp_path)
     rows = [line.replace("bool", "boolean").split() for line in (exported / "promotions.txt").read_text().splitlines()]
     assert len(rows) == len(DTYPES) ** 2
     for a, b, result in rows:
@@ -133,3 +122,10 @@ def test_promotion_follows_numpy(exported):
         else:  # bf16 promotes as f16 does
             a, b, stood_in = (DTYPES[name.replace("bf16", "f16")] for name in (a, b, result))
             assert np.promote_types(a, b) == stood_in, (a, b, result)
+
+
+def test_the_table_in_the_docs_is_current():
+    page = current_page()
+    if page is None:
+        pytest.skip("the table needs a build with the CUDA back end and oneDNN")
+    assert PAGE.read_text() == page, "run `python3 tests/python/operation_table.py`"
