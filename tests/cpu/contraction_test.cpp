@@ -112,7 +112,7 @@ TEST_F(CpuContraction, TransposedConvolutionsWithOneGroup) {
 
 TEST_F(CpuContraction, DepthwiseConvolutions) {
   for_each_seed(120, [&](GroupCase& c) {
-    Shape image{c.between(1, 2), c.one_of({2, 8, 19, 48})};
+    Shape image{c.between(1, 2), c.one_of({2, 8, 19, 48, 300})};
     Shape filter{image[1], 1};
     const Conv conv = random_conv(c, image, filter, false, image[1]);
     check_conv(c, conv, image, filter, c.one_of({DType::f32, DType::f32, DType::f16}), c.one_in(2));

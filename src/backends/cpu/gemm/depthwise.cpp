@@ -1,5 +1,5 @@
-// A convolution with one filter for each channel, which as a product would be one column wide. It works on a line of
-// the result at a time, in f32, with the channels across the vectors.
+// A convolution with one filter for each channel, which as a product would be one column wide. It works on a run of
+// pixels at a time, in f32, with the channels across the vectors.
 #include "backends/cpu/fused/epilogue.h"
 #include "backends/cpu/fused/kernels.h"
 #include "backends/cpu/gemm/kernels.h"
@@ -39,19 +39,17 @@ class DepthwiseKernel final : public Kernel {
         channels_(result_[1]),
         filter_{group.input(weight_input_).shape, group.input(weight_input_).strides,
                 Transfer(group.anchor()->dtype, DType::f32)},
-        lines_(element_count(result_) / (channels_ * result_.back())),
+        pixels_(element_count(result_) / channels_),
         // A multiplication here costs about four of a product's.
-        team_(4.0 * static_cast<double>(lines_ * result_.back()) * static_cast<double>(element_count(filter_.shape))),
-        lines_a_task_(
-            std::clamp<int64_t>(block_elements / (channels_ * result_.back()), 1, ceil_div(lines_, team_.size()))),
+        team_(4.0 * static_cast<double>(pixels_) * static_cast<double>(element_count(filter_.shape))),
+        pixels_a_task_(std::min(round_up(ceil_div(block_elements, channels_), 4), ceil_div(pixels_, team_.size()))),
         in_registers_(RegisterEpilogue::of(group)) {
     if (in_registers_) {
       overwritable = in_registers_->overwritable();
     } else {
       in_cache_.emplace(group, DType::f32, channels_, channels_);
     }
-    filter_offset_ =
-        static_cast<int64_t>(team_.reserve(in_cache_ ? lines_a_task_ * result_.back() * channels_ * 4 : 0));
+    filter_offset_ = static_cast<int64_t>(team_.reserve(in_cache_ ? pixels_a_task_ * channels_ * 4 : 0));
     image_offset_ = filter_offset_;
     if (has_packable_weights(group)) {
       packings.push_back({weight_input_, "depthwise", static_cast<size_t>(filter_.bytes()), filter_});
@@ -78,9 +76,9 @@ class DepthwiseKernel final : public Kernel {
       copy_image_->launch({launch.inputs.subspan(image_input_, 1), {&copy, 1}, nullptr, launch.stream});
       image = copy;
     }
-    team_.run(launch, ceil_div(lines_, lines_a_task_), [&](int64_t task, void* scratch) {
-      const Range lines{task * lines_a_task_, std::min(lines_, (task + 1) * lines_a_task_)};
-      run_lines(launch, static_cast<const float*>(image), static_cast<const float*>(weights), lines, scratch);
+    team_.run(launch, ceil_div(pixels_, pixels_a_task_), [&](int64_t task, void* scratch) {
+      const Range pixels{task * pixels_a_task_, std::min(pixels_, (task + 1) * pixels_a_task_)};
+      run_pixels(launch, static_cast<const float*>(image), static_cast<const float*>(weights), pixels, scratch);
     });
   }
 
@@ -106,34 +104,33 @@ class DepthwiseKernel final : public Kernel {
     }
   }
 
-  void run_lines(const Launch& launch, const float* image, const float* weights, Range lines, void* scratch) const {
+  void run_pixels(const Launch& launch, const float* image, const float* weights, Range pixels, void* scratch) const {
     const int64_t width = result_.back();
     const int64_t stride = window_.stride.back();
     const int64_t dilation = window_.dilation.back();
     const Range middle =
         inside(-window_.before.back(), stride, width, image_.back() - (filter_.shape.back() - 1) * dilation);
-    float* results = in_cache_ ? static_cast<float*>(scratch)
-                               : static_cast<float*>(launch.outputs[0]) + lines.begin * width * channels_;
+    float* results =
+        in_cache_ ? static_cast<float*>(scratch) : static_cast<float*>(launch.outputs[0]) + pixels.begin * channels_;
     std::vector<DepthwiseTap> filter_lines;
     std::vector<DepthwiseTap> taps;
-    for (int64_t line = lines.begin; line < lines.end; ++line) {
-      find_filter_lines(line, filter_lines);
-      for (int64_t x = 0, pixels = 0; x < width; x += pixels, results += pixels * channels_) {
-        pixels = x == middle.begin ? std::max<int64_t>(middle.size(), 1) : 1;
-        const int64_t start = x * stride - window_.before.back();
-        const Range across = inside(start, dilation, filter_.shape.back(), image_.back());
-        taps.clear();
-        for (const DepthwiseTap& first : filter_lines) {
-          for (int64_t i = across.begin; i < across.end; ++i) {
-            taps.push_back({first.image_offset + (start + i * dilation) * image_strides_.back(),
-                            first.weight_offset + i * channels_});
-          }
+    for (int64_t pixel = pixels.begin, count = 0; pixel < pixels.end; pixel += count, results += count * channels_) {
+      const int64_t x = pixel % width;
+      if (x == 0 || pixel == pixels.begin) find_filter_lines(pixel / width, filter_lines);
+      count = x >= middle.begin && x < middle.end ? std::min(middle.end - x, pixels.end - pixel) : 1;
+      const int64_t start = x * stride - window_.before.back();
+      const Range across = inside(start, dilation, filter_.shape.back(), image_.back());
+      taps.clear();
+      for (const DepthwiseTap& first : filter_lines) {
+        for (int64_t i = across.begin; i < across.end; ++i) {
+          taps.push_back({first.image_offset + (start + i * dilation) * image_strides_.back(),
+                          first.weight_offset + i * channels_});
         }
-        const Finish finish = in_registers_ ? in_registers_->at(launch, 0, (line * width + x) * channels_) : Finish{};
-        kernels_.depthwise({image, stride * image_strides_.back(), weights, taps, results, pixels, channels_, finish});
       }
+      const Finish finish = in_registers_ ? in_registers_->at(launch, 0, pixel * channels_) : Finish{};
+      kernels_.depthwise({image, stride * image_strides_.back(), weights, taps, results, count, channels_, finish});
     }
-    if (in_cache_) in_cache_->run(launch, scratch, {lines.begin * width, lines.end * width}, {0, channels_});
+    if (in_cache_) in_cache_->run(launch, scratch, pixels, {0, channels_});
   }
 
   const MicroKernels& kernels_ = micro_kernels();
@@ -145,9 +142,9 @@ class DepthwiseKernel final : public Kernel {
   Shape result_;
   int64_t channels_;
   FilterPacker filter_;
-  int64_t lines_;
+  int64_t pixels_;
   Team team_;
-  int64_t lines_a_task_;
+  int64_t pixels_a_task_;
   std::optional<RegisterEpilogue> in_registers_;
   std::optional<BlockEpilogue> in_cache_;
   std::unique_ptr<Kernel> copy_image_;  ///< For one that is narrow, or has its channels apart.
