@@ -19,3 +19,6 @@ if(RABBET_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+if(RABBET_PROGRAMS)
+  add_subdirectory(examples)  # after enable_testing, since each is a test too
+endif()
