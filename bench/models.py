@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import timm
 import torch
 import torchvision
+import transformers
 from torch import Tensor, nn
 
 Inputs = dict[str, Tensor]
+TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -25,22 +28,57 @@ def random_images(batch: int) -> Inputs:
     return {"images": torch.randn(batch, 3, 224, 224) + 0.5 * tint}
 
 
+def random_padded_tokens(batch: int) -> Inputs:
+    lengths = torch.randint(TOKENS // 2, TOKENS, (batch, 1))
+    tokens = torch.randint(1000, 30000, (batch, TOKENS))
+    return {"input_ids": tokens, "attention_mask": (torch.arange(TOKENS) < lengths).long()}
+
+
+class Bert(nn.Module):
+    def __init__(self, **config: int) -> None:
+        super().__init__()
+        self.model = transformers.BertModel(transformers.BertConfig(**config), add_pooling_layer=False)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+class Gpt2(nn.Module):
+    def __init__(self, **config: int) -> None:
+        super().__init__()
+        self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**config))
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+
+
 RECIPES = {
     "resnet18": Recipe(partial(torchvision.models.resnet18, zero_init_residual=True), random_images),
     "resnet50": Recipe(partial(torchvision.models.resnet50, zero_init_residual=True), random_images),
+    "mobilenet_v2": Recipe(torchvision.models.mobilenet_v2, random_images),
+    # A new ConvNeXt scales its branches by 1e-6, which would hide any error in them.
+    "convnext_tiny": Recipe(partial(timm.create_model, "convnext_tiny", ls_init_value=0.5), random_images),
+    "vit_b16": Recipe(partial(timm.create_model, "vit_base_patch16_224"), random_images),
+    "bert_base": Recipe(Bert, random_padded_tokens),
+    "gpt2": Recipe(Gpt2, random_padded_tokens),
 }
 
 
 def imitate_training(model: nn.Module, inputs: Inputs) -> None:
-    """Gives each batch norm random gains and the true statistics of its input, so that activations stay near 1."""
-    for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm2d):
+    """Draws random gains and biases, and gives each batch norm the true statistics of its input."""
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm):
             # A zero gain marks the end of a residual branch. Trained ones stay small; at 1, rounding errors explode.
-            gain = 1.0 if norm.weight.any() else 0.2
-            norm.weight.uniform_(0.5 * gain, 1.5 * gain)
-            norm.bias.normal_(std=0.2 * gain)
-            norm.momentum = 1.0
-    model.train()(*inputs.values())
+            gain = 1.0 if layer.weight.any() else 0.2
+            layer.weight.uniform_(0.5 * gain, 1.5 * gain)
+            layer.bias.normal_(std=0.2 * gain)
+        elif isinstance(bias := getattr(layer, "bias", None), nn.Parameter) and not bias.any():
+            bias.normal_(std=0.02)  # an exporter drops a bias of zeros
+    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+    if norms:
+        model.train()(*inputs.values())
     model.eval()
 
 
@@ -51,16 +89,21 @@ def create(name: str) -> nn.Module:
     return model
 
 
-def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
-    """Writes an ONNX file whose batch size is free."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+def export(model: nn.Module, inputs: Inputs, path: Path, dynamo: bool = False) -> None:
+    """Writes an ONNX file whose batch size, and count of tokens, are free. The dynamo exporter is several times slower."""
+    free = {name: {0: "batch", 1: "tokens"} if value.dim() == 2 else {0: "batch"} for name, value in inputs.items()}
+    options = (
+        {"dynamic_shapes": list(free.values()), "opset_version": 20, "verbose": False}
+        if dynamo
+        else {"dynamic_axes": free | {"output": {0: "batch"}}, "opset_version": 17}
+    )
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,
             tuple(inputs.values()),
             path,
             input_names=list(inputs),
             output_names=["output"],
-            dynamic_axes={name: {0: "batch"} for name in [*inputs, "output"]},
-            opset_version=17,
-            dynamo=False,  # several times quicker
+            dynamo=dynamo,
+            **options,
         )

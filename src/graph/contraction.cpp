@@ -83,16 +83,20 @@ std::optional<std::vector<EpilogueLink>> epilogue_chain(const Group& group) {
   return chain;
 }
 
-std::optional<LinearEpilogue> linear_epilogue(const Group& group) {
+std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vector<Fn>& activations) {
   const auto chain = epilogue_chain(group);
   if (!chain) return std::nullopt;
   const Node& result = group.output(0);
   const size_t channel_axis = group.anchored_by<Conv>() ? 1 : result.shape.size() - 1;
   LinearEpilogue epilogue;
   for (const auto& [node, chain_operand] : *chain) {
-    if (epilogue.relu || compute_type(node->dtype) != compute_type(group.anchor()->dtype)) return std::nullopt;
-    if (node->is(Fn::relu)) {
-      epilogue.relu = true;
+    if (node->is(Fn::cast) && is_narrow(group.anchor()->dtype) && node->dtype == DType::f32) continue;
+    if (epilogue.activation != nullptr || compute_type(node->dtype) != compute_type(group.anchor()->dtype))
+      return std::nullopt;
+    const auto is_literal = [&](NodeId id) { return group.graph[id].is<Literal>(); };
+    if (std::ranges::count(activations, node->as<Elementwise>().fn) > 0 &&
+        std::ranges::all_of(std::span(node->operands).subspan(1), is_literal)) {
+      epilogue.activation = node;
       continue;
     }
     if (!node->is(Fn::add)) return std::nullopt;

@@ -17,14 +17,16 @@ struct EpilogueLink {
 /// The elementwise nodes after a group's conv or matmul, without copies, if they form one chain to its only output.
 std::optional<std::vector<EpilogueLink>> epilogue_chain(const Group& group);
 
-/// relu(product + bias + residual), with any of the three missing: the epilogue that libraries are fastest at.
+/// activation(product + bias + residual), with any of the three missing: the epilogue that libraries are fastest at.
 struct LinearEpilogue {
-  NodeId bias = no_node;      ///< A dense vector along the channels of a conv, or the columns of a matmul.
-  NodeId residual = no_node;  ///< With the output's shape and strides.
-  bool relu = false;
+  NodeId bias = no_node;             ///< A dense vector along the channels of a conv, or the columns of a matmul.
+  NodeId residual = no_node;         ///< With the output's shape and strides.
+  const Node* activation = nullptr;  ///< Its other operands, if it has any, are literals.
+
+  bool is_empty() const { return bias == no_node && residual == no_node && activation == nullptr; }
 };
 
-std::optional<LinearEpilogue> linear_epilogue(const Group& group);
+std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vector<Fn>& activations = {Fn::relu});
 
 /// One operand of a batch of matrix products. Strides are in elements.
 struct MatrixLayout {

@@ -2,6 +2,7 @@
 // Statistics, and chains that start from integers or masks, never meet it and so stay f32. Arithmetic is f32 either
 // way: a node's dtype only says how it is stored if it reaches memory.
 #include <algorithm>
+#include <set>
 
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -26,11 +27,15 @@ std::vector<bool> wide_nodes(const Graph& graph) {
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, DType narrow)
-      : graph_(graph), narrow_(narrow), wide_(wide_nodes(graph)), constant_(graph.constant_nodes()) {}
+  Lowering(const Graph& graph, DType narrow, const std::vector<std::string>& kept)
+      : graph_(graph),
+        kept_(kept.begin(), kept.end()),
+        narrow_(narrow),
+        wide_(wide_nodes(graph)),
+        constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) const {
-    if (has_several_results(node.op)) {
+    if (has_several_results(node.op) || (kept_.contains(node.label) && node.role() != Role::view)) {
       for (size_t i = 0; i < node.operands.size(); ++i) cast(out, node, i, graph_.operand(graph_[old], i).dtype);
     } else if (node.dtype == DType::f32 && !constant_[old]) {
       lower(out, node, old);
@@ -87,6 +92,7 @@ class Lowering {
   }
 
   const Graph& graph_;
+  std::set<std::string> kept_;
   DType narrow_;
   std::vector<bool> wide_;
   std::vector<bool> constant_;
@@ -94,8 +100,8 @@ class Lowering {
 
 }  // namespace
 
-Graph lower_precision(const Graph& graph, DType narrow) {
-  Graph out = rewrite(graph, Lowering(graph, narrow));
+Graph lower_precision(const Graph& graph, DType narrow, const std::vector<std::string>& kept) {
+  Graph out = rewrite(graph, Lowering(graph, narrow, kept));
   for (size_t i = 0; i < out.outputs.size(); ++i)
     out.outputs[i] = out.add_cast(out.outputs[i], graph[graph.outputs[i]].dtype);
   return out;

@@ -18,7 +18,8 @@ struct Destination {
 };
 
 /// Runs them all. `destinations` is empty, or has one entry an output.
-Graph optimize(Graph graph, const Target& target, Precision precision, const std::vector<Destination>& destinations);
+Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
+               const std::vector<Destination>& destinations);
 
 /// Merges repeated work, and removes what does nothing. Afterwards no operation reads an empty tensor.
 Graph simplify(const Graph& graph);
@@ -29,8 +30,8 @@ Graph fold_scales(const Graph& graph);
 /// Pads the input channels of narrow convolutions with zeros, to a count that tensor cores can load.
 Graph pad_channels(const Graph& graph, Precision precision);
 
-/// Stores f32 weights, and the activations that come from them, as `narrow`.
-Graph lower_precision(const Graph& graph, DType narrow);
+/// Stores f32 weights, and the activations that come from them, as `narrow`, except under the labels in `kept`.
+Graph lower_precision(const Graph& graph, DType narrow, const std::vector<std::string>& kept);
 
 /// Gives each scatter the sorted order of its indices.
 Graph sort_scatters(const Graph& graph);

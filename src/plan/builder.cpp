@@ -175,7 +175,7 @@ Graph optimized(Graph graph, const PlanSettings& settings) {
     // A constant that is copied to the device lands aligned.
     if (node.is<Constant>() && &node.as<Constant>().buffer->device() != settings.device) node.alignment = vector_bytes;
   }
-  return optimize(std::move(graph), settings.target, settings.options.precision, settings.destinations);
+  return optimize(std::move(graph), settings.target, settings.options, settings.destinations);
 }
 
 }  // namespace

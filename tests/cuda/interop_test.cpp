@@ -104,6 +104,14 @@ TEST_F(CudaInterop, TheOwnerIsKeptWhileWorkIsPending) {
   EXPECT_THAT(negated.to_vector<int>(), Each(-4));
 }
 
+TEST_F(CudaInterop, ABadIndexStaysWithItsResultWhenItsThreadEnds) {
+  const Tensor x = arange(0, 4, 1, DType::i64, device);
+  Tensor bad;
+  std::thread([&] { bad = take(x, x + 1); }).join();
+  std::thread([&] { EXPECT_EQ(error_of([&] { sum(x).item<int>(); }), "no error"); }).join();
+  EXPECT_THAT(error_of([&] { bad.to_vector<int>(); }), HasSubstr("out of range"));
+}
+
 TEST_F(CudaInterop, HostMemoryIsNotTakenForDeviceMemory) {
   std::vector<float> values(16);
   EXPECT_THAT(error_of([&] { wrap(values.data(), {16}, DType::f32, device); }), HasSubstr("not in memory of cuda:0"));

@@ -40,7 +40,7 @@ std::optional<RegisterEpilogue> RegisterEpilogue::of(Group group) {
     return std::nullopt;
   }
   RegisterEpilogue epilogue;
-  if (linear->relu) epilogue.bounds_ = bounds;
+  if (linear->activation != nullptr) epilogue.bounds_ = bounds;
   epilogue.element_bytes_ = static_cast<int64_t>(size_of(output.dtype));
   if (linear->bias != no_node) epilogue.bias_ = group.input_index(linear->bias);
   if (linear->residual != no_node) {

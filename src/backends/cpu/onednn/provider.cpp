@@ -111,7 +111,7 @@ Choice choose_matmul(const Group& group, const dnnl::primitive_attr& attributes,
 dnnl::primitive_attr attributes_for(const LinearEpilogue& epilogue) {
   dnnl::post_ops operations;
   if (epilogue.residual != no_node) operations.append_sum();
-  if (epilogue.relu) {
+  if (epilogue.activation != nullptr) {
     // The library's ReLU is a maximum, which drops NaN. An ELU of height 0 keeps it, and adding 0 mends its -0.
     append_eltwise(operations, dnnl::algorithm::eltwise_elu, 0, 0);
     append_eltwise(operations, dnnl::algorithm::eltwise_linear, 1, 0);
@@ -275,7 +275,7 @@ class OneDnnProvider final : public Provider {
   std::vector<std::string> candidates(const Group& group, DeviceImpl& /*device*/, Tune /*effort*/) const override {
     const std::optional<LinearEpilogue> epilogue = post_operations(group);
     if (!epilogue) return {"two_pass"};
-    if (epilogue->relu) return {"fused", "two_pass"};
+    if (epilogue->activation != nullptr) return {"fused", "two_pass"};
     return {"fused"};
   }
 

@@ -59,6 +59,11 @@ std::string cublaslt_version() {
   return cat(version / 10000, '.', version / 100 % 100, '.', version % 100);
 }
 
+std::optional<LinearEpilogue> cublaslt_epilogue(const Group& group) {
+  // Its GELU is the tanh form, with an error that only a narrow result hides.
+  return is_narrow(group.output(0).dtype) ? linear_epilogue(group, {Fn::relu, Fn::gelu_tanh}) : linear_epilogue(group);
+}
+
 template <class T>
 void LtProblem::set(cublasLtMatmulDescAttributes_t attribute, const T& value) const {
   RABBET_LT(cublasLtMatmulDescSetAttribute, operation_.get(), attribute, static_cast<const void*>(&value), sizeof(T));
@@ -68,7 +73,7 @@ LtProblem::LtProblem(const Group& group, DeviceImpl& device)
     : context_(context_of(device)), handle_(handle_for(context_)), is_f64_(group.anchor()->dtype == DType::f64) {
   const Node& product = *group.anchor();
   const Gemm gemm = as_gemm(group).value_or(Gemm{});
-  const LinearEpilogue epilogue = linear_epilogue(group).value_or(LinearEpilogue{});
+  const LinearEpilogue epilogue = cublaslt_epilogue(group).value_or(LinearEpilogue{});
 
   const bool tf32 = product.dtype == DType::f32 && group.allow_tf32;
   cublasLtMatmulDesc_t operation = nullptr;
@@ -100,9 +105,10 @@ LtProblem::LtProblem(const Group& group, DeviceImpl& device)
 
   if (epilogue.bias != no_node) bias_ = group.input_index(epilogue.bias);
   if (epilogue.residual != no_node) residual_ = group.input_index(epilogue.residual);
-  set(CUBLASLT_MATMUL_DESC_EPILOGUE, bias_ != absent
-                                         ? (epilogue.relu ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
-                                         : (epilogue.relu ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
+  std::uint32_t steps = bias_ != absent ? CUBLASLT_EPILOGUE_BIAS : 0;
+  if (epilogue.activation != nullptr)
+    steps |= epilogue.activation->is(Fn::relu) ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_GELU;
+  if (steps != 0) set(CUBLASLT_MATMUL_DESC_EPILOGUE, steps);
 }
 
 std::vector<cublasLtMatmulHeuristicResult_t> LtProblem::suggestions(size_t workspace_limit) const {

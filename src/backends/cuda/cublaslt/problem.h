@@ -12,6 +12,8 @@
 namespace rabbet::detail::cuda {
 
 std::string cublaslt_version();
+/// The group's epilogue, if cuBLASLt can fuse it.
+std::optional<LinearEpilogue> cublaslt_epilogue(const Group& group);
 
 /// A group's product and epilogue, as cuBLASLt's descriptors.
 class LtProblem {

@@ -1,4 +1,4 @@
-// Matrix products, and the pointwise convolutions that are one, with a bias, a residual and a ReLU fused.
+// Matrix products, and the pointwise convolutions that are one, with a bias, a residual and an activation fused.
 #include <algorithm>
 #include <limits>
 
@@ -24,7 +24,7 @@ class LtKernel final : public Kernel {
     choice_ = choices[place];
     workspace_bytes = choice_.workspaceSize;
 
-    const NodeId residual = linear_epilogue(group).value_or(LinearEpilogue{}).residual;
+    const NodeId residual = cublaslt_epilogue(group).value_or(LinearEpilogue{}).residual;
     if (residual != no_node && std::ranges::count(group.anchor()->operands, residual) == 0)
       overwritable = {group.input_index(residual)};
   }
@@ -55,12 +55,12 @@ class LtProvider final : public Provider {
                   gemm->c.leading_dimension()}) > std::numeric_limits<int>::max()) {
       return Fit::declined("a size does not fit in 32 bits");
     }
-    const std::optional<LinearEpilogue> epilogue = linear_epilogue(group);
-    if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a ReLU");
+    const std::optional<LinearEpilogue> epilogue = cublaslt_epilogue(group);
+    if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a ReLU or tanh GELU");
     const Node& result = group.output(0);
     if (result.dtype != product->dtype && result.dtype != DType::f32)
       return Fit::declined("the result needs the operands' dtype, or f32");
-    if (product->dtype == DType::f64 && (epilogue->bias != no_node || epilogue->relu))
+    if (product->dtype == DType::f64 && (epilogue->bias != no_node || epilogue->activation != nullptr))
       return Fit::declined("it has no f64 epilogue");
     if (epilogue->bias != no_node && !gemm->c.row_major()) return Fit::declined("a bias needs a row-major result");
     for (const NodeId id : {epilogue->bias, epilogue->residual}) {

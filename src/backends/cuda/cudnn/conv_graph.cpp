@@ -13,6 +13,17 @@ cudnnDataType_t data_type(DType dtype) {
                                 : CUDNN_DATA_DOUBLE;
 }
 
+cudnnPointwiseMode_t mode_of(Fn fn) {
+  switch (fn) {
+    case Fn::sigmoid: return CUDNN_POINTWISE_SIGMOID_FWD;
+    case Fn::tanh: return CUDNN_POINTWISE_TANH_FWD;
+    case Fn::silu: return CUDNN_POINTWISE_SWISH_FWD;
+    case Fn::gelu: return CUDNN_POINTWISE_GELU_FWD;
+    case Fn::gelu_tanh: return CUDNN_POINTWISE_GELU_APPROX_TANH_FWD;
+    default: return CUDNN_POINTWISE_RELU_FWD;
+  }
+}
+
 class Builder {
  public:
   explicit Builder(const Group& group)
@@ -27,7 +38,7 @@ class Builder {
   Descriptor build(const LinearEpilogue& epilogue, cudnnHandle_t handle) {
     const Descriptor output = tensor(conv_.shape, group_.output(0).dtype, next_id_++, group_.output(0).alignment);
     int remaining = static_cast<int>(epilogue.residual != no_node) + static_cast<int>(epilogue.bias != no_node) +
-                    static_cast<int>(epilogue.relu);
+                    static_cast<int>(epilogue.activation != nullptr);
     const auto next_value = [&] {
       return remaining-- == 0 ? output : tensor(conv_.shape, compute_type(conv_.dtype), next_id_++, vector_bytes, true);
     };
@@ -40,7 +51,11 @@ class Builder {
       per_channel[1] = conv_.shape[1];
       value = pointwise(CUDNN_POINTWISE_ADD, {value, input(epilogue.bias, per_channel)}, next_value());
     }
-    if (epilogue.relu) pointwise(CUDNN_POINTWISE_RELU_FWD, {value}, next_value());
+    if (const Node* activation = epilogue.activation) {
+      const auto ceiling =
+          activation->is(Fn::clip) ? group_.graph.literal_value(activation->operands[2]) : std::nullopt;
+      pointwise(mode_of(activation->as<Elementwise>().fn), {value}, next_value(), ceiling);
+    }
     return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
         .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations_)
         .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle)
@@ -114,8 +129,10 @@ class Builder {
     }
   }
 
-  Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor>& operands, const Descriptor& y) {
+  Descriptor pointwise(cudnnPointwiseMode_t mode, const std::vector<Descriptor>& operands, const Descriptor& y,
+                       std::optional<double> ceiling = {}) {
     Descriptor function(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+    if (ceiling) function.set(CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP, *ceiling);
     function.set(CUDNN_ATTR_POINTWISE_MODE, mode)
         .set(CUDNN_ATTR_POINTWISE_MATH_PREC, data_type(compute_type(conv_.dtype)));
     Descriptor& operation = operations_.emplace_back(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
@@ -136,8 +153,20 @@ class Builder {
 
 }  // namespace
 
-Descriptor conv_graph(const Group& group, const LinearEpilogue& epilogue, cudnnHandle_t handle) {
-  return Builder(group).build(epilogue, handle);
+std::optional<LinearEpilogue> cudnn_epilogue(const Group& group) {
+  std::vector activations{Fn::relu, Fn::clip};
+  // cuDNN approximates these, with an error that only a narrow result hides.
+  if (is_narrow(group.output(0).dtype))
+    activations.insert(activations.end(), {Fn::sigmoid, Fn::tanh, Fn::silu, Fn::gelu, Fn::gelu_tanh});
+  const std::optional<LinearEpilogue> epilogue = linear_epilogue(group, activations);
+  if (!epilogue || epilogue->activation == nullptr || !epilogue->activation->is(Fn::clip)) return epilogue;
+  const std::vector<NodeId>& bounds = epilogue->activation->operands;
+  const bool is_capped_relu = group.graph.literal_value(bounds[1]) == 0.0 && group.graph.literal_value(bounds[2]) > 0.0;
+  return is_capped_relu ? epilogue : std::nullopt;
+}
+
+Descriptor conv_graph(const Group& group, cudnnHandle_t handle) {
+  return Builder(group).build(cudnn_epilogue(group).value_or(LinearEpilogue{}), handle);
 }
 
 }  // namespace rabbet::detail::cuda

@@ -1,4 +1,4 @@
-// Convolutions, with a bias, a residual and a ReLU fused.
+// Convolutions, with a bias, a residual and an activation fused.
 #include <algorithm>
 #include <array>
 
@@ -56,10 +56,11 @@ class CudnnProvider final : public Provider {
     if (!group.anchored_by<Conv>()) return Fit::declined();
     const Node& conv = *group.anchor();
     if (!is_floating(conv.dtype)) return Fit::declined(cat("it has no ", conv.dtype, " convolution"));
-    const std::optional<LinearEpilogue> epilogue = linear_epilogue(group);
-    if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a ReLU");
-    const bool fused = epilogue->bias != no_node || epilogue->residual != no_node || epilogue->relu;
-    if (fused && (conv.dtype == DType::f64 || conv.as<Conv>().transposed))
+    const std::optional<LinearEpilogue> epilogue = cudnn_epilogue(group);
+    if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a common activation");
+    // Its fused depthwise kernels are some 15 times slower than its plain ones.
+    const bool depthwise = conv.as<Conv>().groups > 1 && group.graph.operand(conv, 1).shape[1] == 1;
+    if (!epilogue->is_empty() && (conv.dtype == DType::f64 || conv.as<Conv>().transposed || depthwise))
       return Fit::declined("it fuses nothing into this kind of convolution");
 
     const std::array tensors{&group.graph.operand(conv, 0), &group.graph.operand(conv, 1), &group.output(0)};
@@ -84,7 +85,7 @@ class CudnnProvider final : public Provider {
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
     const auto handle = cudnn_handles().lease(device);
-    const Descriptor graph = graph_of(group, handle.get());
+    const Descriptor graph = conv_graph(group, handle.get());
     const bool exact_f32 = group.anchor()->dtype == DType::f32 && !group.allow_tf32;
     std::vector<std::string> names =
         suggested_engines(graph, CUDNN_HEUR_MODE_A, exact_f32, effort == Tune::full ? 48 : 10);
@@ -100,18 +101,14 @@ class CudnnProvider final : public Provider {
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
     const auto handle = cudnn_handles().lease(device);
-    auto kernel = std::make_unique<CudnnKernel>(execution_plan(graph_of(group, handle.get()), candidate, handle.get()));
+    auto kernel =
+        std::make_unique<CudnnKernel>(execution_plan(conv_graph(group, handle.get()), candidate, handle.get()));
     // Such an engine unfolds the whole image into memory, which is never worth it.
     if (kernel->workspace_bytes >
         std::max(0x1p28, 2 * group.volume() * static_cast<double>(size_of(group.anchor()->dtype)))) {
       fail("it needs ", format_bytes(kernel->workspace_bytes), " of workspace, far more than its tensors");
     }
     return kernel;
-  }
-
- private:
-  static Descriptor graph_of(const Group& group, cudnnHandle_t handle) {
-    return conv_graph(group, linear_epilogue(group).value_or(LinearEpilogue{}), handle);
   }
 };
 

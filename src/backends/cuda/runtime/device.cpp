@@ -1,5 +1,6 @@
 #include "backends/cuda/runtime/device.h"
 
+#include <algorithm>
 #include <array>
 #include <map>
 
@@ -72,12 +73,11 @@ CUcontext CudaDevice::context() {
 
 std::shared_ptr<StreamImpl> CudaDevice::lease_stream() {
   std::unique_lock lock(streams_mutex_);
-  if (idle_streams_.empty()) {
-    idle_streams_.reserve(streams_.size() + 1);  // so that handing one back cannot fail
-    idle_streams_.push_back(streams_.emplace_back(std::make_unique<CudaStream>(*this)).get());
-  }
-  CudaStream* stream = idle_streams_.back();
-  idle_streams_.pop_back();
+  idle_streams_.reserve(streams_.size() + 1);  // so that handing one back cannot fail
+  const auto clean = std::ranges::find_if(idle_streams_, &CudaStream::is_clean);
+  CudaStream* stream =
+      clean != idle_streams_.end() ? *clean : streams_.emplace_back(std::make_unique<CudaStream>(*this)).get();
+  std::erase(idle_streams_, stream);
   lock.unlock();
   return {stream, [this](CudaStream* released) {
             released->stop_borrowing();

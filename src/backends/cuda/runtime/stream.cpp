@@ -99,6 +99,11 @@ void CudaStream::stop_borrowing() noexcept {
   RABBET_SYMBOL(driver, cuStreamSynchronize)(handle_.exchange(own_.get()));
 }
 
+bool CudaStream::is_clean() const {
+  const ContextScope scope(context_);
+  return RABBET_SYMBOL(driver, cuStreamQuery)(handle()) == CUDA_SUCCESS && std::atomic_ref(*fault_).load() == 0;
+}
+
 void CudaStream::synchronize() {
   const ContextScope scope(context_);
   RABBET_CU(cuStreamSynchronize, handle());

@@ -26,6 +26,9 @@ class CudaStream final : public StreamImpl {
   /// Waits for the caller's stream, which they may then destroy.
   void stop_borrowing() noexcept;
 
+  /// Whether it has neither work in flight nor a fault that was never reported, so that a new user inherits none.
+  bool is_clean() const;
+
   void* native() const override { return handle(); }
   void synchronize() override;
   void report_faults() override;
