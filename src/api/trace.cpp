@@ -5,6 +5,7 @@
 
 #include "api/backends.h"
 #include "api/call.h"
+#include "core/per_thread.h"
 #include "graph/shape_rules.h"
 #include "passes/rewrite.h"
 #include "plan/builder.h"
@@ -23,10 +24,7 @@ std::uint64_t next_trace_id() {
 
 }  // namespace
 
-std::string& current_label() {
-  thread_local std::string label;
-  return label;
-}
+std::string& current_label() { return per_thread<std::string, LabelScope>(); }
 
 Trace::Trace(DeviceImpl& device) : id_(next_trace_id()), device_(device), outer_(std::exchange(current_trace, this)) {}
 

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "core/parallel.h"
+#include "core/per_thread.h"
 #include "core/text.h"
 
 namespace rabbet::detail {
@@ -55,7 +56,7 @@ void DeviceImpl::trim() {
 }
 
 std::shared_ptr<StreamImpl>& DeviceImpl::current_stream_slot() {
-  thread_local std::vector<std::shared_ptr<StreamImpl>> streams;
+  auto& streams = per_thread<std::vector<std::shared_ptr<StreamImpl>>, DeviceImpl>();
   if (streams.size() <= slot_) streams.resize(slot_ + 1);
   if (streams[slot_] == nullptr) streams[slot_] = lease_stream();
   return streams[slot_];

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/per_thread.h"
 #include "plan/instance_pool.h"
 
 namespace rabbet::detail {
@@ -120,8 +121,8 @@ void Plan::play(const Instance& instance, const std::vector<Segment>& segments, 
 
 void Plan::launch(size_t begin, size_t end, Addresses addresses, std::byte* block, StreamImpl& stream) const {
   // Kept between calls: an eager operation has no time to allocate.
-  thread_local std::vector<const void*> inputs;
-  thread_local std::vector<void*> outputs;
+  auto& inputs = per_thread<std::vector<const void*>, Plan>();
+  auto& outputs = per_thread<std::vector<void*>, Plan>();
   for (const Task& task : std::span(parts_.tasks).subspan(begin, end - begin)) {
     inputs.clear();
     outputs.clear();

@@ -169,6 +169,26 @@ TEST_P(CompileTest, FiniteCheckNamesTheFirstOperationToFail) {
   EXPECT_THAT(values_of(compiled(floats({1, 1}))), ElementsAre(0, 0));
 }
 
+TEST_P(CompileTest, ADestructorMayUseTensorsAfterItsThreadsOwnStateHasGone) {
+  const Function twice = compile([](const Tensor& x) { return x + x; }, untuned);
+  const Tensor result = floats({0, 0});
+  const Binding binding = twice.bind({floats({1, 2})}, {result});
+  std::vector<float> seen;
+  std::thread([&] {
+    // Made before the library's state for this thread, so destroyed after it, as a static is on the main thread.
+    thread_local std::shared_ptr<void> last;
+    last = {nullptr, [&](void* /*none*/) {
+              const LabelScope label("a label that is too long to be stored inline");
+              binding();
+              device.synchronize();
+              seen = values_of(result);
+            }};
+    const LabelScope label("a label that is too long to be stored inline");
+    twice(result);
+  }).join();
+  EXPECT_THAT(seen, ElementsAre(2, 4));
+}
+
 TEST_P(CompileTest, APlanSurvivesTheDeathOfAnotherAndATrim) {
   std::optional<Function> doomed = scans(5);
   const Function kept = scans(3);
