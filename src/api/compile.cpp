@@ -50,6 +50,15 @@ std::shared_ptr<const Specialization> plan_for(FunctionImpl& function, const std
   return function.specialize(device, moved_to(device, arguments), tuning);
 }
 
+/// The graph takes its arguments for separate values, so a write to one would not show in another.
+void check_updatable(const std::vector<Tensor>& arguments, size_t written, const std::vector<size_t>& used_later) {
+  check_writable(cat("argument ", written), impl_of(arguments[written]));
+  for (const size_t i : used_later) {
+    if (i != written && may_overlap(impl_of(arguments[written]), impl_of(arguments[i])))
+      fail("the function writes to argument ", written, ", which shares memory with argument ", i, ": clone one");
+  }
+}
+
 Target parse_target(std::string_view name) {
   if (name == "cpu") return cpu_device().target();
   Target target{DeviceKind::cuda};
@@ -77,7 +86,7 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
   specialization->check_captures();
 
   const std::vector<size_t>& updated = specialization->updated_arguments;
-  for (const size_t i : updated) check_writable(cat("argument ", i), impl_of(arguments[i]));
+  for (const size_t i : updated) check_updatable(arguments, i, specialization->late_arguments);
   std::vector<Tensor> results = call(*specialization->plan, placed);
   const size_t returned = results.size() - updated.size();
   for (size_t i = 0; i < updated.size(); ++i) arguments[updated[i]].copy_from(results[returned + i]);

@@ -92,9 +92,9 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& devic
   const std::pair<const DeviceImpl*, int> place(&device, settings.target.processors);
   settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_devices_.contains(place));
   if (!destinations.empty()) settings.destinations = destinations_for(traced, destinations);
-  auto built = std::make_shared<const Specialization>(build_plan(std::move(traced.graph), settings),
-                                                      std::move(traced.updated_arguments), std::move(traced.captures),
-                                                      settings.may_tune || !settings.fuse);
+  auto built = std::make_shared<const Specialization>(
+      build_plan(std::move(traced.graph), settings), std::move(traced.updated_arguments),
+      std::move(traced.late_arguments), std::move(traced.captures), settings.may_tune || !settings.fuse);
   if (settings.may_tune) tuned_devices_.insert(place);
   const std::scoped_lock lock(plans_mutex_);
   return plans_.put(key.bytes(), std::move(built));

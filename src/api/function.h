@@ -18,6 +18,7 @@ namespace rabbet::detail {
 struct Specialization {
   std::shared_ptr<const Plan> plan;
   std::vector<size_t> updated_arguments;  ///< Their new values follow the plan's other results.
+  std::vector<size_t> late_arguments;     ///< These may not overlap an updated one.
   std::vector<Capture> captures;
   bool tuned = false;
 

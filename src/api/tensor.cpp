@@ -1,4 +1,7 @@
 // A tensor's properties, and the ways to make one that compute nothing.
+#include <algorithm>
+#include <cstdlib>
+
 #include "rabbet/tensor.h"
 
 #include "api/backends.h"
@@ -17,6 +20,20 @@ std::pair<const std::byte*, const std::byte*> byte_range(const TensorImpl& tenso
   const Extent extent = extent_of(tensor.shape, tensor.strides);
   const auto element = static_cast<int64_t>(size_of(tensor.dtype));
   return {tensor.data + extent.begin * element, tensor.data + extent.end * element};
+}
+
+/// Whether two tensors keep to different parts of every `period` bytes, as two blocks of one matrix's columns do.
+bool interleave(const TensorImpl& a, const TensorImpl& b, int64_t period) {
+  const auto within_period = [&](TensorImpl tensor) {
+    for (int64_t& stride : tensor.strides) {
+      if (stride * static_cast<int64_t>(size_of(tensor.dtype)) % period == 0) stride = 0;
+    }
+    return byte_range(tensor);
+  };
+  const auto [a_begin, a_end] = within_period(a);
+  const auto [b_begin, b_end] = within_period(b);
+  const int64_t distance = ((b_begin - a_begin) % period + period) % period;
+  return a_end - a_begin <= distance && b_end - b_begin <= period - distance;
 }
 
 TensorImpl& in_memory(const Tensor& tensor) {
@@ -40,7 +57,10 @@ Tensor detail::number_tensor(Scalar value, DType dtype) {
 bool detail::may_overlap(const TensorImpl& a, const TensorImpl& b) {
   const auto [a_begin, a_end] = byte_range(a);
   const auto [b_begin, b_end] = byte_range(b);
-  return a.device == b.device && a_begin < b_end && b_begin < a_end;
+  if (a.device != b.device || a_begin >= b_end || b_begin >= a_end) return false;
+  return a.data == b.data || std::ranges::none_of(a.strides, [&](int64_t stride) {
+           return stride != 0 && interleave(a, b, std::abs(stride) * static_cast<int64_t>(size_of(a.dtype)));
+         });
 }
 
 void detail::check_writable(std::string_view operation, const TensorImpl& tensor) {

@@ -1,5 +1,6 @@
 #include "api/trace.h"
 
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
@@ -74,6 +75,8 @@ void Trace::write(const Tensor& target, const Tensor& value) {
   node_of(target);  // checks that it belongs to this trace
   impl.node = node_of(value);
   ++impl.writes;
+  const auto is_target = [&](const Tensor& argument) { return &impl_of(argument) == &impl; };
+  if (first_after_write_ == no_node && std::ranges::any_of(arguments_, is_target)) first_after_write_ = graph_.size();
 }
 
 void Trace::capture(const TensorImpl& tensor) {
@@ -98,9 +101,24 @@ Trace::Result Trace::finish(const std::vector<Tensor>& results) {
     graph_.outputs.push_back(node_of(arguments_[i]));
     result.updated_arguments.push_back(i);
   }
+  result.late_arguments = late_arguments();
   for (auto& [buffer, capture] : captures_) result.captures.push_back(std::move(capture));
   result.graph = std::move(graph_);
   return result;
+}
+
+std::vector<size_t> Trace::late_arguments() const {
+  if (first_after_write_ == no_node) return {};
+  std::vector<bool> read(graph_.nodes.size());
+  for (const Node& node : std::span(graph_.nodes).subspan(first_after_write_)) {
+    for (const NodeId operand : node.operands) read[graph_.root_of(operand)] = true;
+  }
+  for (const NodeId output : graph_.outputs) read[graph_.root_of(output)] = true;
+  std::vector<size_t> late;
+  for (size_t i = 0; i < arguments_.size(); ++i) {
+    if (read[graph_.inputs[i]] || impl_of(arguments_[i]).writes > 0) late.push_back(i);
+  }
+  return late;
 }
 
 NodeId Trace::node_of(const Tensor& tensor) {

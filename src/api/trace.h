@@ -50,6 +50,7 @@ class Trace : Pinned {
   struct Result {
     Graph graph;  ///< Its outputs are the results, and then the new values of the updated arguments.
     std::vector<size_t> updated_arguments;
+    std::vector<size_t> late_arguments;  ///< Those that are read or written after the first write to any.
     std::vector<Capture> captures;
   };
   Result finish(const std::vector<Tensor>& results);
@@ -58,12 +59,14 @@ class Trace : Pinned {
   NodeId node_of(const Tensor& tensor);
   NodeId constant_node(const TensorImpl& tensor);
   Tensor tensor_for(NodeId id) const;
+  std::vector<size_t> late_arguments() const;
 
   std::uint64_t id_;
   DeviceImpl& device_;
   Trace* outer_;
   Graph graph_;
   std::vector<Tensor> arguments_;
+  NodeId first_after_write_ = no_node;
   std::map<std::uint64_t, Capture> captures_;
 };
 

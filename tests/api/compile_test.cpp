@@ -189,6 +189,18 @@ TEST_P(CompileTest, ADestructorMayUseTensorsAfterItsThreadsOwnStateHasGone) {
   EXPECT_THAT(seen, ElementsAre(2, 4));
 }
 
+TEST_P(CompileTest, AnArgumentThatIsWrittenMayShareNoElementWithOneUsedAfterwards) {
+  const Function bump = compile([](const Tensor& a, const Tensor& b) { return (a += 1) + b; }, untuned);
+  const Tensor m = reshape(floats({1, 2, 3, 4, 5, 6, 7, 8}), {2, 4});
+  const auto columns = [&](std::int64_t first) { return slice(m, 1, first, first + 2); };
+  EXPECT_THAT(error_of([&] { bump(m, m); }), HasSubstr("argument 0, which shares memory with argument 1"));
+  EXPECT_THAT(error_of([&] { bump(columns(1), flip(columns(0), 0)); }), HasSubstr("shares memory"));
+  EXPECT_THAT(error_of([&] { bump(columns(0), flip(columns(1), 1)); }), HasSubstr("shares memory"));
+  EXPECT_THAT(values_of(bump(columns(0), columns(2))), ElementsAre(5, 7, 13, 15));
+  compile([](const Tensor& x) { return -x; }, untuned).bind({columns(0)}, {columns(2)})();
+  EXPECT_THAT(values_of(m), ElementsAre(2, 3, -2, -3, 6, 7, -6, -7));
+}
+
 TEST_P(CompileTest, APlanSurvivesTheDeathOfAnotherAndATrim) {
   std::optional<Function> doomed = scans(5);
   const Function kept = scans(3);
