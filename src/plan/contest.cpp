@@ -137,11 +137,16 @@ bool Contest::may_lose_nan(const Provider& provider) const {
 
 bool Contest::take(Entry entry) {
   if (!entry.kernel) build(entry);
-  // A borrowed or cached winner has passed this check before.
-  if (entry.kernel && decision_ != Decision::cached && decision_ != Decision::borrowed &&
-      may_lose_nan(*entry.provider)) {
+  // A cached winner has passed this check before. A borrowed name may stand for another kernel at these sizes.
+  if (entry.kernel && decision_ != Decision::cached && may_lose_nan(*entry.provider)) {
     const std::scoped_lock lock(settings_.device->tuning_mutex());
-    attempt(entry.candidate, [&] { entry.candidate.rejection = Rig(group_, *settings_.device).check(*entry.kernel); });
+    try {
+      attempt(entry.candidate,
+              [&] { entry.candidate.rejection = Rig(group_, *settings_.device).check(*entry.kernel); });
+    } catch (const OutOfMemory&) {
+      entry.candidate.rejection = "there is no memory to check that it keeps NaN";
+      worth_storing_ = false;
+    }
   }
   const bool works = entry.candidate.rejection.empty();
   ranking_.insert(works ? ranking_.begin() : ranking_.end(), entry.candidate);

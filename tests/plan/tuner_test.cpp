@@ -29,6 +29,7 @@ class Actor final : public Provider {
   bool library = false;
   size_t most_operations = SIZE_MAX;
   int64_t fusion_penalty = 0;  ///< Microseconds more for a matmul with an epilogue.
+  int64_t forgetful_size = 0;  ///< For a result of this size, every candidate loses NaN.
   mutable std::atomic<int> launches = 0;
 
   std::string_view name() const override { return "actor"; }
@@ -68,7 +69,7 @@ class Actor final : public Provider {
       if (role == "short") out.back() = old_tail;
       for (float& value : out) {
         if (role == "lying") value *= 1.01F;
-        if (role == "forgetful" && std::isnan(value)) value = 0;
+        if ((role == "forgetful" || size == actor.forgetful_size) && std::isnan(value)) value = 0;
       }
     }
 
@@ -183,6 +184,28 @@ TEST_F(TunerTest, OffTakesTheFirstGuessUnlessALibraryLosesNaN) {
   actor.library = true;
   actor.roles = {"unbuildable", "forgetful", "fast"};
   EXPECT_EQ(verdict(), "fast heuristic");
+}
+
+TEST_F(TunerTest, ABorrowedLibraryKernelIsCheckedForLostNaN) {
+  actor.library = true;
+  EXPECT_EQ(verdict(), "fast tuned");
+  settings.may_tune = false;
+  EXPECT_EQ(verdict(13), "fast borrowed");
+  actor.forgetful_size = 14 * 8;
+  EXPECT_EQ(explain(rectify, 14).steps.back().winner.provider, "reference");
+}
+
+TEST_F(TunerTest, APlanIsBuiltWhenThereIsNoMemoryToCheckALibrary) {
+  actor.library = true;
+  const Tensors arguments{normal({1 << 8, 8}, 1)};
+  Arena& arena = settings.device->arena();
+  arena.trim();
+  arena.set_limit(0);
+  Step last;
+  EXPECT_NO_THROW(last = plan_of(rectify, arguments, settings)->explanation().steps.back());
+  arena.set_limit(SIZE_MAX);
+  EXPECT_EQ(last.winner.provider, "reference");
+  EXPECT_EQ(verdict(1 << 8), "fast tuned");  // the shortage left nothing in the cache
 }
 
 TEST_F(TunerTest, FusedIsTimedAgainstSplit) {
