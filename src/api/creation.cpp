@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "api/dispatch.h"
+#include "api/numbers.h"
 
 namespace rabbet {
 
@@ -51,9 +52,9 @@ Tensor ones(const Shape& shape, DType dtype, Device device) { return full(shape,
 
 Tensor full(const Shape& shape, Scalar value, DType dtype, Device device) {
   check_shape("full", shape);
-  return dispatch({"full", Key().add(shape), &Access::impl(device)}, {number_tensor(value, dtype)}, [&](Operands in) {
-    return dispatch(Elementwise{Fn::copy, dtype}, {dispatch(Broadcast{shape}, in)});
-  });
+  return dispatch(
+      {"full", Key().add(shape), &Access::impl(device)}, {fill_value("full", value, dtype)},
+      [&](Operands in) { return dispatch(Elementwise{Fn::copy, dtype}, {dispatch(Broadcast{shape}, in)}); });
 }
 
 Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device) {

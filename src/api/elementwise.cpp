@@ -3,17 +3,13 @@
 #include <array>
 
 #include "api/dispatch.h"
+#include "api/numbers.h"
 
 namespace rabbet {
 
 using namespace detail;
 
 namespace {
-
-bool holds(DType dtype, Scalar integer) {
-  const Value value = to_value(integer, dtype);
-  return value.whole == integer.as<int64_t>() && (to_double(value, dtype) < 0) == (integer.as<double>() < 0);
-}
 
 /// NumPy's rule: a number takes the tensors' type, unless it is of a higher kind.
 DType operand_type(Fn fn, std::initializer_list<Operand> operands) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "api/dispatch.h"
+#include "api/numbers.h"
 #include "rabbet/views.h"
 
 namespace rabbet {
@@ -66,7 +67,7 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& before, const std::vecto
     op.before[axis] = std::max<int64_t>(before[axis], 0);
     op.after[axis] = std::max<int64_t>(after[axis], 0);
   }
-  return dispatch(op, {kept, number_tensor(options.value, x.dtype())});
+  return dispatch(op, {kept, fill_value("pad", options.value, x.dtype())});
 }
 
 Tensor take(const Tensor& x, const Tensor& indices, int64_t axis) {

@@ -1,6 +1,7 @@
 // Moving a tensor's values: between devices, to the host, and into another tensor.
 #include "api/call.h"
 #include "api/dispatch.h"
+#include "api/numbers.h"
 #include "api/trace.h"
 
 namespace rabbet {
@@ -54,7 +55,7 @@ void Tensor::copy_from(const Tensor& source) const {
 }
 
 void Tensor::fill(Scalar value) const {
-  const Tensor number = number_tensor(value, dtype());
+  const Tensor number = fill_value("fill", value, dtype());
   dispatch_into(*this, {Fn::copy, dtype()}, {&number, 1});
 }
 

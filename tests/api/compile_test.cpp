@@ -201,6 +201,14 @@ TEST_P(CompileTest, AnArgumentThatIsWrittenMayShareNoElementWithOneUsedAfterward
   EXPECT_THAT(values_of(m), ElementsAre(2, 3, -2, -3, 6, 7, -6, -7));
 }
 
+TEST_P(CompileTest, AnIntegerThatDoesNotFitFillsNothing) {
+  const Tensor bytes = full({1}, 255, DType::u8, device);
+  EXPECT_EQ(error_of([&] { full({1}, 256, DType::u8, device); }), "full: 256 is out of range for u8");
+  EXPECT_EQ(error_of([&] { bytes.fill(-1); }), "fill: -1 is out of range for u8");
+  EXPECT_EQ(error_of([&] { pad(bytes, {1}, {0}, {.value = 300}); }), "pad: 300 is out of range for u8");
+  EXPECT_EQ(bytes.item<int>(), 255);
+}
+
 TEST_P(CompileTest, APlanSurvivesTheDeathOfAnotherAndATrim) {
   std::optional<Function> doomed = scans(5);
   const Function kept = scans(3);
