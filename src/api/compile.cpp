@@ -13,6 +13,9 @@ using namespace detail;
 /// Keeps alive all that its graphs point to.
 class detail::BindingImpl {
  public:
+  explicit BindingImpl(Function source) : function(std::move(source)) {}
+
+  Function function;  ///< Runs in its place under a FiniteCheck.
   std::shared_ptr<const Specialization> specialization;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
@@ -114,7 +117,7 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
       }
     }
   }
-  auto binding = std::make_shared<BindingImpl>();
+  auto binding = std::make_shared<BindingImpl>(*this);
   binding->specialization = impl_->specialize(device, inputs, Tuning::always, outputs);
   binding->inputs = inputs;
   binding->outputs = outputs;
@@ -143,6 +146,11 @@ void Binding::operator()() const {
   if (Trace::current() != nullptr) fail("a Binding cannot be called inside `compile`: call its Function");
   const std::scoped_lock lock(impl_->mutex);
   impl_->specialization->check_captures();
+  if (checks_finite()) {
+    const std::vector<Tensor> results = impl_->function.run(impl_->inputs);
+    for (size_t i = 0; i < results.size(); ++i) impl_->outputs[i].copy_from(results[i]);
+    return;
+  }
   const Plan& plan = *impl_->specialization->plan;
   StreamImpl& stream = plan.device().current_stream();
   impl_->record_for(stream);

@@ -209,6 +209,17 @@ TEST_P(CompileTest, AnIntegerThatDoesNotFitFillsNothing) {
   EXPECT_EQ(bytes.item<int>(), 255);
 }
 
+TEST_P(CompileTest, FiniteCheckSeesIntoABinding) {
+  const Tensor x = floats({4, 9});
+  const Tensor y = floats({0, 0});
+  const Binding root = compile([](const Tensor& in) { return sqrt(in); }, untuned).bind({x}, {y});
+  const FiniteCheck check;
+  root();
+  EXPECT_THAT(values_of(y), ElementsAre(2, 3));
+  x.fill(-1);
+  EXPECT_THAT(error_of([&] { root(); }), StartsWith("sqrt gave NaN"));
+}
+
 TEST_P(CompileTest, APlanSurvivesTheDeathOfAnotherAndATrim) {
   std::optional<Function> doomed = scans(5);
   const Function kept = scans(3);
