@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 
@@ -53,6 +52,8 @@ def residual_classifier(classes=10):
 
 
 def reference(proto, *arguments):
+    import onnxruntime  # Here, so that the node tests run without it.
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1

@@ -152,7 +152,7 @@ def test_refuses_by_name(rabbet, save, refused, message):
 
 
 def test_names_every_unsupported_operator_at_once(rabbet, save):
-    branch = helper.make_graph([node("Det", "x", "inner", name="deep")], "branch", [], [port("inner")])
+    branch = helper.make_graph([node("Blur", "x", "inner", name="deep")], "branch", [], [port("inner")])
     proto, _ = case(
         17,
         node("NonZero", "x", "a", name="first"),
@@ -161,6 +161,6 @@ def test_names_every_unsupported_operator_at_once(rabbet, save):
         node("If", "x", name="choose", then_branch=branch, else_branch=branch),
     )
     assert rabbet.refuses("explain", save("model.onnx", proto)).endswith(
-        "unsupported operators: Det (node 'deep' and 1 more), If (node 'choose'), "
+        "unsupported operators: Blur (node 'deep' and 1 more), If (node 'choose'), "
         "NonZero (node 'first' and 1 more), com.example.Relu (node 'custom')\n"
     )

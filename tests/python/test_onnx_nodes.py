@@ -29,9 +29,7 @@ FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0} | {
 }
 
 REFUSALS = {
-    r"test_batchnorm_.*training_mode": "training_mode=1 is not supported",
     r"test_training_dropout(_default)?(_mask)?": "training_mode is not supported",
-    r"test_maxpool_with_argmax.*": "output 1 .* is not supported",
 }
 
 # This case has no padding, yet expects the cells that ceil_mode hangs over the edge to count as zeros. ONNX's cases

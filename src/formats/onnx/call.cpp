@@ -63,6 +63,13 @@ Integers Call::input_integers(std::size_t index) {
   return read_now(index, [](const Tensor& values) { return values.to_vector<std::int64_t>(); });
 }
 
+std::vector<double> Call::input_reals(std::size_t index) {
+  if (const Tensor& tensor = input(index); tensor.size() > longest_list) {
+    fail("'", node_.inputs[index], "' should be a short list of numbers, but is ", to_string(tensor.spec()));
+  }
+  return read_now(index, [](const Tensor& values) { return values.to_vector<double>(); });
+}
+
 Scalar Call::input_scalar(std::size_t index) {
   if (const Tensor& tensor = input(index); tensor.size() != 1) {
     fail("'", node_.inputs[index], "' should be one number, but is ", to_string(tensor.spec()));

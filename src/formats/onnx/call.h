@@ -38,6 +38,7 @@ class Call {
   // These read an input's values now, so it must not depend on the model's data.
   bool is_constant(std::size_t index) const;
   Integers input_integers(std::size_t index);
+  std::vector<double> input_reals(std::size_t index);
   Scalar input_scalar(std::size_t index);
   /// A list that was an attribute until the opset `moved`, and has been an input since.
   std::optional<Integers> list(std::string_view name, std::int64_t moved, std::size_t index);

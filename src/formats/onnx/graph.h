@@ -27,7 +27,7 @@ struct Attribute {
   std::string_view name;
   /// Empty for the kinds that no supported operator takes.
   std::variant<std::monostate, std::int64_t, float, std::string_view, Integers, std::vector<float>, Tensor,
-               std::shared_ptr<const Graph>>
+               std::vector<std::string_view>, std::shared_ptr<const Graph>>
       value;
 };
 

@@ -25,9 +25,18 @@ enum class AttributeField : std::uint32_t {
   g = 6,
   floats = 7,
   ints = 8,
+  strings = 9,
   type = 20
 };
-enum class AttributeType : std::int64_t { undefined = 0, real = 1, integer = 2, string = 3, reals = 6, integers = 7 };
+enum class AttributeType : std::int64_t {
+  undefined = 0,
+  real = 1,
+  integer = 2,
+  string = 3,
+  reals = 6,
+  integers = 7,
+  strings = 8
+};
 enum class ValueInfoField : std::uint32_t { name = 1, type = 2 };
 enum class TypeField : std::uint32_t { tensor_type = 1 };
 enum class TensorTypeField : std::uint32_t { elem_type = 1, shape = 2 };
@@ -125,6 +134,7 @@ class GraphReader {
       case AttributeType::string: attribute.value = std::string_view(); break;
       case AttributeType::reals: return {attribute.name, read_numbers<float>(bytes, AttributeField::floats)};
       case AttributeType::integers: return {attribute.name, read_numbers<std::int64_t>(bytes, AttributeField::ints)};
+      case AttributeType::strings: return {attribute.name, read_strings(bytes)};
       default: break;
     }
     for (Message<AttributeField> message(bytes); message.next();) {
@@ -142,6 +152,14 @@ class GraphReader {
       }
     }
     return attribute;
+  }
+
+  static std::vector<std::string_view> read_strings(std::string_view attribute) {
+    std::vector<std::string_view> strings;
+    for (Message<AttributeField> message(attribute); message.next();) {
+      if (message.field() == AttributeField::strings) strings.push_back(message.bytes());
+    }
+    return strings;
   }
 
   /// The ports of a subgraph need no types: the node that runs it decides them.

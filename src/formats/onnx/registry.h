@@ -32,14 +32,25 @@ struct Operator {
 using Operators = std::span<const Operator>;
 
 Operators activation_operators();
+Operators attention_operators();
 Operators constant_operators();
+Operators convolution_operators();
 Operators copy_operators();
+Operators einsum_operators();
 Operators elementwise_operators();
+Operators grid_operators();
+Operators indexing_operators();
 Operators linalg_operators();
+Operators loss_operators();
 Operators norm_operators();
+Operators pool_operators();
+Operators quantization_operators();
+Operators recurrent_operators();
 Operators reduction_operators();
+Operators resize_operators();
+Operators scan_operators();
+Operators signal_operators();
 Operators view_operators();
-Operators window_operators();
 
 /// Null if there is none.
 const Operator* find_operator(const Node& node, std::int64_t opset);

@@ -1,9 +1,5 @@
 // Activations, softmax and dropout.
-#include "formats/onnx/registry.h"
-#include "rabbet/creation.h"
-#include "rabbet/elementwise.h"
-#include "rabbet/nn.h"
-#include "rabbet/views.h"
+#include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -47,6 +43,23 @@ Outputs trace_gelu(Call& call) {
   return call.choice("approximate", {"none", "tanh"}) == "none" ? gelu(call.input(0)) : gelu_tanh(call.input(0));
 }
 
+template <Outputs (*gate)(Call&)>
+Outputs gated(Call& call) {
+  return gate(call).tensors.front() * with_shape(call.input(1), call.input(0).shape(), "second input");
+}
+
+Outputs trace_shrink(Call& call) {
+  const Tensor& x = call.input(0);
+  const double limit = call.real("lambd", 0.5F);
+  const double bias = call.real("bias", 0);
+  return cast(where(x < -limit, x + bias, where(x > limit, x - bias, 0)), x.dtype());
+}
+
+Tensor hardmax(const Tensor& x, std::int64_t axis) {
+  if (x.size() == 0) return x;
+  return cast(argmax(x, {axis}, {.keep_dims = true}) == positions(x.dim(axis), axis, x.rank()), x.dtype());
+}
+
 using Softmax = Tensor (*)(const Tensor&, std::int64_t);
 
 template <Softmax function>
@@ -77,9 +90,12 @@ constexpr Operator table[] = {
     {"Celu", 12, trace_celu},
     {"Dropout", 7, trace_dropout},
     {"Elu", 7, trace_elu},
+    {"GeGLU", 29, gated<trace_gelu>},
     {"Gelu", 20, trace_gelu},
     {"HardSigmoid", 7, trace_hard_sigmoid},
     {"HardSwish", 14, unary<hard_swish>},
+    {"Hardmax", 7, from_axis_on<hardmax>},
+    {"Hardmax", 13, along_axis<hardmax>},
     {"LeakyRelu", 7, trace_leaky_relu},
     {"LogSoftmax", 7, from_axis_on<log_softmax>},
     {"LogSoftmax", 13, along_axis<log_softmax>},
@@ -87,11 +103,13 @@ constexpr Operator table[] = {
     {"PRelu", 7, trace_prelu},
     {"Relu", 7, unary<relu>},
     {"Selu", 7, trace_selu},
+    {"Shrink", 9, trace_shrink},
     {"Sigmoid", 7, unary<sigmoid>},
     {"Softmax", 7, from_axis_on<softmax>},
     {"Softmax", 13, along_axis<softmax>},
     {"Softplus", 7, unary<softplus>},
     {"Softsign", 7, trace_softsign},
+    {"SwiGLU", 28, gated<trace_swish>},
     {"Swish", 24, trace_swish},
     {"ThresholdedRelu", 10, trace_thresholded_relu},
 };

@@ -1,17 +1,10 @@
 // Values that weights and shapes decide. Shapes are concrete in a trace, so an exporter's arithmetic on them folds.
 #include <algorithm>
 
-#include "formats/onnx/registry.h"
-#include "rabbet/creation.h"
-#include "rabbet/views.h"
+#include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
 namespace {
-
-template <class T>
-Tensor list_tensor(const std::vector<T>& values) {
-  return from_host(values, {std::ssize(values)});
-}
 
 Outputs trace_constant(Call& call) {
   if (const auto tensor = call.find<Tensor>("value")) return *tensor;

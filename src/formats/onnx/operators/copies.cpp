@@ -2,36 +2,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "formats/onnx/registry.h"
-#include "rabbet/views.h"
+#include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
 namespace {
 
 Outputs trace_concat(Call& call) { return concat(call.inputs(), call.require<std::int64_t>("axis")); }
-
-Outputs trace_gather(Call& call) {
-  const std::int64_t axis = call.integer("axis", 0);
-  // This is how exporters write x[:, 0], which needs no copy.
-  if (call.input(1).rank() == 0 && call.is_constant(1))
-    return select(call.input(0), axis, call.input_integers(1).front());
-  return take(call.input(0), call.input(1), axis);
-}
-
-/// On the other axes the indices cover the front of the data, where `gather` would broadcast them.
-Outputs trace_gather_elements(Call& call) {
-  Tensor x = call.input(0);
-  const Tensor& indices = call.input(1);
-  const std::int64_t axis = normal_axis(call.integer("axis", 0), x.rank());
-  for (std::int64_t other = 0; other < x.rank(); ++other) {
-    if (other == axis || indices.dim(other) == x.dim(other)) continue;
-    if (indices.dim(other) > x.dim(other)) {
-      fail("the indices ", to_string(indices.shape()), " reach past the data ", to_string(call.input(0).shape()));
-    }
-    x = slice(x, other, 0, indices.dim(other));
-  }
-  return gather(x, indices, axis);
-}
 
 PadOptions pad_options(Call& call) {
   const std::string_view mode = call.choice("mode", {"constant", "edge", "reflect", "wrap"});
@@ -91,9 +67,43 @@ Outputs trace_tile(Call& call) {
   return x;
 }
 
+Outputs trace_center_crop_pad(Call& call) {
+  Tensor x = call.input(0);
+  const Shape sizes = call.input_integers(1);
+  const Axes axes = call.find<Integers>("axes").value_or(axis_range(0, x.rank()));
+  if (sizes.size() != axes.size()) fail("it has ", sizes.size(), " sizes for ", axes.size(), " axes");
+  axis_mask(axes, x.rank());
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const std::int64_t growth = sizes[i] - x.dim(axes[i]);
+    x = pad_axis(x, axes[i], growth / 2, growth - growth / 2);
+  }
+  return x;
+}
+
+Outputs trace_depth_to_space(Call& call) {
+  const Tensor x = with_rank(call.input(0), 4, "input");
+  const std::int64_t block = positive(call.require<std::int64_t>("blocksize"), "blocksize");
+  const std::int64_t depth = x.dim(1) / product({block, block});
+  const bool blocks_first = call.choice("mode", {"DCR", "CRD"}) == "DCR";
+  const Shape channels = blocks_first ? Shape{block, block, depth} : Shape{depth, block, block};
+  const Tensor blocks = reshape(x, joined({x.dim(0)}, joined(channels, sizes_of(x, 2))));
+  return reshape(permute(blocks, blocks_first ? Axes{0, 3, 4, 1, 5, 2} : Axes{0, 1, 4, 2, 5, 3}),
+                 {x.dim(0), depth, x.dim(2) * block, x.dim(3) * block});
+}
+
+Outputs trace_space_to_depth(Call& call) {
+  const Tensor x = with_rank(call.input(0), 4, "input");
+  const std::int64_t block = positive(call.require<std::int64_t>("blocksize"), "blocksize");
+  const bool blocks_first = call.choice("mode", {"DCR", "CRD"}) == "DCR";
+  const Tensor blocks = reshape(x, {x.dim(0), x.dim(1), x.dim(2) / block, block, x.dim(3) / block, block});
+  return reshape(permute(blocks, blocks_first ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4}),
+                 {x.dim(0), x.dim(1) * block * block, blocks.dim(2), blocks.dim(4)});
+}
+
 constexpr Operator table[] = {
-    {"Concat", 7, trace_concat}, {"Gather", 7, trace_gather}, {"GatherElements", 11, trace_gather_elements},
-    {"Pad", 7, trace_pad},       {"Tile", 7, trace_tile},
+    {"CenterCropPad", 18, trace_center_crop_pad}, {"Concat", 7, trace_concat},
+    {"DepthToSpace", 7, trace_depth_to_space},    {"Pad", 7, trace_pad},
+    {"SpaceToDepth", 7, trace_space_to_depth},    {"Tile", 7, trace_tile},
 };
 
 }  // namespace

@@ -81,6 +81,16 @@ Outputs cast_input(Call& call, DType dtype) {
 Outputs trace_cast(Call& call) { return cast_input(call, dtype_from_onnx(call.require<std::int64_t>("to"))); }
 Outputs trace_cast_like(Call& call) { return cast_input(call, call.input(1).dtype()); }
 
+/// Between integers of one width a cast wraps, which keeps the bits.
+Outputs trace_bit_cast(Call& call) {
+  const DType from = call.input(0).dtype();
+  const DType to = dtype_from_onnx(call.require<std::int64_t>("to"));
+  if (from != to && (size_of(from) != size_of(to) || is_floating(from) || !is_integer(to))) {
+    fail("reading the bits of ", to_string(from), " as ", to_string(to), " is not supported");
+  }
+  return cast(call.input(0), to);
+}
+
 /// ONNX's Erf keeps an integer type, where Rabbet's gives a float.
 Outputs trace_erf(Call& call) { return cast(erf(call.input(0)), call.input(0).dtype()); }
 
@@ -94,6 +104,7 @@ constexpr Operator table[] = {
     {"Asinh", 9, unary<asinh>},
     {"Atan", 7, unary<atan>},
     {"Atanh", 9, unary<atanh>},
+    {"BitCast", 26, trace_bit_cast},
     {"BitShift", 11, trace_bit_shift},
     {"BitwiseAnd", 18, binary<bitwise_and>},
     {"BitwiseNot", 18, unary<bitwise_not>},

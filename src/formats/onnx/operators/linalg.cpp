@@ -1,8 +1,5 @@
 // Matrix products.
-#include "rabbet/linalg.h"
-#include "formats/onnx/registry.h"
-#include "rabbet/elementwise.h"
-#include "rabbet/views.h"
+#include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -30,7 +27,25 @@ Outputs trace_gemm(Call& call) {
   return cast(sum, a.dtype());
 }
 
+/// Gaussian elimination with partial pivoting, unrolled: each round leaves a matrix that is one smaller.
+Outputs trace_det(Call& call) {
+  Tensor x = widened(call.input(0));
+  if (x.dim(-2) != x.dim(-1)) fail("its matrices ", to_string(x.shape()), " are not square");
+  const Shape batch = sizes_of(x, 0, x.rank() - 2);
+  Tensor determinant = ones(joined(batch, {1, 1}), x.dtype());
+  while (x.dim(-1) > 0) {
+    const Tensor best = argmax(abs(slice(x, -1, 0, 1)), {-2}, {.keep_dims = true});
+    const Tensor lead = gather(x, best, -2);
+    const Tensor pivot = slice(lead, -1, 0, 1);
+    determinant = determinant * where(best == 0, pivot, -pivot);
+    const Tensor rest = slice(where(positions(x.dim(-2), -2, x.rank()) == best, slice(x, -2, 0, 1), x), -2, 1, {});
+    x = slice(rest - where(pivot == 0, 0, slice(rest, -1, 0, 1) / pivot) * lead, -1, 1, {});
+  }
+  return cast(reshape(determinant, batch), call.input(0).dtype());
+}
+
 constexpr Operator table[] = {
+    {"Det", 11, trace_det},
     {"Gemm", 7, trace_gemm},
     {"MatMul", 7, trace_matmul},
 };

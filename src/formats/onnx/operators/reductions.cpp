@@ -1,12 +1,5 @@
 // Operators along axes.
-#include <algorithm>
-#include <limits>
-
-#include "formats/onnx/registry.h"
-#include "rabbet/creation.h"
-#include "rabbet/elementwise.h"
-#include "rabbet/reductions.h"
-#include "rabbet/views.h"
+#include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -26,7 +19,6 @@ Outputs reduce(Call& call) {
 
 /// The least or the greatest value of a type.
 Scalar bound_of(DType dtype, bool greatest) {
-  constexpr double infinity = std::numeric_limits<double>::infinity();
   if (is_floating(dtype)) return greatest ? infinity : -infinity;
   if (dtype == DType::boolean) return greatest;
   const std::uint64_t all_bits = ~std::uint64_t{0} >> (64 - 8 * size_of(dtype));
@@ -42,9 +34,6 @@ Tensor extreme(const Tensor& x, const Axes& axes, const ReduceOptions& options) 
   if (x.size() == 0) return full(sum(x, axes, options).shape(), bound_of(x.dtype(), !largest), x.dtype());
   return largest ? max(x, axes, options) : min(x, axes, options);
 }
-
-/// Squares of f16 overflow long before their root does.
-Tensor widened(const Tensor& x) { return is_floating(x.dtype()) ? cast(x, promote(x.dtype(), DType::f32)) : x; }
 
 Tensor l1(const Tensor& x, const Axes& axes, const ReduceOptions& options) { return sum(abs(x), axes, options); }
 
@@ -84,20 +73,6 @@ Outputs global_pool(Call& call) {
   return reduction(x, axis_range(2, x.rank()), {.keep_dims = true});
 }
 
-Outputs trace_cumsum(Call& call) {
-  Tensor x = call.input(0);
-  const std::int64_t axis = normal_axis(call.input_scalar(1).as<std::int64_t>(), x.rank());
-  const bool reverse = call.flag("reverse");
-  if (reverse) x = flip(x, axis);
-  if (call.flag("exclusive") && x.size() > 0) {
-    Integers before(x.rank());
-    before[axis] = 1;
-    x = pad(slice(x, axis, 0, -1), before, Integers(x.rank()));
-  }
-  const Tensor sums = cast(cumsum(x, axis), x.dtype());
-  return reverse ? flip(sums, axis) : sums;
-}
-
 Outputs trace_top_k(Call& call) {
   call.ignore("sorted");
   const auto k = call.opset() < 10 ? call.require<std::int64_t>("k") : call.input_scalar(1).as<std::int64_t>();
@@ -105,11 +80,18 @@ Outputs trace_top_k(Call& call) {
   return std::vector{top.values, top.indices};
 }
 
+Outputs trace_global_lp_pool(Call& call) {
+  const Tensor& x = call.input(0);
+  if (x.rank() < 3) fail("its input ", to_string(x.shape()), " has no spatial axis");
+  const auto p = static_cast<double>(positive(call.integer("p", 2), "p"));
+  return cast(pow(sum(pow(abs(widened(x)), p), axis_range(2, x.rank()), {.keep_dims = true}), 1 / p), x.dtype());
+}
+
 constexpr Operator table[] = {
     {"ArgMax", 7, position_of<argmax>},
     {"ArgMin", 7, position_of<argmin>},
-    {"CumSum", 11, trace_cumsum},
     {"GlobalAveragePool", 7, global_pool<mean>},
+    {"GlobalLpPool", 7, trace_global_lp_pool},
     {"GlobalMaxPool", 7, global_pool<max>},
     {"ReduceL1", 7, reduce<l1>},
     {"ReduceL2", 7, reduce<l2>},

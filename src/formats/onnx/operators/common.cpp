@@ -1,0 +1,74 @@
+#include "formats/onnx/operators/common.h"
+
+#include "formats/onnx/tensor_reader.h"
+
+namespace rabbet::detail::onnx {
+
+Tensor widened(const Tensor& x) { return is_floating(x.dtype()) ? cast(x, promote(x.dtype(), DType::f32)) : x; }
+
+Tensor along(const Tensor& list, std::int64_t axis, std::int64_t rank) {
+  Shape shape(rank, 1);
+  shape[normal_axis(axis, rank)] = list.size();
+  return reshape(list, shape);
+}
+
+Tensor positions(std::int64_t count, std::int64_t axis, std::int64_t rank) {
+  return along(arange(0, count), axis, rank);
+}
+
+Tensor pad_axis(const Tensor& x, std::int64_t axis, std::int64_t before, std::int64_t after, Scalar value) {
+  if (before == 0 && after == 0) return x;
+  Integers starts(x.rank());
+  Integers ends(x.rank());
+  starts[normal_axis(axis, x.rank())] = before;
+  ends[normal_axis(axis, x.rank())] = after;
+  return pad(x, starts, ends, {.value = value});
+}
+
+Tensor repeat_each(const Tensor& x, std::int64_t axis, std::int64_t times) {
+  if (times == 1) return x;
+  const Shape rest = sizes_of(x, axis + 1);
+  const Tensor copies = broadcast_to(unsqueeze(x, axis + 1), joined(sizes_of(x, 0, axis + 1), joined({times}, rest)));
+  return reshape(copies, joined(sizes_of(x, 0, axis), joined({x.dim(axis) * times}, rest)));
+}
+
+Shape sizes_of(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end) {
+  const std::int64_t stop = end.value_or(x.rank());
+  if (first < 0 || first > stop || stop > x.rank()) fail(to_string(x.shape()), " has too few axes");
+  return {x.shape().begin() + first, x.shape().begin() + stop};
+}
+
+Shape joined(Shape front, const Shape& back) {
+  for (const std::int64_t size : back) front.push_back(size);
+  return front;
+}
+
+std::int64_t product(const Shape& sizes) {
+  std::int64_t count = 1;
+  for (const std::int64_t size : sizes) {
+    if (size < 0 || __builtin_mul_overflow(count, size, &count)) fail("no tensor has the sizes ", to_string(sizes));
+  }
+  return count;
+}
+
+Tensor with_rank(const Tensor& x, std::int64_t rank, std::string_view role) {
+  if (x.rank() != rank) fail("its ", role, " ", to_string(x.shape()), " should have rank ", rank);
+  return x;
+}
+
+Tensor with_shape(const Tensor& x, const Shape& shape, std::string_view role) {
+  if (x.shape() != shape) fail("its ", role, " ", to_string(x.shape()), " should be ", to_string(shape));
+  return x;
+}
+
+std::int64_t positive(std::int64_t value, std::string_view role) {
+  if (value < 1) fail("its ", role, " is ", value, ", but must be positive");
+  return value;
+}
+
+DType type_attribute(Call& call, std::string_view name, DType otherwise) {
+  const std::int64_t code = call.integer(name, 0);
+  return code == 0 ? otherwise : dtype_from_onnx(code);
+}
+
+}  // namespace rabbet::detail::onnx

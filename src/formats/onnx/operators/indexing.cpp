@@ -1,0 +1,173 @@
+// Operators that read or write where indices say.
+#include "formats/onnx/operators/common.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+Outputs trace_gather(Call& call) {
+  const std::int64_t axis = call.integer("axis", 0);
+  // This is how exporters write x[:, 0], which needs no copy.
+  if (call.input(1).rank() == 0 && call.is_constant(1))
+    return select(call.input(0), axis, call.input_integers(1).front());
+  return take(call.input(0), call.input(1), axis);
+}
+
+/// On the other axes ONNX's indices cover the front of the data, where Rabbet's would broadcast.
+Axes partly_covered(const Tensor& x, const Tensor& indices, std::int64_t axis) {
+  with_rank(indices, x.rank(), "indices");
+  Axes axes;
+  for (std::int64_t other = 0; other < x.rank(); ++other) {
+    if (other == normal_axis(axis, x.rank()) || indices.dim(other) == x.dim(other)) continue;
+    if (indices.dim(other) > x.dim(other)) {
+      fail("the indices ", to_string(indices.shape()), " reach past the data ", to_string(x.shape()));
+    }
+    axes.push_back(other);
+  }
+  return axes;
+}
+
+Outputs trace_gather_elements(Call& call) {
+  Tensor x = call.input(0);
+  const Tensor& indices = call.input(1);
+  const std::int64_t axis = call.integer("axis", 0);
+  for (const std::int64_t other : partly_covered(x, indices, axis)) x = slice(x, other, 0, indices.dim(other));
+  return gather(x, indices, axis);
+}
+
+/// Each tuple along the last axis as a row-major position. One that is out of range on any axis stays out of range.
+Tensor flat_positions(const Tensor& tuples, const Shape& sizes) {
+  if (sizes.size() == 1) return select(tuples, -1, 0);
+  Tensor flat = zeros(sizes_of(tuples, 0, tuples.rank() - 1), DType::i64);
+  Tensor valid = ones({}, DType::boolean);
+  for (std::int64_t axis = 0; axis < std::ssize(sizes); ++axis) {
+    const Tensor given = cast(select(tuples, -1, axis), DType::i64);
+    const Tensor index = where(given < 0, given + sizes[axis], given);
+    valid = valid & (index >= 0) & (index < sizes[axis]);
+    flat = flat * sizes[axis] + index;
+  }
+  return where(valid, flat, product(sizes));
+}
+
+Outputs trace_gather_nd(Call& call) {
+  const Tensor& x = call.input(0);
+  const Tensor& tuples = call.input(1);
+  const std::int64_t first = call.integer("batch_dims", 0);
+  const Shape batch = sizes_of(x, 0, first);
+  if (batch != sizes_of(tuples, 0, first)) {
+    fail("the data ", to_string(x.shape()), " and the indices ", to_string(tuples.shape()), " differ in their batch");
+  }
+  const Shape indexed = sizes_of(x, first, first + tuples.dim(-1));
+  const Shape item = sizes_of(x, first + tuples.dim(-1));
+  const Shape picks = sizes_of(tuples, first, tuples.rank() - 1);
+  const Tensor y = gather(
+      reshape(x, joined({product(batch), product(indexed)}, item)),
+      reshape(flat_positions(tuples, indexed), joined({product(batch), product(picks)}, Shape(item.size(), 1))), 1);
+  return reshape(y, joined(batch, joined(picks, item)));
+}
+
+Tensor scatter_reducing(Call& call, const Tensor& x, const Tensor& indices, const Tensor& updates, std::int64_t axis) {
+  const std::string_view reduction = call.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
+  if (reduction == "mean") {
+    const Tensor wide = is_floating(x.dtype()) ? widened(x) : cast(x, DType::i64);
+    const Tensor total = scatter(wide, indices, updates, axis, ScatterMode::add);
+    const Tensor count = scatter(ones(x.shape(), wide.dtype()), indices, ones(updates.shape()), axis, ScatterMode::add);
+    return cast(is_floating(x.dtype()) ? total / count : floor_divide(total, count), x.dtype());
+  }
+  ScatterMode mode = ScatterMode::replace;
+  if (reduction == "add") mode = ScatterMode::add;
+  if (reduction == "mul") mode = ScatterMode::multiply;
+  if (reduction == "min") mode = ScatterMode::minimum;
+  if (reduction == "max") mode = ScatterMode::maximum;
+  return scatter(x, indices, updates, axis, mode);
+}
+
+Tensor scatter_into_front(Call& call, const Tensor& x) {
+  const Tensor& indices = call.input(1);
+  const std::int64_t axis = call.integer("axis", 0);
+  const Axes partial = partly_covered(x, indices, axis);
+  if (partial.empty())
+    return scatter_reducing(call, x, indices, with_shape(call.input(2), indices.shape(), "updates"), axis);
+  const std::int64_t other = partial.front();
+  const std::int64_t covered = indices.dim(other);
+  return concat({scatter_into_front(call, slice(x, other, 0, covered)), slice(x, other, covered, {})}, other);
+}
+
+Outputs trace_scatter_elements(Call& call) { return scatter_into_front(call, call.input(0)); }
+
+Outputs trace_scatter_nd(Call& call) {
+  const Tensor& x = call.input(0);
+  const Tensor& tuples = call.input(1);
+  const Shape indexed = sizes_of(x, 0, tuples.dim(-1));
+  const Shape item = sizes_of(x, tuples.dim(-1));
+  const Shape picks = sizes_of(tuples, 0, tuples.rank() - 1);
+  const Tensor updates =
+      reshape(with_shape(call.input(2), joined(picks, item), "updates"), {product(picks), product(item)});
+  const Tensor rows = reshape(x, {product(indexed), product(item)});
+  return reshape(scatter_reducing(call, rows, along(flat_positions(tuples, indexed), 0, 2), updates, 0), x.shape());
+}
+
+Outputs trace_tensor_scatter(Call& call) {
+  const Tensor& cache = call.input(0);
+  const Tensor update = with_rank(call.input(1), cache.rank(), "update");
+  const std::int64_t axis = positive(normal_axis(call.integer("axis", -2), cache.rank()), "axis");
+  Tensor index = positions(update.dim(axis), axis, cache.rank());
+  if (call.has_input(2))
+    index = index + along(with_shape(call.input(2), {cache.dim(0)}, "write_indices"), 0, cache.rank());
+  if (call.choice("mode", {"linear", "circular"}) == "circular") index = index % cache.dim(axis);
+  return scatter(cache, index, update, axis);
+}
+
+Outputs trace_reverse_sequence(Call& call) {
+  const Tensor& x = call.input(0);
+  const std::int64_t batch_axis = call.integer("batch_axis", 1);
+  const std::int64_t time_axis = call.integer("time_axis", 0);
+  axis_mask({batch_axis, time_axis}, x.rank());
+  const Tensor length = along(with_shape(call.input(1), {x.dim(batch_axis)}, "sequence_lens"), batch_axis, x.rank());
+  const Tensor time = positions(x.dim(time_axis), time_axis, x.rank());
+  return gather(x, where(time < length, length - 1 - time, time), time_axis);
+}
+
+Outputs trace_one_hot(Call& call) {
+  const std::int64_t axis = call.integer("axis", -1);
+  const Tensor index = unsqueeze(cast(call.input(0), DType::i64), axis);
+  const auto stated = call.input_scalar(1).as<double>();
+  if (!(stated >= 1 && stated < 0x1p56)) fail("its depth is out of range");
+  const auto depth = static_cast<std::int64_t>(stated);
+  const Tensor values = with_shape(call.input(2), {2}, "values");
+  const Tensor hot = call.opset() < 11 ? index : where(index < 0, index + depth, index);
+  return where(hot == positions(depth, axis, index.rank()), select(values, 0, 1), select(values, 0, 0));
+}
+
+/// For each cell of x's last two axes, how far it lies above the main diagonal.
+Tensor diagonal_of(const Tensor& x) { return positions(x.dim(-1), 1, 2) - positions(x.dim(-2), 0, 2); }
+
+Outputs trace_trilu(Call& call) {
+  const Tensor& x = call.input(0);
+  const Tensor k = call.has_input(1) ? reshape(call.input(1), {}) : zeros({}, DType::i64);
+  return where(call.flag("upper", true) ? diagonal_of(x) >= k : diagonal_of(x) <= k, x, zeros({}, x.dtype()));
+}
+
+Outputs trace_eye_like(Call& call) {
+  const Tensor x = with_rank(call.input(0), 2, "input");
+  return cast(diagonal_of(x) == call.integer("k", 0), type_attribute(call, "dtype", x.dtype()));
+}
+
+constexpr Operator table[] = {
+    {.type = "EyeLike", .since = 9, .trace = trace_eye_like, .reads_values = false},
+    {"Gather", 7, trace_gather},
+    {"GatherElements", 11, trace_gather_elements},
+    {"GatherND", 11, trace_gather_nd},
+    {"OneHot", 9, trace_one_hot},
+    {"ReverseSequence", 10, trace_reverse_sequence},
+    {"Scatter", 9, trace_scatter_elements},
+    {"ScatterElements", 11, trace_scatter_elements},
+    {"ScatterND", 11, trace_scatter_nd},
+    {"TensorScatter", 24, trace_tensor_scatter},
+    {"Trilu", 14, trace_trilu},
+};
+
+}  // namespace
+
+Operators indexing_operators() { return table; }
+
+}  // namespace rabbet::detail::onnx

@@ -1,0 +1,97 @@
+// Pools over sliding windows.
+#include <algorithm>
+
+#include "formats/onnx/operators/window.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+Window pool_window(Call& call) {
+  Window window(call, call.input(0).shape(), call.require<Integers>("kernel_shape"));
+  window.resolve_padding(call.input(0));
+  return window;
+}
+
+PoolOptions pool_options(Call& call, const Window& window, bool count_padding = false) {
+  // Under auto_pad, ONNX's formulas give the same size with and without ceil_mode.
+  const bool ceil_mode = call.flag("ceil_mode") && !window.keeps_size() && window.auto_pad != "VALID";
+  return {window.strides, window.pads, window.dilations, ceil_mode, count_padding};
+}
+
+/// Where in all of x each maximum first occurs.
+Tensor winners(const Tensor& x, const Tensor& maxima, const Window& window, bool column_major) {
+  Shape image = sizes_of(x, 2);
+  const std::int64_t area = product(image);
+  const std::int64_t planes = x.dim(0) * x.dim(1);
+  std::vector<Tensor> coordinates = window.coordinates(sizes_of(maxima, 2));
+  Tensor cells = cell_numbers(coordinates, image);
+  const Tensor values = take(reshape(x, {planes, area}), minimum(cells, area - 1), 1);
+  const Tensor wins = (cells < area) & ((values == reshape(maxima, {planes, 1, cells.dim(1)})) | (values != values));
+  if (column_major) {
+    std::ranges::reverse(coordinates);
+    std::ranges::reverse(image);
+    cells = cell_numbers(coordinates, image);
+  }
+  const Tensor first = gather(unsqueeze(cells, 0), argmax(cast(wins, DType::u8), {1}, {.keep_dims = true}), 1);
+  return reshape(first + positions(planes, 0, 3) * area, maxima.shape());
+}
+
+Outputs trace_max_pool(Call& call) {
+  const Window window = pool_window(call);
+  const bool column_major = call.flag("storage_order");
+  const Tensor y = max_pool(call.input(0), window.size, pool_options(call, window));
+  if (!call.wants_output(1)) return y;
+  return std::vector{y, winners(call.input(0), y, window, column_major)};
+}
+
+Outputs trace_average_pool(Call& call) {
+  const Window window = pool_window(call);
+  return average_pool(call.input(0), window.size, pool_options(call, window, call.flag("count_include_pad")));
+}
+
+/// A window's sum is its average times the number of its cells that lie in the image.
+Outputs trace_lp_pool(Call& call) {
+  const Tensor& x = call.input(0);
+  const Window window = pool_window(call);
+  const auto p = static_cast<double>(positive(call.integer("p", 2), "p"));
+  const Tensor average = average_pool(pow(abs(widened(x)), p), window.size, pool_options(call, window));
+  const Shape image = sizes_of(x, 2);
+  const Shape places = sizes_of(average, 2);
+  const Tensor count = reshape(sum(cell_numbers(window.coordinates(places), image) < product(image), {0}), places);
+  return cast(pow(where(count > 0, average * cast(count, average.dtype()), 0), 1 / p), x.dtype());
+}
+
+/// The indices count in the shape that the window implies. A stated shape only adds zeros at the ends.
+Outputs trace_max_unpool(Call& call) {
+  const Tensor& x = call.input(0);
+  const Window window = pool_window(call);
+  Shape shape = x.shape();
+  for (std::size_t axis = 0; axis < window.axes; ++axis) {
+    const std::int64_t padding = window.pads[axis] + window.pads[window.axes + axis];
+    shape[axis + 2] = (shape[axis + 2] - 1) * window.strides[axis] + window.size[axis] - padding;
+  }
+  const Tensor indices = reshape(with_shape(call.input(1), x.shape(), "indices"), {x.size()});
+  Tensor y = reshape(scatter(zeros({product(shape)}, x.dtype()), indices, reshape(x, {x.size()}), 0), shape);
+  if (!call.has_input(2)) return y;
+
+  with_shape(call.input(2), {x.rank()}, "output_shape");
+  const Shape stated = call.input_integers(2);
+  for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
+    if (stated[axis] < shape[axis]) fail("its output_shape ", to_string(stated), " cannot hold ", to_string(shape));
+    y = pad_axis(y, axis, 0, stated[axis] - shape[axis]);
+  }
+  return y;
+}
+
+constexpr Operator table[] = {
+    {"AveragePool", 7, trace_average_pool},
+    {"LpPool", 7, trace_lp_pool},
+    {"MaxPool", 7, trace_max_pool},
+    {"MaxUnpool", 9, trace_max_unpool},
+};
+
+}  // namespace
+
+Operators pool_operators() { return table; }
+
+}  // namespace rabbet::detail::onnx
