@@ -7,6 +7,7 @@
 #include "api/backends.h"
 #include "api/trace.h"
 #include "core/key.h"
+#include "core/per_thread.h"
 #include "rabbet/compile.h"
 #include "rabbet/reductions.h"
 
@@ -74,7 +75,7 @@ std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments, co
     results.push_back(destination != nullptr ? *destination : allocate_tensor(layout.spec, layout.strides, device));
   }
   StreamImpl& stream = device.current_stream();
-  thread_local std::vector<std::byte*> addresses;
+  auto& addresses = per_thread<std::vector<std::byte*>, Plan>();
   gather_addresses(arguments, results, stream, addresses);
   if (checks_finite()) {
     plan.run(std::vector(addresses), stream, [&](const Step& step, const ValueLayout& layout, std::byte* address) {

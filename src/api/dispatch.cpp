@@ -7,6 +7,7 @@
 #include "api/call.h"
 #include "api/trace.h"
 #include "core/lru.h"
+#include "core/per_thread.h"
 #include "graph/shape_rules.h"
 #include "plan/builder.h"
 #include "rabbet/compile.h"
@@ -43,7 +44,7 @@ class EagerPlans {
 
 /// Kept between calls: an eager operation has no time to allocate.
 Key& fresh_key(KeyKind kind) {
-  thread_local Key key;
+  Key& key = per_thread<Key, EagerPlans>();
   key.clear();
   return key.add(kind);
 }

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "api/backends.h"
+#include "api/call.h"
 #include "api/dispatch.h"
+#include "api/trace.h"
 
 namespace rabbet {
 
@@ -14,6 +16,35 @@ namespace {
 DeviceImpl& gpu_for(std::string_view operation, Device device) {
   if (device.kind() != DeviceKind::cuda) fail(operation, ": CUDA kernels need a CUDA device, not ", device.name());
   return Access::impl(device);
+}
+
+/// With no plan, and in place where the tensors allow it.
+std::vector<Tensor> launch_now(const ModuleImpl& module, const Routine& call,
+                               const std::vector<KernelParameter>& parameters, Operands operands) {
+  const Device device = Access::device(module.device());
+  std::vector<Tensor> inputs;  // alive until the launch is queued
+  std::vector<Tensor> results;
+  for (const KernelParameter& parameter : parameters) {
+    if (parameter.operand != KernelParameter::none) {
+      const Tensor& operand = operands[parameter.operand];
+      if (operand.device() != device)
+        fail(call.name, ": its module is on ", device.name(), ", but a tensor is on ", operand.device().name());
+      if (parameter.result != KernelParameter::none) check_writable(call.name, impl_of(operand));
+      inputs.push_back(contiguous(operand));
+    }
+    if (parameter.result == KernelParameter::none) continue;
+    const TensorSpec& spec = call.results[parameter.result];
+    results.push_back(parameter.operand != KernelParameter::none ? inputs.back()
+                                                                 : empty(spec.shape, spec.dtype, device));
+  }
+  std::vector<void*> addresses;
+  for (const KernelParameter& parameter : parameters) {
+    void*& address = addresses.emplace_back();
+    if (parameter.operand != KernelParameter::none) address = const_cast<void*>(inputs[parameter.operand].data());
+    if (parameter.result != KernelParameter::none) address = results[parameter.result].mutable_data();
+  }
+  module.launch(call, addresses, module.device().current_stream());
+  return results;
 }
 
 }  // namespace
@@ -64,12 +95,15 @@ std::vector<Tensor> Module::launch(std::string_view name, const LaunchConfig& co
   }
   if (specs.empty()) fail(name, ": the kernel has no result: pass a TensorSpec, or mark a tensor InOut");
 
-  const std::vector<Tensor> values =
-      dispatch_several(impl_->call(name, config, parameters, specs), operands, &impl_->device());
+  const Custom call = impl_->call(name, config, parameters, specs);
+  const bool planned = Trace::current() != nullptr || checks_finite();
+  const std::vector<Tensor> values = planned ? dispatch_several(call, operands, &impl_->device())
+                                             : launch_now(*impl_, *call.routine, parameters, operands);
   std::vector<Tensor> results;
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].kind_ == Kind::result) results.push_back(values[parameters[i].result]);
-    if (arguments[i].kind_ == Kind::updated) arguments[i].tensor_.copy_from(values[parameters[i].result]);
+    if (arguments[i].kind_ == Kind::updated && (planned || !arguments[i].tensor_.is_contiguous()))
+      arguments[i].tensor_.copy_from(values[parameters[i].result]);
   }
   return results;
 }

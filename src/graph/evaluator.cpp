@@ -124,6 +124,7 @@ Value Evaluator::compute(NodeId id, const Index& index) {
     if (node.is<Reduce>()) known[position] = reduce(node, index);
     if (node.is<Scan>()) scan_lane(id, index);
     if (node.is<ArgSort>()) sort_lane(id, index);
+    if (node.is<Attention>()) attend_row(id, index);
   }
   return known.at(position);
 }
@@ -260,6 +261,38 @@ Value Evaluator::matmul(const Node& node, const Index& index) {
   Strides b_strides = broadcast_strides(b.shape, b.strides, rank);
   const std::array steps{std::exchange(a_strides[rank - 1], 0), std::exchange(b_strides[rank - 2], 0)};
   return dot(node, {}, a.shape.back(), {offset_of(index, a_strides), offset_of(index, b_strides)}, steps);
+}
+
+void Evaluator::attend_row(NodeId id, Index index) {
+  const Node& node = graph_[id];
+  const auto& op = node.as<Attention>();
+  const size_t rows = node.shape.size() - 2;
+  const size_t columns = rows + 1;
+  const auto offset = [&](size_t i, int64_t row, int64_t column) {
+    Index place = index;
+    place[rows] = row;
+    place[columns] = column;
+    return offset_of(place, states_[node.operands[i]].strides);
+  };
+  const Node& k = graph_.operand(node, 1);
+  const std::array steps{graph_.operand(node, 0).strides[columns], k.strides[columns]};
+  std::vector<double> weights(k.shape[rows]);
+  for (int64_t key = 0; key < std::ssize(weights); ++key) {
+    weights[key] =
+        op.scale * dot(node, {}, k.shape[columns], {offset(0, index[rows], 0), offset(1, key, 0)}, steps).real;
+    if (node.operands.size() > 3)
+      weights[key] = static_cast<float>(weights[key] + read(node.operands[3], offset(3, index[rows], key)).real);
+  }
+  const double largest = std::ranges::max(weights);
+  double total = 0;
+  for (double& weight : weights) total += weight = std::exp(weight - largest);
+  for (index[columns] = 0; index[columns] < node.shape[columns]; ++index[columns]) {
+    double sum = 0;
+    for (int64_t key = 0; key < std::ssize(weights); ++key)
+      sum += weights[key] * read(node.operands[2], offset(2, key, index[columns])).real;
+    states_[id].known[offset_of(index, states_[id].strides)] = {
+        .real = op.zero_for_nan && std::isnan(total) ? 0 : sum / total};
+  }
 }
 
 Value Evaluator::conv(const Node& node, const Index& index) {

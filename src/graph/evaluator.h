@@ -31,7 +31,7 @@ class Evaluator {
     size_t input = 0;
     int64_t last_position = -1;  ///< Values with several readers are asked for the same element in a row.
     Value last_value;
-    std::unordered_map<int64_t, Value> known;  ///< The results of reductions, scans and sorts.
+    std::unordered_map<int64_t, Value> known;  ///< The results of operations that work on whole rows.
   };
 
   /// An operand at its reader's index, converted.
@@ -51,6 +51,7 @@ class Evaluator {
   Value pool(const Node& node, const Index& index);
   Value matmul(const Node& node, const Index& index);
   Value conv(const Node& node, const Index& index);
+  void attend_row(NodeId id, Index index);
   /// The sum of `count` products of the node's two operands.
   Value dot(const Node& node, Value sum, int64_t count, std::array<int64_t, 2> offsets, std::array<int64_t, 2> steps);
 

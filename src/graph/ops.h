@@ -182,6 +182,15 @@ struct Conv {
   RABBET_PRIMITIVE("conv", contraction, window, groups, transposed, output_padding)
 };
 
+/// softmax(q @ k^T * scale + bias) @ v, of q, k, v and perhaps a bias, all of one rank. The leading axes broadcast.
+/// Only a pass makes one.
+struct Attention {
+  static constexpr int64_t widest_head = 128;
+  double scale = 1;
+  bool zero_for_nan = false;  ///< A row whose softmax is NaN, as it is when every key is masked, gives zeros.
+  RABBET_PRIMITIVE("attention", standalone, scale, zero_for_nan)
+};
+
 // The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.
 
 /// Gives u, s and vt.
@@ -211,7 +220,7 @@ struct Pick {
 #undef RABBET_PRIMITIVE
 
 using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
-                        Broadcast, Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Svd, Custom, Pick>;
+                        Broadcast, Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Attention, Svd, Custom, Pick>;
 
 Role role_of(const Op& op);
 /// As the user knows it: "relu", "sum", "max_pool".

@@ -177,6 +177,15 @@ TensorSpec rule(const MatMul& /*op*/, Operands operands) {
   return {*shape, operands[0].dtype};
 }
 
+TensorSpec rule(const Attention& /*op*/, Operands operands) {
+  const Shape& q = operands[0].shape;
+  Shape shape;
+  for (const TensorSpec& operand : operands)
+    shape = broadcast_shapes(shape, {operand.shape.begin(), operand.shape.end() - 2}).value_or(shape);
+  shape.insert(shape.end(), {q[q.size() - 2], operands[2].shape.back()});
+  return {shape, operands[0].dtype};
+}
+
 Shape transposed_conv_shape(const Conv& op, const Shape& image, const Shape& size) {
   Shape shape = image;
   for (size_t i = 0; i < size.size(); ++i) {

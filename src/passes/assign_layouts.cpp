@@ -75,6 +75,7 @@ class Layouts {
  private:
   Strides choose(Graph& out, Node& node) {
     if (node.is<Conv>()) return choose_for_conv(out, node);
+    if (node.is<Attention>()) return choose_for_attention(out, node);
     if (node.is<MatMul>() || has_several_results(node.op)) {
       for (NodeId& operand : node.operands) {
         if (node.is<MatMul>() && is_gemm_operand(out[operand], node.shape)) continue;
@@ -105,6 +106,20 @@ class Layouts {
       operand = misaligned ? copy(out, operand, strides, node.label) : with_strides(out, operand, strides, node.label);
     }
     return strides_for(node.shape);
+  }
+
+  /// Q, K and V are read where they lie, as long as each row is made of aligned vectors.
+  Strides choose_for_attention(Graph& out, Node& node) {
+    for (NodeId& id : std::span(node.operands).first(3)) {
+      const Node& operand = out[id];
+      const Strides strides = broadcast_strides(operand.shape, operand.strides, operand.shape.size());
+      const bool in_place =
+          strides.back() == 1 && operand.alignment == vector_bytes &&
+          std::all_of(strides.begin(), strides.end() - 1, [](int64_t stride) { return stride % 8 == 0; });
+      if (!in_place) id = copy(out, id, row_major_strides(operand.shape), node.label);
+    }
+    // In the order of the queries, the heads can be joined again with no copy.
+    return dense_strides(node.shape, memory_order(out.operand(node, 0).shape, out.operand(node, 0).strides));
   }
 
   /// A matmul's operand must have either one matrix or the whole batch.

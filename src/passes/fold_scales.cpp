@@ -25,7 +25,11 @@ bool varies_only_by_channel(const Node& factor, const Node& product) {
 
 class Folder {
  public:
-  explicit Folder(const Graph& graph) : graph_(graph), uses_(graph.use_counts()), constant_(graph.constant_nodes()) {}
+  Folder(const Graph& graph, Precision precision)
+      : graph_(graph),
+        widest_exponent_(precision == Precision::f16 ? 6 : 40),
+        uses_(graph.use_counts()),
+        constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
     // Narrow weights would be rounded a second time.
@@ -57,9 +61,10 @@ class Folder {
       const NodeId bias = affine.bias == no_node ? shift : out.add(Fn::add, {affine.bias, shift});
       return remember(out, {affine.product, bias}, node.label, old);
     }
-    if (fn != Fn::multiply && (fn != Fn::divide || side != 0)) return no_node;
-    const double number = out.literal_value(other).value_or(1);
-    if (number == 0 || !std::isfinite(number)) return no_node;  // these would turn infinities into NaN
+    // A divisor may hold zeros, and infinite weights would turn an infinite result into NaN.
+    const std::optional<double> number = out.literal_value(other);
+    if (fn != Fn::multiply && (fn != Fn::divide || side != 0 || !number)) return no_node;
+    if (number && !(std::abs(std::log2(std::abs(*number))) <= widest_exponent_)) return no_node;
 
     Node product = out[affine.product];
     Shape along_outputs(out.operand(product, 1).shape.size(), 1);
@@ -93,6 +98,7 @@ class Folder {
   }
 
   const Graph& graph_;
+  double widest_exponent_;  ///< Of a number that leaves ordinary weights within the range of their type.
   std::vector<int> uses_;
   std::vector<bool> constant_;
   std::unordered_map<NodeId, Affine> affine_;  ///< Only values with one reader, which is then free to change them.
@@ -100,6 +106,6 @@ class Folder {
 
 }  // namespace
 
-Graph fold_scales(const Graph& graph) { return rewrite(graph, Folder(graph)); }
+Graph fold_scales(const Graph& graph, Precision precision) { return rewrite(graph, Folder(graph, precision)); }
 
 }  // namespace rabbet::detail

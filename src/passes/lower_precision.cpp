@@ -2,6 +2,7 @@
 // Statistics, and chains that start from integers or masks, never meet it and so stay f32. Arithmetic is f32 either
 // way: a node's dtype only says how it is stored if it reaches memory.
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "passes/passes.h"
@@ -14,13 +15,24 @@ namespace {
 std::vector<bool> wide_nodes(const Graph& graph) {
   std::vector<bool> wide(graph.nodes.size());
   for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
-  for (const Node& node : graph.nodes) {
-    if (!node.is<Reduce>()) continue;
-    const NodeId id = graph.root_of(node.operands[0]);
-    const Node& term = graph[id];
-    const bool grows = term.is(Fn::square) || term.is(Fn::pow) || term.is(Fn::exp) || term.is(Fn::multiply);
-    const bool masked = node.as<Reduce>().kind == Reduction::max && (term.is(Fn::add) || term.is(Fn::where));
-    if (grows || masked) wide[id] = true;
+  std::vector<bool> feeds_a_maximum(graph.nodes.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (node.is<Reduce>()) {
+      const NodeId term = graph.root_of(node.operands[0]);
+      if (std::ranges::any_of(std::array{Fn::square, Fn::pow, Fn::exp, Fn::multiply},
+                              [&](Fn fn) { return graph[term].is(fn); }))
+        wide[term] = true;
+      if (node.as<Reduce>().kind == Reduction::max) feeds_a_maximum[term] = true;
+    }
+    // Scores on their way to a softmax may have a mask added anywhere.
+    const auto is = [&](Fn fn) { return node.is(fn); };
+    if (!feeds_a_maximum[id] || std::ranges::none_of(std::array{Fn::add, Fn::subtract, Fn::multiply, Fn::divide,
+                                                                Fn::where, Fn::maximum, Fn::minimum, Fn::clip},
+                                                     is))
+      continue;
+    wide[id] = true;
+    for (const NodeId operand : node.operands) feeds_a_maximum[graph.root_of(operand)] = true;
   }
   return wide;
 }
@@ -56,6 +68,9 @@ class Lowering {
 
     if (node.role() == Role::view) {
       node.dtype = out.operand(node, 0).dtype;
+    } else if (node.is<Attention>()) {
+      node.dtype = narrow_;
+      for (size_t i = 0; i < 3; ++i) cast(out, node, i, narrow_);
     } else if (node.role() == Role::contraction || node.role() == Role::fetch) {
       const auto can_be_narrow = [&](size_t i) { return is_lowered(i) || is_constant(i); };
       if (node.role() == Role::contraction ||

@@ -3,12 +3,10 @@
 
 namespace rabbet::detail {
 
-Graph pad_channels(const Graph& graph, Precision precision) {
-  const bool lowered = precision == Precision::f16 || precision == Precision::bf16;
-  return rewrite(graph, [&](Graph& out, Node& node, NodeId /*old*/) {
+Graph pad_channels(Graph graph, Precision precision) {
+  return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId /*old*/) {
     const auto* conv = std::get_if<Conv>(&node.op);
-    const bool narrow = is_narrow(node.dtype) || (lowered && node.dtype == DType::f32);
-    if (conv != nullptr && narrow && conv->groups == 1 && !conv->transposed) {
+    if (conv != nullptr && will_be_narrow(node.dtype, precision) && conv->groups == 1 && !conv->transposed) {
       // Tensor-core kernels load 8 channels at a time; those for a network's first layer load 4.
       const int64_t channels = out.operand(node, 0).shape[1];
       Pad pad{Shape(node.shape.size(), 0), Shape(node.shape.size(), 0)};

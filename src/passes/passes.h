@@ -17,27 +17,44 @@ struct Destination {
   int alignment = vector_bytes;
 };
 
+/// For the operands of a convolution or a product.
+inline bool will_be_narrow(DType dtype, Precision precision) {
+  return is_narrow(dtype) || (dtype == DType::f32 && (precision == Precision::f16 || precision == Precision::bf16));
+}
+
 /// Runs them all. `destinations` is empty, or has one entry an output.
 Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
                const std::vector<Destination>& destinations);
 
 /// Merges repeated work, and removes what does nothing. Afterwards no operation reads an empty tensor.
-Graph simplify(const Graph& graph);
+Graph simplify(Graph graph);
+
+/// Replaces the spelled-out forms of GELU, SiLU and hard swish by their own operations.
+Graph recognize_activations(Graph graph);
+
+/// Restates an exported group norm over axes that are views in any layout. The other norms fuse as they are spelled.
+Graph recognize_group_norms(Graph graph);
+
+/// Replaces attention that will be narrow by one operation. Other attention stays two products and a softmax.
+Graph recognize_attention(Graph graph, const CompileOptions& options);
 
 /// Folds constant scales into the weights before them and constant shifts into one bias, which absorbs batch norm.
-Graph fold_scales(const Graph& graph);
+Graph fold_scales(const Graph& graph, Precision precision);
+
+/// Turns the products of one value with several constant matrices, such as Q, K and V, into slices of one product.
+Graph merge_matmuls(Graph graph, const std::vector<std::string>& kept);
 
 /// Pads the input channels of narrow convolutions with zeros, to a count that tensor cores can load.
-Graph pad_channels(const Graph& graph, Precision precision);
+Graph pad_channels(Graph graph, Precision precision);
 
 /// Stores f32 weights, and the activations that come from them, as `narrow`, except under the labels in `kept`.
 Graph lower_precision(const Graph& graph, DType narrow, const std::vector<std::string>& kept);
 
 /// Gives each scatter the sorted order of its indices.
-Graph sort_scatters(const Graph& graph);
+Graph sort_scatters(Graph graph);
 
 /// Moves reshapes and permutations below elementwise work, so that it can fuse with what they stood between.
-Graph sink_views(const Graph& graph);
+Graph sink_views(Graph graph);
 
 /// Gives every value strides, and adds a copy wherever a reader needs others. Each output ends up as the whole of a
 /// computed value of its own.

@@ -1,17 +1,18 @@
 #include "passes/rewrite.h"
 
+#include <algorithm>
 #include <map>
 
 namespace rabbet::detail {
 
-Graph rewrite(const Graph& graph, const Rule& rule) { return pruned(rewrite_unpruned(graph, rule)); }
+Graph rewrite(Graph graph, const Rule& rule) { return pruned(rewrite_unpruned(std::move(graph), rule)); }
 
-Graph rewrite_unpruned(const Graph& graph, const Rule& rule) {
+Graph rewrite_unpruned(Graph graph, const Rule& rule) {
   Graph out;
   out.nodes.reserve(graph.nodes.size());
   std::vector<NodeId> replacement(graph.nodes.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
-    Node node = graph[id];
+    Node& node = graph[id];
     for (NodeId& operand : node.operands) operand = replacement[operand];
     replacement[id] = rule(out, node, id);
   }
@@ -27,6 +28,7 @@ Graph pruned(Graph graph) {
     if (!live[id]) continue;
     for (const NodeId operand : graph[id].operands) live[operand] = true;
   }
+  if (std::ranges::count(live, false) == 0) return graph;
   Graph out;
   out.nodes.reserve(graph.nodes.size());
   std::vector<NodeId> place(graph.nodes.size());

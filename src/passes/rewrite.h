@@ -11,9 +11,9 @@ namespace rabbet::detail {
 using Rule = std::function<NodeId(Graph& out, Node& node, NodeId old)>;
 
 /// Rebuilds a graph node by node, and drops what its outputs no longer need.
-Graph rewrite(const Graph& graph, const Rule& rule);
+Graph rewrite(Graph graph, const Rule& rule);
 /// The same, but every id that the rule returned stays valid.
-Graph rewrite_unpruned(const Graph& graph, const Rule& rule);
+Graph rewrite_unpruned(Graph graph, const Rule& rule);
 
 /// Keeps the inputs, and what the outputs depend on.
 Graph pruned(Graph graph);

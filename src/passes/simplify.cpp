@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 
 #include "core/key.h"
+#include "graph/evaluator.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -29,15 +31,58 @@ NodeId without_empty_operands(Graph& out, Node& node) {
   return filled(out, node, starts_at_one ? 1 : 0);
 }
 
+/// The order that a reshape of a permutation of a reshape amounts to, if it only reorders the axes of `base`.
+std::optional<Axes> as_permutation(const Graph& out, const Node& node, const Node& base) {
+  const Node& middle = out.operand(node, 0);
+  const Strides own = row_major_strides(base.shape);
+  const auto seen = reshape_strides(
+      middle.shape, permuted(row_major_strides(out.operand(middle, 0).shape), middle.as<Permute>().order), node.shape);
+  if (!seen) return std::nullopt;
+  Axes order;
+  Axes unused = row_major_order(own.size());
+  for (size_t axis = 0; axis < node.shape.size(); ++axis) {
+    if (node.shape[axis] == 1) continue;
+    const auto source = std::ranges::find_if(
+        unused, [&](int64_t other) { return base.shape[other] == node.shape[axis] && own[other] == (*seen)[axis]; });
+    if (source == unused.end()) return std::nullopt;
+    order.push_back(*source);
+    unused.erase(source);
+  }
+  order.insert(order.begin(), unused.begin(), unused.end());  // the axes of size 1
+  return order;
+}
+
 /// Merges a view with a view of its kind before it.
-void merge_views(const Graph& out, Node& node) {
-  const Node& source = out.operand(node, 0);
-  if (node.is<Permute>() && source.is<Permute>()) {
+void merge_views(Graph& out, Node& node) {
+  if (node.is<Reshape>() && out.operand(node, 0).is<Reshape>()) node.operands = out.operand(node, 0).operands;
+  if (const Node& middle = out.operand(node, 0);
+      node.is<Reshape>() && middle.is<Permute>() && out.operand(middle, 0).is<Reshape>()) {
+    const NodeId base = out.operand(middle, 0).operands[0];
+    if (const std::optional<Axes> order = as_permutation(out, node, out[base])) {
+      // Unlike the first reshape, the one that may remain never needs a copy.
+      const bool is_all = permuted(out[base].shape, *order) == node.shape;
+      if (is_all) node.op = Permute{*order};
+      node.operands = {is_all ? base : out.add(Permute{*order}, {base})};
+    }
+  }
+  if (const Node& source = out.operand(node, 0); node.is<Permute>() && source.is<Permute>()) {
     node.op = Permute{permuted(source.as<Permute>().order, node.as<Permute>().order)};
     node.operands = source.operands;
-  } else if (node.is<Reshape>() && source.is<Reshape>()) {
-    node.operands = source.operands;
   }
+}
+
+/// Arithmetic on literals, such as the scale of attention, gives a literal that later passes can read.
+NodeId as_literal(Graph& out, const Node& node) {
+  const auto& op = node.as<Elementwise>();
+  const DType type = compute_type(op.operand_type);
+  std::array<Value, 3> values{};
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    const Node& root = out[out.root_of(node.operands[i])];
+    if (!root.is<Literal>()) return no_node;
+    values.at(i) = convert_value(root.as<Literal>().word.value(root.dtype), root.dtype, type);
+  }
+  const NodeId literal = out.add_literal(apply_fn(op.fn, type, values[0], values[1], values[2]), node.dtype);
+  return node.shape.empty() ? literal : out.add(Broadcast{node.shape}, {literal});
 }
 
 bool does_nothing(const Graph& out, const Node& node) {
@@ -53,6 +98,9 @@ NodeId cheaper(Graph& out, Node& node) {
   if (const NodeId result = without_empty_operands(out, node); result != no_node) return result;
   if (node.role() == Role::view) merge_views(out, node);
   if (does_nothing(out, node)) return node.operands[0];
+  if (node.is<Elementwise>() && node.strides.empty()) {
+    if (const NodeId result = as_literal(out, node); result != no_node) return result;
+  }
   if (node.is<Reduce>() && out.operand(node, 0).shape == node.shape) {
     const Reduction kind = node.as<Reduce>().kind;
     if (kind == Reduction::argmin || kind == Reduction::argmax) return filled(out, node, 0);
@@ -70,9 +118,9 @@ NodeId cheaper(Graph& out, Node& node) {
 
 }  // namespace
 
-Graph simplify(const Graph& graph) {
+Graph simplify(Graph graph) {
   std::unordered_map<std::string, NodeId> seen;
-  return rewrite(graph, [&](Graph& out, Node& node, NodeId /*old*/) {
+  return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId /*old*/) {
     if (const NodeId result = cheaper(out, node); result != no_node) return result;
     if (node.is<Input>() || node.is<Custom>()) return out.append(std::move(node));
     Key key;

@@ -75,6 +75,9 @@ class Sinker {
 
 }  // namespace
 
-Graph sink_views(const Graph& graph) { return rewrite(graph, Sinker(graph)); }
+Graph sink_views(Graph graph) {
+  const Rule rule = Sinker(graph);
+  return rewrite(std::move(graph), rule);
+}
 
 }  // namespace rabbet::detail

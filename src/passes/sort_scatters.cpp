@@ -5,8 +5,8 @@
 
 namespace rabbet::detail {
 
-Graph sort_scatters(const Graph& graph) {
-  return rewrite(graph, [](Graph& out, Node& node, NodeId /*old*/) {
+Graph sort_scatters(Graph graph) {
+  return rewrite(std::move(graph), [](Graph& out, Node& node, NodeId /*old*/) {
     if (const auto* scatter = std::get_if<Scatter>(&node.op)) {
       const auto number = [&](int64_t value) { return out.add_literal({.whole = value}, DType::i64); };
       NodeId indices = node.operands[1];

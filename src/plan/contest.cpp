@@ -45,6 +45,7 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
         offers.declined.push_back({.provider = std::string(provider->name()), .rejection = std::move(fit.reason)});
       continue;
     }
+    if (fit.slow_to_build) offers.slow_to_build.push_back(provider);
     const bool is_preferred = std::ranges::count(settings.options.providers, provider->name()) > 0;
     (is_preferred ? preferred : fit.kind == Fit::yes ? offers.regular : offers.last_resort).push_back(provider);
   }
@@ -52,6 +53,9 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
     offers.last_resort.insert(offers.last_resort.begin(), offers.regular.begin(), offers.regular.end());
     offers.regular = preferred;
   }
+  std::ranges::stable_partition(offers.regular, [&](const Provider* provider) {
+    return std::ranges::count(offers.slow_to_build, provider) == 0;
+  });
   return offers;
 }
 
@@ -81,7 +85,9 @@ void Contest::open() {
     }
     for (const Tune enough : {Tune::full, Tune::quick}) {
       const std::optional<Ranking> nearest = nearest_ranking(group_, context(enough));
-      if (nearest && take_known({{nearest->front().provider, nearest->front().name}}, Decision::borrowed)) return;
+      if (!nearest || std::ranges::count(offers_.slow_to_build, nearest->front().provider, &Provider::name) > 0)
+        continue;
+      if (take_known({{nearest->front().provider, nearest->front().name}}, Decision::borrowed)) return;
     }
   }
   take_first_of(offers_.regular);

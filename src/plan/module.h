@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,8 @@ class ModuleImpl : Pinned {
   /// A launch as an operation. Throws if the function does not take these parameters, or the device this grid.
   virtual Custom call(std::string_view name, const LaunchConfig& config, std::vector<KernelParameter> parameters,
                       std::vector<TensorSpec> results) = 0;
+  /// Runs such a call. `addresses` has a place for each parameter; those of values are ignored.
+  virtual void launch(const Routine& call, std::span<void*> addresses, StreamImpl& stream) const = 0;
 };
 
 enum class CodeKind : std::uint8_t { source, ptx, cubin };

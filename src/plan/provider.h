@@ -51,6 +51,9 @@ struct Fit {
   Kind kind = yes;
   std::string reason;  ///< For `no`. Empty if the group is not this provider's kind of work at all.
 
+  /// It compiles anew for every size, so a plan that is not being tuned prefers any other provider.
+  bool slow_to_build = false;
+
   static Fit declined(std::string reason = {}) { return {no, std::move(reason)}; }
 };
 

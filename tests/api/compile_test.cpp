@@ -181,10 +181,10 @@ TEST_P(CompileTest, ADestructorMayUseTensorsAfterItsThreadsOwnStateHasGone) {
               const LabelScope label("a label that is too long to be stored inline");
               binding();
               device.synchronize();
-              seen = values_of(result);
+              seen = values_of(result * 1);
             }};
     const LabelScope label("a label that is too long to be stored inline");
-    twice(result);
+    twice(result * 1);
   }).join();
   EXPECT_THAT(seen, ElementsAre(2, 4));
 }

@@ -58,6 +58,21 @@ TEST(Generator, EveryCasesKernelsCompile) {
   });
 }
 
+TEST(Generator, AttentionCompiles) {
+  if (const std::string error = error_of(cuda::compiler_version); error != "no error") GTEST_SKIP() << error;
+  for (const auto& [dtype, size, target] : {std::tuple(DType::f16, 64, 90), std::tuple(DType::bf16, 40, 80)}) {
+    const auto attend = [&](const Tensor& a) {
+      const Tensor x = cast(a, dtype);
+      const Tensor scores = matmul(x, transpose(x));
+      return Tensors{matmul(softmax(size == 64 ? scores : scores + select(x, -1, 0)), x)};
+    };
+    const std::set<std::string> sources = sources_for(attend, {1, 70, size});
+    EXPECT_THAT(sources, testing::Contains(testing::HasSubstr("attention.cuh")));
+    for (const std::string& source : sources)
+      EXPECT_EQ(error_of([&] { cuda::kernel_cubin(source, target); }), "no error");
+  }
+}
+
 TEST(Generator, ANewSizeNeedsNoNewKernel) {
   const auto chain = [](const Tensor& a) { return Tensors{tanh(a * 2 + a)}; };
   const auto total = [](const Tensor& a) { return Tensors{sum(a), has_nan(a)}; };

@@ -102,6 +102,25 @@ TEST_P(PassesTest, AScaleStaysOutOfAProductThatIsReadAgainOrVariesByRow) {
   EXPECT_EQ(steps_of(check([&](Tensors in) { return Tensors{matmul(in[0], weight) / 3}; }, {rows})), "matmul");
 }
 
+TEST_P(PassesTest, AScaleThatCouldRuinTheWeightsStaysOutOfThem) {
+  const Tensor x = full({1, 64}, 100, DType::f32, device);
+  const auto tiny = [](const Tensor& a) { return matmul(a, full({64, 4}, 0.01)) * 1e-6; };
+  EXPECT_NEAR(compile(tiny, {Precision::f16, Tune::off})(x).to_vector<float>()[0], 6.4e-5, 1e-7);
+  const auto by_zero = [](const Tensor& a) {
+    return matmul(a, reshape(arange(-30, 98, 1, DType::f32), {64, 2})) / from_host({0.F, 1.F}, {2});
+  };
+  EXPECT_TRUE(std::isinf(compile(by_zero, {.tune = Tune::off})(x).to_vector<float>()[0]));
+}
+
+TEST_P(PassesTest, AClampedMaskKeepsItsMeaningInF16) {
+  const auto body = [](const Tensor& a, const Tensor& mask) {
+    return softmax(maximum(reshape(matmul(a, ones({8, 4})) + mask, {1, 1, 4}), -3.4e38));
+  };
+  const Tensor weights = compile(body, {Precision::f16, Tune::off})(ones({1, 8}, DType::f32, device),
+                                                                    full({1, 4}, -3.4e38, DType::f32, device));
+  EXPECT_THAT(weights.to_vector<float>(), testing::Each(0.25F));
+}
+
 TEST_P(PassesTest, ViewsSinkBelowTheEpilogue) {
   const auto heads = [&](Tensors in) {
     return Tensors{gelu(reshape(matmul(in[0], weight), {6, 2, 4}) + reshape(select(statistics, 0, 0), {2, 4}))};

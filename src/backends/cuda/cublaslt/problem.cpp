@@ -12,6 +12,7 @@ const Library& cublaslt() {
 }
 
 void check(cublasStatus_t status, const char* call) {
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) throw OutOfMemory(cat(call, ": out of memory"));
   if (status != CUBLAS_STATUS_SUCCESS) fail(call, ": ", RABBET_SYMBOL(cublaslt, cublasLtGetStatusString)(status));
 }
 

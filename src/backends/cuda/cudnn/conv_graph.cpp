@@ -3,15 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "graph/contraction.h"
+
 namespace rabbet::detail::cuda {
 namespace {
-
-cudnnDataType_t data_type(DType dtype) {
-  return dtype == DType::f16    ? CUDNN_DATA_HALF
-         : dtype == DType::bf16 ? CUDNN_DATA_BFLOAT16
-         : dtype == DType::f32  ? CUDNN_DATA_FLOAT
-                                : CUDNN_DATA_DOUBLE;
-}
 
 cudnnPointwiseMode_t mode_of(Fn fn) {
   switch (fn) {
@@ -32,15 +27,16 @@ class Builder {
         channels_last_(std::ranges::all_of(
             std::array{&group.graph.operand(conv_, 0), &group.graph.operand(conv_, 1), &group.output(0)},
             [](const Node* node) { return is_channels_last(node->shape, node->strides); })),
-        next_id_(tensor_id(group.graph.inputs.size())) {}
+        next_place_(group.graph.inputs.size()) {}
 
   /// The precompiled fused engines match only this order: convolution, residual, bias, activation.
   Descriptor build(const LinearEpilogue& epilogue, cudnnHandle_t handle) {
-    const Descriptor output = tensor(conv_.shape, group_.output(0).dtype, next_id_++, group_.output(0).alignment);
+    const Descriptor output = tensor(conv_.shape, group_.output(0).dtype, next_place_++, group_.output(0).alignment);
     int remaining = static_cast<int>(epilogue.residual != no_node) + static_cast<int>(epilogue.bias != no_node) +
                     static_cast<int>(epilogue.activation != nullptr);
     const auto next_value = [&] {
-      return remaining-- == 0 ? output : tensor(conv_.shape, compute_type(conv_.dtype), next_id_++, vector_bytes, true);
+      return remaining-- == 0 ? output
+                              : tensor(conv_.shape, compute_type(conv_.dtype), next_place_++, vector_bytes, true);
     };
 
     Descriptor value = convolution(next_value());
@@ -56,10 +52,7 @@ class Builder {
           activation->is(Fn::clip) ? group_.graph.literal_value(activation->operands[2]) : std::nullopt;
       pointwise(mode_of(activation->as<Elementwise>().fn), {value}, next_value(), ceiling);
     }
-    return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
-        .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations_)
-        .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle)
-        .finalize();
+    return operation_graph(operations_, handle);
   }
 
  private:
@@ -70,20 +63,16 @@ class Builder {
   }
 
   /// With strides in their plain form even where a size is 1, since cuDNN reads the layout from them.
-  Descriptor tensor(const Shape& logical, DType dtype, int64_t id, int64_t alignment, bool is_virtual = false) const {
+  Descriptor tensor(const Shape& logical, DType dtype, size_t place, int64_t alignment, bool is_virtual = false) const {
     const Shape shape = at_least_2d(logical, 2, 1);
-    return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-        .set(CUDNN_ATTR_TENSOR_DATA_TYPE, data_type(dtype))
-        .set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
-        .set(CUDNN_ATTR_TENSOR_STRIDES, channels_last_ ? channels_last_strides(shape) : row_major_strides(shape))
-        .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)
-        .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, alignment)
+    return tensor_descriptor(dtype, shape, channels_last_ ? channels_last_strides(shape) : row_major_strides(shape),
+                             place, alignment)
         .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, is_virtual)
         .finalize();
   }
 
   Descriptor input(NodeId id, const Shape& shape) const {
-    return tensor(shape, group_.graph[id].dtype, tensor_id(group_.input_index(id)), group_.graph[id].alignment);
+    return tensor(shape, group_.graph[id].dtype, group_.input_index(id), group_.graph[id].alignment);
   }
 
   Descriptor convolution(const Descriptor& y) {
@@ -147,11 +136,9 @@ class Builder {
   const Group& group_;
   const Node& conv_;
   bool channels_last_;
-  int64_t next_id_;
+  size_t next_place_;
   std::vector<Descriptor> operations_;
 };
-
-}  // namespace
 
 std::optional<LinearEpilogue> cudnn_epilogue(const Group& group) {
   std::vector activations{Fn::relu, Fn::clip};
@@ -163,6 +150,38 @@ std::optional<LinearEpilogue> cudnn_epilogue(const Group& group) {
   const std::vector<NodeId>& bounds = epilogue->activation->operands;
   const bool is_capped_relu = group.graph.literal_value(bounds[1]) == 0.0 && group.graph.literal_value(bounds[2]) > 0.0;
   return is_capped_relu ? epilogue : std::nullopt;
+}
+
+}  // namespace
+
+Fit conv_fit(const Group& group) {
+  const Node& conv = *group.anchor();
+  if (!is_floating(conv.dtype)) return Fit::declined(cat("it has no ", conv.dtype, " convolution"));
+  const std::optional<LinearEpilogue> epilogue = cudnn_epilogue(group);
+  if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a common activation");
+  // Its fused depthwise kernels are some 15 times slower than its plain ones.
+  const bool depthwise = conv.as<Conv>().groups > 1 && group.graph.operand(conv, 1).shape[1] == 1;
+  if (!epilogue->is_empty() && (conv.dtype == DType::f64 || conv.as<Conv>().transposed || depthwise))
+    return Fit::declined("it fuses nothing into this kind of convolution");
+
+  const std::array tensors{&group.graph.operand(conv, 0), &group.graph.operand(conv, 1), &group.output(0)};
+  const auto all_are = [&](auto has_layout) {
+    return std::ranges::all_of(tensors, [&](const Node* node) { return has_layout(node->shape, node->strides); });
+  };
+  if (!all_are(is_channels_last) && !all_are(is_row_major)) return Fit::declined("its tensors need one dense layout");
+  // Wrong results are reported well before 2^31.
+  if (std::ranges::any_of(tensors, [](const Node* node) { return node->size() >= int64_t{3} << 29; }))
+    return Fit::declined("a tensor has too many elements");
+  for (const std::vector<NodeId>* operands : {&group.graph.inputs, &group.graph.outputs}) {
+    for (const NodeId id : *operands) {
+      if (group.graph[id].dtype != conv.dtype) return Fit::declined("its tensors need one dtype");
+      if (group.graph[id].alignment < vector_bytes) return Fit::declined("its tensors need 16-byte alignment");
+    }
+  }
+  const size_t roles =
+      2 + static_cast<size_t>(epilogue->bias != no_node) + static_cast<size_t>(epilogue->residual != no_node);
+  if (group.graph.inputs.size() != roles) return Fit::declined("a tensor may appear only once");
+  return {};
 }
 
 Descriptor conv_graph(const Group& group, cudnnHandle_t handle) {

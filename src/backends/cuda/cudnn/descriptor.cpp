@@ -15,15 +15,22 @@ void check(cudnnStatus_t status, const char* call) {
   if (status == CUDNN_STATUS_SUCCESS) return;
   std::array<char, 256> detail{};
   RABBET_SYMBOL(cudnn, cudnnGetLastErrorString)(detail.data(), detail.size() - 1);
-  fail(call, ": ", RABBET_SYMBOL(cudnn, cudnnGetErrorString)(status), detail[0] != 0 ? ": " : "", detail.data());
+  const std::string message =
+      cat(call, ": ", RABBET_SYMBOL(cudnn, cudnnGetErrorString)(status), detail[0] != 0 ? ": " : "", detail.data());
+  if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED ||
+      status == CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED)
+    throw OutOfMemory(message);
+  throw Error(message);
 }
 
 HandlePool<cudnnHandle_t>& cudnn_handles() {
-  static auto* const pool = new HandlePool<cudnnHandle_t>([] {
-    cudnnHandle_t handle = nullptr;
-    RABBET_CUDNN(cudnnCreate, &handle);
-    return handle;
-  });
+  static auto* const pool = new HandlePool<cudnnHandle_t>(
+      [] {
+        cudnnHandle_t handle = nullptr;
+        RABBET_CUDNN(cudnnCreate, &handle);
+        return handle;
+      },
+      [](cudnnHandle_t handle, CUstream stream) { RABBET_CUDNN(cudnnSetStream, handle, stream); });
   return *pool;
 }
 
@@ -65,6 +72,29 @@ std::vector<Descriptor> Descriptor::read_descriptors(Attribute name, cudnnBacken
   values.erase(values.begin() + static_cast<int64_t>(read(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, handles.data())),
                values.end());
   return values;
+}
+
+cudnnDataType_t data_type(DType dtype) {
+  return dtype == DType::f16    ? CUDNN_DATA_HALF
+         : dtype == DType::bf16 ? CUDNN_DATA_BFLOAT16
+         : dtype == DType::f32  ? CUDNN_DATA_FLOAT
+                                : CUDNN_DATA_DOUBLE;
+}
+
+Descriptor tensor_descriptor(DType dtype, const Shape& shape, const Strides& strides, size_t place, int64_t alignment) {
+  return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, data_type(dtype))
+      .set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
+      .set(CUDNN_ATTR_TENSOR_STRIDES, strides)
+      .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, tensor_id(place))
+      .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, alignment);
+}
+
+Descriptor operation_graph(const std::vector<Descriptor>& operations, cudnnHandle_t handle) {
+  return Descriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+      .set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations)
+      .set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle)
+      .finalize();
 }
 
 }  // namespace rabbet::detail::cuda

@@ -91,4 +91,12 @@ class Descriptor {
   std::shared_ptr<void> handle_;
 };
 
+cudnnDataType_t data_type(DType dtype);
+
+/// Tensors are numbered by their place: the group's inputs, then its output, then any others.
+inline int64_t tensor_id(size_t place) { return static_cast<int64_t>(place) + 1; }
+/// Not yet finalized.
+Descriptor tensor_descriptor(DType dtype, const Shape& shape, const Strides& strides, size_t place, int64_t alignment);
+Descriptor operation_graph(const std::vector<Descriptor>& operations, cudnnHandle_t handle);
+
 }  // namespace rabbet::detail::cuda

@@ -2,6 +2,7 @@
 #include <cusolverDn.h>
 
 #include <array>
+#include <cmath>
 #include <limits>
 
 #include "backends/cuda/backend.h"
@@ -18,17 +19,20 @@ const Library& cusolver() {
 }
 
 void check(cusolverStatus_t status, const char* call) {
+  if (status == CUSOLVER_STATUS_ALLOC_FAILED) throw OutOfMemory(cat(call, ": out of memory"));
   if (status != CUSOLVER_STATUS_SUCCESS) fail(call, " failed with status ", static_cast<int>(status));
 }
 
 #define RABBET_SOLVER(function, ...) RABBET_CHECKED(cusolver, function, __VA_ARGS__)
 
 HandlePool<cusolverDnHandle_t>& handles() {
-  static auto* const pool = new HandlePool<cusolverDnHandle_t>([] {
-    cusolverDnHandle_t handle = nullptr;
-    RABBET_SOLVER(cusolverDnCreate, &handle);
-    return handle;
-  });
+  static auto* const pool = new HandlePool<cusolverDnHandle_t>(
+      [] {
+        cusolverDnHandle_t handle = nullptr;
+        RABBET_SOLVER(cusolverDnCreate, &handle);
+        return handle;
+      },
+      [](cusolverDnHandle_t handle, CUstream stream) { RABBET_SOLVER(cusolverDnSetStream, handle, stream); });
   return *pool;
 }
 
@@ -92,9 +96,8 @@ class SvdKernel final : public Kernel {
       else
         return RABBET_SYMBOL(cusolver, cusolverDnDgesvdj);
     }();
-    const auto handle = handles().lease(launch.stream.device());
+    const auto handle = handles().lease(launch.stream);
     const auto parameters = default_parameters();
-    RABBET_SOLVER(cusolverDnSetStream, handle.get(), as_cuda(launch.stream).handle());
     for (int64_t i = 0; i < batch_; ++i) {
       launch.stream.copy(scratch(copy), static_cast<const T*>(launch.inputs[0]) + i * m_ * n_, sizeof(T) * m_ * n_);
       check(solve(handle.get(), CUSOLVER_EIG_MODE_VECTOR, 1, n_, m_, static_cast<T*>(scratch(copy)), n_,
@@ -102,6 +105,12 @@ class SvdKernel final : public Kernel {
                   static_cast<T*>(scratch(u_columns)) + i * m_ * k_, m_, static_cast<T*>(scratch(work)), work_size_,
                   static_cast<int*>(scratch(status)), parameters.get()),
             "gesvdj");
+      int info = 0;
+      launch.stream.download(&info, scratch(status), sizeof info);
+      if (info == 0) continue;
+      T largest = 0;  // a matrix that is not finite never converges, and says so by its NaNs
+      launch.stream.download(&largest, result(1, spare_s, i * k_), sizeof largest);
+      if (std::isfinite(largest)) fail("svd: matrix ", i, " did not converge");
     }
     if (outputs_[0] < 0) return;
     const void* columns = scratch(u_columns);

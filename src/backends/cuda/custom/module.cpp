@@ -66,6 +66,19 @@ class CudaModule final : public ModuleImpl, public std::enable_shared_from_this<
     return {std::move(call), key.bytes()};
   }
 
+  void launch(const Routine& routine, std::span<void*> addresses, StreamImpl& stream) const override {
+    const auto& call = static_cast<const KernelCall&>(routine);
+    std::vector<void*> arguments(addresses.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const std::string& value = call.parameters[i].value;
+      arguments[i] = value.empty() ? static_cast<void*>(&addresses[i]) : const_cast<char*>(value.data());
+    }
+    const auto& [grid, block, shared_bytes] = call.config;
+    const ContextScope scope(as_cuda(stream).context());
+    RABBET_CU(cuLaunchKernel, call.function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes,
+              as_cuda(stream).handle(), arguments.data(), nullptr);
+  }
+
  private:
   CUfunction find(std::string_view name) const {
     const ContextScope scope(context_of(device_));

@@ -20,11 +20,11 @@ class CustomKernel final : public Kernel {
   }
 
   void launch(const Launch& launch) const override {
-    std::vector<const void*> addresses(call_->parameters.size());
-    std::vector<void*> arguments;
+    std::vector<void*> addresses;
     for (const KernelParameter& parameter : call_->parameters) {
-      const void*& address = addresses[arguments.size()];
-      if (parameter.operand != KernelParameter::none) address = launch.inputs[operands_[parameter.operand]];
+      void*& address = addresses.emplace_back();
+      if (parameter.operand != KernelParameter::none)
+        address = const_cast<void*>(launch.inputs[operands_[parameter.operand]]);
       if (parameter.result != KernelParameter::none) {
         const Result& result = results_[parameter.result];
         void* memory = result.output != KernelParameter::none
@@ -34,13 +34,8 @@ class CustomKernel final : public Kernel {
         if (parameter.operand != KernelParameter::none && bytes > 0) launch.stream.copy(memory, address, bytes);
         address = memory;
       }
-      arguments.push_back(parameter.value.empty() ? static_cast<void*>(&address)
-                                                  : const_cast<char*>(parameter.value.data()));
     }
-    const auto& [grid, block, shared_bytes] = call_->config;
-    const ContextScope scope(as_cuda(launch.stream).context());
-    RABBET_CU(cuLaunchKernel, call_->function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes,
-              as_cuda(launch.stream).handle(), arguments.data(), nullptr);
+    call_->module->launch(*call_, addresses, launch.stream);
   }
 
  private:

@@ -45,5 +45,6 @@ Program generate_map(const Group& group);
 Program generate_reduction(const Group& group, int processors);
 Program generate_scan(const Group& group, int processors);
 Program generate_sort(const Group& group);
+Program generate_attention(const Group& group);
 
 }  // namespace rabbet::detail::cuda

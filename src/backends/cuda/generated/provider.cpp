@@ -22,6 +22,10 @@ class GeneratedKernel final : public Kernel {
     overwritable = std::move(program.overwritable);
     for (const Program::Grid& grid : launches_) {
       if (grid.blocks_x > device.properties().max_grid[0]) fail("it would take ", grid.blocks_x, " blocks of threads");
+      if (grid.shared_bytes <= 48 << 10) continue;  // more has to be asked for
+      const ContextScope scope(context_of(device));
+      RABBET_CU(cuFuncSetAttribute, function_, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                static_cast<int>(grid.shared_bytes));
     }
   }
 
@@ -78,6 +82,7 @@ Program generate(const Group& group, int processors) {
   if (group.anchored_by<Reduce>()) return generate_reduction(group, processors);
   if (group.anchored_by<Scan>()) return generate_scan(group, processors);
   if (group.anchored_by<ArgSort>()) return generate_sort(group);
+  if (group.anchored_by<Attention>()) return generate_attention(group);
   return generate_map(group);
 }
 

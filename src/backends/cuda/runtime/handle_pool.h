@@ -13,12 +13,13 @@ namespace rabbet::detail::cuda {
 template <class Handle>
 class HandlePool : Pinned {
  public:
-  explicit HandlePool(Handle (*make)()) : make_(make) {}
+  HandlePool(Handle (*make)(), void (*set_stream)(Handle, CUstream)) : make_(make), set_stream_(set_stream) {}
 
   /// A handle, with its device's context current, until the end of the scope.
   class Lease : Pinned {
    public:
-    Lease(HandlePool& pool, DeviceImpl& device) : pool_(pool), device_(device), scope_(context_of(device)) {
+    Lease(HandlePool& pool, DeviceImpl& device, CUstream stream)
+        : pool_(pool), device_(device), scope_(context_of(device)) {
       std::unique_lock lock(pool.mutex_);
       std::vector<Handle>& idle = pool.idle_[&device];
       if (idle.empty()) {
@@ -27,7 +28,9 @@ class HandlePool : Pinned {
       } else {
         handle_ = idle.back();
         idle.pop_back();
+        lock.unlock();
       }
+      pool.set_stream_(handle_, stream);  // always, since its last stream may be gone
     }
     ~Lease() {
       const std::scoped_lock lock(pool_.mutex_);
@@ -42,10 +45,13 @@ class HandlePool : Pinned {
     Handle handle_;
   };
 
-  Lease lease(DeviceImpl& device) { return {*this, device}; }
+  /// For calls that launch nothing.
+  Lease lease(DeviceImpl& device) { return {*this, device, nullptr}; }
+  Lease lease(StreamImpl& stream) { return {*this, stream.device(), as_cuda(stream).handle()}; }
 
  private:
   Handle (*make_)();
+  void (*set_stream_)(Handle, CUstream);
   std::mutex mutex_;
   std::map<const DeviceImpl*, std::vector<Handle>> idle_;
 };

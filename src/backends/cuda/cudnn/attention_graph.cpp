@@ -1,0 +1,43 @@
+#include "backends/cuda/cudnn/attention_graph.h"
+
+#include <algorithm>
+
+namespace rabbet::detail::cuda {
+
+Fit attention_fit(const Group& group) {
+  const Node& node = *group.anchor();
+  if (node.operands.size() > 3 || node.as<Attention>().zero_for_nan) return Fit::declined("it takes no mask");
+  if (group.graph.inputs.size() != 3) return Fit::declined("a tensor may appear only once");
+  const auto is_plain = [&](NodeId id) {
+    const Node& operand = group.graph[id];
+    return operand.shape.size() == 4 && operand.shape[0] == node.shape[0] && operand.shape[1] == node.shape[1] &&
+           std::ranges::min(operand.strides) > 0;
+  };
+  if (!std::ranges::all_of(node.operands, is_plain))
+    return Fit::declined("it needs one batch axis and one head axis, in full");
+  return {.slow_to_build = true};
+}
+
+Descriptor attention_graph(const Group& group, cudnnHandle_t handle) {
+  const Node& node = *group.anchor();
+  const auto tensor = [&](const Node& value, size_t place) {
+    return tensor_descriptor(value.dtype, value.shape, value.strides, place, vector_bytes).finalize();
+  };
+  const auto operand = [&](size_t i) {
+    return tensor(group.graph.operand(node, i), group.input_index(node.operands[i]));
+  };
+  const Shape one(4, 1);
+  const Descriptor attention =
+      Descriptor(CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR)
+          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC, operand(0))
+          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC, operand(1))
+          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC, operand(2))
+          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC, tensor(group.output(0), 3))
+          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC, tensor_descriptor(DType::f32, one, one, 4, vector_bytes)
+                                                            .set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, true)
+                                                            .finalize())
+          .finalize();
+  return operation_graph({attention}, handle);
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,222 @@
+// The passes for transformers, on graphs spelled as PyTorch's exporters spell them.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <random>
+
+#include "api/backends.h"
+#include "plan/harness.h"
+
+namespace rabbet::test {
+namespace {
+
+using std::int64_t;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr double infinity = std::numeric_limits<double>::infinity();
+
+Tensor guarded(const Tensor& weights) { return where(isnan(weights), 0, weights); }
+Tensor as_bias(const Tensor& mask) { return where(mask, zeros({1}), -infinity); }
+Tensor spelled_gelu(const Tensor& x) { return x * (erf(x / 1.4142135381698608) + 1) * 0.5; }
+
+struct Encoder {
+  int64_t width;
+  int64_t heads;
+  bool dynamo;
+  std::uint64_t seed = 0;
+
+  Tensor linear(const Tensor& x, int64_t outputs) {
+    const Tensor weight = normal({x.dim(-1), outputs}, ++seed) / std::sqrt(x.dim(-1));
+    return normal({outputs}, ++seed) + matmul(x, weight);
+  }
+
+  Tensor norm(const Tensor& x) { return layer_norm(x, {uniform({width}, ++seed), normal({width}, ++seed)}); }
+
+  Tensor layer(const Tensor& x, const Tensor& padding) {
+    const int64_t batch = x.dim(0);
+    const int64_t length = x.dim(1);
+    const auto project = [&] { return permute(reshape(linear(x, width), {batch, length, heads, -1}), {0, 2, 1, 3}); };
+    const Tensor q = project();
+    const Tensor k = project();
+    const Tensor v = project();
+    const Tensor kt =
+        dynamo ? reshape(transpose(reshape(k, {batch * heads, length, -1})), {batch, heads, -1, length}) : transpose(k);
+    const Tensor scale = sqrt(1 / sqrt(full({1}, q.dim(-1))));
+    const Tensor mask = broadcast_to(reshape(padding, {batch, 1, 1, length}), {batch, 1, length, length});
+    const Tensor mixed = matmul(guarded(softmax(matmul(q * scale, kt * scale) + as_bias(mask))), v);
+    const Tensor y = norm(linear(reshape(permute(mixed, {0, 2, 1, 3}), x.shape()), width) + x);
+    const Tensor wide = linear(y, 4 * width);
+    return norm(linear(dynamo ? gelu(wide) : spelled_gelu(wide), width) + y);
+  }
+};
+
+Function::Body encoder(const Encoder& settings, int layers) {
+  return [=](const Tensors& in) {
+    Encoder model = settings;
+    Tensor x = in[0];
+    for (int i = 0; i < layers; ++i) x = model.layer(x, in[1]);
+    return Tensors{x};
+  };
+}
+
+bool has_cuda_back_end() { return !detail::providers_for(DeviceKind::cuda).empty(); }
+
+TEST(Transformer, ABertBaseLayerIsEightStepsOnHopper) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "this build has no CUDA back end";
+  for (const bool dynamo : {false, true}) {
+    for (const int64_t batch : {1, 32}) {
+      const auto steps = [&](int layers) {
+        return Function(encoder({768, 12, dynamo}, layers), {.precision = Precision::f16})
+            .predict({{{batch, 128, 768}}, {{batch, 128}, DType::boolean}}, "sm_90");
+      };
+      EXPECT_LE(steps(3).steps.size() - steps(2).steps.size(), 8) << steps(3);
+      EXPECT_THAT(steps_of(steps(2)), HasSubstr("matmul+add, attention, matmul+add+add"));
+    }
+  }
+}
+
+template <class F>
+std::string steps_for(const F& body, const Tensor& x) {
+  const Function function = compile(body, {.tune = Tune::off});
+  EXPECT_LT(relative_error(function(x), body(x)), 1e-6);
+  return steps_of(function.explain(x));
+}
+
+TEST(Transformer, ActivationsAreRecognisedInEachSpelling) {
+  const Tensor x = normal({300}, 1) * 3;
+  const auto inner = [](const Tensor& a, double cubic) { return tanh(0.7978845608028654 * (a + cubic * pow(a, 3))); };
+  EXPECT_EQ(steps_for(spelled_gelu, x), "gelu");
+  EXPECT_EQ(steps_for([](const Tensor& a) { return (0.5 * a) * (1 + erf(a * 0.70710678)); }, x), "gelu");
+  EXPECT_EQ(steps_for([&](const Tensor& a) { return a * ((inner(a, 0.044715) + 1) / 2); }, x), "gelu_tanh");
+  EXPECT_EQ(
+      steps_for([](const Tensor& a) { return 0.5 * a * (1 + tanh((a + a * a * a * 0.044715) * 0.7978845608)); }, x),
+      "gelu_tanh");
+  EXPECT_EQ(steps_for([](const Tensor& a) { return sigmoid(a) * a; }, x), "silu");
+  EXPECT_EQ(steps_for([](const Tensor& a) { return (2 * a) * hard_sigmoid(2 * a); }, x), "multiply+hard_swish");
+
+  EXPECT_THAT(steps_for([](const Tensor& a) { return a * (erf(a / 1.414) + 1) * 0.5; }, x), Not(HasSubstr("gelu")));
+  EXPECT_THAT(steps_for([](const Tensor& a) { return a * a * (erf(a / std::sqrt(2)) + 1) * 0.5; }, x),
+              Not(HasSubstr("gelu")));
+  EXPECT_THAT(steps_for([&](const Tensor& a) { return a * (inner(a, 0.0447) + 1) * 0.5; }, x), Not(HasSubstr("gelu")));
+  EXPECT_THAT(steps_for([](const Tensor& a) { return a * sigmoid(1.702 * a); }, x), Not(HasSubstr("silu")));
+}
+
+TEST(Transformer, SpelledNormsAreOneStep) {
+  const Tensor x = channels_last(normal({2, 12, 5, 7}, 1));
+  const Tensor gain = uniform({12, 1, 1}, 2);
+  const Tensor ones_a_group = ones({3, 1});
+  const auto mean_of = [](const Tensor& a) { return mean(a, {-1}, {.keep_dims = true}); };
+  const auto layer = [&](const Tensor& a) { return (a - mean_of(a)) / sqrt(mean_of(pow(a - mean_of(a), 2)) + 1e-5); };
+  const auto rms = [&](const Tensor& a) { return a * (1 / sqrt(mean_of(pow(a, 2)) + 1e-6)) * gain; };
+  const auto group = [&](const Tensor& a) {
+    return silu(reshape(layer_norm(reshape(a, {2, 3, -1})) * ones_a_group, a.shape()) * gain);
+  };
+  EXPECT_THAT(steps_for(layer, x), Not(HasSubstr(",")));
+  EXPECT_THAT(steps_for(rms, x), Not(HasSubstr(",")));
+  EXPECT_THAT(steps_for(group, x), Not(HasSubstr(",")));
+}
+
+TEST(Transformer, SiblingProductsMergeWithOrWithoutABias) {
+  const Tensor first = normal({5, 8}, 1);
+  const Tensor second = normal({16, 5}, 2);
+  const Tensor bias = normal({1, 16}, 3);
+  const auto body = [&](const Tensor& a) {
+    return concat({tanh(matmul(a, first)), matmul(a, transpose(second)) + bias}, -1);
+  };
+  EXPECT_EQ(steps_for(body, normal({3, 4, 5}, 4)), "matmul+add, tanh, concat");
+}
+
+class TransformerOnDevice : public DeviceTest {};
+RABBET_ON_EVERY_DEVICE(TransformerOnDevice);
+
+TEST_P(TransformerOnDevice, AnEncoderMatchesItsEagerResult) {
+  const Tensors arguments{normal({3, 37, 64}, 1), arange(0, 37) < from_host({37, 20, 0}, {3, 1})};
+  for (const bool dynamo : {false, true}) {
+    const Function::Body body = encoder({64, 2, dynamo}, 2);
+    const Tensor expected = body(arguments)[0];
+    const auto error = [&](Precision precision) {
+      return relative_error(Function(body, {precision, Tune::off, device}).run(arguments)[0], expected);
+    };
+    EXPECT_LT(error(Precision::f32), 1e-5);
+    EXPECT_LT(error(Precision::f16), 3e-3);
+  }
+}
+
+TEST_P(TransformerOnDevice, KeptOperationsStayF32) {
+  const Tensor x = full({8, 8}, 1 + 0x1p-12, DType::f32, device);
+  const auto body = [](const Tensor& a) {
+    const LabelScope label("exact");
+    return matmul(a, ones({8, 8}) / 8);
+  };
+  EXPECT_EQ(compile(body, {.precision = Precision::f16})(x).to_vector<float>()[0], 1);
+  EXPECT_EQ(compile(body, {.precision = Precision::f16, .keep_f32 = {"exact"}})(x).to_vector<float>()[0], 1 + 0x1p-12);
+}
+
+class CudaAttention : public CudaTest {
+ protected:
+  /// Against the same graph in f64 on the CPU, where nothing is fused.
+  void check(const Function::Body& body, const Tensors& arguments, const std::string& provider = "generated") {
+    Tensors exact;
+    for (const Tensor& x : arguments) exact.push_back(is_floating(x.dtype()) ? cast(x, DType::f64) : x);
+    const Tensor expected = body(exact)[0];
+    const Function function(body, {.tune = Tune::off, .device = device, .providers = {provider}});
+    const Tensor result = function.run(arguments)[0].to(Device::cpu());
+    const Explanation plan = function.explain(arguments);
+    const auto step = std::ranges::find(plan.steps, "attention", [](const Step& each) { return each.operations[0]; });
+    ASSERT_NE(step, plan.steps.end()) << plan;
+    EXPECT_EQ(step->winner.provider, provider) << plan;
+    EXPECT_FALSE(any(isnan(result) != isnan(expected)).item<bool>()) << plan;
+    EXPECT_LT(relative_error(guarded(result), guarded(expected)), result.dtype() == DType::f16 ? 1e-3 : 8e-3) << plan;
+  }
+};
+
+TEST_F(CudaAttention, MatchesOverLengthsAndMasks) {
+  std::mt19937 random(1);
+  const auto length = [&] {
+    return static_cast<int64_t>(random() % 4 == 0 ? 1 + random() % 3 * 63 : 1 + random() % 300);
+  };
+  for (std::uint64_t trial = 0; trial < 72; ++trial) {
+    const auto [dtype, size, value_size] = std::array{std::tuple(DType::f16, 64, 64), std::tuple(DType::bf16, 128, 128),
+                                                      std::tuple(DType::f16, 40, 24)}[trial % 3];
+    const int kind = static_cast<int>(trial / 3 % 3);  // no mask; a guarded one; one whose empty rows give NaN
+    const int64_t queries = length();
+    const int64_t keys = length();
+    const Tensor mask = (uniform({2, 1, queries, keys}, trial) < 0.7) & (uniform({queries, 1}, trial + 1) < 0.9);
+    check(
+        [&](const Tensors& in) {
+          const Tensor scores = matmul(in[0], transpose(in[1])) * 0.25;
+          const Tensor weights = softmax(kind == 0 ? scores : scores + cast(as_bias(in[3]), scores.dtype()));
+          return Tensors{matmul(kind == 1 ? guarded(weights) : weights, in[2])};
+        },
+        {normal({2, 3, queries, size}, trial, dtype), normal({2, 3, keys, size}, trial + 100, dtype),
+         normal({2, 3, keys, value_size}, trial + 200, dtype), mask});
+  }
+}
+
+TEST_F(CudaAttention, SharesGroupedHeadsAndKeepsARealNan) {
+  const auto repeat = [](const Tensor& x) {
+    return reshape(broadcast_to(unsqueeze(x, 2), {2, 2, 3, 70, 32}), {2, 6, 70, 32});
+  };
+  const Function::Body body = [&](const Tensors& in) {
+    return Tensors{matmul(softmax(matmul(in[0], transpose(repeat(in[1]))) / 8 + in[3]), repeat(in[2]))};
+  };
+  const Tensors arguments{normal({2, 6, 9, 32}, 1, DType::f16), normal({2, 2, 70, 32}, 2, DType::f16),
+                          normal({2, 2, 70, 32}, 3, DType::f16), normal({6, 9, 70}, 4, DType::f16)};
+  select(select(arguments[0], 2, 4), -1, 7).fill(std::nan(""));
+  check(body, arguments);
+  EXPECT_EQ(steps_of(Function(body, {.device = device}).explain(arguments)), "attention");
+}
+
+TEST_F(CudaAttention, RunsOnCudnn) {
+  check(
+      [](const Tensors& in) {
+        const Tensors qkv = split(permute(in[0], {0, 2, 1, 3}), {4, 4, 4}, 1);
+        return Tensors{matmul(softmax(matmul(qkv[0] * 0.125, transpose(qkv[1]))), qkv[2])};
+      },
+      {normal({2, 197, 12, 64}, 1, DType::f16)}, "cudnn");
+}
+
+}  // namespace
+}  // namespace rabbet::test
