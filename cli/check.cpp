@@ -1,9 +1,9 @@
 // Folders in ONNX's test layout: model.onnx, and test_data_set_N/ with input_N.pb and output_N.pb.
 #include <algorithm>
-#include <cmath>
 #include <cstdio>
 #include <filesystem>
 
+#include "comparison.h"
 #include "session.h"
 #include "terminal.h"
 
@@ -11,60 +11,6 @@ namespace rabbet::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct Tolerance {
-  double relative;
-  double absolute;
-};
-
-/// A sum's rounding error follows the size of its terms, not its own, so the absolute part scales with the whole
-/// output.
-Tolerance tolerance_for(DType dtype, Precision precision, double root_mean_square, const CheckFlags& flags) {
-  Tolerance usual{1e-3, 1e-4};
-  if (dtype == DType::f16 || precision != Precision::f32) usual = {1e-2, 2e-2};
-  if (dtype == DType::bf16 || precision == Precision::bf16) usual = {5e-2, 1e-1};
-  return {flags.rtol.value_or(usual.relative), flags.atol.value_or(usual.absolute * root_mean_square + 1e-7)};
-}
-
-/// Throws, with the first of them, if any pair of values does not `agree`.
-template <class T, class Agree>
-void require_agreement(const std::vector<T>& got, const std::vector<T>& expected, std::string_view name, Agree agree) {
-  std::size_t wrong = 0;
-  std::size_t first = 0;
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    if (!agree(got[i], expected[i]) && wrong++ == 0) first = i;
-  }
-  if (wrong == 0) return;
-  fail("output '{}': {} of {} values differ; value {} is {}, not {}", name, wrong, got.size(), first, got[first],
-       expected[first]);
-}
-
-/// The relative L2 error. Throws if the tensors differ by more than the tolerance.
-double compare(const Tensor& result, const Tensor& reference, std::string_view name, Precision precision,
-               const CheckFlags& flags) {
-  if (result.spec() != reference.spec())
-    fail("output '{}' is {}, not {}", name, to_string(result.spec()), to_string(reference.spec()));
-  if (!is_floating(result.dtype())) {
-    require_agreement(result.to_vector<std::int64_t>(), reference.to_vector<std::int64_t>(), name, std::equal_to{});
-    return 0;
-  }
-  const std::vector<double> got = result.to_vector<double>();
-  const std::vector<double> expected = reference.to_vector<double>();
-  double signal = 0;
-  double noise = 0;
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    if (!std::isfinite(expected[i])) continue;
-    signal += expected[i] * expected[i];
-    noise += (got[i] - expected[i]) * (got[i] - expected[i]);
-  }
-  const double root_mean_square = got.empty() ? 0 : std::sqrt(signal / static_cast<double>(got.size()));
-  const Tolerance tolerance = tolerance_for(result.dtype(), precision, root_mean_square, flags);
-  require_agreement(got, expected, name, [&](double value, double wanted) {
-    if (!std::isfinite(wanted)) return value == wanted || (std::isnan(value) && std::isnan(wanted));
-    return std::abs(value - wanted) <= tolerance.absolute + tolerance.relative * std::abs(wanted);
-  });
-  return std::sqrt(signal == 0 ? noise : noise / signal);
-}
 
 std::vector<Tensor> read_tensors(const fs::path& data_set, std::string_view role, std::size_t count,
                                  const ReadLimits& limits) {
@@ -98,7 +44,8 @@ double check_folder(const std::string& folder, const Settings& settings, Device 
     try {
       const std::vector<Tensor> results = session.run(inputs);
       for (std::size_t i = 0; i < ports.size(); ++i) {
-        worst = std::max(worst, compare(results[i], expected[i], ports[i].name, settings.compile.precision, flags));
+        worst = std::max(worst, compare(results[i], expected[i], "output '" + ports[i].name + "'",
+                                        settings.compile.precision, flags));
       }
     } catch (const Error& error) {
       fail("{}: {}", data_set.filename().string(), error.what());
@@ -112,7 +59,7 @@ double check_folder(const std::string& folder, const Settings& settings, Device 
 int check(const Settings& settings, const CheckFlags& flags) {
   const Device device = devices_named(settings.device).front();
   std::size_t passed = 0;
-  for (const std::string& folder : flags.folders) {
+  for (const std::string& folder : flags.paths) {
     try {
       const double error = check_folder(folder, settings, device, flags);
       fmt::print("PASS {} (relative L2 error {:.1e})\n", printable(folder), error);
@@ -123,8 +70,8 @@ int check(const Settings& settings, const CheckFlags& flags) {
     }
     std::fflush(stdout);
   }
-  fmt::print("{} of {} passed on {}\n", passed, flags.folders.size(), device.name());
-  return passed == flags.folders.size() ? exit_done : exit_failed;
+  fmt::print("{} of {} passed on {}\n", passed, flags.paths.size(), device.name());
+  return passed == flags.paths.size() ? exit_done : exit_failed;
 }
 
 }  // namespace rabbet::cli

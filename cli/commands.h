@@ -1,9 +1,12 @@
 // What the command line says, and the commands that act on it. Each returns the exit status, or throws.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "rabbet/image.h"
@@ -15,6 +18,9 @@ namespace rabbet::cli {
 constexpr int exit_done = 0;
 constexpr int exit_failed = 1;
 constexpr int exit_bad_usage = 2;
+
+constexpr std::array<std::pair<std::string_view, Precision>, 4> precisions{
+    {{"f32", Precision::f32}, {"tf32", Precision::tf32}, {"f16", Precision::f16}, {"bf16", Precision::bf16}}};
 
 /// The flags of every command that runs a model.
 struct Settings {
@@ -57,7 +63,8 @@ struct RunFlags {
 };
 
 struct CheckFlags {
-  std::vector<std::string> folders;
+  std::vector<std::string> paths;  ///< Folders or, with `against`, a model and its files.
+  std::string against;             ///< A device or a precision.
   std::optional<double> rtol;
   std::optional<double> atol;
 };
@@ -69,6 +76,9 @@ int bench(const Request& request, bool json);
 /// With a `target`, predicts the plan and touches no device.
 int explain(const Request& request, const std::string& target, bool json);
 int check(const Settings& settings, const CheckFlags& flags);
+/// What `check` does with --against.
+int check_against(Request request, const CheckFlags& flags);
+int inspect(const Request& request, bool json);
 int devices();
 
 }  // namespace rabbet::cli

@@ -1,5 +1,6 @@
 #include "json.h"
 
+#include <map>
 #include <nlohmann/json.hpp>
 
 namespace rabbet::cli {
@@ -19,6 +20,14 @@ Json describe(const Candidate& candidate) {
           {"microseconds", candidate.microseconds ? Json(*candidate.microseconds) : Json()},
           {"workspace_bytes", candidate.workspace_bytes},
           {"rejection", candidate.rejection.empty() ? Json() : Json(candidate.rejection)}};
+}
+
+/// A size is a number, the name of a free one, or null.
+Json describe(const Port& port) {
+  Json shape = port.dims ? Json::array() : Json();
+  for (const Dimension& dim : port.dims.value_or(std::vector<Dimension>{}))
+    shape.push_back(dim.size ? Json(*dim.size) : dim.name.empty() ? Json() : Json(dim.name));
+  return {{"name", port.name}, {"dtype", to_string(port.dtype)}, {"shape", shape}};
 }
 
 Json describe(const Step& step);
@@ -72,6 +81,22 @@ std::string to_json(const Explanation& explanation) {
                {"constant_bytes", explanation.constant_bytes},
                {"build_s", explanation.build_seconds},
                {"steps", describe(explanation.steps)}});
+}
+
+std::string to_json(const Model& model) {
+  std::map<std::string, std::size_t> operators;
+  Json unsupported = Json::array();
+  for (const ModelNode& node : model.nodes()) {
+    ++operators[node.type];
+    if (!node.supported) unsupported.push_back({{"name", node.name}, {"type", node.type}});
+  }
+  return dump({{"inputs", describe(model.inputs())},
+               {"outputs", describe(model.outputs())},
+               {"opset", model.opset()},
+               {"weight_bytes", model.weight_bytes()},
+               {"nodes", model.nodes().size()},
+               {"operators", operators},
+               {"unsupported", unsupported}});
 }
 
 }  // namespace rabbet::cli

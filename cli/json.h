@@ -5,6 +5,7 @@
 
 #include "measurement.h"
 #include "rabbet/explanation.h"
+#include "rabbet/onnx.h"
 
 namespace rabbet::cli {
 
@@ -12,5 +13,6 @@ namespace rabbet::cli {
 std::string json_string(const std::string& text);
 std::string to_json(const Measurement& measurement);
 std::string to_json(const Explanation& explanation);
+std::string to_json(const Model& model);
 
 }  // namespace rabbet::cli

@@ -39,6 +39,11 @@ std::string check_device_name(const std::string& name) {
              : "'" + name + "' is not auto, cpu, cuda, cuda:N or all";
 }
 
+std::string check_device_or_precision(const std::string& name) {
+  const bool is_precision = std::ranges::any_of(precisions, [&](const auto& known) { return known.first == name; });
+  return is_precision || check_device_name(name).empty() ? "" : "'" + name + "' is neither a device nor a precision";
+}
+
 std::string check_not_negative(const std::string& number) {
   return number.starts_with('-') ? "must not be negative" : "";
 }
@@ -96,6 +101,14 @@ CLI::Option* add_amount(CLI::App& command, const std::string& flag, std::size_t&
       ->default_str(with_suffix(value));
 }
 
+void add_limits(CLI::App& command, ReadLimits& limits) {
+  command.option_defaults()->group("Limits on files");
+  add_amount(command, "--max-tensor-bytes", limits.max_tensor_bytes, "Of one tensor");
+  add_amount(command, "--max-image-pixels", limits.max_image_pixels, "Of one image");
+  add_amount(command, "--max-nodes", limits.max_nodes, "Of a model");
+  add_amount(command, "--max-nesting", limits.max_nesting, "Of subgraphs and functions");
+}
+
 void add_settings(CLI::App& command, Settings& settings) {
   CompileOptions& options = settings.compile;
   command.option_defaults()->group("Engine");
@@ -105,20 +118,15 @@ void add_settings(CLI::App& command, Settings& settings) {
       ->type_name("auto|cpu|cuda|cuda:N|all")
       ->check(CLI::Validator(check_device_name, ""))
       ->capture_default_str();
-  add_choice(command, "--precision", options.precision,
-             {{"f32", Precision::f32}, {"tf32", Precision::tf32}, {"f16", Precision::f16}, {"bf16", Precision::bf16}},
+  add_choice(command, "--precision", options.precision, {precisions.begin(), precisions.end()},
              "How the f32 parts of the model run");
+  add_list(command, "--keep-f32", options.keep_f32, "Nodes that stay f32 under f16 and bf16")->type_name("NODE[,NODE]");
   add_choice(command, "--tune", options.tune, {{"off", Tune::off}, {"quick", Tune::quick}, {"full", Tune::full}},
              "How hard to look for the fastest kernels");
   add_list(command, "--providers", options.providers, "Steps that these can run use no other; `devices` lists them")
       ->type_name("NAME[,NAME]");
   add_amount(command, "--workspace-limit", options.workspace_limit, "Bytes of scratch memory for a step, such as 64M");
-
-  command.option_defaults()->group("Limits on files");
-  add_amount(command, "--max-tensor-bytes", settings.limits.max_tensor_bytes, "Of one tensor");
-  add_amount(command, "--max-image-pixels", settings.limits.max_image_pixels, "Of one image");
-  add_amount(command, "--max-nodes", settings.limits.max_nodes, "Of a model");
-  add_amount(command, "--max-nesting", settings.limits.max_nesting, "Of subgraphs");
+  add_limits(command, settings.limits);
 }
 
 void add_image_flags(CLI::App& command, ImageFlags& images) {
@@ -175,6 +183,7 @@ struct CommandLine {
     add_bench();
     add_explain();
     add_check();
+    add_inspect();
     app.add_subcommand("devices", "List devices and library versions, and say why a back end is off")->callback([this] {
       status = devices();
     });
@@ -211,25 +220,48 @@ struct CommandLine {
 
   void add_explain() {
     CLI::App& command = add_model_command(app, "explain", "Show each step of a model's plan, and why it won", request);
+    add_files(command, request);
     add_shapes(command, request);
     command.add_option("--target", target, "Predict the plan for a device that need not be here")
         ->type_name("cpu|sm_90|...");
     command.add_flag("--json", json, "Print one JSON object");
+    add_image_flags(command, request.images);
     add_settings(command, request.settings);
     command.callback([this] { status = explain(request, target, json); });
   }
 
   void add_check() {
-    CLI::App& command = *app.add_subcommand("check", "Compare a model's outputs with the expected ones");
-    command.add_option("DIR", check_flags.folders, "Each holds model.onnx and test_data_set_*/")
+    CLI::App& command =
+        *app.add_subcommand("check", "Compare a model's outputs with the expected ones, or with another run's");
+    command
+        .add_option("DIR", check_flags.paths,
+                    "Each holds model.onnx and test_data_set_*/; with --against, MODEL [[NAME=]FILE...]")
         ->required()
         ->type_name("");
+    CLI::Option* against = command
+                               .add_option("--against", check_flags.against,
+                                           "Run the model there too, and name the first node where the runs part")
+                               ->type_name("DEVICE|PRECISION")
+                               ->check(CLI::Validator(check_device_or_precision, ""));
+    add_shapes(command, request);
+    command.get_option("--shape")->needs(against);
     command.add_option("--rtol", check_flags.rtol, "A value may be off by atol + rtol * |expected|")
         ->check(CLI::Validator(check_not_negative, ""));
     command.add_option("--atol", check_flags.atol, "By default both follow the precision")
         ->check(CLI::Validator(check_not_negative, ""));
+    add_image_flags(command, request.images);
     add_settings(command, request.settings);
-    command.callback([this] { status = check(request.settings, check_flags); });
+    command.callback([this] {
+      status = check_flags.against.empty() ? check(request.settings, check_flags) : check_against(request, check_flags);
+    });
+  }
+
+  void add_inspect() {
+    CLI::App& command =
+        add_model_command(app, "inspect", "Describe a model, and list every node that is unsupported", request);
+    command.add_flag("--json", json, "Print one JSON object");
+    add_limits(command, request.settings.limits);
+    command.callback([this] { status = inspect(request, json); });
   }
 
   int execute(int argc, char** argv) {

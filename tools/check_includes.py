@@ -16,6 +16,8 @@ API_USERS = {
     "examples": "examples",
     "src/formats/onnx": "src/formats",
 }
+# How the importer runs a model in segments. It includes only public headers.
+PROGRAM_HEADER = Path("src/api/program.h")
 SUFFIXES = {".cpp", ".h", ".cu", ".cuh"}
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 VENDOR_HEADER = re.compile(r"cuda|cudnn|cublas|cusolver|nvrtc|nccl|dnnl|oneapi/")
@@ -40,7 +42,7 @@ def objection(root: Path, source: Path, name: str) -> str | None:
     if target is None:
         leaks = source.is_relative_to("include") and VENDOR_HEADER.match(name)
         return "a public header may not include a back end's library" if leaks else None
-    if target.is_relative_to("include"):
+    if target.is_relative_to("include") or (target == PROGRAM_HEADER and source.is_relative_to("src/formats")):
         return None
     for user, own_folder in API_USERS.items():
         if source.is_relative_to(user):

@@ -34,16 +34,29 @@ struct Port {
 /// Its type: "f32[batch,3,?,?]", or "f32[...]".
 std::string to_string(const Port& port);
 
+struct ModelNode {
+  std::string name;                  ///< Its label in `explain`. Inside a function of the model's own: "call/node".
+  std::string type;                  ///< "Conv", or with a domain: "com.example.Blur".
+  std::vector<std::string> outputs;  ///< Empty for a node of a subgraph.
+  bool supported = false;
+};
+
 /// A graph and its weights. It never changes, and copies share it.
 class Model {
  public:
   /// In the order of the compiled function's arguments. Weights are not among them.
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;
+  /// Of ONNX's own domain.
+  std::int64_t opset() const;
+  std::size_t weight_bytes() const;
+  /// In the order that they run, with the model's own functions expanded. A subgraph's follow the node that holds it.
+  const std::vector<ModelNode>& nodes() const;
 
  private:
   friend Model load_onnx(const std::string& path, const ReadLimits& limits);
   friend Function compile(const Model& model, CompileOptions options);
+  friend Function compile(const Model& model, const std::vector<std::string>& values, CompileOptions options);
   explicit Model(std::shared_ptr<const detail::ModelImpl> impl) : impl_(std::move(impl)) {}
   std::shared_ptr<const detail::ModelImpl> impl_;
 };
@@ -52,7 +65,11 @@ class Model {
 Model load_onnx(const std::string& path, const ReadLimits& limits = {});
 
 /// Throws one error that names every unsupported operator. The function keeps the weights alive.
+/// Where data decides a shape or a branch, the function runs in segments: then `warm_up` and `explain` run it too, and
+/// `bind` and `predict` throw.
 Function compile(const Model& model, CompileOptions options = {});
+/// Gives these outputs of the model's nodes in place of its own. One that is no tensor comes as an empty one.
+Function compile(const Model& model, const std::vector<std::string>& values, CompileOptions options);
 
 /// A file that holds one TensorProto, such as input_0.pb of ONNX's test layout. The result is read-only.
 Tensor load_onnx_tensor(const std::string& path, const ReadLimits& limits = {});

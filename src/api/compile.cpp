@@ -46,11 +46,15 @@ std::vector<Tensor> moved_to(DeviceImpl& device, std::vector<Tensor> tensors) {
   return tensors;
 }
 
-std::shared_ptr<const Specialization> plan_for(FunctionImpl& function, const std::vector<Tensor>& arguments,
-                                               Tuning tuning) {
+/// Builds what a call would use. A function that runs in segments has to run for that, and has no one plan to return.
+std::shared_ptr<const Plan> plan_for(FunctionImpl& function, const std::vector<Tensor>& arguments, Tuning tuning,
+                                     Explanation* segments = nullptr) {
   const Trace::Pause pause;
   DeviceImpl& device = function.device_for(arguments);
-  return function.specialize(device, moved_to(device, arguments), tuning);
+  const std::vector<Tensor> placed = moved_to(device, arguments);
+  std::shared_ptr<const Plan> plan = function.specialize(device, placed, tuning)->plan;
+  if (!plan) function.run_in_segments(device, placed, tuning, segments);
+  return plan;
 }
 
 /// The graph takes its arguments for separate values, so a write to one would not show in another.
@@ -86,6 +90,7 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
   DeviceImpl& device = impl_->device_for(arguments);
   const std::vector<Tensor> placed = moved_to(device, arguments);
   const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
+  if (!specialization->plan) return impl_->run_in_segments(device, placed, Tuning::first_shape_only);
   specialization->check_captures();
 
   const std::vector<size_t>& updated = specialization->updated_arguments;
@@ -98,8 +103,8 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
 }
 
 void Function::warm_up(const std::vector<Tensor>& arguments) const {
-  const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::always)->plan;
-  plan->prepare(plan->device().current_stream());
+  const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::always);
+  if (plan) plan->prepare(plan->device().current_stream());
 }
 
 Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) const {
@@ -119,6 +124,8 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
   }
   auto binding = std::make_shared<BindingImpl>(*this);
   binding->specialization = impl_->specialize(device, inputs, Tuning::always, outputs);
+  if (!binding->specialization->plan)
+    fail("bind: the function runs in segments, which no one graph can hold: ", binding->specialization->cut);
   binding->inputs = inputs;
   binding->outputs = outputs;
   binding->record_for(device.current_stream());
@@ -126,7 +133,9 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
 }
 
 Explanation Function::explain(const std::vector<Tensor>& arguments) const {
-  return plan_for(*impl_, arguments, Tuning::first_shape_only)->plan->explanation();
+  Explanation segments;
+  const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::first_shape_only, &segments);
+  return plan ? plan->explanation() : segments;
 }
 
 Explanation Function::predict(const std::vector<TensorSpec>& arguments, std::string_view target) const {

@@ -5,6 +5,7 @@
 
 #include "api/backends.h"
 #include "api/call.h"
+#include "api/program.h"
 #include "api/trace.h"
 #include "core/lru.h"
 #include "core/per_thread.h"
@@ -81,12 +82,22 @@ DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* 
 template <class F>
 std::vector<Tensor> run_eagerly(std::string_view name, Key& key, Operands operands, DeviceImpl* wanted,
                                 const Tensor* out, const F& body) {
+  ProgramCall* const program = ProgramCall::current();
+  std::vector<Tensor> placed;
+  if (program != nullptr && out == nullptr) {
+    const Key unfinished = key;  // moving an operand may run another operation, which reuses the key
+    placed = program->on_device(operands);
+    key = unfinished;
+    operands = placed;
+    wanted = &program->device();
+  }
   DeviceImpl& device = common_device(name, operands, wanted);
   add_device(key.add(operands.size()), device);
   for (const Tensor& operand : operands) add_layout(key, impl_of(operand));
   if (out != nullptr) add_layout(key, impl_of(*out));
   std::shared_ptr<const Plan> plan = EagerPlans::instance().find(key.bytes());
   if (!plan) plan = plan_eagerly(std::string(key.bytes()), device, operands, out, body);
+  if (program != nullptr) program->note_plan(plan, true);
   return call(*plan, operands, out);
 }
 

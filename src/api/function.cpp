@@ -11,6 +11,7 @@ namespace rabbet::detail {
 namespace {
 
 constexpr size_t most_plans = 64;
+constexpr size_t most_segments = 1024;
 
 void check_provider_names(const std::vector<std::string>& names) {
   std::vector<std::string_view> known;
@@ -39,6 +40,13 @@ std::vector<Destination> destinations_for(const Trace::Result& traced, const std
   return destinations;
 }
 
+Key key_for(const DeviceImpl& device, const std::vector<Tensor>& arguments) {
+  Key key;
+  add_device(key.add(checks_finite(), arguments.size()), device);
+  for (const Tensor& argument : arguments) add_layout(key, impl_of(argument));
+  return key;
+}
+
 }  // namespace
 
 void Specialization::check_captures() const {
@@ -52,7 +60,11 @@ void Specialization::check_captures() const {
 }
 
 FunctionImpl::FunctionImpl(Function::Body body, CompileOptions options)
-    : body_(std::move(body)), options_(std::move(options)), plans_(most_plans) {
+    : body_(std::move(body)),
+      program_(body_.target<Program>()),
+      options_(std::move(options)),
+      plans_(most_plans),
+      segments_(most_segments) {
   if (!body_) fail("compile: the function is empty");
   check_provider_names(options_.providers);
 }
@@ -75,29 +87,73 @@ DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const
   return device;
 }
 
+template <class Make>
+std::shared_ptr<const Specialization> FunctionImpl::cached(Cache& cache, const std::string& key, Tuning tuning,
+                                                           const Make& make) {
+  const auto find = [&] {
+    const std::scoped_lock lock(plans_mutex_);
+    const auto* found = cache.find(key);
+    return found != nullptr && ((*found)->tuned || tuning != Tuning::always) ? *found : nullptr;
+  };
+  if (auto found = find()) return found;
+  const std::scoped_lock build_lock(build_mutex_);
+  if (auto found = find()) return found;
+  auto made = std::make_shared<const Specialization>(make());
+  const std::scoped_lock lock(plans_mutex_);
+  return cache.put(key, std::move(made));
+}
+
 std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                                Tuning tuning, const std::vector<Tensor>& destinations) {
-  Key key;
-  add_device(key.add(checks_finite(), arguments.size()), device);
-  for (const auto* tensors : {&arguments, &destinations}) {
-    for (const Tensor& tensor : *tensors) add_layout(key, impl_of(tensor));
-  }
-  if (auto found = find(key.bytes(), tuning)) return found;
-  const std::scoped_lock build_lock(build_mutex_);
-  if (auto found = find(key.bytes(), tuning)) return found;
+  Key key = key_for(device, arguments);
+  for (const Tensor& destination : destinations) add_layout(key, impl_of(destination));
+  return cached(plans_, key.bytes(), tuning, [&] {
+    try {
+      return build(device, trace(device, arguments, body_), tuning, nullptr, destinations);
+    } catch (const NeedsValues& cut) {
+      if (program_ == nullptr) throw;
+      return Specialization{.tuned = true, .cut = cut.what()};
+    }
+  });
+}
 
-  Trace::Result traced = trace(device, arguments);
+std::shared_ptr<const Specialization> FunctionImpl::specialize_segment(DeviceImpl& device,
+                                                                       const std::vector<Tensor>& arguments,
+                                                                       Tuning tuning, const void* site,
+                                                                       std::string_view values,
+                                                                       const ProgramCall::SegmentBody& body) {
+  Key key = key_for(device, arguments);
+  return cached(segments_, key.add(reinterpret_cast<std::uintptr_t>(site), values).bytes(), tuning, [&] {
+    ProgramCall::Segment segment;
+    Trace::Result traced = trace(device, arguments, [&](const std::vector<Tensor>& inputs) {
+      segment = body(inputs);
+      return segment.results;
+    });
+    Specialization made =
+        segment.results.empty() ? Specialization{.tuned = true} : build(device, std::move(traced), tuning, site, {});
+    made.notes = std::move(segment.notes);
+    return made;
+  });
+}
+
+std::vector<Tensor> FunctionImpl::run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments,
+                                                  Tuning tuning, Explanation* explanation) {
+  ProgramCall program(*this, device, tuning == Tuning::always, explanation);
+  return program.as_results(program_->in_segments(program, arguments));
+}
+
+Specialization FunctionImpl::build(DeviceImpl& device, Trace::Result traced, Tuning tuning, const void* site,
+                                   const std::vector<Tensor>& destinations) {
   PlanSettings settings = settings_for(&device, device.target());
   settings.fuse = !checks_finite();
-  const std::pair<const DeviceImpl*, int> place(&device, settings.target.processors);
-  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_devices_.contains(place));
+  const std::tuple<const DeviceImpl*, int, const void*> place(&device, settings.target.processors, site);
+  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_.contains(place));
   if (!destinations.empty()) settings.destinations = destinations_for(traced, destinations);
-  auto built = std::make_shared<const Specialization>(
-      build_plan(std::move(traced.graph), settings), std::move(traced.updated_arguments),
-      std::move(traced.late_arguments), std::move(traced.captures), settings.may_tune || !settings.fuse);
-  if (settings.may_tune) tuned_devices_.insert(place);
-  const std::scoped_lock lock(plans_mutex_);
-  return plans_.put(key.bytes(), std::move(built));
+  Specialization built{build_plan(std::move(traced.graph), settings), std::move(traced.updated_arguments),
+                       std::move(traced.late_arguments), std::move(traced.captures),
+                       settings.may_tune || !settings.fuse};
+  if (settings.may_tune) tuned_.insert(place);
+  return built;
 }
 
 Explanation FunctionImpl::predict(const std::vector<TensorSpec>& arguments, const Target& target) {
@@ -107,7 +163,12 @@ Explanation FunctionImpl::predict(const std::vector<TensorSpec>& arguments, cons
     shapes.push_back(Access::tensor({spec.dtype, spec.shape, row_major_strides(spec.shape), &cpu_device()}));
   }
   const std::scoped_lock lock(build_mutex_);
-  return predict_plan(trace(cpu_device(), shapes).graph, settings_for(nullptr, target));
+  try {
+    return predict_plan(trace(cpu_device(), shapes, body_).graph, settings_for(nullptr, target));
+  } catch (const NeedsValues& cut) {
+    if (program_ == nullptr) throw;
+    fail("predict: the function runs in segments, which only `explain` with real arguments can show: ", cut.what());
+  }
 }
 
 void FunctionImpl::pin(const Candidate& candidate) {
@@ -117,21 +178,17 @@ void FunctionImpl::pin(const Candidate& candidate) {
   const std::scoped_lock lock(build_mutex_, plans_mutex_);
   pins_[candidate.step] = candidate;
   plans_.clear();
+  segments_.clear();
 }
 
-std::shared_ptr<const Specialization> FunctionImpl::find(const std::string& key, Tuning tuning) {
-  const std::scoped_lock lock(plans_mutex_);
-  const auto* found = plans_.find(key);
-  return found != nullptr && ((*found)->tuned || tuning != Tuning::always) ? *found : nullptr;
-}
-
-Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>& arguments) const {
+Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>& arguments,
+                                  const Function::Body& body) const {
   const LabelScope unlabelled("");  // the plan will serve calls under other labels
-  Trace trace(device);
+  Trace trace(device, program_ != nullptr);
   std::vector<Tensor> inputs;
   inputs.reserve(arguments.size());
   for (const Tensor& argument : arguments) inputs.push_back(trace.input(impl_of(argument)));
-  return trace.finish(body_(inputs));
+  return trace.finish(body(inputs));
 }
 
 PlanSettings FunctionImpl::settings_for(DeviceImpl* device, const Target& target) const {

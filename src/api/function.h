@@ -4,8 +4,10 @@
 #include <memory>
 #include <mutex>
 #include <set>
+#include <tuple>
 #include <vector>
 
+#include "api/program.h"
 #include "api/trace.h"
 #include "core/lru.h"
 #include "plan/plan.h"
@@ -16,11 +18,14 @@ namespace rabbet::detail {
 
 /// A function's plan for one set of argument layouts.
 struct Specialization {
-  std::shared_ptr<const Plan> plan;
+  std::shared_ptr<const Plan>
+      plan;  ///< Null if the function runs in segments, and for a segment with nothing to compute.
   std::vector<size_t> updated_arguments;  ///< Their new values follow the plan's other results.
   std::vector<size_t> late_arguments;     ///< These may not overlap an updated one.
   std::vector<Capture> captures;
   bool tuned = false;
+  std::shared_ptr<const void> notes;  ///< A segment's.
+  std::string cut;                    ///< Why the function runs in segments.
 
   /// Throws if a constant was written since the plan was built.
   void check_captures() const;
@@ -40,24 +45,40 @@ class FunctionImpl : Pinned {
   /// `destinations` is empty, or has a tensor for each result.
   std::shared_ptr<const Specialization> specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                    Tuning tuning, const std::vector<Tensor>& destinations = {});
+  /// See ProgramCall::run_segment.
+  std::shared_ptr<const Specialization> specialize_segment(DeviceImpl& device, const std::vector<Tensor>& arguments,
+                                                           Tuning tuning, const void* site, std::string_view values,
+                                                           const ProgramCall::SegmentBody& body);
+  /// For arguments whose specialization has no plan. `explanation` may be null.
+  std::vector<Tensor> run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning,
+                                      Explanation* explanation = nullptr);
   Explanation predict(const std::vector<TensorSpec>& arguments, const Target& target);
   void pin(const Candidate& candidate);
 
  private:
-  std::shared_ptr<const Specialization> find(const std::string& key, Tuning tuning);
-  Trace::Result trace(DeviceImpl& device, const std::vector<Tensor>& arguments) const;
+  using Cache = LruCache<std::shared_ptr<const Specialization>>;
+
+  template <class Make>
+  std::shared_ptr<const Specialization> cached(Cache& cache, const std::string& key, Tuning tuning, const Make& make);
+  Trace::Result trace(DeviceImpl& device, const std::vector<Tensor>& arguments, const Function::Body& body) const;
+  /// `site` is null for the whole function.
+  Specialization build(DeviceImpl& device, Trace::Result traced, Tuning tuning, const void* site,
+                       const std::vector<Tensor>& destinations);
   PlanSettings settings_for(DeviceImpl* device, const Target& target) const;
 
   Function::Body body_;
+  const Program* program_;  ///< The body, if it is one.
   CompileOptions options_;
 
   /// One thread traces and builds at a time, while the others go on calling the plans that exist.
   mutable std::recursive_mutex build_mutex_;
   std::map<std::string, Candidate> pins_;
-  std::set<std::pair<const DeviceImpl*, int>> tuned_devices_;  ///< Each with its number of processors.
+  std::set<std::tuple<const DeviceImpl*, int, const void*>>
+      tuned_;  ///< Each device, its number of processors, and a site.
 
   std::mutex plans_mutex_;
-  LruCache<std::shared_ptr<const Specialization>> plans_;
+  Cache plans_;
+  Cache segments_;
 };
 
 }  // namespace rabbet::detail

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <set>
 #include <utility>
 
 #include "api/backends.h"
 #include "api/call.h"
+#include "api/program.h"
 #include "core/per_thread.h"
 #include "graph/shape_rules.h"
 #include "passes/rewrite.h"
@@ -23,19 +25,41 @@ std::uint64_t next_trace_id() {
   return ++count;
 }
 
+/// The arguments that a value comes from, if it does so by shape arithmetic alone. Otherwise none.
+std::vector<size_t> short_sources(const Graph& graph, NodeId value) {
+  const std::vector<bool> constant = graph.constant_nodes();
+  std::vector<size_t> sources;
+  for (std::set<NodeId> pending{value}; !pending.empty();) {
+    const NodeId id = pending.extract(std::prev(pending.end())).value();
+    if (constant[id]) continue;
+    const Node& node = graph[id];
+    const bool is_arithmetic = node.role() == Role::view || node.role() == Role::elementwise || node.is<Gather>() ||
+                               node.is<Concat>() || node.is<Input>();
+    if (!is_arithmetic || node.size() > longest_shape_list) return {};
+    if (node.is<Input>()) sources.push_back(std::ranges::find(graph.inputs, id) - graph.inputs.begin());
+    pending.insert(node.operands.begin(), node.operands.end());
+  }
+  return sources;
+}
+
 }  // namespace
 
 std::string& current_label() { return per_thread<std::string, LabelScope>(); }
 
-Trace::Trace(DeviceImpl& device) : id_(next_trace_id()), device_(device), outer_(std::exchange(current_trace, this)) {}
+Trace::Trace(DeviceImpl& device, bool can_be_cut)
+    : id_(next_trace_id()), device_(device), can_be_cut_(can_be_cut), outer_(std::exchange(current_trace, this)) {}
 
 Trace::~Trace() { current_trace = outer_; }
 
 Trace* Trace::current() { return current_trace; }
 
-Trace::Pause::Pause() : paused_(std::exchange(current_trace, nullptr)) {}
+Trace::Pause::Pause()
+    : paused_(std::exchange(current_trace, nullptr)), program_(std::exchange(ProgramCall::current(), nullptr)) {}
 
-Trace::Pause::~Pause() { current_trace = paused_; }
+Trace::Pause::~Pause() {
+  current_trace = paused_;
+  ProgramCall::current() = program_;
+}
 
 Tensor Trace::input(const TensorImpl& like) {
   const NodeId id =
@@ -85,9 +109,13 @@ void Trace::capture(const TensorImpl& tensor) {
 }
 
 Tensor Trace::evaluate(const Tensor& value) {
-  Graph graph = ancestry(graph_, node_of(value));
+  const NodeId id = node_of(value);
+  if (std::optional<Tensor> small = small_constants_.evaluate(id)) return *std::move(small);
+  Graph graph = ancestry(graph_, id);
   if (!graph.constant_nodes().back()) {
-    fail("compile: the values of a traced ", value.spec(), " are not known yet, since they depend on an argument");
+    throw NeedsValues(
+        cat("compile: the values of a traced ", value.spec(), " are not known yet, since they depend on an argument"),
+        short_sources(graph_, id));
   }
   const Pause pause;
   return call(*build_plan(std::move(graph), eager_settings(cpu_device())), {})[0];
@@ -103,7 +131,7 @@ Trace::Result Trace::finish(const std::vector<Tensor>& results) {
   }
   result.late_arguments = late_arguments();
   for (auto& [buffer, capture] : captures_) result.captures.push_back(std::move(capture));
-  result.graph = std::move(graph_);
+  result.graph = pruned(std::move(graph_));
   return result;
 }
 

@@ -5,9 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "api/small_constants.h"
 #include "api/tensor_impl.h"
 
 namespace rabbet::detail {
+
+class ProgramCall;
 
 /// A buffer that a graph takes for constant, and how it was then.
 struct Capture {
@@ -19,13 +22,16 @@ struct Capture {
 class Trace : Pinned {
  public:
   /// `device` is what traced tensors report.
-  explicit Trace(DeviceImpl& device);
+  explicit Trace(DeviceImpl& device, bool can_be_cut = false);
   ~Trace();
 
   /// Null if operations should run.
   static Trace* current();
 
-  /// Lets real work run in the middle of a trace.
+  /// Whether a program takes over if tracing throws NeedsValues.
+  bool can_be_cut() const { return can_be_cut_; }
+
+  /// Lets real work run where it is asked to, in the middle of a trace or a program.
   class Pause : Pinned {
    public:
     Pause();
@@ -33,6 +39,7 @@ class Trace : Pinned {
 
    private:
     Trace* paused_;
+    ProgramCall* program_;
   };
 
   /// An argument with the layout of `like`, which needs no data.
@@ -44,7 +51,7 @@ class Trace : Pinned {
   void write(const Tensor& target, const Tensor& value);
   /// Notes that the graph depends on the values that a real tensor has now.
   void capture(const TensorImpl& tensor);
-  /// Computes a value that depends on constants alone, on the CPU. Throws for any other.
+  /// Computes a value that depends on constants alone, on the CPU. Throws NeedsValues for any other.
   Tensor evaluate(const Tensor& value);
 
   struct Result {
@@ -63,8 +70,10 @@ class Trace : Pinned {
 
   std::uint64_t id_;
   DeviceImpl& device_;
+  bool can_be_cut_;
   Trace* outer_;
   Graph graph_;
+  SmallConstants small_constants_{graph_};
   std::vector<Tensor> arguments_;
   NodeId first_after_write_ = no_node;
   std::map<std::uint64_t, Capture> captures_;

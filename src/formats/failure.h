@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "api/program.h"
 #include "rabbet/error.h"
 
 namespace rabbet::detail::formats {
@@ -37,6 +38,8 @@ auto within(std::string_view place, Work work) {
     return work();
   } catch (const OutOfMemory& error) {
     throw OutOfMemory(text(place, ": ", error.what()));
+  } catch (const NeedsValues& error) {
+    throw NeedsValues(text(place, ": ", error.what()), error.arguments);
   } catch (const Error& error) {
     fail(place, ": ", error.what());
   } catch (const std::bad_alloc&) {

@@ -1,5 +1,6 @@
 // The C++ face of models and images. tests/python checks operators and pixels against onnxruntime and Pillow.
 #include <string>
+#include <thread>
 
 #include "rabbet/creation.h"
 #include "rabbet/elementwise.h"
@@ -83,6 +84,61 @@ TEST_F(Onnx, AnyDamagedByteGivesAPlanOrAnError) {
     }
   }
   EXPECT_GT(refused, whole.size());
+}
+
+/// y = Reshape(x, shape), where x is f32 and shape is i64, and both are inputs.
+std::string reshaping_model() {
+  const auto port = [](const std::string& name, int type) {
+    return field(1, name) + field(2, field(1, field(1, type)));
+  };
+  const std::string node = field(1, "x") + field(1, "shape") + field(2, "y") + field(3, "fold") + field(4, "Reshape");
+  const std::string graph =
+      field(1, node) + field(11, port("x", 1)) + field(11, port("shape", 7)) + field(12, port("y", 1));
+  return field(7, graph) + field(8, field(2, 17));
+}
+
+Tensor sizes(std::int64_t rows, std::int64_t columns) { return from_host({rows, columns}, {2}); }
+
+TEST_F(Onnx, SegmentsFollowAnArgumentThatIsWrittenAndGiveNewTensors) {
+  const Function fold = compile(load_onnx(write(reshaping_model())));
+  const Tensor shape = sizes(1, 1);
+  // Enough different shapes for the node to leave its plan and become a view.
+  for (std::int64_t rows = 1; rows < 40; ++rows) {
+    const Tensor x = ones({2 * rows});
+    shape.copy_from(sizes(rows, 2));
+    const Tensor y = fold(x, shape);
+    x.clear();
+    EXPECT_EQ(y.shape(), Shape({rows, 2}));
+    EXPECT_THAT(y.to_vector<float>(), ::testing::Each(1));
+  }
+}
+
+TEST_F(Onnx, ThreadsShareSegments) {
+  const Function fold = compile(load_onnx(write(reshaping_model())));
+  std::vector<std::jthread> threads;
+  for (const std::int64_t columns : {1, 2, 3, 4}) {
+    threads.emplace_back([&, columns] {
+      for (std::int64_t rows = 1; rows < 20; ++rows)
+        EXPECT_EQ(fold(ones({rows * columns}), sizes(rows, -1)).dim(1), columns);
+    });
+  }
+}
+
+TEST_F(Onnx, SegmentsWarmUpAndPinButDoNotBind) {
+  const Function fold = compile(load_onnx(write(reshaping_model())));
+  const std::vector<Tensor> arguments{ones({6}), sizes(2, 3)};
+  fold.warm_up(arguments);
+  fold.pin(fold.explain(arguments).steps.back().winner);
+  EXPECT_EQ(fold.explain(arguments).steps.back().decision, Decision::pinned);
+  EXPECT_THAT(refusal([&] { fold.bind(arguments, {empty({2, 3})}); }),
+              HasSubstr("node 'fold' (Reshape): the values of 'shape'"));
+}
+
+TEST_F(Onnx, InsideAnotherFunctionItCannotBeCut) {
+  const Function fold = compile(load_onnx(write(reshaping_model())));
+  EXPECT_EQ(compile([&](const Tensor& x) { return fold(x, sizes(3, 2)); })(ones({6})).shape(), Shape({3, 2}));
+  const Function outer = compile([&](const Tensor& x, const Tensor& shape) { return fold(x, shape); });
+  EXPECT_THAT(refusal([&] { outer(ones({6}), sizes(3, 2)); }), HasSubstr("'shape' depend on the model's inputs"));
 }
 
 TEST(Image, PreprocessesAView) {

@@ -133,7 +133,6 @@ def test_matches_onnxruntime(verdicts, name):
         (case(17, node("Conv", "x w", name="stem"), w=random(2, 3, 1, 1)), "node 'stem' (Conv): conv: input [2,4,7,6]"),
         (case(17, node("Conv", "x w", strides=[0, 1]), w=random(2, 4, 1, 1)), "strides [0,1] must be positive"),
         (case(17, node("Conv", "x w b"), w=random(2, 4, 1, 1), b=random(1)), "its bias [1] should hold 2 values"),
-        (case(17, node("Reshape", "w x"), x=np.array([3, 2]), w=np.arange(6)), "'x' depend on the model's inputs"),
         (case(17, node("Shape", "x")), "output 'y' is declared f32[...], but comes out as i64[4]"),
         (case(17, node("Gelu", "x")), "unsupported operator: Gelu"),
         (case(6, node("Relu", "x")), "uses opset 6; opsets 7 to"),
@@ -155,12 +154,12 @@ def test_names_every_unsupported_operator_at_once(rabbet, save):
     branch = helper.make_graph([node("Blur", "x", "inner", name="deep")], "branch", [], [port("inner")])
     proto, _ = case(
         17,
-        node("NonZero", "x", "a", name="first"),
-        node("NonZero", "x", "b", name="second"),
+        node("Sharpen", "x", "a", name="first"),
+        node("Sharpen", "x", "b", name="second"),
         node("Relu", "x", "c", name="custom", domain="com.example"),
         node("If", "x", name="choose", then_branch=branch, else_branch=branch),
     )
     assert rabbet.refuses("explain", save("model.onnx", proto)).endswith(
-        "unsupported operators: Blur (node 'deep' and 1 more), If (node 'choose'), "
-        "NonZero (node 'first' and 1 more), com.example.Relu (node 'custom')\n"
+        "unsupported operators: Blur (node 'deep' and 1 more), "
+        "Sharpen (node 'first' and 1 more), com.example.Relu (node 'custom')\n"
     )

@@ -14,19 +14,30 @@ constexpr std::int64_t longest_list = 1 << 20;
 
 }  // namespace
 
-Call::Call(const Node& node, std::int64_t opset, std::vector<Value> inputs)
+Call::Call(const Node& node, std::vector<Value> inputs, Walker& walker)
     : node_(node),
-      opset_(opset),
+      walker_(walker),
       inputs_(std::move(inputs)),
       inputs_read_(inputs_.size()),
       attributes_read_(node.attributes.size()) {}
 
 bool Call::wants_output(std::size_t index) const { return index < output_count() && !node_.outputs[index].empty(); }
 
-Tensor Call::optional_input(std::size_t index) {
-  if (index >= inputs_.size()) return {};
+const Value& Call::value(std::size_t index) {
+  static const Value left_out{{}, true};
+  if (index >= inputs_.size()) return left_out;
   inputs_read_[index] = true;
-  return inputs_[index].tensor;
+  return inputs_[index];
+}
+
+const Sequence& Call::sequence(std::size_t index) {
+  if (!value(index).sequence) fail("input ", index, " should be a sequence");
+  return *inputs_[index].sequence;
+}
+
+Tensor Call::optional_input(std::size_t index) {
+  if (value(index).sequence) fail("'", node_.inputs[index], "' should be a tensor, but is a sequence");
+  return value(index).tensor;
 }
 
 const Tensor& Call::input(std::size_t index) {
@@ -42,15 +53,15 @@ std::vector<Tensor> Call::inputs() {
 
 bool Call::is_constant(std::size_t index) const { return index < inputs_.size() && inputs_[index].constant; }
 
+bool Call::all_constant() const { return std::ranges::all_of(inputs_, &Value::constant); }
+
 template <class Read>
 auto Call::read_now(std::size_t index, Read read) {
   const Tensor& tensor = input(index);
-  // The engine has the last word: inside another function, the model's own inputs may be constants.
   try {
     return read(tensor);
-  } catch (const Error&) {
-    if (is_constant(index)) throw;
-    fail("the values of '", node_.inputs[index], "' depend on the model's inputs; here only constants are supported");
+  } catch (const NeedsValues& need) {
+    throw NeedsValues(text("the values of '", node_.inputs[index], "' depend on the model's inputs"), need.arguments);
   }
 }
 
@@ -83,7 +94,7 @@ Scalar Call::input_scalar(std::size_t index) {
 }
 
 std::optional<Integers> Call::list(std::string_view name, std::int64_t moved, std::size_t index) {
-  if (opset_ < moved) return find<Integers>(name);
+  if (opset() < moved) return find<Integers>(name);
   return has_input(index) ? std::optional(input_integers(index)) : std::nullopt;
 }
 
@@ -107,11 +118,12 @@ void Call::only(std::string_view name, std::int64_t supported) {
 
 void Call::finish() const {
   for (std::size_t i = 0; i < attributes_read_.size(); ++i) {
-    if (!attributes_read_[i]) fail("the attribute '", node_.attributes[i].name, "' is not supported in opset ", opset_);
+    if (!attributes_read_[i])
+      fail("the attribute '", node_.attributes[i].name, "' is not supported in opset ", opset());
   }
   for (std::size_t i = 0; i < inputs_.size(); ++i) {
-    if (inputs_read_[i] || !inputs_[i].tensor.defined()) continue;
-    fail("input ", i, " ('", node_.inputs[i], "') is not supported in opset ", opset_);
+    if (inputs_read_[i] || !inputs_[i].is_present()) continue;
+    fail("input ", i, " ('", node_.inputs[i], "') is not supported in opset ", opset());
   }
 }
 

@@ -12,19 +12,31 @@
 
 namespace rabbet::detail::onnx {
 
-/// What a name of the graph stands for during one trace.
+class Walker;
+
+using Sequence = std::vector<Tensor>;
+
+/// What a name of the graph stands for: a tensor, a sequence, or neither. An optional is its element, if it has one.
 struct Value {
   Tensor tensor;
   bool constant = false;  ///< Whether weights and shapes alone decide it.
+  std::shared_ptr<const Sequence> sequence;
+
+  bool is_present() const { return tensor.defined() || sequence != nullptr; }
 };
+
+inline Value sequence_value(Sequence items, bool constant) {
+  return {{}, constant, std::make_shared<const Sequence>(std::move(items))};
+}
 
 /// One node with its inputs, as its operator sees it. It notes what the operator asks for, and `finish` refuses the
 /// rest: an attribute or an input that nobody implemented can never be ignored in silence.
 class Call {
  public:
-  Call(const Node& node, std::int64_t opset, std::vector<Value> inputs);
+  Call(const Node& node, std::vector<Value> inputs, Walker& walker);
 
-  std::int64_t opset() const { return opset_; }
+  std::int64_t opset() const { return node_.opset; }
+  std::size_t input_count() const { return inputs_.size(); }
   std::size_t output_count() const { return node_.outputs.size(); }
   bool wants_output(std::size_t index) const;
 
@@ -34,9 +46,16 @@ class Call {
   bool has_input(std::size_t index) { return optional_input(index).defined(); }
   /// All of them, for an operator that takes one or more.
   std::vector<Tensor> inputs();
+  /// Of any kind.
+  const Value& value(std::size_t index);
+  const Sequence& sequence(std::size_t index);
+  /// For running subgraphs.
+  Walker& walker() const { return walker_; }
 
-  // These read an input's values now, so it must not depend on the model's data.
   bool is_constant(std::size_t index) const;
+  bool all_constant() const;
+  // These read an input's values now. If those depend on the model's data, that cuts the model into segments, as does
+  // reading any other tensor's.
   Integers input_integers(std::size_t index);
   std::vector<double> input_reals(std::size_t index);
   Scalar input_scalar(std::size_t index);
@@ -76,7 +95,7 @@ class Call {
   auto read_now(std::size_t index, Read read);
 
   const Node& node_;
-  std::int64_t opset_;
+  Walker& walker_;
   std::vector<Value> inputs_;
   std::vector<bool> inputs_read_;
   std::vector<bool> attributes_read_;

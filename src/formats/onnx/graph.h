@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
+#include <limits>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -21,6 +24,10 @@ using formats::within;
 
 using Integers = std::vector<std::int64_t>;
 
+/// A value's number. Unlike its name, it is unique across a model's subgraphs and expanded functions.
+using Slot = std::size_t;
+constexpr Slot no_slot = std::numeric_limits<Slot>::max();
+
 struct Graph;
 
 struct Attribute {
@@ -29,20 +36,30 @@ struct Attribute {
   std::variant<std::monostate, std::int64_t, float, std::string_view, Integers, std::vector<float>, Tensor,
                std::vector<std::string_view>, std::shared_ptr<const Graph>>
       value;
+  std::string_view reference;  ///< In a function's body: the caller's attribute that gives the value.
 };
 
 struct Node {
   std::string_view name;
   std::string_view domain;  ///< Empty for ONNX's own.
   std::string_view type;
+  std::string_view overload;
   std::vector<std::string_view> inputs;  ///< An optional input or output that is left out has an empty name.
   std::vector<std::string_view> outputs;
   std::vector<Attribute> attributes;
+
+  // Linking fills in the rest.
+  std::int64_t opset = 0;
+  std::vector<Slot> reads;     ///< One for each input, and then what its subgraphs take from around them.
+  std::vector<Slot> writes;    ///< One for each output.
+  std::vector<Slot> releases;  ///< The values of its graph that nothing after it needs.
 
   /// Names are optional, so a node may go by its first output.
   std::string_view label() const { return name.empty() && !outputs.empty() ? outputs.front() : name; }
   /// "node '/layer1/conv1' (Conv)".
   std::string description() const { return text("node '", label(), "' (", type, ")"); }
+  /// With its domain, unless that is ONNX's own.
+  std::string full_type() const { return text(domain, domain.empty() ? "" : ".", type); }
 };
 
 struct Graph {
@@ -50,10 +67,38 @@ struct Graph {
   std::vector<Port> outputs;
   std::vector<std::pair<std::string_view, Tensor>> initializers;
   std::vector<Node> nodes;
+
+  // Linking fills in the rest, and moves what weights alone decide to the model's sources.
+  std::vector<Slot> parameters;
+  std::vector<Slot> results;
 };
 
-/// Checks that each value has one source, and puts every node after those that it reads.
+/// A model's own operator. Of the body's ports only the names are known.
+struct LocalFunction {
+  Graph body;
+  std::vector<Attribute> defaults;
+  std::int64_t opset = 0;
+};
+
+/// By domain, name and overload.
+using LocalFunctions = std::map<std::tuple<std::string_view, std::string_view, std::string_view>, LocalFunction>;
+
+/// Where a slot's value comes from. One that weights alone decide is made by whichever trace first asks for it, so it
+/// never has to be handed from one segment to the next.
+struct Source {
+  std::string_view name;
+  Tensor weight;
+  std::shared_ptr<const Node> recipe;
+
+  bool is_fixed() const { return weight.defined() || recipe != nullptr; }
+};
+
+/// Makes a graph as it was read the model's own: numbers the values, expands calls of functions, and sorts the nodes.
+void link(ModelImpl& model, const Graph& graph, const LocalFunctions& functions);
+/// Puts every node after those that it reads.
 void sort_nodes(Graph& graph);
+/// Gives the nodes their releases.
+void plan_releases(Graph& graph);
 
 }  // namespace rabbet::detail::onnx
 
@@ -65,6 +110,10 @@ struct ModelImpl {
   std::shared_ptr<const formats::MappedFile> file;
   std::int64_t opset = 0;  ///< Of ONNX's own domain.
   onnx::Graph graph;
+  std::vector<onnx::Source> sources;  ///< By slot.
+  std::deque<std::string> names;      ///< Those that expanding functions made up.
+  std::vector<ModelNode> nodes;
+  std::size_t weight_bytes = 0;
 };
 
 }  // namespace rabbet::detail

@@ -5,6 +5,7 @@
 
 #include "formats/onnx/graph.h"
 #include "formats/onnx/message.h"
+#include "formats/onnx/registry.h"
 #include "formats/onnx/tensor_reader.h"
 #include "formats/signature.h"
 #include "formats/stored_tensor.h"
@@ -12,10 +13,28 @@
 namespace rabbet::detail::onnx {
 namespace {
 
-enum class ModelField : std::uint32_t { graph = 7, opset_import = 8 };
+enum class ModelField : std::uint32_t { graph = 7, opset_import = 8, functions = 25 };
+enum class FunctionField : std::uint32_t {
+  name = 1,
+  input = 4,
+  output = 5,
+  node = 7,
+  opset_import = 9,
+  domain = 10,
+  attribute_proto = 11,
+  overload = 13
+};
 enum class OpsetField : std::uint32_t { domain = 1, version = 2 };
 enum class GraphField : std::uint32_t { node = 1, initializer = 5, input = 11, output = 12, sparse_initializer = 15 };
-enum class NodeField : std::uint32_t { input = 1, output = 2, name = 3, op_type = 4, attribute = 5, domain = 7 };
+enum class NodeField : std::uint32_t {
+  input = 1,
+  output = 2,
+  name = 3,
+  op_type = 4,
+  attribute = 5,
+  domain = 7,
+  overload = 8
+};
 enum class AttributeField : std::uint32_t {
   name = 1,
   f = 2,
@@ -26,7 +45,8 @@ enum class AttributeField : std::uint32_t {
   floats = 7,
   ints = 8,
   strings = 9,
-  type = 20
+  type = 20,
+  ref_attr_name = 21
 };
 enum class AttributeType : std::int64_t {
   undefined = 0,
@@ -61,6 +81,12 @@ std::optional<std::int64_t> find_integer(std::string_view bytes, Field field) {
 
 /// ONNX's own domain has two spellings.
 std::string_view plain_domain(std::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
+
+/// Sets `version` if the import is of ONNX's own domain.
+void read_opset(std::string_view import, std::int64_t& version) {
+  if (plain_domain(find_bytes(import, OpsetField::domain).value_or("")).empty())
+    version = find_integer(import, OpsetField::version).value_or(0);
+}
 
 template <class T>
 std::vector<T> read_numbers(std::string_view bytes, AttributeField field) {
@@ -102,6 +128,29 @@ class GraphReader {
     return graph;
   }
 
+  /// `opset` is the model's.
+  void read_function(std::string_view bytes, std::int64_t opset, LocalFunctions& functions) {
+    const Node identity{.name = find_bytes(bytes, FunctionField::name).value_or(""), .type = "function"};
+    LocalFunction function{.opset = opset};
+    for (Message<FunctionField> message(bytes); message.next();) {
+      switch (message.field()) {
+        case FunctionField::input: function.body.inputs.push_back({std::string(message.bytes())}); break;
+        case FunctionField::output: function.body.outputs.push_back({std::string(message.bytes())}); break;
+        case FunctionField::node: function.body.nodes.push_back(read_node(message.bytes(), 0)); break;
+        case FunctionField::opset_import: read_opset(message.bytes(), function.opset); break;
+        case FunctionField::attribute_proto:
+          function.defaults.push_back(read_attribute(message.bytes(), identity, 0));
+          break;
+        default: break;
+      }
+    }
+    if (function.opset > newest_opset)
+      fail("the function '", identity.name, "' uses opset ", function.opset, "; opsets up to ", newest_opset,
+           " are supported");
+    const std::string_view domain = plain_domain(find_bytes(bytes, FunctionField::domain).value_or(""));
+    functions[{domain, identity.name, find_bytes(bytes, FunctionField::overload).value_or("")}] = std::move(function);
+  }
+
  private:
   Node read_node(std::string_view bytes, std::size_t depth) {
     if (++node_count_ > limits_.max_nodes)
@@ -115,6 +164,7 @@ class GraphReader {
         case NodeField::name: node.name = message.bytes(); break;
         case NodeField::op_type: node.type = message.bytes(); break;
         case NodeField::domain: node.domain = plain_domain(message.bytes()); break;
+        case NodeField::overload: node.overload = message.bytes(); break;
         case NodeField::attribute: attributes.push_back(message.bytes()); break;
       }
     }
@@ -127,6 +177,8 @@ class GraphReader {
   Attribute read_attribute(std::string_view bytes, const Node& node, std::size_t depth) {
     Attribute attribute{find_bytes(bytes, AttributeField::name).value_or(""), {}};
     if (attribute.name.empty()) fail(node.description(), " has an attribute without a name");
+    attribute.reference = find_bytes(bytes, AttributeField::ref_attr_name).value_or("");
+    if (!attribute.reference.empty()) return attribute;
     // A writer may leave out a value that is zero or empty, so the type comes first.
     switch (static_cast<AttributeType>(find_integer(bytes, AttributeField::type).value_or(0))) {
       case AttributeType::real: attribute.value = 0.0F; break;
@@ -162,15 +214,15 @@ class GraphReader {
     return strings;
   }
 
-  /// The ports of a subgraph need no types: the node that runs it decides them.
+  /// The ports of a subgraph need no types: the node that runs it decides them, unless it is a loop that never turns.
   static Port read_port(std::string_view bytes, std::string_view role, std::size_t depth) {
     Port port{std::string(find_bytes(bytes, ValueInfoField::name).value_or(""))};
     if (port.name.empty()) fail("an ", role, " has no name");
-    if (depth > 0) return port;
     within(text(role, " '", port.name, "'"), [&] {
       const auto type = find_bytes(bytes, ValueInfoField::type);
+      const auto tensor = find_bytes(type.value_or(""), TypeField::tensor_type);
+      if (depth > 0 && find_integer(tensor.value_or(""), TensorTypeField::elem_type).value_or(0) == 0) return;
       if (!type) fail("it has no type");
-      const auto tensor = find_bytes(*type, TypeField::tensor_type);
       if (!tensor) fail("only tensors are supported, not sequences, maps or optionals");
       port.dtype = dtype_from_onnx(find_integer(*tensor, TensorTypeField::elem_type).value_or(0));
       if (const auto shape = find_bytes(*tensor, TensorTypeField::shape)) port.dims = read_dims(*shape);
@@ -199,22 +251,26 @@ class GraphReader {
 
 void read_model(ModelImpl& model) {
   std::optional<std::string_view> graph;
+  std::vector<std::string_view> function_bytes;
   bool has_opset = false;
   for (Message<ModelField> message(model.file->bytes()); message.next();) {
     if (message.field() == ModelField::graph) {
       graph = message.bytes();
     } else if (message.field() == ModelField::opset_import) {
       has_opset = true;
-      const std::string_view opset = message.bytes();
-      if (!plain_domain(find_bytes(opset, OpsetField::domain).value_or("")).empty()) continue;
-      model.opset = find_integer(opset, OpsetField::version).value_or(0);
+      read_opset(message.bytes(), model.opset);
+    } else if (message.field() == ModelField::functions) {
+      function_bytes.push_back(message.bytes());
     }
   }
   if (!graph) throw Malformed();
   if (!has_opset) fail("names no opset: it is cut short, or older than Rabbet supports");
-  model.graph = GraphReader(model).read_graph(*graph, 0);
-  if (model.graph.outputs.empty()) fail("has no outputs");
-  sort_nodes(model.graph);
+  GraphReader reader(model);
+  const Graph source = reader.read_graph(*graph, 0);
+  if (source.outputs.empty()) fail("has no outputs");
+  LocalFunctions functions;
+  for (const std::string_view bytes : function_bytes) reader.read_function(bytes, model.opset, functions);
+  link(model, source, functions);
 }
 
 /// Runs `read` on a file that should be `expected`, and words whatever the wire format has against it.

@@ -1,10 +1,10 @@
-// A model as a function: each trace walks its nodes and calls the public operations, as a user's own code would.
+// A model as a function.
 #include <algorithm>
 #include <map>
-#include <unordered_map>
 
 #include "formats/onnx/registry.h"
-#include "formats/stored_tensor.h"
+#include "formats/onnx/segments.h"
+#include "rabbet/creation.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -14,26 +14,14 @@ struct Uses {
   std::string_view first;
 };
 
-void find_unsupported(const Graph& graph, std::int64_t opset, std::map<std::string, Uses>& unsupported) {
-  for (const Node& node : graph.nodes) {
-    if (find_operator(node, opset) == nullptr) {
-      Uses& uses = unsupported[text(node.domain, node.domain.empty() ? "" : ".", node.type)];
-      if (uses.count++ == 0) uses.first = node.label();
-    }
-    for (const Attribute& attribute : node.attributes) {
-      const auto* subgraph = std::get_if<std::shared_ptr<const Graph>>(&attribute.value);
-      if (subgraph != nullptr) find_unsupported(**subgraph, opset, unsupported);
-    }
-  }
-}
-
 void check_support(const ModelImpl& model) {
-  const bool uses_opset = std::ranges::any_of(model.graph.nodes, [](const Node& node) { return node.domain.empty(); });
-  if (uses_opset && (model.opset < oldest_opset || model.opset > newest_opset)) {
+  if (model.opset != 0 && (model.opset < oldest_opset || model.opset > newest_opset)) {
     fail("uses opset ", model.opset, "; opsets ", oldest_opset, " to ", newest_opset, " are supported");
   }
   std::map<std::string, Uses> unsupported;
-  find_unsupported(model.graph, model.opset, unsupported);
+  for (const ModelNode& node : model.nodes) {
+    if (!node.supported && unsupported[node.type].count++ == 0) unsupported[node.type].first = node.name;
+  }
   if (unsupported.empty()) return;
   std::string list;
   for (const auto& [type, uses] : unsupported) {
@@ -62,51 +50,74 @@ void check_arguments(const std::vector<Port>& inputs, const std::vector<Tensor>&
   }
 }
 
-class Trace {
- public:
-  explicit Trace(const ModelImpl& model) : model_(model) {}
+Tensor checked_output(const Port& output, const Value& value) {
+  if (!value.tensor.defined()) fail("output '", output.name, "' is declared ", to_string(output), ", but is no tensor");
+  // Declared output shapes often describe only the example that was exported, so just the type is held to.
+  if (value.tensor.dtype() == output.dtype) return value.tensor;
+  fail("output '", output.name, "' is declared ", to_string(output), ", but comes out as ",
+       to_string(value.tensor.spec()));
+}
 
-  std::vector<Tensor> run(const std::vector<Tensor>& arguments) {
-    const Graph& graph = model_.graph;
+std::vector<Tensor> run_model(Walker&& walker, const Graph& graph, const std::vector<Tensor>& arguments) {
+  return within(walker.model().path, [&] {
     check_arguments(graph.inputs, arguments);
-    for (std::size_t i = 0; i < arguments.size(); ++i) values_[graph.inputs[i].name] = {arguments[i], false};
-    for (const auto& [name, tensor] : graph.initializers) values_[name] = {tensor, true};
-    for (const Node& node : graph.nodes) within(node.description(), [&] { add(node); });
-
+    std::vector<Value> inputs;
+    inputs.reserve(arguments.size());
+    for (const Tensor& argument : arguments) inputs.push_back({argument});
     std::vector<Tensor> results;
-    for (const Port& output : graph.outputs) {
-      const Tensor& result = results.emplace_back(values_.at(output.name).tensor);
-      // Declared output shapes often describe only the example that was exported, so just the type is held to.
-      if (result.dtype() == output.dtype) continue;
-      fail("output '", output.name, "' is declared ", to_string(output), ", but comes out as ",
-           to_string(result.spec()));
+    for (const Value& value : walker.run(graph, std::move(inputs))) {
+      const bool is_declared = !graph.outputs.empty();
+      results.push_back(is_declared              ? checked_output(graph.outputs[results.size()], value)
+                        : value.tensor.defined() ? value.tensor
+                                                 : zeros({0}));
     }
     return results;
-  }
+  });
+}
 
- private:
-  void add(const Node& node) {
-    const Operator& row = *find_operator(node, model_.opset);
-    std::vector<Value> inputs;
-    for (const std::string_view name : node.inputs) inputs.push_back(name.empty() ? Value{{}, true} : values_.at(name));
-    const bool constant = !row.reads_values || std::ranges::all_of(inputs, &Value::constant);
-
-    const LabelScope label{std::string(node.label())};
-    Call call(node, model_.opset, std::move(inputs));
-    const std::vector<Tensor> results = row.trace(call).tensors;
-    call.finish();
-
-    for (std::size_t i = 0; i < node.outputs.size(); ++i) {
-      if (!call.wants_output(i)) continue;
-      if (i >= results.size()) fail("output ", i, " ('", node.outputs[i], "') is not supported");
-      formats::checked_bytes(results[i].spec(), model_.limits);
-      values_[node.outputs[i]] = {results[i], constant};
+Function compile_graph(const std::shared_ptr<const ModelImpl>& model, const std::shared_ptr<const Graph>& graph,
+                       CompileOptions options) {
+  within(model->path, [&] {
+    check_support(*model);
+    for (const std::string& name : options.keep_f32) {
+      if (std::ranges::count(model->nodes, name, &ModelNode::name) == 0)
+        fail("there is no node '", name, "' to keep in f32");
     }
-  }
+  });
+  const auto whole = [model, graph](const std::vector<Tensor>& arguments) {
+    return run_model(Walker(*model), *graph, arguments);
+  };
+  const auto in_segments = [model, graph, sites = std::make_shared<Sites>()](ProgramCall& call,
+                                                                             const std::vector<Tensor>& arguments) {
+    return run_model(SegmentWalker(*model, *sites, call), *graph, arguments);
+  };
+  return Function(Program{whole, in_segments}, std::move(options));
+}
 
-  const ModelImpl& model_;
-  std::unordered_map<std::string_view, Value> values_;
-};
+/// The model's graph with other results, and without the nodes that those do not need.
+Graph graph_for(const ModelImpl& model, const std::vector<std::string>& names) {
+  std::set<Slot> own(model.graph.parameters.begin(), model.graph.parameters.end());
+  for (const Node& node : model.graph.nodes) own.insert(node.writes.begin(), node.writes.end());
+  std::map<std::string_view, Slot> slots;
+  for (Slot slot = 0; slot < model.sources.size(); ++slot) {
+    if (own.contains(slot) || model.sources[slot].is_fixed()) slots.emplace(model.sources[slot].name, slot);
+  }
+  Graph graph{.inputs = model.graph.inputs, .parameters = model.graph.parameters};
+  for (const std::string& name : names) {
+    if (!slots.contains(name)) fail(model.path, ": there is no value '", name, "' outside subgraphs");
+    graph.results.push_back(slots[name]);
+  }
+  std::set<Slot> needed(graph.results.begin(), graph.results.end());
+  for (auto node = model.graph.nodes.rbegin(); node != model.graph.nodes.rend(); ++node) {
+    if (std::ranges::none_of(node->writes, [&](Slot slot) { return slot != no_slot && needed.contains(slot); }))
+      continue;
+    needed.insert(node->reads.begin(), node->reads.end());
+    graph.nodes.push_back(*node);
+  }
+  std::ranges::reverse(graph.nodes);
+  plan_releases(graph);
+  return graph;
+}
 
 }  // namespace
 }  // namespace rabbet::detail::onnx
@@ -127,13 +138,16 @@ std::string to_string(const Port& port) {
 
 const std::vector<Port>& Model::inputs() const { return impl_->graph.inputs; }
 const std::vector<Port>& Model::outputs() const { return impl_->graph.outputs; }
+std::int64_t Model::opset() const { return impl_->opset; }
+std::size_t Model::weight_bytes() const { return impl_->weight_bytes; }
+const std::vector<ModelNode>& Model::nodes() const { return impl_->nodes; }
 
 Function compile(const Model& model, CompileOptions options) {
-  within(model.impl_->path, [&] { check_support(*model.impl_); });
-  const auto body = [impl = model.impl_](const std::vector<Tensor>& arguments) {
-    return within(impl->path, [&] { return Trace(*impl).run(arguments); });
-  };
-  return Function(body, std::move(options));
+  return compile_graph(model.impl_, {model.impl_, &model.impl_->graph}, std::move(options));
+}
+
+Function compile(const Model& model, const std::vector<std::string>& values, CompileOptions options) {
+  return compile_graph(model.impl_, std::make_shared<const Graph>(graph_for(*model.impl_, values)), std::move(options));
 }
 
 }  // namespace rabbet

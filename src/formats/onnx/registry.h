@@ -19,7 +19,10 @@ constexpr std::int64_t newest_opset = 29;
 struct Outputs {
   Outputs(Tensor only) : tensors{std::move(only)} {}
   Outputs(std::vector<Tensor> all) : tensors(std::move(all)) {}
+  Outputs(Value only) : values{std::move(only)} {}
+  Outputs(std::vector<Value> all) : values(std::move(all)) {}
   std::vector<Tensor> tensors;
+  std::vector<Value> values;  ///< In place of tensors, from an operator whose results may be of any kind.
 };
 
 struct Operator {
@@ -27,6 +30,7 @@ struct Operator {
   std::int64_t since;  ///< The first opset that this row serves. A row of the same type with a later one takes over.
   Outputs (*trace)(Call&);
   bool reads_values = true;  ///< False if its inputs' shapes are enough, which makes its result a constant.
+  bool on_host = false;      ///< True if it reads all its inputs and computes in C++. `explain` says so.
 };
 
 using Operators = std::span<const Operator>;
@@ -34,6 +38,7 @@ using Operators = std::span<const Operator>;
 Operators activation_operators();
 Operators attention_operators();
 Operators constant_operators();
+Operators control_operators();
 Operators convolution_operators();
 Operators copy_operators();
 Operators einsum_operators();
@@ -49,6 +54,8 @@ Operators recurrent_operators();
 Operators reduction_operators();
 Operators resize_operators();
 Operators scan_operators();
+Operators selection_operators();
+Operators sequence_operators();
 Operators signal_operators();
 Operators view_operators();
 

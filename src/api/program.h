@@ -1,0 +1,89 @@
+// A function whose shapes or branches may depend on data. Where one trace cannot hold it, it runs as a program:
+// ordinary code on real tensors, which hands the stretches that can be traced back to the engine as segments.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "rabbet/compile.h"
+
+namespace rabbet::detail {
+
+class Plan;
+
+/// The most elements that a list of sizes, axes or pads has.
+constexpr std::int64_t longest_shape_list = 32;
+
+/// A trace was asked for values that only a call will have.
+class NeedsValues : public Error {
+ public:
+  explicit NeedsValues(const std::string& message, std::vector<std::size_t> sources = {})
+      : Error(message), arguments(std::move(sources)) {}
+
+  /// If the values are only shape arithmetic on a few short arguments: which ones.
+  std::vector<std::size_t> arguments;
+};
+
+/// Whether the current trace belongs to a function that has a program to fall back on.
+bool trace_can_be_cut();
+
+/// One call of a program. While it lasts, this thread's eager operations run on its device, wherever their operands
+/// are.
+class ProgramCall {
+ public:
+  struct Segment {
+    std::vector<Tensor> results;
+    std::shared_ptr<const void> notes;  ///< Whatever else tracing found out. It is cached with the plan.
+  };
+  using SegmentBody = std::function<Segment(const std::vector<Tensor>&)>;
+
+  /// `explanation`, unless it is null, collects what runs.
+  ProgramCall(FunctionImpl& function, DeviceImpl& device, bool tune_all, Explanation* explanation);
+  ~ProgramCall();
+  ProgramCall(const ProgramCall&) = delete;
+  ProgramCall& operator=(const ProgramCall&) = delete;
+
+  /// This thread's, or null.
+  static ProgramCall*& current();
+
+  /// Runs `body`, compiled. `site` names its place in the program, and `key` all that it depends on besides the
+  /// arguments' layouts. A site's first plan is tuned.
+  Segment run_segment(const void* site, std::string_view key, const std::vector<Tensor>& arguments,
+                      const SegmentBody& body);
+
+  bool explains() const { return explanation_ != nullptr; }
+  /// Lists work of the host's under the current label.
+  void note_host_step(std::string_view operation, std::string_view purpose, std::vector<TensorSpec> inputs,
+                      std::vector<TensorSpec> outputs);
+  /// Lists a plan's steps, once however often it runs.
+  void note_plan(const std::shared_ptr<const Plan>& plan, bool eager);
+
+  DeviceImpl& device() const { return device_; }
+  std::vector<Tensor> on_device(std::span<const Tensor> tensors) const;
+  /// As a function must return them: on its device, and sharing memory with nothing.
+  std::vector<Tensor> as_results(std::vector<Tensor> tensors) const;
+
+ private:
+  FunctionImpl& function_;
+  DeviceImpl& device_;
+  bool tune_all_;
+  Explanation* explanation_;
+  std::set<std::pair<std::shared_ptr<const Plan>, std::string>> noted_;
+  ProgramCall* outer_;
+};
+
+/// A Function's body, with the program that takes over when tracing it throws NeedsValues.
+struct Program {
+  Function::Body whole;
+  std::function<std::vector<Tensor>(ProgramCall&, const std::vector<Tensor>&)> in_segments;
+
+  std::vector<Tensor> operator()(const std::vector<Tensor>& arguments) const { return whole(arguments); }
+};
+
+}  // namespace rabbet::detail

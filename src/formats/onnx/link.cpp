@@ -1,0 +1,226 @@
+// From names to slots, with the model's own functions expanded where they are called.
+#include <algorithm>
+#include <unordered_map>
+
+#include "formats/onnx/graph.h"
+#include "formats/onnx/registry.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+/// Recipes are followed by recursion. Past this depth a node stays in its graph.
+constexpr int deepest_recipe = 32;
+
+/// The names of one graph, or of one call of a function.
+struct Scope {
+  const Scope* outer = nullptr;
+  std::size_t depth = 0;
+  std::int64_t opset = 0;
+  std::string prefix;                ///< The labels of the calls that lead here.
+  std::vector<Attribute> arguments;  ///< The innermost call's attributes, and then its function's defaults.
+  std::unordered_map<std::string_view, Slot> slots;
+
+  std::optional<Slot> find(std::string_view name) const {
+    for (const Scope* scope = this; scope != nullptr; scope = scope->outer) {
+      if (const auto found = scope->slots.find(name); found != scope->slots.end()) return found->second;
+    }
+    return std::nullopt;
+  }
+};
+
+std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype()); }
+
+const std::shared_ptr<const Graph>* subgraph_of(const Attribute& attribute) {
+  return std::get_if<std::shared_ptr<const Graph>>(&attribute.value);
+}
+
+class Linker {
+ public:
+  Linker(ModelImpl& model, const LocalFunctions& functions) : model_(model), functions_(functions) {}
+
+  /// Adds the values that the graph takes from around it to `captures`.
+  Graph link_graph(const Graph& source, Scope scope, std::vector<Slot>& captures) {
+    const Slot first_own = model_.sources.size();
+    Graph graph{source.inputs, source.outputs};
+    for (const Port& input : source.inputs) graph.parameters.push_back(define(scope, input.name));
+    for (const auto& [name, weight] : source.initializers) {
+      const Slot slot = define(scope, name);
+      if (slot != no_slot) model_.sources[slot].weight = weight;
+      model_.weight_bytes += bytes_of(weight);
+    }
+    define_outputs(source, scope);
+    for (const Port& output : source.outputs) graph.results.push_back(find_output(scope, output));
+    for (const Node& node : source.nodes) add_node(node, scope, graph);
+    sort_nodes(graph);
+
+    const auto capture = [&](Slot slot) {
+      if (slot < first_own) captures.push_back(slot);
+    };
+    for (const Node& node : graph.nodes) std::ranges::for_each(node.reads, capture);
+    std::ranges::for_each(graph.results, capture);
+    return graph;
+  }
+
+  /// Moves the nodes that weights alone decide to the model's sources.
+  void extract_recipes(Graph& graph) {
+    std::vector<Node> kept;
+    for (Node& node : graph.nodes) {
+      for (Attribute& attribute : node.attributes) {
+        if (subgraph_of(attribute) == nullptr) continue;
+        Graph subgraph = **subgraph_of(attribute);
+        extract_recipes(subgraph);
+        attribute.value = std::make_shared<const Graph>(std::move(subgraph));
+      }
+      const int depth = recipe_depth(node);
+      if (depth > deepest_recipe) {
+        kept.push_back(std::move(node));
+        continue;
+      }
+      const auto recipe = std::make_shared<const Node>(std::move(node));
+      for (const Slot slot : recipe->writes) {
+        if (slot == no_slot) continue;
+        model_.sources[slot].recipe = recipe;
+        recipe_depths_[slot] = depth;
+      }
+    }
+    graph.nodes = std::move(kept);
+    plan_releases(graph);
+  }
+
+  void list_nodes(const Graph& graph, bool outermost) {
+    for (const Node& node : graph.nodes) {
+      ModelNode listed{std::string(node.label()), node.full_type(), {}, find_operator(node, node.opset) != nullptr};
+      for (const Slot slot : node.writes) {
+        if (outermost && slot != no_slot) listed.outputs.emplace_back(model_.sources[slot].name);
+      }
+      model_.nodes.push_back(std::move(listed));
+      for (const Attribute& attribute : node.attributes) {
+        if (const auto* subgraph = subgraph_of(attribute)) list_nodes(**subgraph, false);
+      }
+    }
+  }
+
+ private:
+  std::string_view qualified(const Scope& scope, std::string_view name) {
+    return scope.prefix.empty() ? name : model_.names.emplace_back(text(scope.prefix, name));
+  }
+
+  Slot define(Scope& scope, std::string_view name) {
+    if (name.empty()) return no_slot;
+    if (!scope.slots.emplace(name, model_.sources.size()).second) fail("the value '", name, "' is defined twice");
+    model_.sources.push_back({model_.names.emplace_back(text(scope.prefix, name))});
+    return model_.sources.size() - 1;
+  }
+
+  /// Ahead of the nodes, which may come in any order.
+  void define_outputs(const Graph& source, Scope& scope) {
+    for (const Node& node : source.nodes) {
+      for (const std::string_view output : node.outputs) define(scope, output);
+    }
+  }
+
+  static Slot find_output(const Scope& scope, const Port& output) {
+    const Slot slot = scope.find(output.name).value_or(no_slot);
+    if (slot == no_slot) fail("nothing computes the output '", output.name, "'");
+    return slot;
+  }
+
+  Scope nested(const Scope& scope) const {
+    if (scope.depth >= model_.limits.max_nesting) {
+      fail("functions and subgraphs are nested more than ", model_.limits.max_nesting,
+           " deep, which is the limit (max_nesting)");
+    }
+    return {&scope, scope.depth + 1, scope.opset, scope.prefix, scope.arguments};
+  }
+
+  void add_node(const Node& source, const Scope& scope, Graph& graph) {
+    if (++node_count_ > model_.limits.max_nodes)
+      fail("has more than ", model_.limits.max_nodes,
+           " nodes with its functions expanded, which is the limit (max_nodes)");
+    Node node{
+        qualified(scope, source.label()), source.domain, source.type, source.overload, source.inputs, source.outputs};
+    node.opset = scope.opset;
+    for (const std::string_view input : source.inputs) {
+      const std::optional<Slot> slot = input.empty() ? no_slot : scope.find(input);
+      if (!slot) fail(node.description(), " reads '", input, "', which nothing defines");
+      node.reads.push_back(*slot);
+    }
+    for (const std::string_view output : source.outputs) node.writes.push_back(scope.find(output).value_or(no_slot));
+    for (const Attribute& attribute : source.attributes) add_attribute(attribute, scope, node);
+
+    if (const auto function = functions_.find({node.domain, node.type, node.overload}); function != functions_.end()) {
+      expand(node, function->second, scope, graph);
+      return;
+    }
+    for (Attribute& attribute : node.attributes) {
+      if (const auto* subgraph = subgraph_of(attribute)) {
+        attribute.value = std::make_shared<const Graph>(link_graph(**subgraph, nested(scope), node.reads));
+      }
+    }
+    graph.nodes.push_back(std::move(node));
+  }
+
+  void add_attribute(const Attribute& attribute, const Scope& scope, Node& node) {
+    if (attribute.reference.empty()) {
+      if (const auto* tensor = std::get_if<Tensor>(&attribute.value)) model_.weight_bytes += bytes_of(*tensor);
+      node.attributes.push_back(attribute);
+    } else if (const auto given = std::ranges::find(scope.arguments, attribute.reference, &Attribute::name);
+               given != scope.arguments.end()) {
+      node.attributes.push_back({attribute.name, given->value});
+    }
+  }
+
+  void expand(const Node& call, const LocalFunction& function, const Scope& caller, Graph& graph) {
+    const Graph& body = function.body;
+    if (call.inputs.size() > body.inputs.size() || call.outputs.size() > body.outputs.size()) {
+      fail(call.description(), " has more inputs or outputs than its function");
+    }
+    Scope scope{nullptr, nested(caller).depth, function.opset, text(call.label(), "/"), call.attributes};
+    scope.arguments.insert(scope.arguments.end(), function.defaults.begin(), function.defaults.end());
+    for (std::size_t i = 0; i < body.inputs.size(); ++i)
+      scope.slots[body.inputs[i].name] = i < call.reads.size() ? call.reads[i] : no_slot;
+    define_outputs(body, scope);
+    for (const Node& node : body.nodes) add_node(node, scope, graph);
+    for (std::size_t i = 0; i < call.outputs.size(); ++i) {
+      if (call.writes[i] == no_slot) continue;
+      const Slot result = find_output(scope, body.outputs[i]);
+      graph.nodes.push_back({.name = call.name,
+                             .type = "Identity",
+                             .inputs = {model_.sources[result].name},
+                             .outputs = {call.outputs[i]},
+                             .opset = newest_opset,
+                             .reads = {result},
+                             .writes = {call.writes[i]}});
+    }
+  }
+
+  /// More than `deepest_recipe` for a node that cannot be one. A loop stays in its graph, where it can be cut.
+  int recipe_depth(const Node& node) const {
+    constexpr int never = deepest_recipe + 1;
+    if (std::ranges::any_of(node.attributes, subgraph_of)) return never;
+    int depth = 0;
+    for (const Slot slot : node.reads) {
+      if (slot == no_slot || model_.sources[slot].weight.defined()) continue;
+      const auto found = recipe_depths_.find(slot);
+      depth = std::max(depth, found == recipe_depths_.end() ? never : found->second);
+    }
+    return depth + 1;
+  }
+
+  ModelImpl& model_;
+  const LocalFunctions& functions_;
+  std::size_t node_count_ = 0;
+  std::unordered_map<Slot, int> recipe_depths_;
+};
+
+}  // namespace
+
+void link(ModelImpl& model, const Graph& graph, const LocalFunctions& functions) {
+  Linker linker(model, functions);
+  std::vector<Slot> captures;
+  model.graph = linker.link_graph(graph, {.opset = model.opset}, captures);
+  linker.list_nodes(model.graph, true);
+  linker.extract_recipes(model.graph);
+}
+
+}  // namespace rabbet::detail::onnx

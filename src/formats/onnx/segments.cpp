@@ -1,0 +1,215 @@
+#include "formats/onnx/segments.h"
+
+#include <algorithm>
+#include <span>
+
+#include "formats/onnx/registry.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+/// A value that has had more contents than this, such as a loop's counter, leaves the key again.
+constexpr std::size_t most_variants = 16;
+
+/// A value that a segment leaves to those after it.
+struct Handover {
+  Slot slot;
+  Value known;              ///< If it needs none of the plan's results: a list of sizes, say, or an empty optional.
+  std::size_t results = 0;  ///< How many of them it takes.
+  bool is_sequence = false;
+};
+
+/// What tracing a segment finds out besides its plan.
+struct Ending {
+  std::size_t end = 0;
+  std::vector<Handover> handovers;
+};
+
+/// Thrown out of a trace when its site has come to key on more values.
+struct KeyHasGrown : std::exception {};
+
+std::string contents_of(const Tensor& tensor) {
+  std::string bytes(tensor.size() * size_of(tensor.dtype()), '\0');
+  tensor.to_bytes(std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+/// A CPU tensor that no caller can write.
+Tensor holding(std::string_view contents, const TensorSpec& spec) {
+  return from_bytes(std::as_bytes(std::span(contents)), spec.shape, spec.dtype);
+}
+
+bool is_short_constant(const Value& value) {
+  return value.constant && value.tensor.defined() && value.tensor.size() <= longest_shape_list;
+}
+
+/// Adds what the plan has to compute of a traced value to `results`.
+Handover hand_over(Slot slot, const Value& value, std::vector<Tensor>& results) {
+  if (value.sequence) {
+    results.insert(results.end(), value.sequence->begin(), value.sequence->end());
+    return {slot, {}, value.sequence->size(), true};
+  }
+  if (!value.tensor.defined()) return {slot, value};
+  if (is_short_constant(value) && !is_floating(value.tensor.dtype()))
+    return {slot, {holding(contents_of(value.tensor), value.tensor.spec()), true}};
+  results.push_back(value.tensor);
+  return {slot, {}, 1};
+}
+
+}  // namespace
+
+Site::Site(const ModelImpl& model, const Graph& graph, std::size_t start) {
+  std::set<Slot> live(graph.results.begin(), graph.results.end());
+  for (std::size_t i = graph.nodes.size(); i-- > start;) {
+    for (const Slot slot : graph.nodes[i].writes) live.erase(slot);
+    live.insert(graph.nodes[i].reads.begin(), graph.nodes[i].reads.end());
+  }
+  for (const Slot slot : live) {
+    if (slot != no_slot && !model.sources[slot].is_fixed()) live_.push_back(slot);
+  }
+}
+
+bool Site::is_keyed(Slot slot) const {
+  const std::scoped_lock lock(mutex_);
+  const auto seen = seen_.find(slot);
+  return seen != seen_.end() && seen->second.size() <= most_variants;
+}
+
+bool Site::key_on(const std::vector<Slot>& slots) {
+  const std::scoped_lock lock(mutex_);
+  const auto is_restless = [&](Slot slot) { return seen_.contains(slot) && seen_[slot].size() > most_variants; };
+  if (slots.empty() || std::ranges::any_of(slots, is_restless)) return false;
+  for (const Slot slot : slots) seen_.try_emplace(slot);
+  return true;
+}
+
+void Site::count(Slot slot, const std::string& contents) {
+  const std::scoped_lock lock(mutex_);
+  seen_[slot].insert(contents);
+}
+
+Site& Sites::at(const ModelImpl& model, const Graph& graph, std::size_t start) {
+  const std::scoped_lock lock(mutex_);
+  return sites_.try_emplace(&graph.nodes[start], model, graph, start).first->second;
+}
+
+/// A site's live values, by how they enter a segment. Sequences stay outside, since a loop's may grow at every turn.
+struct SegmentWalker::Inputs {
+  struct Known {
+    Slot slot;
+    TensorSpec spec;
+    std::string contents;
+    bool was_read;  ///< From data, as opposed to decided by shapes.
+  };
+
+  std::string key;
+  std::vector<Known> known;
+  std::vector<Slot> empty_optionals;
+  std::vector<Slot> argument_slots;
+  std::vector<Tensor> arguments;
+};
+
+SegmentWalker::Inputs SegmentWalker::gather_inputs(const Site& site) {
+  Inputs inputs;
+  for (const Slot slot : site.live()) {
+    const Value& value = get(slot);
+    const Tensor& tensor = value.tensor;
+    if (!tensor.defined()) {
+      inputs.key += value.sequence ? 's' : 'e';
+      if (!value.sequence) inputs.empty_optionals.push_back(slot);
+    } else if (is_short_constant(value) || (tensor.size() <= longest_shape_list && site.is_keyed(slot))) {
+      inputs.known.push_back({slot, tensor.spec(), contents_of(tensor), !value.constant});
+      inputs.key += text("k", to_string(tensor.spec()), inputs.known.back().contents);
+    } else {
+      inputs.key += 'a';
+      inputs.argument_slots.push_back(slot);
+      inputs.arguments.push_back(tensor);
+    }
+  }
+  return inputs;
+}
+
+ProgramCall::Segment SegmentWalker::trace_segment(const Graph& graph, std::size_t start, Site& site,
+                                                  const Inputs& inputs, const std::vector<Tensor>& arguments) const {
+  Walker tracer(model());
+  for (std::size_t i = 0; i < arguments.size(); ++i) tracer.set(inputs.argument_slots[i], {arguments[i]});
+  for (const Slot slot : inputs.empty_optionals) tracer.set(slot, {{}, true});
+  for (const Inputs::Known& known : inputs.known) {
+    tracer.set(known.slot, {holding(known.contents, known.spec), true});
+    if (known.was_read) site.count(known.slot, known.contents);
+  }
+
+  Ending ending{start};
+  try {
+    for (; ending.end < graph.nodes.size(); ++ending.end) tracer.step(graph.nodes[ending.end]);
+  } catch (const NeedsValues& need) {
+    std::vector<Slot> slots;
+    for (const std::size_t argument : need.arguments) slots.push_back(inputs.argument_slots[argument]);
+    if (site.key_on(slots)) throw KeyHasGrown();
+  }
+
+  std::vector<Tensor> results;
+  for (std::size_t i = start; i < ending.end; ++i) {
+    for (const Slot slot : graph.nodes[i].writes) {
+      if (tracer.has(slot)) ending.handovers.push_back(hand_over(slot, tracer.get(slot), results));
+    }
+  }
+  return {std::move(results), std::make_shared<const Ending>(std::move(ending))};
+}
+
+std::size_t SegmentWalker::run_segment(const Graph& graph, std::size_t start) {
+  Site& site = sites_.at(model(), graph, start);
+  ProgramCall::Segment segment;
+  while (!segment.notes) {
+    const Inputs inputs = gather_inputs(site);
+    for (const Inputs::Known& known : inputs.known) {
+      if (!known.was_read || !program_.explains()) continue;
+      const LabelScope label{std::string(model().sources[known.slot].name)};
+      program_.note_host_step("read", "to choose the next plan", {known.spec}, {known.spec});
+    }
+    try {
+      segment = program_.run_segment(&site, inputs.key, inputs.arguments, [&](const std::vector<Tensor>& arguments) {
+        return trace_segment(graph, start, site, inputs, arguments);
+      });
+    } catch (const KeyHasGrown&) {
+      continue;
+    }
+  }
+
+  const auto& ending = *static_cast<const Ending*>(segment.notes.get());
+  for (std::size_t i = start; i < ending.end; ++i) release_after(graph.nodes[i]);
+  auto next = segment.results.begin();
+  for (const Handover& handover : ending.handovers) {
+    const auto first = std::exchange(next, next + static_cast<std::ptrdiff_t>(handover.results));
+    if (handover.is_sequence) {
+      set(handover.slot, sequence_value({first, next}, false));
+    } else {
+      set(handover.slot, first == next ? handover.known : Value{*first});
+    }
+  }
+  return ending.end;
+}
+
+void SegmentWalker::run_alone(const Node& node) {
+  if (program_.explains()) {
+    std::vector<TensorSpec> inputs;
+    for (const Slot slot : std::span(node.reads).first(node.inputs.size())) {
+      if (const Tensor& tensor = get(slot).tensor; tensor.defined()) inputs.push_back(tensor.spec());
+    }
+    const LabelScope label{std::string(node.label())};
+    const bool on_host = find_operator(node, node.opset)->on_host;
+    program_.note_host_step(node.type, on_host ? "entirely" : "to decide its shapes or branches", std::move(inputs),
+                            {});
+  }
+  step(node);
+}
+
+void SegmentWalker::run_nodes(const Graph& graph) {
+  for (std::size_t position = 0; position < graph.nodes.size();) {
+    const std::size_t end = run_segment(graph, position);
+    if (end == position) run_alone(graph.nodes[position]);
+    position = std::max(end, position + 1);
+  }
+}
+
+}  // namespace rabbet::detail::onnx

@@ -1,0 +1,69 @@
+// A model that one trace cannot hold. From a place in a graph, a segment runs up to the first node that asks for values
+// which the trace lacks. If those are shape arithmetic on the segment's own short arguments, the arguments join its key
+// and it goes further. A node that cannot even start a segment runs on real tensors, one operation at a time.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/onnx/walker.h"
+
+namespace rabbet::detail::onnx {
+
+/// A place where segments start, and what they have learnt there. Any number of threads may use it.
+class Site {
+ public:
+  Site(const ModelImpl& model, const Graph& graph, std::size_t start);
+
+  /// The values from before that something after needs, apart from fixed ones.
+  const std::vector<Slot>& live() const { return live_; }
+  bool is_keyed(Slot slot) const;
+  /// Has these values join the key from now on. False if one has changed too often for that to pay.
+  bool key_on(const std::vector<Slot>& slots);
+  /// Notes that a plan is being built for these contents of a keyed value.
+  void count(Slot slot, const std::string& contents);
+
+ private:
+  std::vector<Slot> live_;
+  mutable std::mutex mutex_;
+  std::map<Slot, std::set<std::string>> seen_;
+};
+
+/// A compiled model's sites, by their first node.
+class Sites {
+ public:
+  Site& at(const ModelImpl& model, const Graph& graph, std::size_t start);
+
+ private:
+  std::mutex mutex_;
+  std::map<const Node*, Site> sites_;
+};
+
+/// One call. Its values are real tensors.
+class SegmentWalker : public Walker {
+ public:
+  SegmentWalker(const ModelImpl& model, Sites& sites, ProgramCall& program)
+      : Walker(model), sites_(sites), program_(program) {}
+
+  bool is_tracing() const override { return false; }
+
+ private:
+  struct Inputs;
+
+  void run_nodes(const Graph& graph) override;
+  /// Where it ended, which may be where it started.
+  std::size_t run_segment(const Graph& graph, std::size_t start);
+  void run_alone(const Node& node);
+  Inputs gather_inputs(const Site& site);
+  ProgramCall::Segment trace_segment(const Graph& graph, std::size_t start, Site& site, const Inputs& inputs,
+                                     const std::vector<Tensor>& arguments) const;
+
+  Sites& sites_;
+  ProgramCall& program_;
+};
+
+}  // namespace rabbet::detail::onnx

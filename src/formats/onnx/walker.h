@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "formats/onnx/call.h"
+
+namespace rabbet::detail::onnx {
+
+/// Goes through nodes and calls the public operations, as a user's own code would. In a trace that records them.
+class Walker {
+ public:
+  explicit Walker(const ModelImpl& model) : model_(model), values_(model.sources.size()) {}
+  virtual ~Walker() = default;
+  Walker(const Walker&) = delete;
+  Walker& operator=(const Walker&) = delete;
+
+  const ModelImpl& model() const { return model_; }
+  virtual bool is_tracing() const { return true; }
+
+  /// The model's graph, or a subgraph of the node that is running.
+  std::vector<Value> run(const Graph& graph, std::vector<Value> inputs);
+  /// Runs a node, and lets go of what it was the last to need.
+  void step(const Node& node);
+  void release_after(const Node& node);
+
+  bool has(Slot slot) const { return slot != no_slot && values_[slot].has_value(); }
+  void set(Slot slot, Value value) { values_[slot] = std::move(value); }
+  /// Throws NeedsValues for one that was kept from this walker.
+  const Value& get(Slot slot);
+
+ protected:
+  virtual void run_nodes(const Graph& graph);
+
+ private:
+  void compute(const Node& node);
+
+  const ModelImpl& model_;
+  std::vector<std::optional<Value>> values_;
+};
+
+}  // namespace rabbet::detail::onnx
