@@ -5,9 +5,9 @@ import resource
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
-from onnx_models import identity, model, node, port, random, residual_classifier
+from onnx_models import identity, model, node, port, random, reference, residual_classifier
 
 FIRST, SECOND = random(2, 3), random(3)
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 102400\n"
@@ -77,6 +77,34 @@ def test_weights_of_every_type(save, outputs_of, raw):
     proto = model([], [], [port(name, [3], a.dtype) for name, a in arrays.items()], weights)
     for got, expected in zip(outputs_of(save("model.onnx", proto)), arrays.values(), strict=True):
         np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_external_weights_past_four_gigabytes(save, outputs_of):
+    """The file is sparse: only the rows that are read were ever written."""
+    rows, width = (1 << 20) + 9, 1024
+    last_row, bias = random(width), random(width, seed=1)
+    table = external("table", np.broadcast_to(last_row, (rows, width)), location="weights.bin")
+    weights = {"table": table, "bias": external("bias", bias, location="weights.bin", offset=rows * bias.nbytes)}
+    with save("weights.bin", b"").open("wb") as file:
+        file.seek((rows - 1) * bias.nbytes)
+        file.write(last_row.tobytes() + bias.tobytes())
+    proto = model([node("Gather", "table x", "a"), node("Add", "a bias")], [port("x", [2], np.int64)], weights=weights)
+    (got,) = outputs_of(save("model.onnx", proto), save("x.npy", np.array([rows - 1, 7])), "--device", "cpu")
+    np.testing.assert_array_equal(got, [last_row + bias, bias])
+
+
+@pytest.mark.parametrize(("code", "tolerance"), [(TensorProto.FLOAT16, 5e-3), (TensorProto.BFLOAT16, 3e-2)])
+def test_a_model_saved_narrow(save, outputs_of, code, tolerance):
+    proto, x = residual_classifier(), random(2, 3, 16, 16)
+    (expected,) = reference(proto, x)
+    for weight in proto.graph.initializer:
+        narrow = numpy_helper.to_array(weight).astype(helper.tensor_dtype_to_np_dtype(code))
+        weight.CopyFrom(numpy_helper.from_array(narrow, weight.name))
+    for value in [*proto.graph.input, *proto.graph.output]:
+        value.type.tensor_type.elem_type = code
+    proto.opset_import[0].version = 22  # the first whose Conv takes bf16
+    (got,) = outputs_of(save("model.onnx", proto), save("x.npy", x))
+    assert np.linalg.norm(got - expected) < tolerance * np.linalg.norm(expected)
 
 
 def test_weights_listed_as_inputs_take_no_file(save, outputs_of):
