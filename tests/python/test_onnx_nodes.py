@@ -1,66 +1,37 @@
-"""ONNX's own node tests, for every operator that docs/formats.md lists."""
+"""ONNX's own node tests on plain numeric tensors: each passes, or is a known refusal.
 
+It needs only onnx and pytest. `pytest -s` prints the counts.
+"""
+
+import os
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from onnx_models import reference, write_case
+from onnx_models import write_case
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
-OPERATORS = sorted(re.findall(r"`(\w+)`", MANUAL.split("### Operators")[1].split("\n\n")[1]))
+ROOT = Path(__file__).parents[2]
 
 ELEMENT_TYPES = {
     code
-    for name, code in TensorProto.DataType.items()
+    for name, code in onnx.TensorProto.DataType.items()
     if re.fullmatch("BOOL|U?INT(8|16|32|64)|B?FLOAT(16)?|DOUBLE", name)
 }
 
-# The tests feed these as inputs, where a real model has constants: the first input of each whose values are needed.
-FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0} | {
-    operator: 1
-    for operator in OPERATORS
-    if re.fullmatch("CumSum|Dropout|Expand|Pad|Reduce.*|Reshape|Slice|Split|Squeeze|Tile|TopK|Unsqueeze", operator)
-}
 
-REFUSALS = {
-    r"test_training_dropout(_default)?(_mask)?": "training_mode is not supported",
-}
-
-# This case has no padding, yet expects the cells that ceil_mode hangs over the edge to count as zeros. ONNX's cases
-# without dilation leave them out of the divisor, and onnxruntime always does, so it gives the answer here.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+def known_refusals():
+    lines = Path(__file__).with_name("onnx_refusals.txt").read_text().splitlines()
+    return dict(line.split(maxsplit=1) for line in lines if not line.startswith("#"))
 
 
 def is_plain(case):
     graph = case.model.graph
-    types = {value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]}
-    return len(graph.node) == 1 and graph.node[0].op_type in OPERATORS and types <= ELEMENT_TYPES
-
-
-def prepared(case):
-    """The model, its inputs and its outputs, with the inputs that decide shapes turned into weights."""
-    proto = onnx.ModelProto.FromString(case.model.SerializeToString())
-    proto.opset_import[0].version = max(proto.opset_import[0].version, 7)  # Not has had one meaning since opset 1.
-    only = proto.graph.node[0]
-    constants = only.input[FIRST_CONSTANT.get(only.op_type, len(only.input)) :]
-    inputs = []
-    for declared, value in zip(proto.graph.input, case.data_sets[0][0], strict=True):
-        if declared.name in constants:
-            weight = proto.graph.initializer.add()
-            weight.CopyFrom(value if isinstance(value, TensorProto) else numpy_helper.from_array(np.asarray(value)))
-            weight.name = declared.name
-        else:
-            inputs.append(value)
-    if case.name == DISPUTED:
-        proto.ir_version = 10
-        return proto, inputs, reference(proto, *inputs)
-    return proto, inputs, case.data_sets[0][1]
+    return {value.type.tensor_type.elem_type for value in [*graph.input, *graph.output]} <= ELEMENT_TYPES
 
 
 @pytest.fixture(scope="module")
@@ -69,20 +40,46 @@ def verdicts(rabbet, tmp_path_factory):
         warnings.simplefilter("ignore")
         cases = {case.name: case for case in collect_testcases() if is_plain(case)}
     root = tmp_path_factory.mktemp("nodes")
-    folders = [write_case(root / name, *prepared(case)) for name, case in cases.items()]
-    by_operator = {}
-    for name, verdict in rabbet.verdicts(folders).items():
-        by_operator.setdefault(cases[name].model.graph.node[0].op_type, {})[name] = verdict
-    return by_operator
+    folders = [write_case(root / name, case.model, *case.data_sets[0]) for name, case in sorted(cases.items())]
+
+    def check(batch):
+        """A process that dies fails one case, and the rest go to another."""
+        lines = {}
+        while batch:
+            done = rabbet("check", *batch, env={"OMP_NUM_THREADS": "1"})
+            printed = re.findall("^(?:PASS|FAIL) .*", done.stdout, re.MULTILINE)
+            if len(printed) < len(batch):
+                printed.append(f"DIED with status {done.returncode}: {done.stderr[-200:]}")
+            lines |= {folder.name: line.replace(str(folder), "") for folder, line in zip(batch, printed, strict=False)}
+            batch = batch[len(printed) :]
+        return lines
+
+    # Neighbours share kernels, so they stay together. Some are slow, so each process gets runs from all over.
+    processes = min(len(os.sched_getaffinity(0)), 16)
+    batches = [[folder for i, folder in enumerate(folders) if i // 8 % processes == own] for own in range(processes)]
+    with ThreadPoolExecutor(processes) as pool:
+        return {name: line for lines in pool.map(check, batches) for name, line in lines.items()}
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_operator_passes_or_refuses_by_name(verdicts, operator):
-    if operator not in verdicts and not onnx.defs.has(operator):
-        pytest.skip("newer than this onnx package")
-    wrong = []
-    for name, verdict in verdicts[operator].items():
-        refusals = [message for pattern, message in REFUSALS.items() if re.fullmatch(pattern, name)]
-        if not re.search(refusals[0] if refusals else "^PASS", verdict):
-            wrong.append(verdict)
-    assert not wrong, "\n".join(wrong)
+def test_each_case_passes_or_is_a_known_refusal(verdicts):
+    refusals = known_refusals()
+    surprises = [
+        f"{name}: {verdict[:240]}"
+        for name, verdict in sorted(verdicts.items())
+        if not (refusals[name] in verdict if name in refusals else verdict.startswith("PASS"))
+    ]
+    surprises += [f"{name}: no such case" for name in refusals.keys() - verdicts.keys()]
+    if surprises:
+        pytest.fail("\n".join([f"{len(surprises)} surprises with onnx {onnx.__version__}", *surprises[:40]]), False)
+
+
+def test_nine_in_ten_pass(rabbet, verdicts):
+    passed = sum(verdict.startswith("PASS") for verdict in verdicts.values())
+    print(f"\n{passed} of {len(verdicts)} node tests pass on {rabbet.device}; {len(known_refusals())} known refusals")
+    assert passed >= 0.9 * len(verdicts) > 1000
+
+
+def test_the_manual_lists_every_operator():
+    table = (ROOT / "docs" / "formats.md").read_text().split("### Operators")[1].split("\n\n")[1]
+    sources = "".join(path.read_text() for path in (ROOT / "src" / "formats" / "onnx" / "operators").glob("*.cpp"))
+    assert set(re.findall(r"`(\w+)`", table)) == set(re.findall(r'"([A-Z]\w+)",\s+(?:\.since = )?\d+,', sources))

@@ -71,6 +71,28 @@ CASES = {
     "roi_align_10_adaptive": roi_align(10),
     "roi_align_16_adaptive": roi_align(16),
     "roi_align_adaptive_max": roi_align(10, mode="max"),
+    "max_roi_pool": case(
+        13,
+        "MaxRoiPool",
+        IMAGE,
+        np.float32([[1, 0, 1, 19, 13], [0, -5, 3, 7, 30], [1, 40, 2, 50, 6]]),
+        pooled_shape=[2, 3],
+        spatial_scale=0.5,
+    ),
+    "tf_idf_weighted": case(
+        13,
+        "TfIdfVectorizer",
+        np.int32([[1, 2, 1, 3, 2], [3, 3, 1, 2, 2]]),
+        result=np.float32,
+        mode="TFIDF",
+        min_gram_length=1,
+        max_gram_length=2,
+        max_skip_count=1,
+        pool_int64s=[1, 3, 1, 2, 3, 2],
+        ngram_counts=[0, 2],
+        ngram_indexes=[2, 0, 3, 1],
+        weights=[0.5, 2.0, 3.0, 7.0],
+    ),
     "grid_sample_16_far_outside": case(16, "GridSample", IMAGE, random(2, 5, 3, 2) * 3, padding_mode="reflection"),
     "grid_sample_cubic_reflected": case(
         20, "GridSample", IMAGE, random(2, 5, 3, 2), mode="cubic", padding_mode="reflection", align_corners=1

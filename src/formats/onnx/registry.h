@@ -47,6 +47,7 @@ Operators grid_operators();
 Operators indexing_operators();
 Operators linalg_operators();
 Operators loss_operators();
+Operators ngram_operators();
 Operators norm_operators();
 Operators pool_operators();
 Operators quantization_operators();

@@ -74,6 +74,11 @@ Outputs trace_affine_grid(Call& call) {
   return cast(grid, theta.dtype());
 }
 
+/// The channels of every pixel in the batch, for the samples of regions to gather from along axis 4.
+Tensor pixel_rows(const Tensor& x) {
+  return reshape(permute(x, {0, 2, 3, 1}), {1, 1, 1, 1, x.dim(0) * x.dim(2) * x.dim(3), x.dim(1)});
+}
+
 /// The samples of every region along one axis of the image.
 struct RegionSamples {
   Taps taps;
@@ -111,7 +116,7 @@ Outputs trace_roi_align(Call& call) {
   const RegionSamples columns = sample_regions(call, 1, positive(call.integer("output_width", 1), "output_width"));
   for (Tap& tap : rows.taps) tap.cell = along(images, 0, 6) * x.dim(2) + tap.cell;
   const Taps taps = crossed(rows.taps, columns.taps, x.dim(3));
-  const Tensor pixels = reshape(permute(x, {0, 2, 3, 1}), {1, 1, 1, 1, x.dim(0) * x.dim(2) * x.dim(3), x.dim(1)});
+  const Tensor pixels = pixel_rows(x);
 
   Tensor y;
   if (call.choice("mode", {"avg", "max"}) == "avg") {
@@ -125,9 +130,41 @@ Outputs trace_roi_align(Call& call) {
   return permute(cast(y, x.dtype()), {0, 3, 1, 2});
 }
 
+/// The whole cells that each bin covers along one axis, laid out as samples are. The last repeats to fill the room.
+struct BinCells {
+  Tensor cell;
+  Tensor filled;
+};
+
+BinCells cover_bins(Call& call, std::int64_t axis, std::int64_t bins) {
+  const Tensor scaled = widened(call.input(1)) * call.real("spatial_scale", 1);
+  const Tensor corners = trunc(scaled + sign(scaled) * 0.5);
+  const Tensor start = along(select(corners, 1, 2 - axis), 0, 6);
+  const Tensor length = maximum(along(select(corners, 1, 4 - axis), 0, 6) - start + 1, 1) / bins;
+  const Tensor bin = cast(positions(bins, 1 + axis, 6), length.dtype());
+  const std::int64_t size = call.input(0).dim(2 + axis);
+  const Tensor first = cast(clip(floor(bin * length) + start, 0, size), DType::i64);
+  const Tensor end = cast(clip(ceil((bin + 1) * length) + start, 0, size), DType::i64);
+  const std::int64_t most = first.size() == 0 ? 1 : maximum(max(end - first), 1).item<std::int64_t>();
+  return {maximum(minimum(first + positions(most, 3 + axis, 6), end - 1), 0), first < end};
+}
+
+Outputs trace_max_roi_pool(Call& call) {
+  const Tensor x = with_rank(call.input(0), 4, "input");
+  const Tensor regions = with_shape(call.input(1), {call.input(1).dim(0), 5}, "rois");
+  const auto bins = call.require<Integers>("pooled_shape");
+  if (bins.size() != 2) fail("its pooled_shape ", to_string(bins), " should have 2 numbers");
+  const BinCells rows = cover_bins(call, 0, positive(bins[0], "pooled height"));
+  const BinCells columns = cover_bins(call, 1, positive(bins[1], "pooled width"));
+  const Tensor image = along(cast(select(regions, 1, 0), DType::i64), 0, 6);
+  const Tensor values = gather(pixel_rows(x), (image * x.dim(2) + rows.cell) * x.dim(3) + columns.cell, 4);
+  return permute(max(where(rows.filled & columns.filled, values, 0), {3, 4}), {0, 3, 1, 2});
+}
+
 constexpr Operator table[] = {
     {"AffineGrid", 20, trace_affine_grid},
     {"GridSample", 16, trace_grid_sample},
+    {"MaxRoiPool", 7, trace_max_roi_pool},
     {"RoiAlign", 10, trace_roi_align},
 };
 

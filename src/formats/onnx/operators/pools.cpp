@@ -61,7 +61,6 @@ Outputs trace_lp_pool(Call& call) {
   return cast(pow(where(count > 0, average * cast(count, average.dtype()), 0), 1 / p), x.dtype());
 }
 
-/// The indices count in the shape that the window implies. A stated shape only adds zeros at the ends.
 Outputs trace_max_unpool(Call& call) {
   const Tensor& x = call.input(0);
   const Window window = pool_window(call);
@@ -70,17 +69,12 @@ Outputs trace_max_unpool(Call& call) {
     const std::int64_t padding = window.pads[axis] + window.pads[window.axes + axis];
     shape[axis + 2] = (shape[axis + 2] - 1) * window.strides[axis] + window.size[axis] - padding;
   }
-  const Tensor indices = reshape(with_shape(call.input(1), x.shape(), "indices"), {x.size()});
-  Tensor y = reshape(scatter(zeros({product(shape)}, x.dtype()), indices, reshape(x, {x.size()}), 0), shape);
-  if (!call.has_input(2)) return y;
-
-  with_shape(call.input(2), {x.rank()}, "output_shape");
-  const Shape stated = call.input_integers(2);
-  for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
-    if (stated[axis] < shape[axis]) fail("its output_shape ", to_string(stated), " cannot hold ", to_string(shape));
-    y = pad_axis(y, axis, 0, stated[axis] - shape[axis]);
+  // ONNX 1.23 counts the indices in the shape that the window implies, and 1.24 in the stated one.
+  if (call.has_input(2) && call.input_integers(2) != shape) {
+    fail("an output_shape other than ", to_string(shape), " is not supported");
   }
-  return y;
+  const Tensor indices = reshape(with_shape(call.input(1), x.shape(), "indices"), {x.size()});
+  return reshape(scatter(zeros({product(shape)}, x.dtype()), indices, reshape(x, {x.size()}), 0), shape);
 }
 
 constexpr Operator table[] = {

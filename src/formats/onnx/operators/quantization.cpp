@@ -48,7 +48,7 @@ Outputs trace_dynamic_quantize(Call& call) {
   const Tensor& x = call.input(0);
   const Tensor low = minimum(min(x), 0);
   const Tensor range = maximum(max(x), 0) - low;
-  const Tensor scale = where(range == 0, 1, range) / 255;
+  const Tensor scale = where(range == 0, 1, range / 255);
   const Tensor zero_point = cast(round(-low / scale), DType::u8);
   return std::vector{quantized(x / scale, zero_point), scale, zero_point};
 }

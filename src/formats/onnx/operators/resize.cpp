@@ -33,9 +33,10 @@ struct Stretch {
 /// Where a position of the result lies in the input. Dividing last keeps the whole numbers whole.
 double source_of(double position, const Stretch& axis, std::string_view coordinates) {
   if (coordinates == "asymmetric") return position * axis.input / axis.length;
-  if (coordinates == "align_corners") return axis.output > 1 ? position * (axis.input - 1) / (axis.length - 1) : 0;
+  const auto last = static_cast<double>(axis.output - 1);
+  if (coordinates == "align_corners") return last > 0 ? position * (axis.input - 1) / last : 0;
   if (coordinates == "tf_crop_and_resize") {
-    const double share = axis.output > 1 ? position / (axis.length - 1) : 0.5;
+    const double share = last > 0 ? position / last : 0.5;
     return std::lerp(axis.start, axis.end, share) * (axis.input - 1);
   }
   const double centre = (position + 0.5) * axis.input / axis.length;
@@ -101,6 +102,10 @@ Tensor resample(const Tensor& x, const std::vector<Stretch>& axes, const Method&
     if (axis.output == 0) {
       y = slice(y, axis.axis, 0, 0);
       continue;
+    }
+    // ONNX 1.23 aligns the last cell with the unrounded length, and 1.24 with the rounded one.
+    if (method.coordinates == "align_corners" && std::abs(axis.length - static_cast<double>(axis.output)) > 1e-3) {
+      fail("align_corners with a scale that gives no whole size is not supported: state the sizes");
     }
     std::vector<double> sources(axis.output);
     for (std::int64_t i = 0; i < axis.output; ++i)
