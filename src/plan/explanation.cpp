@@ -54,8 +54,8 @@ std::string to_string(const Explanation& explanation) {
   std::size_t timed = 0;
   for (std::size_t i = 0; i < explanation.steps.size(); ++i) {
     const Step& step = explanation.steps[i];
-    text += cat(i + 1, ". ", join(step.operations, " + "), ": ", join(step.inputs, ", "), " -> ",
-                join(step.outputs, ", "), '\n');
+    text += cat(i + 1, ". ", join(step.operations, " + "), ": ", join(step.inputs, ", "),
+                step.outputs.empty() ? "" : " -> ", join(step.outputs, ", "), '\n');
     if (!step.labels.empty()) text += cat("    nodes     ", join(step.labels, ", "), '\n');
     text += cat("    runs on   ", line_for(step.winner, step), " [", step.decision, "]\n");
     text += lines_for("rival     ", step.others, step, false);

@@ -1,6 +1,8 @@
 // A model as a function.
 #include <algorithm>
 #include <map>
+#include <ranges>
+#include <set>
 
 #include "formats/onnx/registry.h"
 #include "formats/onnx/segments.h"
@@ -108,11 +110,11 @@ Graph graph_for(const ModelImpl& model, const std::vector<std::string>& names) {
     graph.results.push_back(slots[name]);
   }
   std::set<Slot> needed(graph.results.begin(), graph.results.end());
-  for (auto node = model.graph.nodes.rbegin(); node != model.graph.nodes.rend(); ++node) {
-    if (std::ranges::none_of(node->writes, [&](Slot slot) { return slot != no_slot && needed.contains(slot); }))
+  for (const Node& node : std::views::reverse(model.graph.nodes)) {
+    if (std::ranges::none_of(node.writes, [&](Slot slot) { return slot != no_slot && needed.contains(slot); }))
       continue;
-    needed.insert(node->reads.begin(), node->reads.end());
-    graph.nodes.push_back(*node);
+    needed.insert(node.reads.begin(), node.reads.end());
+    graph.nodes.push_back(node);
   }
   std::ranges::reverse(graph.nodes);
   plan_releases(graph);
