@@ -1,2 +1,4 @@
-add_executable(rabbet_bench_operations operations.cpp)
-target_link_libraries(rabbet_bench_operations PRIVATE rabbet_static)
+foreach(name operations lengths)
+  add_executable(rabbet_bench_${name} ${name}.cpp)
+  target_link_libraries(rabbet_bench_${name} PRIVATE rabbet_static)
+endforeach()

@@ -90,7 +90,7 @@ def create(name: str) -> nn.Module:
 
 
 def export(model: nn.Module, inputs: Inputs, path: Path, dynamo: bool = False) -> None:
-    """Writes an ONNX file whose batch size, and count of tokens, are free. The dynamo exporter is several times slower."""
+    """Writes an ONNX file whose batch size, and count of tokens, are free."""
     free = {name: {0: "batch", 1: "tokens"} if value.dim() == 2 else {0: "batch"} for name, value in inputs.items()}
     options = (
         {"dynamic_shapes": list(free.values()), "opset_version": 20, "verbose": False}

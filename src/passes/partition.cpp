@@ -75,6 +75,8 @@ class Clustering {
     }
   }
 
+  void close(NodeId id) { clusters_[cluster_of_[id]].open = false; }
+
   /// A group closes before its first reader is added, so the order of last nodes is an order to run in.
   std::vector<std::vector<NodeId>> finish() {
     std::vector<std::vector<NodeId>> groups;
@@ -121,8 +123,8 @@ class Clustering {
 
 }  // namespace
 
-Partition::Partition(const Graph& graph, std::vector<bool> given, bool allow_tf32)
-    : graph_(graph), given_(std::move(given)), uses_(graph.use_counts()), allow_tf32_(allow_tf32) {}
+Partition::Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, bool allow_tf32)
+    : graph_(graph), given_(std::move(given)), joins_(joins), uses_(graph.use_counts()), allow_tf32_(allow_tf32) {}
 
 std::vector<Piece> Partition::fused(const EpilogueLimit& limit) const {
   std::vector<bool> cut_off(graph_.nodes.size());
@@ -140,6 +142,10 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
   Clustering clustering(graph_);
   for (NodeId id = 0; id < graph_.size(); ++id) {
     const Node& node = graph_[id];
+    if (node.is<Concat>() && joins_.contains(node.operands[0])) {
+      for (const NodeId part : node.operands) clustering.close(part);
+      continue;
+    }
     const bool has_work = node.size() > 0 || has_several_results(node.op);
     if (!given_[id] && node.role() != Role::source && node.role() != Role::view && has_work)
       clustering.add(id, fuse, !cut_off[id]);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "graph/group.h"
+#include "passes/passes.h"
 
 namespace rabbet::detail {
 
@@ -20,7 +21,7 @@ struct Piece {
 class Partition {
  public:
   /// Values marked in `given` are there before the run, and get no group.
-  Partition(const Graph& graph, std::vector<bool> given, bool allow_tf32);
+  Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, bool allow_tf32);
 
   /// How many of a conv's or matmul's nodes, its own included, should stay together.
   using EpilogueLimit = std::function<size_t(const Piece&)>;
@@ -38,6 +39,7 @@ class Partition {
 
   const Graph& graph_;
   std::vector<bool> given_;
+  const Joins& joins_;
   std::vector<int> uses_;
   bool allow_tf32_;
 };

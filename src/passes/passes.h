@@ -2,6 +2,7 @@
 // what depends on constants alone stays in the graph as an expression.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -60,5 +61,16 @@ Graph sink_views(Graph graph);
 /// computed value of its own.
 Graph assign_layouts(const Graph& graph, const Target& target, Precision precision,
                      const std::vector<Destination>& destinations);
+
+/// Where an operand of a concat lies within the result.
+struct Join {
+  NodeId whole = no_node;
+  int64_t byte_offset = 0;
+};
+using Joins = std::map<NodeId, Join>;
+
+/// Gives the operands of a concat its strides, where their kernels can then write straight into it. Such a concat has
+/// no work left. It runs after all the others.
+Joins join_in_place(Graph& graph);
 
 }  // namespace rabbet::detail

@@ -71,6 +71,20 @@ void merge_views(Graph& out, Node& node) {
   }
 }
 
+/// One element of a constant in host memory, such as one size of a shape, is as good as a literal.
+NodeId as_element(Graph& out, const Node& view) {
+  const Node& source = out.operand(view, 0);
+  if (view.size() != 1 || !source.is<Constant>()) return no_node;
+  const auto& constant = source.as<Constant>();
+  DeviceImpl& device = constant.buffer->device();
+  if (!device.is_cpu()) return no_node;
+  constant.buffer->read_on(device.current_stream());
+  const int64_t offset = view_layout(view.op, source.shape, source.strides).value_or(ViewLayout{}).offset;
+  const Value value = load_value(
+      view.dtype, constant.buffer->data() + constant.byte_offset + offset * static_cast<int64_t>(size_of(view.dtype)));
+  return out.add_reshape(out.add_literal(value, view.dtype), view.shape);
+}
+
 /// Arithmetic on literals, such as the scale of attention, gives a literal that later passes can read.
 NodeId as_literal(Graph& out, const Node& node) {
   const auto& op = node.as<Elementwise>();
@@ -96,7 +110,10 @@ bool does_nothing(const Graph& out, const Node& node) {
 /// An equal value that costs less, or no_node.
 NodeId cheaper(Graph& out, Node& node) {
   if (const NodeId result = without_empty_operands(out, node); result != no_node) return result;
-  if (node.role() == Role::view) merge_views(out, node);
+  if (node.role() == Role::view) {
+    if (const NodeId result = as_element(out, node); result != no_node) return result;
+    merge_views(out, node);
+  }
   if (does_nothing(out, node)) return node.operands[0];
   if (node.is<Elementwise>() && node.strides.empty()) {
     if (const NodeId result = as_literal(out, node); result != no_node) return result;

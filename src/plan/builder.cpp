@@ -16,15 +16,19 @@ using Place = Plan::Place;
 /// Chooses the kernels, and gives every value a place: with the caller, among the constants, or in the block.
 class Assembler {
  public:
-  Assembler(const Graph& graph, const PlanSettings& settings)
-      : graph_(graph), settings_(settings), given_(given_nodes()), offsets_(view_offsets()) {
-    for (size_t i = 0; i < graph.inputs.size(); ++i) places_[graph.inputs[i]] = {Place::Space::caller, i};
-    for (size_t i = 0; i < graph.outputs.size(); ++i) {
-      const Node& output = graph[graph.outputs[i]];
-      places_[graph.root_of(graph.outputs[i])] = {Place::Space::caller, graph.inputs.size() + i};
+  Assembler(Graph graph, const PlanSettings& settings)
+      : graph_(std::move(graph)),
+        settings_(settings),
+        joins_(join_in_place(graph_)),
+        given_(given_nodes()),
+        offsets_(view_offsets()) {
+    for (size_t i = 0; i < graph_.inputs.size(); ++i) places_[graph_.inputs[i]] = {Place::Space::caller, i};
+    for (size_t i = 0; i < graph_.outputs.size(); ++i) {
+      const Node& output = graph_[graph_.outputs[i]];
+      places_[graph_.root_of(graph_.outputs[i])] = {Place::Space::caller, graph_.inputs.size() + i};
       parts_.results.push_back({output.spec(), output.strides});
     }
-    const Partition partition(graph, given_, settings.options.precision == Precision::tf32);
+    const Partition partition(graph_, given_, joins_, settings.options.precision == Precision::tf32);
     assignments_ = assign_kernels(partition, settings);
     place_activations();
     for (Assignment& assignment : assignments_) describe(assignment);
@@ -105,8 +109,9 @@ class Assembler {
     std::map<NodeId, size_t> lifetime_of;
     for (size_t step = 0; step < assignments_.size(); ++step) {
       const Assignment& assignment = assignments_[step];
-      for (const NodeId output : assignment.piece.outputs) {
-        if (places_.contains(output)) continue;
+      for (const NodeId written : assignment.piece.outputs) {
+        const NodeId output = joins_.contains(written) ? joins_.at(written).whole : written;
+        if (places_.contains(output) || lifetime_of.contains(output)) continue;
         const auto can_be_overwritten = [&](NodeId root) {
           return lifetime_of.contains(root) && last_reader[root] == step;
         };
@@ -120,6 +125,10 @@ class Assembler {
     const MemoryLayout layout = plan_memory(lifetimes);
     for (const auto& [id, lifetime] : lifetime_of)
       places_[id] = {.offset = static_cast<int64_t>(layout.offsets[lifetime])};
+    for (const auto& [part, join] : joins_) {
+      places_[part] = places_.at(join.whole);
+      places_[part].offset += join.byte_offset;
+    }
     parts_.explanation.activation_bytes = layout.bytes;
   }
 
@@ -160,8 +169,9 @@ class Assembler {
     return {Place::Space::constant, entry->second, constant.offset};
   }
 
-  const Graph& graph_;
+  Graph graph_;
   const PlanSettings& settings_;
+  Joins joins_;
   std::vector<bool> given_;
   std::vector<int64_t> offsets_;
   std::vector<Assignment> assignments_;

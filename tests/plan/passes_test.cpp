@@ -121,6 +121,18 @@ TEST_P(PassesTest, AClampedMaskKeepsItsMeaningInF16) {
   EXPECT_THAT(weights.to_vector<float>(), testing::Each(0.25F));
 }
 
+TEST_P(PassesTest, OperandsAreWrittenStraightIntoTheirConcat) {
+  const Tensor x = normal({5, 9}, 1, DType::f32, device);
+  const Tensor matrix = normal({9, 24}, 2, DType::f32, device);
+  const auto joined = [&](const Tensor& a) { return concat({exp(a), matmul(-a, matrix), a * 2}, 1); };
+  const auto summed = [&](const Tensor& a) { return sum(joined(a), {0}); };
+  const auto shared = [&](const Tensor& a) { return concat({exp(a), exp(a), a}, 1); };
+  EXPECT_THAT(steps_of(compile(summed).explain(x)), testing::Not(testing::HasSubstr("concat")));
+  EXPECT_LT(relative_error(compile(joined)(x), joined(x)), 1e-6);
+  EXPECT_LT(relative_error(compile(summed)(x), summed(x)), 1e-6);
+  EXPECT_LT(relative_error(compile(shared)(x), shared(x)), 1e-6);
+}
+
 TEST_P(PassesTest, ViewsSinkBelowTheEpilogue) {
   const auto heads = [&](Tensors in) {
     return Tensors{gelu(reshape(matmul(in[0], weight), {6, 2, 4}) + reshape(select(statistics, 0, 0), {2, 4}))};

@@ -165,8 +165,9 @@ class CudaAttention : public CudaTest {
     const Tensor result = function.run(arguments)[0].to(Device::cpu());
     const Explanation plan = function.explain(arguments);
     const auto step = std::ranges::find(plan.steps, "attention", [](const Step& each) { return each.operations[0]; });
-    ASSERT_NE(step, plan.steps.end()) << plan;
-    EXPECT_EQ(step->winner.provider, provider) << plan;
+    const bool one_key = arguments.size() > 1 && arguments[1].dim(2) == 1;
+    EXPECT_EQ(step != plan.steps.end() ? step->winner.provider : "", one_key ? "" : provider)
+        << plan;  // that has no softmax left
     EXPECT_FALSE(any(isnan(result) != isnan(expected)).item<bool>()) << plan;
     EXPECT_LT(relative_error(guarded(result), guarded(expected)), result.dtype() == DType::f16 ? 1e-3 : 8e-3) << plan;
   }

@@ -17,7 +17,8 @@ class GeneratedKernel final : public Kernel {
       : function_(kernel_function(device, program.source, program.name)),
         words_(std::move(program.words)),
         slots_(std::move(program.slots)),
-        launches_(std::move(program.launches)) {
+        launches_(std::move(program.launches)),
+        launches_early_(device.properties().compute_capability >= 90) {
     workspace_bytes = program.workspace_bytes;
     overwritable = std::move(program.overwritable);
     for (const Program::Grid& grid : launches_) {
@@ -44,11 +45,22 @@ class GeneratedKernel final : public Kernel {
       }
     }
     void* parameters = words.data();
+    CUlaunchAttribute dependent{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+    dependent.value.programmaticStreamSerializationAllowed = 1;
     const ContextScope scope(stream.context());
     for (const Program::Grid& grid : launches_) {
       std::ranges::copy(grid.leading_words, words.begin());
-      RABBET_CU(cuLaunchKernel, function_, grid.blocks_x, grid.blocks_y, 1, grid.threads, 1, 1, grid.shared_bytes,
-                stream.handle(), &parameters, nullptr);
+      const CUlaunchConfig config{static_cast<unsigned>(grid.blocks_x),
+                                  static_cast<unsigned>(grid.blocks_y),
+                                  1,
+                                  static_cast<unsigned>(grid.threads),
+                                  1,
+                                  1,
+                                  static_cast<unsigned>(grid.shared_bytes),
+                                  stream.handle(),
+                                  &dependent,
+                                  launches_early_ ? 1U : 0U};
+      RABBET_CU(cuLaunchKernelEx, &config, function_, &parameters, nullptr);
     }
   }
 
@@ -57,6 +69,7 @@ class GeneratedKernel final : public Kernel {
   std::vector<int64_t> words_;
   std::vector<Program::Slot> slots_;
   std::vector<Program::Grid> launches_;
+  bool launches_early_;
 };
 
 class GeneratedProvider final : public Provider {

@@ -81,7 +81,8 @@ void Writer::define_elementwise(NodeId id) {
   std::vector<std::string> operands;
   operands.reserve(node.operands.size());
   for (const NodeId operand : node.operands) operands.push_back(value_as(operand, node.as<Elementwise>().operand_type));
-  define(id, cat(name_of(node.op), "_op::apply(", join(operands, ", "), ')'));
+  const bool fitted = node.is(Fn::gelu) && node.dtype == DType::f16;
+  define(id, cat(fitted ? "gelu_for_f16" : name_of(node.op), "_op::apply(", join(operands, ", "), ')'));
 }
 
 void Writer::define_immediates() {
@@ -122,7 +123,7 @@ Program Writer::finish(const std::vector<std::string_view>& headers, int most_th
     source += cat("#include \"backends/cuda/generated/device/", header, "\"\n");
   source += cat("\nstruct Params {\n", fields_, "};\nstatic_assert(sizeof(Params) == 8 * ", program_.words.size(),
                 ");\n\n", "extern \"C\" __global__ void __launch_bounds__(", most_threads, ") ", program_.name,
-                "(const __grid_constant__ Params p) {\n", body_, "}\n");
+                "(const __grid_constant__ Params p) {\n  await_previous_kernel();\n", body_, "}\n");
   program_.launches = std::move(launches);
   return std::move(program_);
 }

@@ -89,6 +89,28 @@ RABBET_INLINE T highest() {
     return highest_integer<T>;
 }
 
+/// x * Phi(x), for a result in f16. log2 Phi(-t) is fitted on [0, 6] to a relative error in Phi of 1e-5, a fiftieth of
+/// that type's rounding. It takes half of erf's instructions, which would otherwise cost more than the memory does.
+struct gelu_for_f16_op {
+  RABBET_INLINE static f32 apply(f32 x) {
+    constexpr f32 fit[] = {-1.83474536e-06f, 6.15971235e-05f,  -9.30516685e-04f, 8.50786160e-03f,
+                           -5.39600093e-02f, -4.58464464e-01f, -1.15125100e+00f, -9.99995303e-01f};
+    const f32 t = fminf(fabsf(x), 6);
+    f32 tail = fit[0];
+    UNROLL for (int i = 1; i < 8; ++i) tail = fmaf(tail, t, fit[i]);
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+    return fmaf(-t, tail, x < 0 ? x * 0 : x);  // -inf gives NaN, as the formula does
+  }
+};
+
+/// Every kernel starts with this. A dependent launch may begin before the kernel ahead of it has ended, so it touches
+/// no memory until then; the one behind it may then be set up.
+RABBET_INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 /// Values in registers.
 template <class T, int N>
 struct Pack {
