@@ -172,6 +172,14 @@ EXPORTS = [(build, exporter, 20) for build in BUILDERS for exporter in ("torchsc
 EXPORTS += [(llama, "dynamo", 23), (mask_rcnn, "torchscript", 17)]
 
 
+def export_options(exporter, inputs):
+    if exporter == "dynamo":
+        return {"dynamo": True, "verbose": False}
+    # With every size free, the model keeps its shape arithmetic.
+    free = {f"input_{index}": list(range(tensor.dim())) for index, tensor in enumerate(inputs)}
+    return {"dynamo": False, "input_names": list(free), "dynamic_axes": free}
+
+
 def relative_error(got, expected):
     assert got.shape == expected.shape
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
@@ -185,7 +193,7 @@ def test_export_matches_onnxruntime(build, exporter, opset, save, outputs_of, tm
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         original = model.eval()(*inputs)
-        torch.onnx.export(model, tuple(inputs), path, dynamo=exporter == "dynamo", opset_version=opset, verbose=False)
+        torch.onnx.export(model, tuple(inputs), path, opset_version=opset, **export_options(exporter, inputs))
     arrays = [tensor.numpy() for tensor in inputs]
     expected = reference(onnx.load(path), *arrays)
     results = outputs_of(path, *[save(f"input_{index}.npy", array) for index, array in enumerate(arrays)])

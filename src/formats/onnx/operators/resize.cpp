@@ -47,6 +47,10 @@ double source_of(double position, const Stretch& axis, std::string_view coordina
 }
 
 double nearest_to(double source, const Stretch& axis, std::string_view rounding) {
+  // A scale such as 0.6 is inexact in f32, which must not push a position that is whole, or a tie, to one side.
+  const double half_steps = std::round(2 * source) / 2;
+  const bool inexact = axis.length != std::floor(axis.length);
+  if (inexact && std::abs(source - half_steps) < 1e-7 * (std::abs(source) + 1)) source = half_steps;
   if (rounding == "round_prefer_floor") return std::ceil(source - 0.5);
   if (rounding == "round_prefer_ceil") return std::floor(source + 0.5);
   return rounding == "ceil" || (rounding.empty() && axis.scale() < 1) ? std::ceil(source) : std::floor(source);
