@@ -141,10 +141,9 @@ class Builder {
 };
 
 std::optional<LinearEpilogue> cudnn_epilogue(const Group& group) {
-  std::vector activations{Fn::relu, Fn::clip};
-  // cuDNN approximates these, with an error that only a narrow result hides.
-  if (is_narrow(group.output(0).dtype))
-    activations.insert(activations.end(), {Fn::sigmoid, Fn::tanh, Fn::silu, Fn::gelu, Fn::gelu_tanh});
+  std::vector activations{Fn::relu, Fn::clip, Fn::sigmoid, Fn::tanh, Fn::silu, Fn::gelu, Fn::gelu_tanh};
+  // cuDNN approximates all but the first two, with an error that only a narrow result hides.
+  if (!is_narrow(group.output(0).dtype)) activations.resize(2);
   const std::optional<LinearEpilogue> epilogue = linear_epilogue(group, activations);
   if (!epilogue || epilogue->activation == nullptr || !epilogue->activation->is(Fn::clip)) return epilogue;
   const std::vector<NodeId>& bounds = epilogue->activation->operands;
