@@ -74,7 +74,7 @@ std::optional<Ranking> find_ranking(const Group& group, const std::string& conte
     const auto family = memory.families.find(context + group.family_key());
     if (family != memory.families.end() && family->second.contains(key)) return family->second.at(key).ranking;
   }
-  const Ranking ranking = from_text(disk_cache::load(section, context + key).value_or(""));
+  Ranking ranking = from_text(disk_cache::load(section, context + key).value_or(""));
   if (ranking.empty()) return std::nullopt;
   memory.keep(group, context, ranking);
   return ranking;

@@ -21,7 +21,7 @@ class HandlePool : Pinned {
     Lease(HandlePool& pool, DeviceImpl& device, CUstream stream)
         : pool_(pool), device_(device), scope_(context_of(device)) {
       std::unique_lock lock(pool.mutex_);
-      std::vector<Handle>& idle = pool.idle_[&device];
+      std::vector<Handle>& idle = pool.idle_.try_emplace(&device).first->second;
       if (idle.empty()) {
         lock.unlock();
         handle_ = pool.make_();
@@ -34,7 +34,7 @@ class HandlePool : Pinned {
     }
     ~Lease() {
       const std::scoped_lock lock(pool_.mutex_);
-      pool_.idle_[&device_].push_back(handle_);
+      pool_.idle_.at(&device_).push_back(handle_);
     }
     Handle get() const { return handle_; }
 
