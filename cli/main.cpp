@@ -125,6 +125,8 @@ void add_settings(CLI::App& command, Settings& settings) {
              "How hard to look for the fastest kernels");
   add_list(command, "--providers", options.providers, "Steps that these can run use no other; `devices` lists them")
       ->type_name("NAME[,NAME]");
+  command.add_flag_callback(
+      "--no-libraries", [&options] { options.libraries = false; }, "Use only Rabbet's own kernels");
   add_amount(command, "--workspace-limit", options.workspace_limit, "Bytes of scratch memory for a step, such as 64M");
   add_limits(command, settings.limits);
 }

@@ -34,6 +34,8 @@ struct CompileOptions {
   std::size_t workspace_limit = SIZE_MAX;
   /// If not empty, steps that one of these providers can run, such as "cudnn", use no other.
   std::vector<std::string> providers;
+  /// If false, only Rabbet's own kernels run: cuDNN, cuBLAS and oneDNN are never loaded.
+  bool libraries = true;
   /// Under f16 and bf16, operations with these labels, such as ONNX node names, run and are stored in f32.
   std::vector<std::string> keep_f32;
   /// Called as tuning advances, from the thread that builds the plan.

@@ -192,9 +192,11 @@ Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>&
 }
 
 PlanSettings FunctionImpl::settings_for(DeviceImpl* device, const Target& target) const {
+  Providers providers = providers_for(target.kind);
+  if (!options_.libraries) std::erase_if(providers, [](const Provider* provider) { return provider->is_library(); });
   return {.device = device,
           .target = target,
-          .providers = providers_for(target.kind),
+          .providers = std::move(providers),
           .options = options_,
           .pins = pins_,
           .persistent = true};

@@ -111,6 +111,9 @@ Value Evaluator::compute(NodeId id, const Index& index) {
     source[node.as<Gather>().axis] = position_along(node, index, node.as<Gather>().axis);
     return at(node.operands[0], source);
   }
+  if (node.is<Reshape>())
+    return at(node.operands[0], index_at(offset_of(index, states_[id].strides), graph_.operand(node, 0).shape));
+  if (node.is<Permute>()) return permute(node, index);
   if (node.is<Scatter>()) return scatter(node, index);
   if (node.is<Concat>()) return concat(node, index);
   if (node.is<Pad>()) return pad(node, index);
@@ -187,6 +190,13 @@ void Evaluator::sort_lane(NodeId id, Index index) {
   }
 }
 
+Value Evaluator::permute(const Node& node, const Index& index) {
+  const Axes& order = node.as<Permute>().order;
+  Index source{};
+  for (size_t axis = 0; axis < order.size(); ++axis) source[order[axis]] = index[axis];
+  return at(node.operands[0], source);
+}
+
 Value Evaluator::scatter(const Node& node, const Index& index) {
   const auto& op = node.as<Scatter>();
   constexpr std::array combiners{Fn::copy, Fn::add, Fn::multiply, Fn::minimum, Fn::maximum};
@@ -257,8 +267,8 @@ Value Evaluator::matmul(const Node& node, const Index& index) {
   const size_t rank = node.shape.size();
   const Node& a = graph_.operand(node, 0);
   const Node& b = graph_.operand(node, 1);
-  Strides a_strides = broadcast_strides(a.shape, a.strides, rank);
-  Strides b_strides = broadcast_strides(b.shape, b.strides, rank);
+  Strides a_strides = broadcast_strides(a.shape, states_[node.operands[0]].strides, rank);
+  Strides b_strides = broadcast_strides(b.shape, states_[node.operands[1]].strides, rank);
   const std::array steps{std::exchange(a_strides[rank - 1], 0), std::exchange(b_strides[rank - 2], 0)};
   return dot(node, {}, a.shape.back(), {offset_of(index, a_strides), offset_of(index, b_strides)}, steps);
 }
@@ -299,6 +309,8 @@ Value Evaluator::conv(const Node& node, const Index& index) {
   const auto& op = node.as<Conv>();
   const Node& x = graph_.operand(node, 0);
   const Node& w = graph_.operand(node, 1);
+  const Strides& x_strides = states_[node.operands[0]].strides;
+  const Strides& w_strides = states_[node.operands[1]].strides;
   const int64_t in_per_group = x.shape[1] / op.groups;
   const int64_t out_per_group = node.shape[1] / op.groups;
   const int64_t first_channel = index[1] / out_per_group * in_per_group;
@@ -317,8 +329,8 @@ Value Evaluator::conv(const Node& node, const Index& index) {
                (!op.transposed || (index[i + 2] - shift) % stride == 0);
     }
     if (inside) {
-      sum = dot(node, sum, in_per_group, {offset_of(source, x.strides), offset_of(tap, w.strides)},
-                {x.strides[1], w.strides[op.transposed ? 0 : 1]});
+      sum = dot(node, sum, in_per_group, {offset_of(source, x_strides), offset_of(tap, w_strides)},
+                {x_strides[1], w_strides[op.transposed ? 0 : 1]});
     }
   } while (next_index(std::span(tap).subspan(2), filter));
   return sum;

@@ -38,13 +38,17 @@ class Evaluator {
   Value operand(const Node& reader, size_t i, const Index& index, DType as);
   /// An index operand's value, wrapped and checked.
   int64_t position_along(const Node& reader, const Index& index, int64_t axis);
-  Value read(NodeId input, int64_t offset) { return read_(states_[input].input, offset); }
+  /// At an offset by the strides in its state.
+  Value read(NodeId id, int64_t offset) {
+    return graph_[id].is<Input>() ? read_(states_[id].input, offset) : at(id, index_at(offset, graph_[id].shape));
+  }
   Value compute(NodeId id, const Index& index);
 
   Value elementwise(const Node& node, const Index& index);
   Value reduce(const Node& node, Index index);
   void scan_lane(NodeId id, Index index);
   void sort_lane(NodeId id, Index index);
+  Value permute(const Node& node, const Index& index);
   Value scatter(const Node& node, const Index& index);
   Value concat(const Node& node, Index index);
   Value pad(const Node& node, Index index);

@@ -30,7 +30,7 @@ std::vector<bool> Group::rounded_nodes() const {
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     // A value that is cast up was meant to be narrow.
-    if (is_stepped(node) || node.is(Fn::cast)) {
+    if (is_stepped(node) || node.is(Fn::cast) || node.role() == Role::contraction || node.role() == Role::view) {
       for (const NodeId operand : node.operands) rounded[operand] = true;
     }
     rounded[id] = (rounded[id] || node.is(Fn::cast)) && is_narrow(node.dtype) && node.role() != Role::source;
@@ -50,10 +50,11 @@ std::string Group::key() const {
 std::string Group::family_key() const {
   Key key;
   for (const Node& node : graph.nodes) {
-    add_to_key(key, node.op);
+    if (!node.is<Reshape>()) add_to_key(key, node.op);
     key.add(node.dtype, node.shape.size(), node.operands);
     if (node.is<Conv>()) key.add(graph.operand(node, 1).shape, is_channels_last(output(0).shape, output(0).strides));
-    if (node.is<MatMul>() && graph.operand(node, 1).as<Input>().constant) key.add(graph.operand(node, 1).shape);
+    const auto* matrix = node.is<MatMul>() ? std::get_if<Input>(&graph.operand(node, 1).op) : nullptr;
+    if (matrix != nullptr && matrix->constant) key.add(graph.operand(node, 1).shape);
   }
   return key.add(graph.outputs, allow_tf32).bytes();
 }

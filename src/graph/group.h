@@ -17,9 +17,13 @@ namespace rabbet::detail {
 ///  - one standalone node, with its Picks.
 /// Only elementwise nodes and reductions read inner values. Only elementwise nodes, and a pad for its fill value, read
 /// literals and host inputs.
+///
+/// A merged group is several such neighbours, and the reshapes and permutations between them. Any of its nodes may read
+/// an inner value, and all keep the strides that they would have in memory.
 struct Group {
   Graph graph;
   bool allow_tf32 = false;
+  bool merged = false;
 
   const Node& input(size_t i) const { return graph[graph.inputs[i]]; }
   const Node& output(size_t i) const { return graph[graph.outputs[i]]; }
@@ -34,7 +38,7 @@ struct Group {
   }
 
   /// Inner f16 and bf16 values stay f32, unless that would show: these must be rounded before they are used. They are
-  /// casts, outputs, and operands of comparisons and the like.
+  /// casts, outputs, and operands of products, views, comparisons and the like.
   std::vector<bool> rounded_nodes() const;
 
   /// Equal for groups that one kernel can run.

@@ -155,6 +155,40 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
   return result;
 }
 
+std::optional<Piece> Partition::merged(std::span<const Piece* const> run) const {
+  std::vector<NodeId> nodes;
+  std::vector<const Piece*> unread;
+  for (const Piece* part : run) {
+    for (const NodeId input : part->inputs) {
+      const NodeId root = graph_.root_of(input);
+      if (std::ranges::count(nodes, root) == 0) {
+        // A part of a concat has no node that could stand between it and its reader.
+        const auto is_inner = [&](NodeId id) { return std::ranges::count(nodes, id) > 0; };
+        if (graph_[root].is<Concat>() && std::ranges::any_of(graph_[root].operands, is_inner)) return std::nullopt;
+        continue;
+      }
+      std::erase_if(unread, [&](const Piece* source) { return std::ranges::count(source->outputs, root) > 0; });
+      for (NodeId view = input; view != root; view = graph_[view].operands[0]) {
+        if (!graph_[view].is<Reshape>() && !graph_[view].is<Permute>()) return std::nullopt;
+        if (std::ranges::count(nodes, view) == 0) nodes.push_back(view);
+      }
+    }
+    nodes.insert(nodes.end(), part->nodes.begin(), part->nodes.end());
+    unread.push_back(part);
+  }
+  if (unread.size() > 1) return std::nullopt;
+  std::ranges::sort(nodes);
+  Piece piece = piece_of(nodes);
+  if (std::ranges::any_of(piece.outputs, [&](NodeId id) { return graph_[id].role() == Role::view; }))
+    return std::nullopt;
+  piece.group.merged = true;
+  auto original = nodes.begin();
+  for (Node& node : piece.group.graph.nodes) {
+    if (node.role() != Role::source) node.strides = graph_[*original++].strides;
+  }
+  return piece;
+}
+
 Piece Partition::piece_of(std::span<const NodeId> nodes) const {
   Piece piece{.group = {.allow_tf32 = allow_tf32_}, .nodes = {nodes.begin(), nodes.end()}};
   Graph& inner = piece.group.graph;

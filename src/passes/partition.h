@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -33,6 +34,8 @@ class Partition {
 
   /// `nodes` are all of a group or a part of one, in order.
   Piece piece_of(std::span<const NodeId> nodes) const;
+  /// Consecutive pieces as one, if each but the last feeds a later one.
+  std::optional<Piece> merged(std::span<const Piece* const> run) const;
 
  private:
   std::vector<Piece> pieces(const std::vector<bool>& cut_off, bool fuse) const;

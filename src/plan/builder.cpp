@@ -13,25 +13,65 @@ namespace {
 
 using Place = Plan::Place;
 
-/// Chooses the kernels, and gives every value a place: with the caller, among the constants, or in the block.
+/// What is known about a graph's values before any kernel is chosen.
+struct Values {
+  Values(Graph optimized, const PlanSettings& settings)
+      : graph(std::move(optimized)),
+        joins(join_in_place(graph)),
+        given(given_nodes(settings)),
+        offsets(view_offsets()) {}
+
+  Graph graph;
+  Joins joins;
+  std::vector<bool> given;       ///< Those that are ready before a call.
+  std::vector<int64_t> offsets;  ///< In bytes, from the first element of each view's root.
+
+ private:
+  std::vector<bool> given_nodes(const PlanSettings& settings) const {
+    std::vector<bool> ready = graph.constant_nodes();
+    std::vector<bool> is_output(graph.nodes.size());
+    for (const NodeId output : graph.outputs) is_output[graph.root_of(output)] = true;
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      const Node& node = graph[id];
+      const bool computed = node.role() != Role::source && node.role() != Role::view;
+      const auto is_ready = [&](NodeId operand) -> bool { return ready[operand]; };
+      if ((computed && (!settings.persistent || is_output[id])) || !std::ranges::all_of(node.operands, is_ready))
+        ready[id] = false;
+    }
+    return ready;
+  }
+
+  std::vector<int64_t> view_offsets() const {
+    std::vector<int64_t> bytes(graph.nodes.size());
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      const Node& node = graph[id];
+      if (node.role() != Role::view) continue;
+      const Node& operand = graph.operand(node, 0);
+      const int64_t step = view_layout(node.op, operand.shape, operand.strides).value_or(ViewLayout{}).offset;
+      bytes[id] = bytes[node.operands[0]] + step * static_cast<int64_t>(size_of(node.dtype));
+    }
+    return bytes;
+  }
+};
+
+/// Gives every value a place: with the caller, among the constants, or in the block.
 class Assembler {
  public:
-  Assembler(Graph graph, const PlanSettings& settings)
-      : graph_(std::move(graph)),
-        settings_(settings),
-        joins_(join_in_place(graph_)),
-        given_(given_nodes()),
-        offsets_(view_offsets()) {
+  Assembler(const Values& values, const std::vector<Assignment>& assignments, const PlanSettings& settings)
+      : graph_(values.graph),
+        joins_(values.joins),
+        given_(values.given),
+        offsets_(values.offsets),
+        assignments_(assignments),
+        settings_(settings) {
     for (size_t i = 0; i < graph_.inputs.size(); ++i) places_[graph_.inputs[i]] = {Place::Space::caller, i};
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
       const Node& output = graph_[graph_.outputs[i]];
       places_[graph_.root_of(graph_.outputs[i])] = {Place::Space::caller, graph_.inputs.size() + i};
       parts_.results.push_back({output.spec(), output.strides});
     }
-    const Partition partition(graph_, given_, joins_, settings.options.precision == Precision::tf32);
-    assignments_ = assign_kernels(partition, settings);
     place_activations();
-    for (Assignment& assignment : assignments_) describe(assignment);
+    for (const Assignment& assignment : assignments_) describe(assignment);
   }
 
   Explanation prediction() {
@@ -48,8 +88,10 @@ class Assembler {
 
   Plan::Parts parts() {
     const Constants constants(graph_, given_, settings_);
+    bool backward = true;
     for (const Assignment& assignment : assignments_) {
       Plan::Task& task = parts_.tasks.emplace_back(assignment.kernel);
+      task.backward = backward = assignment.kernel->reversible && !backward;
       const std::vector<Packing>& packings = assignment.kernel->packings;
       for (const NodeId input : assignment.piece.inputs) {
         const NodeId root = graph_.root_of(input);
@@ -72,34 +114,6 @@ class Assembler {
   }
 
  private:
-  /// The values that are ready before a call.
-  std::vector<bool> given_nodes() const {
-    std::vector<bool> given = graph_.constant_nodes();
-    std::vector<bool> is_output(graph_.nodes.size());
-    for (const NodeId output : graph_.outputs) is_output[graph_.root_of(output)] = true;
-    for (NodeId id = 0; id < graph_.size(); ++id) {
-      const Node& node = graph_[id];
-      const bool computed = node.role() != Role::source && node.role() != Role::view;
-      const auto is_given = [&](NodeId operand) -> bool { return given[operand]; };
-      if ((computed && (!settings_.persistent || is_output[id])) || !std::ranges::all_of(node.operands, is_given))
-        given[id] = false;
-    }
-    return given;
-  }
-
-  /// In bytes, from the first element of each view's root.
-  std::vector<int64_t> view_offsets() const {
-    std::vector<int64_t> offsets(graph_.nodes.size());
-    for (NodeId id = 0; id < graph_.size(); ++id) {
-      const Node& node = graph_[id];
-      if (node.role() != Role::view) continue;
-      const Node& operand = graph_.operand(node, 0);
-      const int64_t step = view_layout(node.op, operand.shape, operand.strides).value_or(ViewLayout{}).offset;
-      offsets[id] = offsets[node.operands[0]] + step * static_cast<int64_t>(size_of(node.dtype));
-    }
-    return offsets;
-  }
-
   void place_activations() {
     std::vector<size_t> last_reader(graph_.nodes.size());
     for (size_t step = 0; step < assignments_.size(); ++step) {
@@ -150,16 +164,18 @@ class Assembler {
     return no_node;
   }
 
-  void describe(Assignment& assignment) {
-    Step& step = parts_.explanation.steps.emplace_back(std::move(assignment.step));
+  void describe(const Assignment& assignment) {
+    Step& step = parts_.explanation.steps.emplace_back(assignment.step);
     for (const NodeId id : assignment.piece.nodes) {
       const Node& node = graph_[id];
-      if (!node.is<Pick>()) step.operations.emplace_back(name_of(node.op));
+      if (!node.is<Pick>() && node.role() != Role::view) step.operations.emplace_back(name_of(node.op));
       if (!node.label.empty() && std::ranges::count(step.labels, node.label) == 0) step.labels.push_back(node.label);
     }
     for (const NodeId id : assignment.piece.inputs) step.inputs.push_back(graph_[id].spec());
     for (const NodeId id : assignment.piece.outputs) step.outputs.push_back(graph_[id].spec());
-    parts_.explanation.workspace_bytes = std::max(parts_.explanation.workspace_bytes, step.winner.workspace_bytes);
+    if (assignment.kernel)
+      parts_.explanation.workspace_bytes =
+          std::max(parts_.explanation.workspace_bytes, assignment.kernel->workspace_bytes);
   }
 
   Place keep(const Stored& constant) {
@@ -169,16 +185,35 @@ class Assembler {
     return {Place::Space::constant, entry->second, constant.offset};
   }
 
-  Graph graph_;
+  const Graph& graph_;
+  const Joins& joins_;
+  const std::vector<bool>& given_;
+  const std::vector<int64_t>& offsets_;
+  const std::vector<Assignment>& assignments_;
   const PlanSettings& settings_;
-  Joins joins_;
-  std::vector<bool> given_;
-  std::vector<int64_t> offsets_;
-  std::vector<Assignment> assignments_;
   std::map<NodeId, Place> places_;
   std::map<const Buffer*, size_t> constant_index_;
   Plan::Parts parts_;
 };
+
+/// Tunes a graph that has its layouts. For a prediction, only the explanation is filled in.
+Plan::Parts assemble(Graph graph, const PlanSettings& settings) {
+  const Values values(std::move(graph), settings);
+  const Partition partition(values.graph, values.given, values.joins, settings.options.precision == Precision::tf32);
+  std::vector<BufferPtr> constants;  // so that the next plan finds them in the pool
+  const std::vector<Assignment> assignments =
+      assign_kernels(values.graph, partition, settings, [&](const std::vector<Assignment>& trial) {
+        Plan::Parts parts = Assembler(values, trial, settings).parts();
+        constants = parts.constants;
+        return std::make_unique<Plan>(*settings.device, std::move(parts), false);
+      });
+  Assembler assembler(values, assignments, settings);
+  if (settings.device == nullptr) return {.explanation = assembler.prediction()};
+  Plan::Parts parts = assembler.parts();
+  // A kernel may read constants before it waits for the kernel ahead of it, so they must be complete.
+  if (!parts.constants.empty()) settings.device->current_stream().synchronize();
+  return parts;
+}
 
 Graph optimized(Graph graph, const PlanSettings& settings) {
   for (Node& node : graph.nodes) {
@@ -192,17 +227,17 @@ Graph optimized(Graph graph, const PlanSettings& settings) {
 
 std::shared_ptr<const Plan> build_plan(Graph graph, const PlanSettings& settings) {
   const auto start = std::chrono::steady_clock::now();
-  Plan::Parts parts = Assembler(optimized(std::move(graph), settings), settings).parts();
+  Plan::Parts parts = assemble(optimized(std::move(graph), settings), settings);
   parts.explanation.build_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return std::make_shared<Plan>(*settings.device, std::move(parts), settings.persistent);
 }
 
 std::shared_ptr<const Plan> assemble_plan(const Graph& graph, const PlanSettings& settings) {
-  return std::make_shared<Plan>(*settings.device, Assembler(graph, settings).parts(), settings.persistent);
+  return std::make_shared<Plan>(*settings.device, assemble(graph, settings), settings.persistent);
 }
 
 Explanation predict_plan(Graph graph, const PlanSettings& settings) {
-  return Assembler(optimized(std::move(graph), settings), settings).prediction();
+  return assemble(optimized(std::move(graph), settings), settings).explanation;
 }
 
 }  // namespace rabbet::detail

@@ -43,6 +43,7 @@ Ranking from_text(const std::string& text) {
 struct Memory {
   struct Entry {
     double volume;
+    std::string versions;
     Ranking ranking;
   };
   std::mutex mutex;
@@ -53,30 +54,32 @@ struct Memory {
     return *memory;
   }
 
-  void keep(const Group& group, const std::string& context, const Ranking& ranking) {
+  void keep(const Group& group, const std::string& context, const std::string& versions, const Ranking& ranking) {
     const std::scoped_lock lock(mutex);
-    families[context + group.family_key()][group.key()] = {group.volume(), ranking};
+    families[context + group.family_key()][group.key()] = {group.volume(), versions, ranking};
   }
 };
 
 }  // namespace
 
-void store_ranking(const Group& group, const std::string& context, const Ranking& ranking) {
-  Memory::instance().keep(group, context, ranking);
-  disk_cache::store(section, context + group.key(), to_text(ranking));
+void store_ranking(const Group& group, const std::string& context, const std::string& versions,
+                   const Ranking& ranking) {
+  Memory::instance().keep(group, context, versions, ranking);
+  disk_cache::store(section, context + versions + group.key(), to_text(ranking));
 }
 
-std::optional<Ranking> find_ranking(const Group& group, const std::string& context) {
+std::optional<Ranking> find_ranking(const Group& group, const std::string& context, const std::string& versions) {
   Memory& memory = Memory::instance();
   const std::string key = group.key();
   {
     const std::scoped_lock lock(memory.mutex);
     const auto family = memory.families.find(context + group.family_key());
-    if (family != memory.families.end() && family->second.contains(key)) return family->second.at(key).ranking;
+    if (family != memory.families.end() && family->second.contains(key) && family->second.at(key).versions == versions)
+      return family->second.at(key).ranking;
   }
-  Ranking ranking = from_text(disk_cache::load(section, context + key).value_or(""));
+  Ranking ranking = from_text(disk_cache::load(section, context + versions + key).value_or(""));
   if (ranking.empty()) return std::nullopt;
-  memory.keep(group, context, ranking);
+  memory.keep(group, context, versions, ranking);
   return ranking;
 }
 

@@ -16,9 +16,10 @@ using Ranking = std::vector<Candidate>;
 /// The provider of the candidate that runs a group in two parts. Its name is the number of nodes in the first.
 inline constexpr std::string_view split_provider = "split";
 
-/// `context` holds all else that the result depends on: the device, the libraries' versions, the limits.
-void store_ranking(const Group& group, const std::string& context, const Ranking& ranking);
-std::optional<Ranking> find_ranking(const Group& group, const std::string& context);
+/// `context` holds all else that the result depends on: the device, the providers, the limits. `versions` are those of
+/// the libraries, or empty for a ranking that holds whatever they are.
+void store_ranking(const Group& group, const std::string& context, const std::string& versions, const Ranking& ranking);
+std::optional<Ranking> find_ranking(const Group& group, const std::string& context, const std::string& versions);
 /// The ranking of the most similar group that this process has stored or found.
 std::optional<Ranking> nearest_ranking(const Group& group, const std::string& context);
 

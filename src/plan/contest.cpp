@@ -13,6 +13,8 @@ namespace rabbet::detail {
 namespace {
 
 constexpr double never = std::numeric_limits<double>::infinity();
+constexpr size_t most_finalists = 6;
+constexpr double overlap_microseconds = 1.5;  ///< What a kernel can gain or lose by how it meets its neighbours.
 
 /// Usable and timed first, fastest first.
 std::pair<bool, double> standing(const Candidate& candidate) {
@@ -39,7 +41,8 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
   Offers offers;
   Providers preferred;
   for (const Provider* provider : settings.providers) {
-    Fit fit = provider->accepts(group, settings.target);
+    Fit fit =
+        group.merged ? provider->accepts_merged(group, settings.target) : provider->accepts(group, settings.target);
     if (fit.kind == Fit::no) {
       if (!fit.reason.empty())
         offers.declined.push_back({.provider = std::string(provider->name()), .rejection = std::move(fit.reason)});
@@ -60,10 +63,11 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
 }
 
 Contest::Contest(Group group, const PlanSettings& settings)
-    : group_(std::move(group)), settings_(settings), id_(step_id(group_)), offers_(Offers::of(group_, settings)) {}
+    : group_(std::move(group)), settings_(settings), id_(step_id(group_)), offers_(Offers::of(group_, settings)) {
+  for (const Provider* provider : offers_.regular) names_ += cat(provider->name(), ';');
+}
 
 void Contest::open() {
-  load_providers();
   if (const auto pin = settings_.pins.find(id_); pin != settings_.pins.end()) {
     if (take_known({pin->second}, Decision::pinned)) return;
     fail("pin: ", pin->second.provider, ' ', pin->second.name, " cannot run step ", id_, ": ",
@@ -72,25 +76,37 @@ void Contest::open() {
   const Tune effort = settings_.options.tune;
   const bool can_be_timed = group_.anchor() == nullptr || !has_several_results(group_.anchor()->op);
   if (effort != Tune::off && can_be_timed && !offers_.regular.empty()) {
-    for (const Tune enough : {Tune::full, Tune::quick}) {
-      if (enough < effort && settings_.may_tune) break;
-      const std::optional<Ranking> known = find_ranking(group_, context(enough));
-      const bool lacks_time = known && time_required_ && !known->front().microseconds;
-      if (known && !lacks_time && take_known(*known, Decision::cached)) return;
-    }
+    // Asking a library for its version loads it, which a plan of Rabbet's own kernels should not pay for.
+    if (take_cached({})) return;
+    load_providers();
+    if (take_cached(versions_)) return;
     if (settings_.may_tune) {
       for (const Provider* provider : offers_.regular)
         std::ranges::move(list(*provider, effort), std::back_inserter(entries_));
       return;
     }
-    for (const Tune enough : {Tune::full, Tune::quick}) {
-      const std::optional<Ranking> nearest = nearest_ranking(group_, context(enough));
-      if (!nearest || std::ranges::count(offers_.slow_to_build, nearest->front().provider, &Provider::name) > 0)
-        continue;
-      if (take_known({{nearest->front().provider, nearest->front().name}}, Decision::borrowed)) return;
-    }
+    if (take_nearest()) return;
   }
   take_first_of(offers_.regular);
+}
+
+bool Contest::take_cached(const std::string& versions) {
+  for (const Tune enough : {Tune::full, Tune::quick}) {
+    if (enough < settings_.options.tune && settings_.may_tune) break;
+    const std::optional<Ranking> known = find_ranking(group_, context(enough), versions);
+    const bool lacks_time = known && time_required_ && !known->front().microseconds;
+    if (known && !lacks_time && take_known(*known, Decision::cached)) return true;
+  }
+  return false;
+}
+
+bool Contest::take_nearest() {
+  for (const Tune enough : {Tune::full, Tune::quick}) {
+    const std::optional<Ranking> nearest = nearest_ranking(group_, context(enough));
+    if (!nearest || std::ranges::count(offers_.slow_to_build, nearest->front().provider, &Provider::name) > 0) continue;
+    if (take_known({{nearest->front().provider, nearest->front().name}}, Decision::borrowed)) return true;
+  }
+  return false;
 }
 
 void Contest::load_providers() {
@@ -104,13 +120,14 @@ void Contest::load_providers() {
 
 std::string Contest::context(Tune effort) const {
   const std::string& model = settings_.device->properties().model;
-  return Key().add(model, settings_.target.processors, versions_, settings_.options.workspace_limit, effort).bytes();
+  return Key().add(model, settings_.target.processors, names_, settings_.options.workspace_limit, effort).bytes();
 }
 
 std::vector<Contest::Entry> Contest::list(const Provider& provider, Tune effort) {
   std::vector<Entry> entries;
   Candidate failure{.provider = std::string(provider.name())};
   attempt(failure, [&] {
+    if (provider.is_library()) provider.version();  // throws if it is too old
     for (std::string& name : provider.candidates(group_, *settings_.device, effort)) {
       entries.push_back({&provider, {failure.provider, std::move(name)}});
     }
@@ -212,6 +229,10 @@ void Contest::judge(bool in_a_hurry) {
         if (entry.kernel || !entry.candidate.rejection.empty()) ranking_.push_back(entry.candidate);
       }
       std::ranges::stable_sort(ranking_, {}, standing);
+      std::ranges::copy_if(entries, std::back_inserter(finalists_), [&](const Entry& entry) {
+        return kernel_ && entry.kernel != kernel_ && finalists_.size() < most_finalists &&
+               standing(entry.candidate) < std::pair(false, 1.15 * microseconds().value_or(0) + overlap_microseconds);
+      });
       decision_ = Decision::tuned;
       worth_storing_ = true;
       return;
@@ -241,7 +262,40 @@ void Contest::conclude(size_t head_nodes, std::optional<double> split_microsecon
                     split);
     if (wins) kernel_ = nullptr;
   }
-  store_ranking(group_, context(settings_.options.tune), ranking_);
+  store();
+}
+
+void Contest::store() const {
+  const Candidate& best = ranking_.front();
+  const auto winner = std::ranges::find(offers_.regular, best.provider, &Provider::name);
+  const bool is_own = best.rejection.empty() && (winner == offers_.regular.end() || !(*winner)->is_library());
+  store_ranking(group_, context(settings_.options.tune), is_own ? "" : versions_, ranking_);
+}
+
+std::vector<std::shared_ptr<const Kernel>> Contest::finalists() const {
+  std::vector<std::shared_ptr<const Kernel>> kernels;
+  for (const Entry& entry : finalists_) kernels.push_back(entry.kernel);
+  return kernels;
+}
+
+bool Contest::promote(const std::shared_ptr<const Kernel>& finalist) {
+  Candidate& candidate = std::ranges::find(finalists_, finalist, &Entry::kernel)->candidate;
+  attempt(candidate, [&] { candidate.rejection = Rig(group_, *settings_.device).check(*finalist); });
+  if (!candidate.rejection.empty()) return false;
+  const auto place = std::ranges::find_if(ranking_, [&](const Candidate& other) {
+    return other.provider == candidate.provider && other.name == candidate.name;
+  });
+  std::rotate(ranking_.begin(), place, place + 1);
+  std::ranges::stable_sort(ranking_.begin() + 1, ranking_.end(), {}, standing);
+  kernel_ = finalist;
+  store();
+  return true;
+}
+
+std::optional<double> Contest::microseconds_saved() const {
+  const auto parts = std::ranges::find(ranking_, split_provider, &Candidate::provider);
+  if (parts == ranking_.end() || !parts->microseconds || !microseconds()) return std::nullopt;
+  return *parts->microseconds - *microseconds();
 }
 
 void Contest::take_last_resort() {

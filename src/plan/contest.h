@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -35,17 +36,24 @@ class Contest {
   void judge(bool in_a_hurry);
   /// Offers to run the group in two parts, which together take this long. Then stores the result.
   void conclude(size_t head_nodes, std::optional<double> split_microseconds);
+  /// The runners-up that are close enough to beat the winner among other kernels. None unless this contest timed them.
+  std::vector<std::shared_ptr<const Kernel>> finalists() const;
+  /// Makes a finalist the winner, if it is right.
+  bool promote(const std::shared_ptr<const Kernel>& finalist);
   /// For a single operation that nothing else could run. Throws if this cannot either.
   void take_last_resort();
 
   /// Has it timed even if it is alone, because a split depends on it.
   void require_time() { time_required_ = true; }
+  bool has_own_offer() const { return !std::ranges::all_of(offers_.regular, &Provider::is_library); }
   bool is_open() const { return !entries_.empty(); }
   /// Null if the group must be split.
   const std::shared_ptr<const Kernel>& kernel() const { return kernel_; }
   /// The number of nodes in the first part, if a split was the best candidate. Otherwise 0.
   size_t best_split() const;
   std::optional<double> microseconds() const { return kernel_ ? ranking_[0].microseconds : std::nullopt; }
+  /// How much faster the winner is than the group's parts, if both were timed.
+  std::optional<double> microseconds_saved() const;
   const Ranking& ranking() const { return ranking_; }
   /// Fills in the id, the decision and the candidates.
   void describe(Step& step) const;
@@ -59,6 +67,9 @@ class Contest {
 
   void load_providers();
   std::string context(Tune effort) const;
+  bool take_cached(const std::string& versions);
+  bool take_nearest();
+  void store() const;
   std::vector<Entry> list(const Provider& provider, Tune effort);
   void build(Entry& entry) const;
   /// Builds an untimed entry, and makes it the winner if that works.
@@ -71,8 +82,10 @@ class Contest {
   const PlanSettings& settings_;
   std::string id_;
   Offers offers_;
+  std::string names_;  ///< Of the providers that accept the group, whether they load or not.
   std::string versions_;
   std::vector<Entry> entries_;
+  std::vector<Entry> finalists_;
   bool time_required_ = false;
   bool worth_storing_ = false;
 

@@ -128,7 +128,7 @@ void Plan::launch(size_t begin, size_t end, Addresses addresses, std::byte* bloc
     outputs.clear();
     for (const Place& place : task.inputs) inputs.push_back(address_of(place, addresses, block));
     for (const Place& place : task.outputs) outputs.push_back(address_of(place, addresses, block));
-    task.kernel->launch({inputs, outputs, block + parts_.explanation.activation_bytes, stream});
+    task.kernel->launch({inputs, outputs, block + parts_.explanation.activation_bytes, stream, task.backward});
   }
 }
 

@@ -35,6 +35,7 @@ class Plan : Pinned {
     std::vector<Place> inputs;
     std::vector<Place> outputs;
     std::vector<ValueLayout> output_layouts;
+    bool backward = false;
   };
 
   struct Parts {

@@ -20,6 +20,7 @@ struct Launch {
   std::span<void* const> outputs;
   void* workspace;
   StreamImpl& stream;
+  bool backward = false;  ///< Asks a reversible kernel to begin at the end, which the step before it left in the cache.
 };
 
 /// A constant input that a kernel wants in a form of its own. The plan packs it once, and passes that in its place.
@@ -43,6 +44,8 @@ class Kernel : Pinned {
   std::vector<size_t> overwritable;
   /// False for a launch that waits for the device after all, and so stays outside CUDA graphs.
   bool capturable = true;
+  /// Whether it can walk its rows from the last to the first, with the same result.
+  bool reversible = false;
 };
 
 /// A provider's answer to a group.
@@ -69,6 +72,8 @@ class Provider : Pinned {
 
   /// Pure, and loads nothing. A last resort runs only what no other provider can, even after splitting.
   virtual Fit accepts(const Group& group, const Target& target) const = 0;
+  /// The same for a merged group, which it should take only where that is likely to beat the parts.
+  virtual Fit accepts_merged(const Group& /*group*/, const Target& /*target*/) const { return Fit::declined(); }
   /// The candidates for a group that it accepts, best guess first. A name holds all that `build` needs, and no white
   /// space. It may be tried on a group of other sizes, where `build` throws if it does not apply.
   virtual std::vector<std::string> candidates(const Group& /*group*/, DeviceImpl& /*device*/, Tune /*effort*/) const {

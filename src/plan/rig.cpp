@@ -75,11 +75,14 @@ Rig::Rig(const Group& group, DeviceImpl& device) : group_(group), device_(device
     outputs_.push_back(make_operand(group.output(i), poison(group.output(i).dtype)));
     output_addresses_.push_back(outputs_.back().first);
   }
-  has_planted_nan_ = !inputs_.empty() && is_floating(group.input(0).dtype) && inputs_[0].extent.size() > 1;
-  if (has_planted_nan_) {
-    const Word nan = Word::of({.real = not_a_number}, group.input(0).dtype);
-    stream_.upload(inputs_[0].first, &nan, size_of(group.input(0).dtype));
+}
+
+std::vector<std::byte*> Rig::addresses() const {
+  std::vector<std::byte*> result;
+  for (const auto* operands : {&inputs_, &outputs_}) {
+    for (const Operand& operand : *operands) result.push_back(operand.first);
   }
+  return result;
 }
 
 Rig::Operand Rig::make_operand(const Node& node, std::vector<std::byte> pattern) {
@@ -114,6 +117,7 @@ Rig::Extras Rig::prepare(const Kernel& kernel) {
     packing.pack(inputs_[packing.input].first, packed, stream_);
     extras.inputs[packing.input] = packed;
   }
+  if (!kernel.packings.empty()) stream_.synchronize();  // a kernel may read constants before it waits for the last one
   extras.workspace = allocate(kernel.workspace_bytes);
   return extras;
 }
@@ -154,6 +158,11 @@ double Rig::time(const Kernel& kernel, double to_beat) {
 }
 
 void Rig::choose_samples() {
+  has_planted_nan_ = !inputs_.empty() && is_floating(group_.input(0).dtype) && inputs_[0].extent.size() > 1;
+  if (has_planted_nan_) {
+    const Word nan = Word::of({.real = not_a_number}, group_.input(0).dtype);
+    stream_.upload(inputs_[0].first, &nan, size_of(group_.input(0).dtype));
+  }
   Evaluator evaluator(group_, [&](size_t input, int64_t offset) -> Value {
     if (has_planted_nan_ && input == 0 && offset == 0) return {.real = not_a_number};
     const DType dtype = group_.input(input).dtype;

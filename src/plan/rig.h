@@ -19,6 +19,9 @@ class Rig {
   /// outputs are poisoned first, and one input element is NaN. Returns what is wrong, or nothing.
   std::string check(const Kernel& kernel);
 
+  /// Of the inputs and then the outputs.
+  std::vector<std::byte*> addresses() const;
+
  private:
   /// A short pattern, repeated to fill the operand: the host needs no copy of a large one.
   struct Operand {

@@ -4,10 +4,13 @@
 #include <chrono>
 #include <list>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "core/parallel.h"
+#include "plan/chain.h"
 #include "plan/contest.h"
+#include "plan/mergers.h"
 
 namespace rabbet::detail {
 namespace {
@@ -15,8 +18,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Under `quick`, compiling stops first, so that there is time left to run what was compiled.
-constexpr auto quick_build_budget = std::chrono::seconds(6);
-constexpr auto quick_total_budget = std::chrono::seconds(10);
+constexpr auto quick_build_budget = std::chrono::seconds(8);
+constexpr auto quick_judge_budget = std::chrono::seconds(12);
+constexpr auto quick_total_budget = std::chrono::seconds(13);
 
 bool is_contraction(const Piece& piece) {
   return piece.group.anchor() != nullptr && piece.group.anchor()->role() == Role::contraction;
@@ -26,29 +30,54 @@ bool can_be_split(const Piece& piece) {
   return piece.nodes.size() > 1 && (piece.group.anchor() == nullptr || !has_several_results(piece.group.anchor()->op));
 }
 
+/// The candidates of a group that lost to its parts.
+std::vector<Candidate> rivals_from(const Contest& contest) {
+  Step step;
+  contest.describe(step);
+  std::erase_if(step.others, [](const Candidate& rival) { return rival.provider == split_provider; });
+  return std::move(step.others);
+}
+
 class Tuner {
  public:
   Tuner(const Partition& partition, const PlanSettings& settings) : partition_(partition), settings_(settings) {}
 
-  std::vector<Assignment> run() {
+  std::vector<Assignment> run(const Graph& graph, const TrialAssembler& assemble) {
     const auto limit = [&](const Piece& piece) { return longest_accepted(piece, piece.nodes.size()); };
-    for (Piece& piece : settings_.fuse ? partition_.fused(limit) : partition_.unfused())
-      slots_.push_back({{std::move(piece)}});
+    std::vector<Piece> pieces = settings_.fuse ? partition_.fused(limit) : partition_.unfused();
+    std::vector<Merger> mergers = propose_mergers(partition_, pieces, settings_);
+    for (Piece& piece : pieces) slots_.push_back({{std::move(piece)}, slots_.size()});
     if (settings_.device == nullptr) {
+      for (Merger& merger : best_mergers(std::move(mergers))) merge(merger);
       predict();
     } else {
-      while (std::ranges::any_of(slots_, [](const Slot& slot) { return !slot.assignment.kernel; })) hold_round();
+      try_mergers(std::move(mergers));
+      settle();
     }
+
     std::vector<Assignment> assignments;
-    for (Slot& slot : slots_) assignments.push_back(std::move(slot.assignment));
+    std::vector<Contest*> contests;
+    for (Slot& slot : slots_) {
+      assignments.push_back(std::move(slot.assignment));
+      contests.push_back(slot.contest);
+    }
+    if (settings_.may_tune && settings_.target.is_gpu())
+      tune_in_chain(graph, assignments, contests, assemble, settings_, [&] { return is_past(quick_total_budget); });
+    auto assignment = assignments.begin();
+    for (const Slot& slot : slots_) {
+      Step& step = assignment++->step;
+      if (slot.contest != nullptr) slot.contest->describe(step);
+      step.others.insert(step.others.end(), slot.fused_rivals.begin(), slot.fused_rivals.end());
+    }
     return assignments;
   }
 
  private:
   struct Slot {
     Assignment assignment;
+    size_t origin;  ///< The piece of the partition that it is, or is a part of.
     Contest* contest = nullptr;
-    std::vector<Candidate> fused_rivals;  ///< Of the group that this is the first part of.
+    std::vector<Candidate> fused_rivals;  ///< Of the larger groups that start with this one.
   };
 
   /// The contests of a group and of the two parts that it could run as.
@@ -88,16 +117,68 @@ class Tuner {
     }
   }
 
+  /// The parts of a merger are built only if it has to be timed against them.
+  void try_mergers(std::vector<Merger> mergers) {
+    for (Merger& merger : mergers) merger.contest = contest_for(merger.piece.group);
+    const std::vector<Contest*> open = open_new_contests();
+    for (const Merger& merger : mergers) {
+      if (!merger.contest->is_open()) continue;
+      merger.contest->require_time();
+      for (size_t origin = merger.begin; origin < merger.end; ++origin) timed_origins_.insert(origin);
+    }
+    if (!open.empty()) {
+      settle(open);
+      for (const Merger& merger : mergers) merger.contest->conclude(0, microseconds_of_parts(merger));
+    }
+    std::vector<Merger> winners;
+    for (Merger& merger : mergers) {
+      if (merger.contest->kernel()) {
+        winners.push_back(std::move(merger));
+      } else {
+        std::ranges::copy(rivals_from(*merger.contest), std::back_inserter(first_slot_of(merger)->fused_rivals));
+      }
+    }
+    for (Merger& merger : best_mergers(std::move(winners))) merge(merger);
+  }
+
+  std::list<Slot>::iterator first_slot_of(const Merger& merger) {
+    return std::ranges::find(slots_, merger.begin, &Slot::origin);
+  }
+
+  std::optional<double> microseconds_of_parts(const Merger& merger) {
+    double sum = 0;
+    for (auto slot = first_slot_of(merger); slot != slots_.end() && slot->origin < merger.end; ++slot) {
+      if (slot->contest == nullptr || !slot->contest->microseconds()) return std::nullopt;
+      sum += slot->contest->microseconds().value_or(0);
+    }
+    return sum;
+  }
+
+  void merge(Merger& merger) {
+    auto slot = first_slot_of(merger);
+    while (slot != slots_.end() && slot->origin < merger.end) slot = slots_.erase(slot);
+    const auto kernel = merger.contest != nullptr ? merger.contest->kernel() : nullptr;
+    slots_.insert(slot, {{std::move(merger.piece), kernel}, merger.begin, merger.contest});
+  }
+
+  /// `guests` belong to no slot. They are built and judged with the first round, and left to be concluded.
+  void settle(std::vector<Contest*> guests = {}) {
+    while (std::ranges::any_of(slots_, [](const Slot& slot) { return !slot.assignment.kernel; }))
+      hold_round(std::exchange(guests, {}));
+  }
+
   /// Settles or splits every slot that has no kernel.
-  void hold_round() {
+  void hold_round(std::vector<Contest*> guests) {
     for (Slot& slot : slots_) {
       if (!slot.assignment.kernel) slot.contest = contest_for(slot.assignment.piece.group);
+      if (timed_origins_.contains(slot.origin)) slot.contest->require_time();
     }
     std::vector<Contest*> contests = open_new_contests();
     const std::vector<Rivalry> rivalries = enter_splits();
     std::ranges::copy(open_new_contests(), std::back_inserter(contests));
 
-    build_and_judge(contests);
+    guests.insert(guests.end(), contests.begin(), contests.end());
+    build_and_judge(guests);
     for (const auto& [whole, head, tail] : rivalries) {
       const auto first = head->microseconds();
       const auto second = tail->microseconds();
@@ -109,9 +190,6 @@ class Tuner {
       if (slot->assignment.kernel || slot->contest == nullptr) continue;
       const Piece& piece = slot->assignment.piece;
       if (!can_be_split(piece)) slot->contest->take_last_resort();
-      Step& step = slot->assignment.step;
-      slot->contest->describe(step);
-      step.others.insert(step.others.end(), slot->fused_rivals.begin(), slot->fused_rivals.end());
       slot->assignment.kernel = slot->contest->kernel();
       if (slot->assignment.kernel) continue;
       const size_t cut = slot->contest->best_split();
@@ -144,6 +222,7 @@ class Tuner {
       const Piece& piece = slot.assignment.piece;
       if (slot.assignment.kernel || !slot.contest->is_open() || !is_contraction(piece) || !can_be_split(piece))
         continue;
+      if (settings_.target.is_gpu() && slot.contest->has_own_offer()) continue;
       const std::span nodes(piece.nodes);
       rivalries.push_back({slot.contest, contest_for(partition_.piece_of(nodes.first(1)).group),
                            contest_for(partition_.piece_of(nodes.subspan(1)).group)});
@@ -152,10 +231,11 @@ class Tuner {
     return rivalries;
   }
 
+  bool is_past(Clock::duration budget) const {
+    return settings_.options.tune == Tune::quick && Clock::now() - start_ > budget;
+  }
+
   void build_and_judge(const std::vector<Contest*>& contests) {
-    const auto is_past = [&](Clock::duration budget) {
-      return settings_.options.tune == Tune::quick && Clock::now() - start_ > budget;
-    };
     const auto report = [&](size_t done) {
       if (settings_.options.on_progress && !contests.empty()) settings_.options.on_progress(done, contests.size());
     };
@@ -170,7 +250,7 @@ class Tuner {
       if (builds[i].first == 0 || !is_past(quick_build_budget)) builds[i].second->build_entry(builds[i].first);
     });
     for (size_t i = 0; i < contests.size(); ++i) {
-      contests[i]->judge(is_past(quick_total_budget));
+      contests[i]->judge(is_past(quick_judge_budget));
       report(i + 1);
     }
   }
@@ -178,10 +258,10 @@ class Tuner {
   /// The slot keeps the first part.
   void split(std::list<Slot>::iterator slot, size_t head_nodes) {
     const std::vector<NodeId> nodes = slot->assignment.piece.nodes;
-    std::vector<Candidate> rivals = std::move(slot->assignment.step.others);
-    std::erase_if(rivals, [](const Candidate& rival) { return rival.provider == split_provider; });
-    slots_.insert(std::next(slot), {{partition_.piece_of(std::span(nodes).subspan(head_nodes))}});
-    *slot = {{partition_.piece_of(std::span(nodes).first(head_nodes))}, nullptr, std::move(rivals)};
+    std::vector<Candidate> rivals = slot->contest != nullptr ? rivals_from(*slot->contest) : std::vector<Candidate>{};
+    rivals.insert(rivals.end(), slot->fused_rivals.begin(), slot->fused_rivals.end());
+    slots_.insert(std::next(slot), {{partition_.piece_of(std::span(nodes).subspan(head_nodes))}, slot->origin});
+    *slot = {{partition_.piece_of(std::span(nodes).first(head_nodes))}, slot->origin, nullptr, std::move(rivals)};
   }
 
   const Partition& partition_;
@@ -190,12 +270,14 @@ class Tuner {
   std::list<Slot> slots_;
   std::map<std::string, std::unique_ptr<Contest>> contests_;
   std::vector<Contest*> unopened_;
+  std::set<size_t> timed_origins_;
 };
 
 }  // namespace
 
-std::vector<Assignment> assign_kernels(const Partition& partition, const PlanSettings& settings) {
-  return Tuner(partition, settings).run();
+std::vector<Assignment> assign_kernels(const Graph& graph, const Partition& partition, const PlanSettings& settings,
+                                       const TrialAssembler& assemble) {
+  return Tuner(partition, settings).run(graph, assemble);
 }
 
 }  // namespace rabbet::detail

@@ -37,7 +37,7 @@ Program generate_attention(const Group& group) {
     return static_cast<size_t>(tile_rows * (2 * round_up(columns, 16) + 16));
   };
   return writer.finish(
-      {"attention.cuh"}, threads,
+      {"generated/device/attention.cuh"}, {threads},
       {{element_count(blocks), 1, threads, 2 * (tile_bytes(key_size) + tile_bytes(node.shape.back()))}});
 }
 

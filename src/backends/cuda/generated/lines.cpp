@@ -57,7 +57,7 @@ Program generate_scan(const Group& group, int processors) {
   std::vector<Program::Grid> launches;
   if (parts > 1) launches.push_back({lines.count, parts, threads, 0, {1}});
   launches.push_back({by_threads ? ceil_div(lines.count, threads) : lines.count, parts, threads, 0, {0}});
-  return writer.finish({"scan.cuh"}, threads, std::move(launches));
+  return writer.finish({"generated/device/scan.cuh"}, {threads}, std::move(launches));
 }
 
 Program generate_sort(const Group& group) {
@@ -84,7 +84,7 @@ Program generate_sort(const Group& group) {
     for (int64_t distance = run / 2; distance >= tile / 2; distance /= 2)
       launches.push_back({blocks, 1, threads, 0, {run, distance}});
   }
-  return writer.finish({"sort.cuh"}, threads, std::move(launches));
+  return writer.finish({"generated/device/sort.cuh"}, {threads}, std::move(launches));
 }
 
 }  // namespace rabbet::detail::cuda

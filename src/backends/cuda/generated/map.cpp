@@ -47,9 +47,9 @@ class MapGenerator {
     writer_.line("});");
 
     const int64_t blocks = square_ ? element_count(counts) : ceil_div(element_count(counts), threads);
-    std::vector<std::string_view> headers{"map.cuh"};
-    if (group_.anchor() != nullptr) headers.emplace_back("fetch.cuh");
-    Program program = writer_.finish(headers, threads, {{blocks, 1, threads}});
+    std::vector<std::string_view> headers{"generated/device/map.cuh"};
+    if (group_.anchor() != nullptr) headers.emplace_back("generated/device/fetch.cuh");
+    Program program = writer_.finish(headers, {threads}, {{blocks, 1, threads}});
     // A thread loads its whole tile before it stores any of it.
     for (size_t i = 0; i < load_count_; ++i) {
       const auto fetches_it = [&](const Node& node) {

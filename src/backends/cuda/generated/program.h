@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "graph/group.h"
+#include "backends/cuda/runtime/tensor_map.h"
+#include "plan/provider.h"
 
 namespace rabbet::detail::cuda {
 
@@ -12,11 +14,13 @@ namespace rabbet::detail::cuda {
 struct Program {
   /// A parameter that is known only at the launch. An address is added to the word that is there.
   struct Slot {
-    enum Kind : std::uint8_t { input, output, host_value, workspace, fault };
+    enum Kind : std::uint8_t { input, output, host_value, workspace, fault, backward };
     Kind kind;
     size_t index;  ///< Of the input or the output.
     size_t word;
     size_t bytes = 0;  ///< Of a host value.
+    /// For an input or an output that the kernel takes as a tensor map in place of an address.
+    std::optional<TensorMapSpec> map;
   };
 
   struct Grid {
@@ -34,9 +38,17 @@ struct Program {
   std::vector<int64_t> words;
   std::vector<Slot> slots;
   std::vector<Grid> launches;
+  int64_t cluster = 1;
   size_t workspace_bytes = 0;
   std::vector<size_t> overwritable;
+  std::vector<Packing> packings;
+  /// Kernels that divide an SM's memory differently between shared memory and the cache cannot be on it together.
+  /// The tensor-core kernels all take the most shared memory.
+  bool takes_most_shared_memory = false;
 };
+
+/// Compiles a program, or finds it compiled.
+std::unique_ptr<Kernel> load(Program program, DeviceImpl& device);
 
 /// For any group but Svd and Custom. It needs no device.
 Program generate(const Group& group, int processors);

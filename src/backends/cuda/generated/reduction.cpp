@@ -74,8 +74,8 @@ class ReductionGenerator {
     if (parts_ > 1)
       launches.push_back(
           grid(merging_parts, std::min(power_of_two_above(parts_), across_rows_ ? 32 : usual_threads), 1));
-    return writer_.finish({"reduce.cuh"}, passes_.size() > 1 && !across_rows_ ? most_threads : usual_threads,
-                          std::move(launches));
+    return writer_.finish({"generated/device/reduce.cuh"},
+                          {passes_.size() > 1 && !across_rows_ ? most_threads : usual_threads}, std::move(launches));
   }
 
  private:

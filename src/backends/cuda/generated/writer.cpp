@@ -55,6 +55,16 @@ void Writer::operand(NodeId id, const Strides& strides) {
   words(strides);
 }
 
+void Writer::tensor_map(NodeId id, TensorMapSpec spec) {
+  align_for_tensor_map();
+  operand(id, Strides(tensor_map_bytes / sizeof(int64_t) - 1));
+  program_.slots.back().map = std::move(spec);
+}
+
+void Writer::align_for_tensor_map() {
+  program_.words.resize(round_up(program_.words.size(), tensor_map_alignment / sizeof(int64_t)));
+}
+
 std::string Writer::operand_field(NodeId id, const Strides& strides, std::string_view suffix) {
   const Node& node = group_.graph[id];
   const bool is_input = node.is<Input>();
@@ -76,13 +86,14 @@ void Writer::define(NodeId id, const std::string& expression) {
        rounded_[id] ? cat("rounded<", dtype, ">(", expression, ')') : expression, ';');
 }
 
-void Writer::define_elementwise(NodeId id) {
+std::string Writer::formula(NodeId id) const {
   const Node& node = group_.graph[id];
   std::vector<std::string> operands;
   operands.reserve(node.operands.size());
   for (const NodeId operand : node.operands) operands.push_back(value_as(operand, node.as<Elementwise>().operand_type));
-  const bool fitted = node.is(Fn::gelu) && node.dtype == DType::f16;
-  define(id, cat(fitted ? "gelu_for_f16" : name_of(node.op), "_op::apply(", join(operands, ", "), ')'));
+  const bool is_logistic = node.is(Fn::sigmoid) || node.is(Fn::silu) || node.is(Fn::gelu_tanh);
+  const bool may_be_quick = is_logistic ? is_narrow(node.dtype) : node.is(Fn::gelu) && node.dtype == DType::f16;
+  return cat(may_be_quick ? "quick_" : "", name_of(node.op), "_op::apply(", join(operands, ", "), ')');
 }
 
 void Writer::define_immediates() {
@@ -103,27 +114,30 @@ std::string Writer::value_as(NodeId id, DType dtype) const {
   return compute_type(group_.graph[id].dtype) == type ? value(id) : cat("convert<", type, ">(", value(id), ')');
 }
 
-bool Writer::fits_32_bits() const {
+bool fits_32_bits(const Group& group) {
   constexpr int64_t limit = (int64_t{1} << 31) - (1 << 26);  // loops may count a little past the end
-  return std::ranges::all_of(group_.graph.nodes, [&](const Node& node) {
+  return std::ranges::all_of(group.graph.nodes, [&](const Node& node) {
     return node.size() < limit && (node.strides.empty() || extent_of(node.shape, node.strides).size() < limit);
   });
 }
 
-Program Writer::finish(const std::vector<std::string_view>& headers, int most_threads,
-                       std::vector<Program::Grid> launches) {
+Program Writer::finish(const std::vector<std::string_view>& headers, Entry entry, std::vector<Program::Grid> launches) {
+  if (std::ranges::any_of(program_.slots, [](const Slot& slot) { return slot.map.has_value(); }))
+    align_for_tensor_map();
   if (program_.words.size() > Program::most_words) fail("the kernel has too many parameters");
   // Named after its work, for profilers.
   program_.name = "rabbet";
   for (const Node& node : group_.graph.nodes) {
-    if (node.role() != Role::source && program_.name.size() < 48) program_.name += cat('_', name_of(node.op));
+    if (node.role() != Role::source && node.role() != Role::view && program_.name.size() < 48)
+      program_.name += cat('_', name_of(node.op));
   }
-  std::string& source = program_.source = cat("using Index = ", fits_32_bits() ? "int" : "long long", ";\n");
-  for (const std::string_view header : headers)
-    source += cat("#include \"backends/cuda/generated/device/", header, "\"\n");
+  std::string& source = program_.source = cat("using Index = ", fits_32_bits(group_) ? "int" : "long long", ";\n");
+  for (const std::string_view header : headers) source += cat("#include \"backends/cuda/", header, "\"\n");
   source += cat("\nstruct Params {\n", fields_, "};\nstatic_assert(sizeof(Params) == 8 * ", program_.words.size(),
-                ");\n\n", "extern \"C\" __global__ void __launch_bounds__(", most_threads, ") ", program_.name,
-                "(const __grid_constant__ Params p) {\n  await_previous_kernel();\n", body_, "}\n");
+                ");\n\n", "extern \"C\" __global__ void __launch_bounds__(", entry.most_threads,
+                entry.least_blocks > 0 ? cat(", ", entry.least_blocks) : "", ") ", program_.name,
+                "(const __grid_constant__ Params p) {\n  let_next_kernel_start();\n",
+                entry.awaits_by_itself ? "" : "  await_previous_kernel();\n", body_, "}\n");
   program_.launches = std::move(launches);
   return std::move(program_);
 }

@@ -23,7 +23,11 @@ class Writer {
   void box(const Shape& sizes);
   /// The address of an input or an output, and then these strides.
   void operand(NodeId id, const Strides& strides);
-  /// Declares one, as a field of its own.
+  /// An input or an output as a tensor map, which is aligned like a struct that starts with one.
+  void tensor_map(NodeId id, TensorMapSpec spec);
+  /// Pads the words to that alignment: before and after such a struct.
+  void align_for_tensor_map();
+  /// Declares an operand, as a field of its own.
   std::string operand_field(NodeId id, const Strides& strides, std::string_view suffix = {});
 
   /// Lines that end in '{', or start with '}', change the indentation.
@@ -36,17 +40,26 @@ class Writer {
   static std::string value(NodeId id) { return cat('v', id); }
   /// Declares that variable, in the node's compute type, and rounds it if the group says so.
   void define(NodeId id, const std::string& expression);
-  void define_elementwise(NodeId id);
+  void define_elementwise(NodeId id) { define(id, formula(id)); }
+  /// An elementwise node's value, from its operands' variables and not rounded.
+  std::string formula(NodeId id) const;
   /// For every literal and host input.
   void define_immediates();
   /// A node's variable, converted to the compute type of `dtype`.
   std::string value_as(NodeId id, DType dtype) const;
 
-  Program finish(const std::vector<std::string_view>& headers, int most_threads, std::vector<Program::Grid> launches);
+  struct Entry {
+    int64_t most_threads;
+    int64_t least_blocks = 0;  ///< That its registers must allow on an SM, if not 0.
+    /// The body calls `await_previous_kernel` itself, after whatever it can do with constants alone.
+    bool awaits_by_itself = false;
+  };
+
+  /// Headers are named from backends/cuda.
+  Program finish(const std::vector<std::string_view>& headers, Entry entry, std::vector<Program::Grid> launches);
 
  private:
   void add_line(const std::string& text);
-  bool fits_32_bits() const;
 
   const Group& group_;
   std::vector<bool> rounded_;
@@ -55,6 +68,9 @@ class Writer {
   std::string body_;
   size_t depth_ = 1;
 };
+
+/// Whether a kernel's `Index` is an int.
+bool fits_32_bits(const Group& group);
 
 /// An operand's strides over a kernel's axes.
 struct OperandLayout {

@@ -4,65 +4,9 @@
 // on this one. Each row keeps a running maximum and sum, and its output is rescaled when the maximum grows.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
+#include "backends/cuda/generated/device/warp_mma.cuh"
 
 constexpr int attention_threads = 128, tile_rows = 64;
-
-/// 16 bytes to shared memory, or zeros, without waiting.
-RABBET_INLINE void copy_async(u32 to, const void* from, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
-}
-
-/// Four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
-template <bool Transposed>
-RABBET_INLINE Pack<u32, 4> load_matrices(u32 row) {
-  Pack<u32, 4> m;
-  if constexpr (Transposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(row));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(row));
-  }
-  return m;
-}
-
-/// Of a 16 x 8 result, lane i holds columns 2 * (i % 4) and the next, in rows i / 4 and i / 4 + 8.
-using Fragment = Pack<f32, 4>;
-
-/// c += a (16 x 16) * b (16 x 8).
-template <class T>
-RABBET_INLINE void multiply(Fragment& c, const Pack<u32, 4>& a, u32 b0, u32 b1) {
-#define MMA(type)                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "  \
-      "{%0, %1, %2, %3};"                                    \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (is_same<T, f16>)
-    MMA("f16");
-  else
-    MMA("bf16");
-#undef MMA
-}
-
-template <class T>
-RABBET_INLINE u32 narrow_pair(f32 low, f32 high) {
-  u32 pair;
-  if constexpr (is_same<T, f16>)
-    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  else
-    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-  return pair;
-}
-
-/// To 2 ulp of f32, far below the rounding of the weights.
-RABBET_INLINE f32 fast_exp(f32 x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634f));
-  return x;
-}
 
 /// Over the four lanes that share a row.
 template <class Op>
@@ -199,12 +143,12 @@ struct Attention {
           greater(largest, greater(part[2 * half], part[2 * half + 1]));
       largest = across_row<maximum_op>(largest);
       const f32 shift = largest == lowest<f32>() ? 0 : largest;  // all masked so far is not yet NaN
-      const f32 decay = fast_exp(rows.largest[half] - shift);
+      const f32 decay = quick_exp2(log2_e * (rows.largest[half] - shift));
       rows.largest[half] = largest;
       rows.total[half] *= decay;
       UNROLL for (int i = 2 * half; i < 2 * half + 2; ++i) {
         UNROLL for (Fragment& part : rows.output.lanes) part[i] *= decay;
-        UNROLL for (Fragment& part : scores.lanes) rows.total[half] += part[i] = fast_exp(part[i] - shift);
+        UNROLL for (Fragment& part : scores.lanes) rows.total[half] += part[i] = quick_exp2(log2_e * (part[i] - shift));
       }
     }
   }

@@ -8,6 +8,7 @@
 using namespace rabbet::detail::math;
 
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 
 using i8 = signed char;
 using i16 = short;
@@ -89,25 +90,60 @@ RABBET_INLINE T highest() {
     return highest_integer<T>;
 }
 
-/// x * Phi(x), for a result in f16. log2 Phi(-t) is fitted on [0, 6] to a relative error in Phi of 1e-5, a fiftieth of
-/// that type's rounding. It takes half of erf's instructions, which would otherwise cost more than the memory does.
-struct gelu_for_f16_op {
+/// To 2 ulp of f32. Results below 2^-126 are flushed to zero.
+RABBET_INLINE f32 quick_exp2(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+constexpr f32 log2_e = 1.4426950408889634f;
+
+// Activations for narrow results. The exact ones would cost more than the memory does.
+
+struct quick_sigmoid_op {
+  RABBET_INLINE static f32 apply(f32 x) {
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + quick_exp2(-log2_e * x)));
+    return x;
+  }
+};
+
+struct quick_silu_op {
+  RABBET_INLINE static f32 apply(f32 x) { return x * quick_sigmoid_op::apply(x); }
+};
+
+struct quick_gelu_tanh_op {
+  RABBET_INLINE static f32 apply(f32 x) {
+    return x * quick_sigmoid_op::apply(x * (1.5957691216057307f + 0.071354816272600249f * x * x));
+  }
+};
+
+/// x * Phi(x), for f16. log2 Phi(-t) is fitted on [0, 6] to a relative error in Phi of 1e-5, a fiftieth of that type's
+/// rounding.
+struct quick_gelu_op {
   RABBET_INLINE static f32 apply(f32 x) {
     constexpr f32 fit[] = {-1.83474536e-06f, 6.15971235e-05f,  -9.30516685e-04f, 8.50786160e-03f,
                            -5.39600093e-02f, -4.58464464e-01f, -1.15125100e+00f, -9.99995303e-01f};
     const f32 t = fminf(fabsf(x), 6);
     f32 tail = fit[0];
     UNROLL for (int i = 1; i < 8; ++i) tail = fmaf(tail, t, fit[i]);
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
-    return fmaf(-t, tail, x < 0 ? x * 0 : x);  // -inf gives NaN, as the formula does
+    return fmaf(-t, quick_exp2(tail), x < 0 ? x * 0 : x);  // -inf gives NaN, as the formula does
   }
 };
 
-/// Every kernel starts with this. A dependent launch may begin before the kernel ahead of it has ended, so it touches
-/// no memory until then; the one behind it may then be set up.
+// On Hopper every launch is a dependent one: it may begin while the kernels ahead of it still run.
+
+/// The next kernel may be set up, and read its constants, once every block has said this.
+RABBET_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Until then a kernel may read only constants, and write nothing. Some thread of each block must get here before the
+/// block ends: that is all that orders the next kernel behind the previous one.
 RABBET_INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
@@ -126,11 +162,38 @@ RABBET_INLINE Pack<Wide<T>, N> widen(const Pack<T, N>& stored) {
   return wide;
 }
 
-template <class T, int N>
+/// Two values in one instruction, which can apply a ReLU for nothing. It keeps NaN.
+template <class T, bool Rectify = false>
+RABBET_INLINE u32 narrow_pair(f32 low, f32 high) {
+  u32 pair;
+#define CONVERT(how) asm("cvt.rn" how ".f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high))
+  if constexpr (is_same<T, f16> && Rectify) CONVERT(".relu.f16x2");
+  if constexpr (is_same<T, f16> && !Rectify) CONVERT(".f16x2");
+  if constexpr (is_same<T, bf16> && Rectify) CONVERT(".relu.bf16x2");
+  if constexpr (is_same<T, bf16> && !Rectify) CONVERT(".bf16x2");
+#undef CONVERT
+  return pair;
+}
+
+template <class To, class From>
+RABBET_INLINE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T, bool Rectify = false, int N>
 RABBET_INLINE Pack<T, N> narrow_all(const Pack<Wide<T>, N>& wide) {
-  Pack<T, N> stored;
-  UNROLL for (int i = 0; i < N; ++i) stored[i] = narrow<T>(wide[i]);
-  return stored;
+  if constexpr (__CUDA_ARCH__ >= 800 && !is_same<T, Wide<T>> && N % 2 == 0) {
+    Pack<u32, N / 2> pairs;
+    UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair<T, Rectify>(wide[2 * i], wide[2 * i + 1]);
+    return bits_as<Pack<T, N>>(pairs);
+  } else {
+    Pack<T, N> stored;
+    UNROLL for (int i = 0; i < N; ++i) stored[i] = narrow<T>(Rectify && is_negative(wide[i]) ? Wide<T>(0) : wide[i]);
+    return stored;
+  }
 }
 
 /// The type that moves this many bytes in one instruction, or 16 of them at a time.

@@ -99,7 +99,7 @@ class Team {
       for (; index + (depth - 1) * step < whole_chunks; index += depth * step) {
         UNROLL for (int i = 0; i < depth; ++i) body(Chunk{0, index + i * step, Lanes});
       }
-      _Pragma("unroll 1") for (; index < Index(rows_.row.count); index += step) body(chunk(0, index));
+      NO_UNROLL for (; index < Index(rows_.row.count); index += step) body(chunk(0, index));
     }
   }
 

@@ -1,0 +1,154 @@
+#include "backends/cuda/generated/epilogue.h"
+
+#include <algorithm>
+#include <set>
+
+namespace rabbet::detail::cuda {
+namespace {
+
+/// `id`, and the elementwise nodes that lead to it, with their operands.
+std::set<NodeId> leading_to(const Graph& graph, NodeId id, NodeId stop_at = no_node) {
+  std::set<NodeId> nodes{id};
+  for (; id >= 0; --id) {
+    if (nodes.contains(id) && id != stop_at && graph[id].is<Elementwise>())
+      nodes.insert(graph[id].operands.begin(), graph[id].operands.end());
+  }
+  return nodes;
+}
+
+template <class T>
+std::vector<T> moved_last(std::vector<T> values, size_t axis) {
+  std::rotate(values.begin() + axis, values.begin() + axis + 1, values.end());
+  return values;
+}
+
+}  // namespace
+
+std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool takes_residual) {
+  const Graph& graph = group.graph;
+  const std::set<NodeId> all = leading_to(graph, result);
+  std::vector<NodeId> products;
+  std::vector<int> outside_uses = graph.use_counts();
+  for (const NodeId id : all) {
+    if (graph[id].role() == Role::contraction) products.push_back(id);
+    if (!graph[id].is<Elementwise>()) continue;
+    for (const NodeId operand : graph[id].operands) --outside_uses[operand];
+  }
+  for (const NodeId id : all) {
+    if (graph[id].role() == Role::source) continue;
+    const bool belongs = graph[id].is<Elementwise>() || graph[id].role() == Role::contraction;
+    if (!belongs || graph[id].shape != graph[result].shape || (id != result && outside_uses[id] > 0))
+      return std::nullopt;
+  }
+  if (products.empty()) return std::nullopt;
+
+  // A value can vanish into the sum if nothing else reads it, and it need not be rounded.
+  std::vector<bool> is_free = group.rounded_nodes();
+  const std::vector<int> uses = graph.use_counts();
+  for (NodeId id = 0; id < graph.size(); ++id) is_free[id] = !is_free[id] && uses[id] == 1;
+
+  for (auto sum = all.rbegin(); sum != all.rend(); ++sum) {
+    Epilogue epilogue(graph, result);
+    epilogue.sum_ = *sum;
+    epilogue.products = products;
+    if (!epilogue.gather_sum(*sum, is_free)) continue;
+    const std::set<NodeId> rest = leading_to(graph, result, *sum);
+    if (std::ranges::any_of(products, [&](NodeId id) { return id != *sum && rest.contains(id); })) continue;
+    for (const NodeId id : rest) {
+      const Node& node = graph[id];
+      if (node.is_immediate()) continue;
+      epilogue.nodes_.push_back(id);
+      if (!node.is<Input>()) continue;
+      const bool is_residual = takes_residual && epilogue.residual == no_node && node.shape == graph[result].shape &&
+                               node.dtype == graph[products[0]].dtype && node.alignment == vector_bytes &&
+                               epilogue.row_stride(id).value_or(1) * size_of(node.dtype) % vector_bytes == 0;
+      (is_residual ? epilogue.residual : epilogue.loads_.emplace_back()) = id;
+    }
+    return epilogue;
+  }
+  return std::nullopt;
+}
+
+bool Epilogue::gather_sum(NodeId id, const std::vector<bool>& is_free) {
+  const Node& node = (*graph_)[id];
+  if (node.is<Input>()) {
+    Strides along_columns((*graph_)[result].shape.size());
+    along_columns.back() = 1;
+    const bool is_bias = id != sum_ && bias == no_node && node.as<Input>().constant && !node.is_immediate() &&
+                         compute_type(node.dtype) == DType::f32 && node.alignment == vector_bytes &&
+                         strides_of(id) == along_columns;
+    if (is_bias) bias = id;
+    return is_bias;
+  }
+  if (id != sum_ && !is_free[id]) return false;
+  if (node.role() == Role::contraction) return node.op.index() == (*graph_)[products[0]].op.index();
+  return node.is(Fn::add) && compute_type(node.dtype) == DType::f32 &&
+         std::ranges::all_of(node.operands, [&](NodeId operand) { return gather_sum(operand, is_free); });
+}
+
+size_t Epilogue::column_axis() const {
+  return (*graph_)[products[0]].is<Conv>() ? 1 : (*graph_)[result].shape.size() - 1;
+}
+
+Strides Epilogue::strides_of(NodeId id) const {
+  const Node& node = (*graph_)[id];
+  return moved_last(broadcast_strides(node.shape, node.strides, (*graph_)[result].shape.size()), column_axis());
+}
+
+Shape Epilogue::row_shape() const {
+  Shape shape = moved_last((*graph_)[result].shape, column_axis());
+  shape.pop_back();
+  return shape;
+}
+
+std::optional<int64_t> Epilogue::row_stride(NodeId id) const {
+  const Strides strides = strides_of(id);
+  if (strides.back() != 1 && columns() > 1) return std::nullopt;
+  if (rows() == 1) return round_up(columns(), vector_bytes);
+  const LoopNest nest = coalesce(row_shape(), row_major_order(strides.size() - 1), {strides});
+  if (nest.sizes.size() > 1 || nest.strides[0][0] < columns()) return std::nullopt;
+  return nest.strides[0][0];
+}
+
+std::string Epilogue::write(Writer& writer, int64_t lanes) const {
+  const Graph& graph = *graph_;
+  const std::string name = cat("finish", result);
+  writer.line("const auto ", name, " = [&](const Pack<f32, ", lanes, ">& sums, Index row, Index column, const Pack<",
+              graph[products[0]].dtype, ", ", lanes, ">& residual = {}) {");
+  for (const NodeId id : loads_) {
+    const Strides strides = strides_of(id);
+    const LoopNest nest = coalesce(row_shape(), row_major_order(strides.size() - 1), {strides});
+    OperandLayout layout{&graph[id], nest.strides[0]};
+    layout.strides.push_back(strides.back());
+    const size_t last = nest.sizes.size();
+    const std::string tensor = writer.operand_field(id, layout.strides, cat("_for", result));
+    std::string first = cat(tensor, ".data + column * ",
+                            layout.is_vector(last, lanes) && lanes > 1 ? "1" : cat(tensor, ".stride(", last, ')'));
+    if (std::ranges::any_of(nest.strides[0], [](int64_t stride) { return stride != 0; })) {
+      first += cat(" + ", tensor, ".offset(", writer.field(cat("Box<", last, '>'), cat("rows", id, "_for", result)),
+                   ".coords(row))");
+      writer.box(nest.sizes);
+    }
+    writer.line("const auto x", id, " = load_lanes<", layout.access(last, lanes), ", ", lanes, ">(", first, ", ",
+                tensor, ".stride(", last, "), ", lanes, ");");
+  }
+
+  const Node& last = graph[result];
+  const bool rectifies = last.is(Fn::relu) && is_floating(last.dtype);
+  writer.line("Pack<", compute_type(last.dtype), ", ", lanes, "> y;");
+  writer.line("UNROLL for (int i = 0; i < ", lanes, "; ++i) {");
+  for (const NodeId id : nodes_) {
+    const std::string value = id == sum_                  ? "sums[i]"
+                              : id == residual            ? "widen(residual[i])"
+                              : graph[id].is<Input>()     ? cat("widen(x", id, "[i])")
+                              : id == result && rectifies ? writer.value_as(last.operands[0], last.dtype)
+                                                          : writer.formula(id);
+    id == result ? writer.line("y[i] = ", value, ';') : writer.define(id, value);
+  }
+  writer.line('}');
+  writer.line("return narrow_all<", last.dtype, ", ", spelled(rectifies), ">(y);");
+  writer.line("};");
+  return name;
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,57 @@
+// The elementwise work after a convolution or a product, for kernels that hold its sums in registers.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/generated/writer.h"
+
+namespace rabbet::detail::cuda {
+
+/// The result is seen as a matrix. Its columns are a convolution's channels or a matmul's last axis, and its rows are
+/// all the other axes, counted row-major.
+class Epilogue {
+ public:
+  /// The work that leads to `result`. Nothing unless it is all elementwise, starts from one sum of products, and has no
+  /// other reader. With `takes_residual`, the kernel fetches the residual itself and passes it in.
+  static std::optional<Epilogue> of(const Group& group, NodeId result, bool takes_residual = false);
+
+  /// The convolutions or matmuls that the kernel adds up. Only a merged group has more than one.
+  std::vector<NodeId> products;
+  /// A constant, dense and aligned vector along the columns, which the kernel adds too; or no_node.
+  NodeId bias = no_node;
+  /// An aligned input with the result's shape and the products' dtype, whose columns are dense and whose rows are
+  /// evenly spaced; or no_node.
+  NodeId residual = no_node;
+  NodeId result = no_node;
+
+  size_t column_axis() const;
+  int64_t columns() const { return (*graph_)[result].shape[column_axis()]; }
+  int64_t rows() const { return (*graph_)[result].size() / columns(); }
+  /// The distance between the rows of a tensor that has the result's shape, if that is one number and its columns are
+  /// dense.
+  std::optional<int64_t> row_stride(NodeId id) const;
+  /// Whether the lambda reads memory. If so, it must be given only rows and columns that exist.
+  bool has_loads() const { return !loads_.empty(); }
+
+  /// Declares its parameters, and a lambda over `lanes` neighbouring columns, from a multiple of that:
+  ///   Pack<Result, lanes> name(Pack<f32, lanes> sums, Index row, Index column, Pack<T, lanes> residual = {})
+  /// The immediates must be defined already. Returns the name.
+  std::string write(Writer& writer, int64_t lanes) const;
+
+ private:
+  Epilogue(const Graph& graph, NodeId last) : result(last), graph_(&graph) {}
+
+  bool gather_sum(NodeId id, const std::vector<bool>& is_free);
+  /// Over the row axes, and then the columns.
+  Strides strides_of(NodeId id) const;
+  Shape row_shape() const;
+
+  const Graph* graph_;
+  NodeId sum_ = no_node;  ///< The node whose values the kernel supplies.
+  std::vector<NodeId> nodes_;
+  std::vector<NodeId> loads_;
+};
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,44 @@
+#include "backends/cuda/runtime/tensor_map.h"
+
+#include <algorithm>
+#include <array>
+
+#include "backends/cuda/runtime/driver.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+template <class T>
+std::array<T, 5> listed(const Shape& values, int64_t factor = 1) {
+  std::array<T, 5> list{1, 1, 1, 1, 1};
+  std::ranges::transform(values, list.begin(), [&](int64_t value) { return static_cast<T>(value * factor); });
+  return list;
+}
+
+}  // namespace
+
+void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map) {
+  static_assert(sizeof(CUtensorMap) == tensor_map_bytes);
+  auto* const out = static_cast<CUtensorMap*>(map);
+  auto* const first = const_cast<void*>(address);
+  const auto rank = static_cast<cuuint32_t>(spec.sizes.size());
+  const auto sizes = listed<cuuint64_t>(spec.sizes);
+  const auto strides = listed<cuuint64_t>(spec.strides, 2);
+  constexpr auto type = CU_TENSOR_MAP_DATA_TYPE_FLOAT16;  // a copy reads only its size
+  constexpr auto plain = CU_TENSOR_MAP_INTERLEAVE_NONE;
+  constexpr auto swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
+  constexpr auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  constexpr auto zeros = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+  if (spec.walk) {
+    const auto steps = listed<cuuint32_t>({1, spec.walk->stride[0], spec.walk->stride[1]});
+    RABBET_CU(cuTensorMapEncodeIm2col, out, type, rank, first, sizes.data(), strides.data(),
+              listed<int>(spec.walk->first).data(), listed<int>(spec.walk->last).data(), TensorMapSpec::box_columns,
+              spec.box_rows, steps.data(), plain, swizzle, promotion, zeros);
+  } else {
+    const auto box = listed<cuuint32_t>({TensorMapSpec::box_columns, spec.box_rows});
+    RABBET_CU(cuTensorMapEncodeTiled, out, type, rank, first, sizes.data(), strides.data(), box.data(),
+              listed<cuuint32_t>({}).data(), plain, swizzle, promotion, zeros);
+  }
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,34 @@
+// Descriptors for Hopper's tensor memory accelerator, which copies boxes between a tensor and shared memory.
+#pragma once
+
+#include <optional>
+
+#include "core/shapes.h"
+
+namespace rabbet::detail::cuda {
+
+constexpr size_t tensor_map_bytes = 128;
+constexpr size_t tensor_map_alignment = 64;
+
+/// All of a map but the address. Elements have 16 bits, and those outside the tensor read as zero. Lists start at the
+/// innermost axis, whose stride is 1.
+struct TensorMapSpec {
+  /// A box's rows are 64 elements, and swizzled so that the tensor cores read them with no bank conflict.
+  static constexpr int64_t box_columns = 64;
+
+  /// For an image [channels, width, height, batch] whose boxes are rows of its im2col matrix. Each list is [x, y].
+  struct Walk {
+    Shape first;  ///< Where the filter's first position lies.
+    Shape last;   ///< And its last, counted from the image's last pixel.
+    Shape stride;
+  };
+
+  Shape sizes;
+  Strides strides;  ///< In elements, for the axes after the first.
+  int64_t box_rows = 1;
+  std::optional<Walk> walk;
+};
+
+void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map);
+
+}  // namespace rabbet::detail::cuda

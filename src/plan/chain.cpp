@@ -1,0 +1,113 @@
+#include "plan/chain.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plan/rig.h"
+
+namespace rabbet::detail {
+namespace {
+
+/// In a longer plan, one step's share is lost in the noise, and its tensors are too large for any cache anyway.
+constexpr double longest_plan_microseconds = 3000;
+constexpr double round_microseconds = 600;
+constexpr int rounds = 6;
+
+/// Made-up data may hold a bad index, and that must not be reported to the caller.
+class PrivateStream : Pinned {
+ public:
+  explicit PrivateStream(DeviceImpl& device)
+      : device_(device), callers_(std::exchange(device.current_stream_slot(), device.lease_stream())) {}
+  ~PrivateStream() { device_.current_stream_slot() = std::move(callers_); }
+
+ private:
+  DeviceImpl& device_;
+  std::shared_ptr<StreamImpl> callers_;
+};
+
+/// A plan, recorded on made-up operands.
+class Trial {
+ public:
+  Trial(std::unique_ptr<Plan> plan, Plan::Addresses addresses) : plan_(std::move(plan)), addresses_(addresses) {
+    stream().synchronize();  // its constants must be complete
+    instance_ = plan_->bind(addresses_, stream());
+  }
+
+  double microseconds(int repeats) const {
+    run();  // keeps the device busy while the timed ones are queued
+    const EventPtr start = stream().record(StreamImpl::Timing::on);
+    for (int i = 0; i < repeats; ++i) run();
+    const EventPtr end = stream().record(StreamImpl::Timing::on);
+    end->synchronize();
+    return 1e3 * end->milliseconds_since(*start) / repeats;
+  }
+
+ private:
+  StreamImpl& stream() const { return plan_->device().current_stream(); }
+  void run() const { plan_->run_bound(instance_, addresses_, stream()); }
+
+  std::unique_ptr<Plan> plan_;
+  Plan::Addresses addresses_;
+  Plan::Instance instance_;
+};
+
+/// They take turns, since a GPU's clock drifts. The challenger may lose one round.
+bool beats(const Trial& challenger, const Trial& holder, int repeats) {
+  int losses = 0;
+  for (int round = 0; round < rounds && losses <= 1; ++round) {
+    const double to_beat = holder.microseconds(repeats);
+    losses += static_cast<int>(challenger.microseconds(repeats) > 0.9995 * to_beat);
+  }
+  return losses <= 1;
+}
+
+bool is_safe_on_made_up_data(const Assignment& assignment) {
+  const Node* anchor = assignment.piece.group.anchor();
+  return assignment.kernel->capturable && (anchor == nullptr || !has_several_results(anchor->op));
+}
+
+}  // namespace
+
+void tune_in_chain(const Graph& graph, std::vector<Assignment>& assignments, const std::vector<Contest*>& contests,
+                   const TrialAssembler& assemble, const PlanSettings& settings,
+                   const std::function<bool()>& is_out_of_time) {
+  std::vector<Contest*> undecided;
+  double estimate = 0;
+  for (Contest* contest : contests) {
+    estimate += contest->microseconds().value_or(0);
+    if (!contest->finalists().empty() && std::ranges::count(undecided, contest) == 0) undecided.push_back(contest);
+  }
+  if (assignments.size() < 3 || undecided.empty() || estimate > longest_plan_microseconds || is_out_of_time() ||
+      !std::ranges::all_of(assignments, is_safe_on_made_up_data)) {
+    return;
+  }
+  std::ranges::stable_sort(undecided, std::greater{}, [&](Contest* one) { return std::ranges::count(contests, one); });
+  const auto assign = [&](const Contest* contest, const std::shared_ptr<const Kernel>& kernel) {
+    for (size_t i = 0; i < contests.size(); ++i) {
+      if (contests[i] == contest) assignments[i].kernel = kernel;
+    }
+  };
+  const int repeats = std::clamp(static_cast<int>(round_microseconds / std::max(estimate, 1.0)), 1, 8);
+
+  const std::scoped_lock lock(settings.device->tuning_mutex());
+  const PrivateStream stream(*settings.device);
+  try {
+    const Group whole{graph};
+    const Rig rig(whole, *settings.device);
+    const std::vector<std::byte*> addresses = rig.addresses();
+    Trial holder(assemble(assignments), addresses);
+    for (Contest* contest : undecided) {
+      for (const auto& finalist : contest->finalists()) {
+        if (is_out_of_time()) break;
+        assign(contest, finalist);
+        Trial challenger(assemble(assignments), addresses);
+        if (beats(challenger, holder, repeats) && contest->promote(finalist)) holder = std::move(challenger);
+      }
+      assign(contest, contest->kernel());
+    }
+  } catch (const OutOfMemory&) {
+    for (const Contest* contest : undecided) assign(contest, contest->kernel());
+  }
+}
+
+}  // namespace rabbet::detail
