@@ -10,13 +10,15 @@ target_link_libraries(rabbet_tests PRIVATE hwy::hwy OpenMP::OpenMP_CXX)  # cpu/ 
 get_property(cuda_headers GLOBAL PROPERTY RABBET_CUDA_HEADER_FOLDERS)
 if(cuda_headers)
   target_include_directories(rabbet_tests SYSTEM PRIVATE ${cuda_headers})
+  add_subdirectory(simulator)
 else()
   file(GLOB cuda_tests cuda/*.cpp)
   set_source_files_properties(${cuda_tests} PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 add_test(NAME rabbet_tests COMMAND rabbet_tests --gtest_brief=1)
 
-set_source_files_properties(install/consumer/main.cpp PROPERTIES HEADER_FILE_ONLY ON)  # a program of its own
+file(GLOB not_tests install/consumer/main.cpp simulator/*.cpp)  # a program and libraries of their own
+set_source_files_properties(${not_tests} PROPERTIES HEADER_FILE_ONLY ON)
 if(RABBET_INSTALL AND TARGET rabbet_shared)
   add_test(NAME install COMMAND ${CMAKE_COMMAND}
     -DSOURCE_DIR=${PROJECT_SOURCE_DIR} -DBUILD_DIR=${PROJECT_BINARY_DIR} -DARCHIVE=$<TARGET_FILE:rabbet_static>

@@ -1,0 +1,49 @@
+# Stand-ins for NVIDIA's libraries, in build/simulator. docs/building.md says how to use them.
+list(TRANSFORM cuda_headers APPEND /.. OUTPUT_VARIABLE prefixes)
+file(STRINGS ${RABBET_cuda_h}/cuda.h version REGEX "^#define CUDA_VERSION ")
+string(REGEX REPLACE "[^0-9]" "" version "${version}")
+math(EXPR major "${version} / 1000")
+math(EXPR minor "${version} % 1000 / 10")
+find_library(RABBET_NVRTC libnvrtc.so.${major} HINTS ${prefixes} PATH_SUFFIXES lib64 lib)
+mark_as_advanced(RABBET_NVRTC)
+if(NOT RABBET_NVRTC)
+  message(STATUS "Rabbet: NVRTC was not found, so the GPU simulator is left out")
+  return()
+endif()
+
+set(folder ${PROJECT_BINARY_DIR}/simulator)
+add_custom_target(simulator)
+
+function(stand_in name file)
+  add_library(simulated_${name} MODULE ${ARGN})
+  set_target_properties(simulated_${name} PROPERTIES OUTPUT_NAME ${file} PREFIX "" SUFFIX "" LIBRARY_OUTPUT_DIRECTORY ${folder})
+  target_include_directories(simulated_${name} SYSTEM PRIVATE ${cuda_headers})
+  add_dependencies(simulator simulated_${name})
+endfunction()
+
+stand_in(driver libcuda.so.1
+  arithmetic.cpp bulk_copy.cpp driver.cpp launch.cpp matrix.cpp memory.cpp parser.cpp scheduler.cpp synchronization.cpp)
+target_compile_options(simulated_driver PRIVATE -march=native -ffp-contract=off -fvisibility=hidden)
+set_source_files_properties(driver.cpp launch.cpp parser.cpp PROPERTIES COMPILE_OPTIONS -O0)  # little time goes there
+set_source_files_properties(matrix.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+stand_in(nvrtc libnvrtc.so.${major} nvrtc.cpp)
+cmake_path(REPLACE_FILENAME RABBET_NVRTC libnvrtc-builtins.so.${major}.${minor} OUTPUT_VARIABLE builtins)
+target_compile_definitions(simulated_nvrtc PRIVATE RABBET_NVRTC="${RABBET_NVRTC}" RABBET_NVRTC_BUILTINS="${builtins}")
+target_link_libraries(simulated_nvrtc PRIVATE ${CMAKE_DL_LIBS})
+
+# The libraries whose kernels are machine code load as an empty one, which turns their providers off.
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+stand_in(nothing libnothing.so ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+set_target_properties(simulated_nothing PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+file(MAKE_DIRECTORY ${folder})
+math(EXPR cusolver_major "${major} - 1")
+foreach(library cudnn.so.9 cublasLt.so.${major} cusolver.so.${cusolver_major})
+  file(CREATE_LINK libnothing.so ${folder}/lib${library} SYMBOLIC)
+endforeach()
+
+# Few SMs make persistent kernels loop. The generated kernels take long to compile, so only a sample of them runs.
+add_test(NAME simulated_gpu COMMAND rabbet_tests --gtest_brief=1 --gtest_filter=*OwnKernels*:*Simulator*:Of/Operations.*_cuda)
+set_tests_properties(simulated_gpu PROPERTIES
+  ENVIRONMENT "RABBET_SIMULATOR_SMS=4;RABBET_SIMULATOR_SEED=1;RABBET_CASE_STEP=100"
+  ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_prepend:${folder};RABBET_CACHE_DIR=unset:")

@@ -1,0 +1,243 @@
+// The device, its memory, and streams that finish their work before they return.
+#include "driver.h"
+
+#include <cstdio>
+#include <mutex>
+
+#include "machine.h"
+
+// NOLINTBEGIN(readability-identifier-naming): cuda.h chose these names
+struct CUctx_st {};
+struct CUgraph_st {
+  std::vector<std::function<void()>> work;
+};
+struct CUgraphExec_st : CUgraph_st {};
+struct CUstream_st {
+  std::unique_ptr<CUgraph_st> capture;
+};
+struct CUevent_st {
+  uint64_t ticks = 0;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace simulator {
+namespace {
+
+constexpr size_t memory_bytes = size_t{8} << 30;
+
+std::recursive_mutex mutex;
+CUctx_st primary_context;
+thread_local CUcontext current_context = nullptr;
+CUresult failure = CUDA_SUCCESS;  // as on a GPU, a kernel's fault spoils the context
+auto& memory = *new std::map<u64, std::shared_ptr<u8>>;
+
+template <class T, class Value>
+CUresult give(T* result, Value value) {
+  *result = value;
+  return CUDA_SUCCESS;
+}
+
+template <class T>
+CUresult destroy(T* object) {
+  delete object;
+  return CUDA_SUCCESS;
+}
+
+CUresult reserve(u64& address, size_t bytes, bool on_host) {
+  const auto body = [&] {
+    const std::shared_ptr<u8> data = bytes <= memory_bytes ? allocate(bytes, on_host) : nullptr;
+    address = reinterpret_cast<u64>(data.get());
+    if (data) memory[address] = data;
+  };
+  const CUresult result = call("cuMemAlloc", body);
+  return result == CUDA_SUCCESS && address == 0 ? CUDA_ERROR_OUT_OF_MEMORY : result;
+}
+
+/// Work that is not a kernel, and so waits for all before it.
+CUresult enqueue_in_order(CUstream stream, const std::function<void()>& work) {
+  return enqueue(stream, [=] {
+    launches.drain();
+    ++ticks;
+    work();
+  });
+}
+
+void* checked_range(u64 address, size_t bytes) {
+  const Allocation* home = find_allocation(address);
+  if (home != nullptr && address + bytes > home->end) fault("a copy or a fill runs past the end of its allocation");
+  return reinterpret_cast<void*>(address);
+}
+
+template <class T>
+CUresult fill(CUdeviceptr to, T value, size_t count, CUstream stream) {
+  return enqueue_in_order(stream,
+                          [=] { std::fill_n(static_cast<T*>(checked_range(to, count * sizeof(T))), count, value); });
+}
+
+}  // namespace
+
+CUresult call(const char* name, const std::function<void()>& body, CUresult refusal) {
+  if (current_context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  const std::scoped_lock lock(mutex);
+  try {
+    body();
+    return CUDA_SUCCESS;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "simulator: %s: %s\n", name, error.what());
+    return refusal;
+  }
+}
+
+CUresult enqueue(CUstream stream, std::function<void()> work) {
+  const std::scoped_lock lock(mutex);
+  if (failure != CUDA_SUCCESS) return failure;
+  if (stream > CU_STREAM_PER_THREAD && stream->capture) {
+    stream->capture->work.push_back(std::move(work));
+    return CUDA_SUCCESS;
+  }
+  const CUresult result = call("fault", work, CUDA_ERROR_LAUNCH_FAILED);
+  return result == CUDA_ERROR_LAUNCH_FAILED ? failure = result : result;
+}
+
+}  // namespace simulator
+
+using namespace simulator;
+
+// NOLINTBEGIN(readability-identifier-naming)
+CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }  // NVRTC asks
+
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  if (error == CUDA_ERROR_OUT_OF_MEMORY) return give(text, "out of memory");
+  if (error == CUDA_ERROR_INVALID_CONTEXT) return give(text, "no context is current");
+  if (error == CUDA_ERROR_NOT_FOUND) return give(text, "named symbol not found");
+  return give(text, error == CUDA_ERROR_LAUNCH_FAILED ? "a kernel failed in the simulator, which printed why"
+                                                      : "the simulator refused the call, and printed why");
+}
+
+CUresult cuDeviceGetCount(int* count) { return give(count, 1); }
+CUresult cuDeviceGet(CUdevice* device, int index) { return index == 0 ? give(device, 0) : CUDA_ERROR_INVALID_DEVICE; }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, memory_bytes); }
+
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  std::snprintf(name, size, "Simulator of sm_90 with %u SMs", processor_count());
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, processor_count());
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return give(value, 32);
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return give(value, 2048);
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y: return give(value, 1024);
+    case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z: return give(value, 64);
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: return give(value, INT32_MAX);
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y:
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: return give(value, 65535);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return give(value, most_shared_bytes);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
+      return give(value, most_shared_bytes + first_shared_address);
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return give(value, 50 << 20);
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give(context, &primary_context); }
+CUresult cuDevicePrimaryCtxReset(CUdevice) { return give(&failure, CUDA_SUCCESS); }
+CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current_context); }
+CUresult cuCtxSetCurrent(CUcontext context) { return give(&current_context, context); }
+
+CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
+  u64 address = 0;
+  const CUresult result = reserve(address, bytes, false);
+  *pointer = address;
+  return result;
+}
+
+CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned) {
+  u64 address = 0;
+  const CUresult result = reserve(address, bytes, true);
+  *pointer = reinterpret_cast<void*>(address);
+  return result;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  const std::scoped_lock lock(mutex);
+  return memory.erase(address) != 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuMemFreeHost(void* address) { return cuMemFree(reinterpret_cast<u64>(address)); }
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values, CUdeviceptr address) {
+  return call(__func__, [&] {
+    const Allocation* home = find_allocation(address);
+    const int type = home == nullptr ? 0 : home->on_host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+    for (unsigned i = 0; i < count; ++i) {
+      REQUIRE(attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ||
+              attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+      *static_cast<int*>(values[i]) = attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ? type : 0;
+    }
+  });
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return enqueue_in_order(stream, [=] { std::memmove(checked_range(to, bytes), checked_range(from, bytes), bytes); });
+}
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return cuMemcpyAsync(reinterpret_cast<u64>(to), from, bytes, stream);
+}
+CUresult cuMemsetD8Async(CUdeviceptr to, u8 value, size_t count, CUstream stream) {
+  return fill(to, value, count, stream);
+}
+CUresult cuMemsetD32Async(CUdeviceptr to, u32 value, size_t count, CUstream stream) {
+  return fill(to, value, count, stream);
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, new CUstream_st); }
+CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamGetCtx(CUstream, CUcontext* context) { return give(context, &primary_context); }
+CUresult cuStreamQuery(CUstream) {
+  return enqueue(nullptr, [] {});
+}
+CUresult cuStreamSynchronize(CUstream) {
+  return enqueue_in_order(nullptr, [] {});
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent, unsigned) {
+  return enqueue_in_order(stream, [] {});
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
+CUresult cuEventDestroy(CUevent event) { return destroy(event); }
+CUresult cuEventRecord(CUevent event, CUstream) {
+  return enqueue(nullptr, [=] { event->ticks = ++ticks; });
+}
+CUresult cuEventQuery(CUevent) { return cuStreamQuery(nullptr); }
+CUresult cuEventSynchronize(CUevent) { return cuStreamSynchronize(nullptr); }
+
+/// A tick counts as long as it takes to simulate, roughly, so the tuner asks for few repeats.
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return give(milliseconds, 1e-4F * i64(end->ticks - start->ticks));
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  return call(__func__, [&] { stream->capture = std::make_unique<CUgraph_st>(); });
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, stream->capture.release()); }
+CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+  return give(executable, new CUgraphExec_st{*graph});
+}
+
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
+  return enqueue_in_order(stream, [steps = graph->work] {
+    for (const auto& step : steps) step();
+    launches.drain();
+  });
+}
+// NOLINTEND(readability-identifier-naming)
