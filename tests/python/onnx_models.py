@@ -4,6 +4,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+# The largest relative error of a whole model, by precision.
+TOLERANCES = {"f32": 1e-4, "f16": 1e-2}
+
 
 def node(op, inputs, outputs="y", **attributes):
     return helper.make_node(op, inputs.split(" ") if inputs else [], outputs.split(" "), **attributes)
@@ -60,6 +63,11 @@ def reference(proto, *arguments):
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return session.run(None, {given.name: value for given, value in zip(session.get_inputs(), arguments, strict=True)})
+
+
+def relative_error(got, expected):
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
 def write_case(folder, proto, inputs, outputs, data_set=0):

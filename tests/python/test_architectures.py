@@ -2,11 +2,10 @@
 
 import warnings
 
-import numpy as np
 import onnx
 import pytest
 
-from onnx_models import reference
+from onnx_models import reference, relative_error
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
@@ -178,11 +177,6 @@ def export_options(exporter, inputs):
     # With every size free, the model keeps its shape arithmetic.
     free = {f"input_{index}": list(range(tensor.dim())) for index, tensor in enumerate(inputs)}
     return {"dynamo": False, "input_names": list(free), "dynamic_axes": free}
-
-
-def relative_error(got, expected):
-    assert got.shape == expected.shape
-    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(("build", "exporter", "opset"), EXPORTS)

@@ -11,6 +11,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from onnx_models import relative_error
+
 pytestmark = pytest.mark.slow
 
 SEEDED = os.environ.get("RABBET_TEST_SEEDED") == "1"
@@ -36,7 +38,7 @@ def test_minilm_gives_onnxruntimes_embeddings(save, outputs_of):
 
     (expected,) = onnxruntime.InferenceSession(path).run(None, inputs)
     (states,) = outputs_of(path, *(f"{name}={save(f'{name}.npy', value)}" for name, value in inputs.items()))
-    assert np.linalg.norm(states - expected) < 1e-4 * np.linalg.norm(expected)
+    assert relative_error(states, expected) < 1e-4
 
     sums = (states * inputs["attention_mask"][..., None]).sum(axis=1)
     cat, kitten, rates = sums / np.linalg.norm(sums, axis=1, keepdims=True)
@@ -50,8 +52,8 @@ def gpt2_and_prompt():
     if SEEDED:
         torch.manual_seed(0)
         # At the usual scale an untrained model only repeats its last token, whatever the cache holds.
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=4, initializer_range=0.05))
-        return model.eval(), torch.randint(50000, (1, 7))
+        config = transformers.GPT2Config(n_layer=4, n_embd=256, n_head=4, initializer_range=0.1)
+        return transformers.GPT2LMHeadModel(config).eval(), torch.randint(50000, (1, 7))
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 

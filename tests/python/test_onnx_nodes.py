@@ -38,7 +38,7 @@ def is_plain(case):
 def verdicts(rabbet, tmp_path_factory):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = {case.name: case for case in collect_testcases() if is_plain(case)}
+        cases = {case.name: case for case in collect_testcases(None) if is_plain(case)}
     root = tmp_path_factory.mktemp("nodes")
     folders = [write_case(root / name, case.model, *case.data_sets[0]) for name, case in sorted(cases.items())]
 
@@ -68,14 +68,15 @@ def test_each_case_passes_or_is_a_known_refusal(verdicts):
         for name, verdict in sorted(verdicts.items())
         if not (refusals[name] in verdict if name in refusals else verdict.startswith("PASS"))
     ]
-    surprises += [f"{name}: no such case" for name in refusals.keys() - verdicts.keys()]
+    if f"onnx=={onnx.__version__}" in (ROOT / "requirements" / "test.txt").read_text().split():
+        surprises += [f"{name}: no such case" for name in refusals.keys() - verdicts.keys()]
     if surprises:
         pytest.fail("\n".join([f"{len(surprises)} surprises with onnx {onnx.__version__}", *surprises[:40]]), False)
 
 
 def test_nine_in_ten_pass(rabbet, verdicts):
     passed = sum(verdict.startswith("PASS") for verdict in verdicts.values())
-    print(f"\n{passed} of {len(verdicts)} node tests pass on {rabbet.device}; {len(known_refusals())} known refusals")
+    print(f"\n{passed} of {len(verdicts)} node tests of onnx {onnx.__version__} pass on {rabbet.device}")
     assert passed >= 0.9 * len(verdicts) > 1000
 
 

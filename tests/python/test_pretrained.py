@@ -10,6 +10,8 @@ import onnxruntime
 import pytest
 from PIL import Image
 
+from onnx_models import TOLERANCES, relative_error
+
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
 RABBET = Path(__file__).parents[2] / "build/rabbet"
@@ -20,11 +22,6 @@ def rabbet(*arguments, cwd=None):
     done = subprocess.run([RABBET, *arguments], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-def relative_error(actual, expected):
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 @pytest.fixture(scope="module", params=MODELS, ids="-".join)
@@ -61,8 +58,7 @@ def settings(request):
     device, precision = request.param
     if device == "cuda" and not re.search(r"^ *cuda:0", rabbet("devices"), re.MULTILINE):
         pytest.skip("no GPU")
-    tolerance = {"f32": 1e-4, "f16": 1e-2}[precision]
-    return SimpleNamespace(flags=["--device", device, "--precision", precision], tolerance=tolerance)
+    return SimpleNamespace(flags=["--device", device, "--precision", precision], tolerance=TOLERANCES[precision])
 
 
 def test_matches_onnxruntime(exported, settings, tmp_path):
