@@ -66,11 +66,14 @@ Outputs position_of(Call& call) {
   return (x.dim(axis) - 1) - reduction(flip(x, axis), {axis}, options);
 }
 
+Axes spatial_axes(const Tensor& x) {
+  if (x.rank() < 3) fail("its input ", to_string(x.shape()), " has no spatial axis");
+  return axis_range(2, x.rank());
+}
+
 template <Reduction reduction>
 Outputs global_pool(Call& call) {
-  const Tensor& x = call.input(0);
-  if (x.rank() < 3) fail("its input ", to_string(x.shape()), " has no spatial axis");
-  return reduction(x, axis_range(2, x.rank()), {.keep_dims = true});
+  return reduction(call.input(0), spatial_axes(call.input(0)), {.keep_dims = true});
 }
 
 Outputs trace_top_k(Call& call) {
@@ -82,9 +85,8 @@ Outputs trace_top_k(Call& call) {
 
 Outputs trace_global_lp_pool(Call& call) {
   const Tensor& x = call.input(0);
-  if (x.rank() < 3) fail("its input ", to_string(x.shape()), " has no spatial axis");
   const auto p = static_cast<double>(positive(call.integer("p", 2), "p"));
-  return cast(pow(sum(pow(abs(widened(x)), p), axis_range(2, x.rank()), {.keep_dims = true}), 1 / p), x.dtype());
+  return cast(pow(sum(pow(abs(widened(x)), p), spatial_axes(x), {.keep_dims = true}), 1 / p), x.dtype());
 }
 
 constexpr Operator table[] = {

@@ -5,16 +5,10 @@
 #include <numeric>
 #include <span>
 
-#include "formats/onnx/registry.h"
-#include "rabbet/creation.h"
-#include "rabbet/elementwise.h"
-#include "rabbet/reductions.h"
-#include "rabbet/views.h"
+#include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
 namespace {
-
-Tensor list_of(const Integers& values) { return from_host(values, {std::ssize(values)}); }
 
 /// The row-major positions of the values that are not 0. Only their count comes to the host.
 Tensor true_positions(const Tensor& x) {
@@ -30,7 +24,7 @@ Outputs trace_non_zero(Call& call) {
   if (x.rank() == 1) return unsqueeze(positions, 0);
   Integers strides(x.rank());
   std::exclusive_scan(x.shape().rbegin(), x.shape().rend(), strides.rbegin(), std::int64_t{1}, std::multiplies{});
-  return floor_divide(positions, unsqueeze(list_of(strides), 1)) % unsqueeze(list_of(x.shape()), 1);
+  return floor_divide(positions, unsqueeze(list_tensor(strides), 1)) % unsqueeze(list_tensor(x.shape()), 1);
 }
 
 Outputs trace_compress(Call& call) {
@@ -80,7 +74,8 @@ Outputs trace_unique(Call& call) {
     firsts.push_back(group.front());
     counts.push_back(std::ssize(group));
   }
-  return std::vector{take(x, list_of(firsts), axis), list_of(firsts), list_of(inverse), list_of(counts)};
+  return std::vector{take(x, list_tensor(firsts), axis), list_tensor(firsts), list_tensor(inverse),
+                     list_tensor(counts)};
 }
 
 struct Box {
