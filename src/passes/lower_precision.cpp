@@ -11,9 +11,22 @@
 namespace rabbet::detail {
 namespace {
 
+/// The values from which a gather's indices are worked out. f16 is too coarse to place a sample in a wide image.
+std::vector<bool> coordinates(const Graph& graph) {
+  std::vector<bool> found(graph.nodes.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (node.is<Gather>()) found[node.operands[1]] = true;
+    const bool passes_on = node.role() == Role::view || node.role() == Role::elementwise || node.role() == Role::fetch;
+    if (!found[id] || !passes_on || node.dtype == DType::boolean) continue;
+    for (const NodeId operand : node.operands) found[operand] = true;
+  }
+  return found;
+}
+
 /// The values that must keep f32's range or precision.
 std::vector<bool> wide_nodes(const Graph& graph) {
-  std::vector<bool> wide(graph.nodes.size());
+  std::vector<bool> wide = coordinates(graph);
   for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
   std::vector<bool> feeds_a_maximum(graph.nodes.size());
   for (NodeId id = graph.size(); id-- > 0;) {
@@ -25,6 +38,7 @@ std::vector<bool> wide_nodes(const Graph& graph) {
         wide[term] = true;
       if (node.as<Reduce>().kind == Reduction::max) feeds_a_maximum[term] = true;
     }
+    if (node.is<Attention>() && node.operands.size() > 3) feeds_a_maximum[graph.root_of(node.operands[3])] = true;
     // Scores on their way to a softmax may have a mask added anywhere.
     const auto is = [&](Fn fn) { return node.is(fn); };
     if (!feeds_a_maximum[id] || std::ranges::none_of(std::array{Fn::add, Fn::subtract, Fn::multiply, Fn::divide,

@@ -5,7 +5,7 @@ import warnings
 import onnx
 import pytest
 
-from onnx_models import reference, relative_error
+from onnx_models import TOLERANCES, reference, relative_error
 
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
@@ -161,11 +161,23 @@ def video_resnet():
 
 
 def swin():
-    model = torchvision.models.SwinTransformer([2, 2], 8, [2, 1], [2, 2], [4, 4], num_classes=10)
+    model = torchvision.models.SwinTransformer([2, 2], 16, [2, 1], [2, 2], [4, 4], num_classes=10)
     return model, [torch.randn(1, 3, 20, 20)]
 
 
-BUILDERS = [detector, segmenter, diffusion_unet, tagger, whisper, llama, video_resnet, swin]
+def optical_flow():
+    """A wide image, warped by a small predicted shift. Its coordinates do not fit f16."""
+
+    def forward(parts, image):
+        grid = functional.affine_grid(torch.eye(2, 3)[None], image.shape, align_corners=False)
+        return functional.grid_sample(image, grid + parts.flow(image).permute(0, 2, 3, 1) / 100, align_corners=False)
+
+    return Lambda(forward, flow=nn.Conv2d(3, 2, 3, padding=1)), [torch.randn(1, 3, 4, 640)]
+
+
+BUILDERS = [detector, segmenter, diffusion_unet, tagger, whisper, llama, video_resnet, swin, optical_flow]
+# Rounding may change which boxes are the best.
+F32_ONLY = [detector, mask_rcnn]
 # From opset 23 on, the dynamo exporter writes Attention and RMSNormalization as single nodes.
 EXPORTS = [(build, exporter, 20) for build in BUILDERS for exporter in ("torchscript", "dynamo")]
 EXPORTS += [(llama, "dynamo", 23), (mask_rcnn, "torchscript", 17)]
@@ -190,9 +202,10 @@ def test_export_matches_onnxruntime(build, exporter, opset, save, outputs_of, tm
         torch.onnx.export(model, tuple(inputs), path, opset_version=opset, **export_options(exporter, inputs))
     arrays = [tensor.numpy() for tensor in inputs]
     expected = reference(onnx.load(path), *arrays)
-    results = outputs_of(path, *[save(f"input_{index}.npy", array) for index, array in enumerate(arrays)])
-
-    originals = original if isinstance(original, tuple) else [original]
-    for got, wanted, from_torch in zip(results, expected, originals, strict=True):
+    for wanted, from_torch in zip(expected, original if isinstance(original, tuple) else [original], strict=True):
         assert relative_error(wanted, from_torch.numpy()) < 1e-4, "the export is at fault"
-        assert relative_error(got, wanted) < 1e-4
+
+    files = [save(f"input_{index}.npy", array) for index, array in enumerate(arrays)]
+    for precision in ["f32"] if build in F32_ONLY else ["f32", "f16"]:
+        for got, wanted in zip(outputs_of(path, *files, "--precision", precision), expected, strict=True):
+            assert relative_error(got, wanted) < TOLERANCES[precision], precision

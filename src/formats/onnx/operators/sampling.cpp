@@ -28,8 +28,9 @@ Taps crossed(const Taps& rows, const Taps& columns, std::int64_t row_length) {
 Tensor interpolate(const Tensor& cells, const Taps& taps, std::int64_t axis) {
   Tensor total;
   for (const Tap& tap : taps) {
-    // A cell that has no share may be infinite.
-    const Tensor term = where(tap.weight == 0, 0, gather(cells, tap.cell, axis) * tap.weight);
+    const Tensor share = gather(cells, tap.cell, axis) * tap.weight;
+    // A cell that has no share may be infinite. At full size, the test fuses with the gather.
+    const Tensor term = where(broadcast_to(tap.weight, share.shape()) == 0, 0, share);
     total = total.defined() ? total + term : term;
   }
   return total;
