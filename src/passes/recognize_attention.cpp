@@ -1,7 +1,8 @@
-// Finds softmax(q @ k^T * scale + bias) @ v, with the scale in any of its usual places, and with or without the guard
-// that PyTorch puts after the softmax.
+// Finds softmax(q @ k^T * scale + bias) @ v. The scale may be in any of its usual places, the bias may be any run of
+// additions and masked fills, and PyTorch's guard may follow the softmax.
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -9,11 +10,26 @@
 namespace rabbet::detail {
 namespace {
 
+bool computes_in_f32(const Node& node) { return compute_type(node.dtype) == DType::f32; }
+
+std::span<const int64_t> leading(const Shape& shape) { return std::span(shape).first(shape.size() - 2); }
+
 Permute last_two_swapped(size_t rank) {
   Axes order = row_major_order(rank);
   std::swap(order[rank - 2], order[rank - 1]);
   return {order};
 }
+
+/// Any narrow score plus this rounds to it, so adding it does what filling with it does.
+constexpr double highest_fill = -1e30;
+
+/// A product times a number, plus a bias.
+struct Scores {
+  NodeId product = no_node;
+  Shape shape;  ///< The product's, with the leading axes grouped as the bias needs.
+  double scale = 1;
+  NodeId bias = no_node;
+};
 
 class Matcher {
  public:
@@ -21,34 +37,26 @@ class Matcher {
 
   /// The fused form of a matmul, or no_node.
   NodeId fuse(const Node& weighted_sum) {
-    NodeId scores = softmax_operand(unguarded(uncast(weighted_sum.operands[0])));
-    if (scores == no_node) return no_node;
-    NodeId bias = no_node;
-    if (const Node& sum = graph_[scores]; sum.is(Fn::add)) {
-      const size_t side = is_product(sum.operands[0]) ? 0 : 1;
-      bias = sum.operands[1 - side];
-      scores = sum.operands[side];
-    }
-    const Node product = graph_[unscaled(scores, op_.scale)];
-    if (!product.is<MatMul>() || product.shape != graph_.operand(weighted_sum, 0).shape || is_kept(product) ||
-        is_kept(weighted_sum))
+    const NodeId logits = softmax_operand(unguarded(bare(weighted_sum.operands[0])));
+    const std::optional<Scores> scores = logits == no_node ? std::nullopt : as_scores(logits, 8);
+    if (!scores) return no_node;
+    const Node product = graph_[scores->product];
+    const Shape weights = graph_.operand(weighted_sum, 0).shape;
+    if (is_kept(product) || is_kept(weighted_sum) || !std::ranges::equal(leading(weights), leading(weighted_sum.shape)))
       return no_node;
 
+    op_.scale = scores->scale;
     const NodeId q = unscaled(product.operands[0], op_.scale);
     const NodeId k = unscaled(transposed(unscaled(product.operands[1], op_.scale)), op_.scale);
-    std::vector operands{q, k, weighted_sum.operands[1]};
+    std::vector operands{regrouped(q, product.shape, scores->shape), regrouped(k, product.shape, scores->shape),
+                         regrouped(weighted_sum.operands[1], weights, scores->shape)};
     const auto fits = [&](NodeId id) {
       const Node& node = graph_[id];
-      return node.dtype == weighted_sum.dtype && node.shape.size() == product.shape.size() &&
+      return node.dtype == weighted_sum.dtype && node.shape.size() == scores->shape.size() &&
              node.shape.back() % 8 == 0 && node.shape.back() <= Attention::widest_head;
     };
     if (!std::ranges::all_of(operands, fits) || !std::isfinite(op_.scale)) return no_node;
-    if (bias != no_node) {
-      if (compute_type(graph_[bias].dtype) != DType::f32) return no_node;
-      Shape shape = graph_[bias].shape;
-      shape.insert(shape.begin(), product.shape.size() - shape.size(), 1);
-      operands.push_back(graph_.add_reshape(bias, shape));
-    }
+    if (scores->bias != no_node) operands.push_back(scores->bias);
     share_heads(operands);
     return graph_.add_reshape(graph_.add(op_, operands, weighted_sum.label), weighted_sum.shape);
   }
@@ -56,22 +64,94 @@ class Matcher {
  private:
   bool is_kept(const Node& node) const { return std::ranges::count(kept_, node.label) > 0; }
 
-  NodeId uncast(NodeId id) const {
-    const auto is_float32_or_less = [&](NodeId value) { return compute_type(graph_[value].dtype) == DType::f32; };
-    while (graph_[id].is(Fn::cast) && is_float32_or_less(id) && is_float32_or_less(graph_[id].operands[0]))
-      id = graph_[id].operands[0];
-    return id;
+  /// What lies under casts, and under reshapes that leave each matrix whole.
+  NodeId bare(NodeId id) const {
+    for (;; id = graph_[id].operands[0]) {
+      const Node& node = graph_[id];
+      if (!node.is(Fn::cast) && !node.is<Reshape>()) return id;
+      const Node& source = graph_.operand(node, 0);
+      if (!computes_in_f32(node) || !computes_in_f32(source) || source.shape.size() < 2 ||
+          !std::ranges::equal(std::span(source.shape).last(2), std::span(node.shape).last(2)))
+        return id;
+    }
+  }
+
+  /// Looks for a product under at most `depth` additions and fills.
+  std::optional<Scores> as_scores(NodeId id, int depth) {
+    double scale = 1;
+    const NodeId under = unscaled(bare(id), scale);
+    const Node node = graph_[under];
+    if (!computes_in_f32(node) || depth == 0) return std::nullopt;
+    std::optional<Scores> scores;
+    if (node.is<MatMul>()) scores = Scores{under, node.shape};
+    if (bare(under) != under) scores = as_scores(under, depth - 1);
+    for (size_t side = 0; side < 2 && !scores; ++side) {
+      if (node.is(Fn::add)) scores = with_term(node, side, depth - 1);
+      if (node.is(Fn::where)) scores = with_fill(node, 1 + side, depth - 1);
+    }
+    if (!scores || scale == 1) return scores;
+    scores->scale *= scale;
+    if (scores->bias != no_node) scores->bias = graph_.add(Fn::multiply, {wide(scores->bias), number(scale)});
+    return scores;
+  }
+
+  /// The scores that a node has as this operand, grouped as the node is.
+  std::optional<Scores> operand_scores(const Node& node, size_t side, int depth) {
+    if (graph_.operand(node, side).shape != node.shape) return std::nullopt;
+    std::optional<Scores> scores = as_scores(node.operands[side], depth);
+    if (!scores) return std::nullopt;
+    if (scores->bias != no_node) scores->bias = regrouped(scores->bias, scores->shape, node.shape);
+    scores->shape = node.shape;
+    return scores;
+  }
+
+  std::optional<Scores> with_term(const Node& sum, size_t side, int depth) {
+    if (!computes_in_f32(graph_.operand(sum, 1 - side))) return std::nullopt;
+    std::optional<Scores> scores = operand_scores(sum, side, depth);
+    if (!scores) return std::nullopt;
+    const NodeId term = compact(sum.operands[1 - side], sum.shape.size());
+    scores->bias = scores->bias == no_node ? term : graph_.add(Fn::add, {wide(scores->bias), term}, sum.label);
+    return scores;
+  }
+
+  std::optional<Scores> with_fill(const Node& choice, size_t side, int depth) {
+    const double fill = graph_.literal_value(choice.operands[3 - side]).value_or(0);
+    std::optional<Scores> scores = fill <= highest_fill ? operand_scores(choice, side, depth) : std::nullopt;
+    if (!scores) return std::nullopt;
+    std::vector operands{compact(choice.operands[0], choice.shape.size()), number(fill), number(fill)};
+    operands[side] = scores->bias == no_node ? number(0) : scores->bias;
+    scores->bias = graph_.add(Fn::where, operands, choice.label);
+    return scores;
+  }
+
+  NodeId number(double value) { return graph_.add_literal({.real = value}, DType::f32); }
+  NodeId wide(NodeId id) { return graph_.add_cast(id, DType::f32); }
+
+  /// A value that broadcasts as this one does, with `rank` axes and no repeats.
+  NodeId compact(NodeId id, size_t rank) {
+    while (graph_[id].is<Broadcast>()) id = graph_[id].operands[0];
+    Shape shape = graph_[id].shape;
+    shape.insert(shape.begin(), rank - shape.size(), 1);
+    return graph_.add_reshape(id, shape);
+  }
+
+  /// Matrices whose leading axes broadcast to those of `from`, for leading axes that are grouped as in `to`.
+  NodeId regrouped(NodeId id, Shape from, Shape to) {
+    if (from == to) return id;
+    for (Shape* shape : {&from, &to}) std::ranges::copy(std::span(graph_[id].shape).last(2), shape->end() - 2);
+    const NodeId view = reshape_broadcast(graph_, id, from, to);
+    return view != no_node ? view : graph_.add_reshape(graph_.add(Broadcast{from}, {id}), to);
   }
 
   /// p, if the node is where(isnan(p), 0, p).
   NodeId unguarded(NodeId id) {
     const Node& node = graph_[id];
-    if (!node.is(Fn::where) || !graph_.operand(node, 0).is(Fn::isnan) ||
+    if (!node.is(Fn::where) || !graph_.operand(node, 0).is(Fn::isnan) || graph_.operand(node, 2).shape != node.shape ||
         graph_.operand(node, 0).operands[0] != node.operands[2] || graph_.literal_value(node.operands[1]) != 0.0) {
       return id;
     }
     op_.zero_for_nan = true;
-    return uncast(node.operands[2]);
+    return bare(node.operands[2]);
   }
 
   bool reduces_last_axis(NodeId id, Reduction kind, NodeId operand) const {
@@ -92,7 +172,7 @@ class Matcher {
     const Node& shifted = graph_.operand(powers, 0);
     if (!shifted.is(Fn::subtract) || !reduces_last_axis(shifted.operands[1], Reduction::max, shifted.operands[0]))
       return no_node;
-    return uncast(shifted.operands[0]);
+    return shifted.operands[0];
   }
 
   /// What is left of a value without the numbers that multiply it, which go into `scale`.
@@ -106,11 +186,6 @@ class Matcher {
       scale = node.is(Fn::multiply) ? scale * *number : scale / *number;
       id = node.operands[side];
     }
-  }
-
-  bool is_product(NodeId id) const {
-    double ignored = 1;
-    return graph_[unscaled(id, ignored)].is<MatMul>();
   }
 
   NodeId transposed(NodeId id) {

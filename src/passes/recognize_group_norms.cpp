@@ -1,6 +1,6 @@
-// Exporters write group norm as a reshape to [batch, groups, rest], a norm over the rest, and a reshape back. Merging
-// channels with pixels needs a copy when channels are last, and keeps the scale and the bias from fusing. Splitting the
-// channels into [groups, channels of a group] does neither.
+// Exporters write group norm as a reshape to [batch, groups, rest...], a norm over the rest, and a reshape back.
+// Merging channels with pixels needs a copy when channels are last, and keeps the scale and the bias from fusing.
+// Splitting the channels into [groups, channels of a group] does neither.
 #include <algorithm>
 #include <map>
 
@@ -9,6 +9,12 @@
 
 namespace rabbet::detail {
 namespace {
+
+/// The axes after the batch and the groups.
+Axes rest_of(const Shape& shape) {
+  const Axes all = row_major_order(shape.size());
+  return {all.begin() + 2, all.end()};
+}
 
 class Regrouper {
  public:
@@ -20,7 +26,7 @@ class Regrouper {
 
   bool has_reduction() const { return has_reduction_; }
 
-  /// The same value with its last axis spread out, or no_node if it comes from anything but such a norm.
+  /// The same value with the rest spread out, or no_node if it comes from anything but such a norm.
   NodeId spread(NodeId id) {
     constexpr size_t most_nodes = 32;
     if (const auto known = done_.find(id); known != done_.end()) return known->second;
@@ -35,18 +41,18 @@ class Regrouper {
     if (node.is<Reshape>() && node.shape == merged_ && graph_.operand(node, 0).shape == image_)
       return graph_.add_reshape(node.operands[0], split_);
     const bool over_the_rest =
-        node.is<Reduce>() && node.as<Reduce>().axes == Axes{2} && graph_.operand(node, 0).shape == merged_;
-    const bool inner = over_the_rest || (node.is<Elementwise>() && node.strides.empty() && node.shape.size() == 3);
-    if (!inner) {
-      if (node.shape.back() != 1) return no_node;
-      node.shape.insert(node.shape.end(), split_.size() - 3, 1);
+        node.is<Reduce>() && node.as<Reduce>().axes == rest_of(merged_) && graph_.operand(node, 0).shape == merged_;
+    const bool is_step = node.is<Elementwise>() && node.strides.empty() && node.shape.size() == merged_.size();
+    if (!over_the_rest && !is_step) {
+      node.shape.insert(node.shape.begin(), merged_.size() - node.shape.size(), 1);
+      if (node.size() != node.shape[0] * node.shape[1]) return no_node;
+      node.shape.resize(split_.size(), 1);
       return graph_.add_reshape(id, node.shape);
     }
     for (NodeId& operand : node.operands) operand = spread(operand);
     if (std::ranges::count(node.operands, no_node) > 0) return no_node;
     if (auto* reduce = std::get_if<Reduce>(&node.op)) {
-      reduce->axes = row_major_order(split_.size());
-      reduce->axes.erase(reduce->axes.begin(), reduce->axes.begin() + 2);
+      reduce->axes = rest_of(split_);
       has_reduction_ = true;
     }
     return graph_.add(node.op, node.operands, node.label);
@@ -68,7 +74,7 @@ Graph recognize_group_norms(Graph graph) {
     if (node.is<Reshape>() && node.shape.size() >= 3 && node.shape.size() < max_rank &&
         out.operand(node, 0).is<Elementwise>()) {
       const Shape merged = out.operand(node, 0).shape;
-      if (merged.size() == 3 && merged[0] == node.shape[0] && node.shape[1] % merged[1] == 0 && merged[2] > 1) {
+      if (merged.size() >= 3 && merged[0] == node.shape[0] && node.shape[1] % merged[1] == 0 && merged.back() > 1) {
         Regrouper regrouper(out, node.shape, merged);
         const NodeId spread = regrouper.spread(node.operands[0]);
         if (spread != no_node && regrouper.has_reduction()) node.operands[0] = spread;

@@ -59,4 +59,14 @@ Graph ancestry(const Graph& graph, NodeId value) {
   return out;
 }
 
+NodeId reshape_broadcast(Graph& graph, NodeId value, const Shape& from, Shape to) {
+  const Shape& own = graph[value].shape;
+  const auto strides = reshape_strides(from, broadcast_strides(own, row_major_strides(own), from.size()), to);
+  if (!strides) return no_node;
+  for (size_t axis = 0; axis < to.size(); ++axis) {
+    if ((*strides)[axis] == 0) to[axis] = 1;
+  }
+  return graph.add_reshape(value, to);
+}
+
 }  // namespace rabbet::detail

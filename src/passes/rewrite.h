@@ -21,4 +21,8 @@ Graph pruned(Graph graph);
 /// A graph of just what one value depends on, with that value as its output. The cost is that of the result.
 Graph ancestry(const Graph& graph, NodeId value);
 
+/// For a value that broadcasts to `from`: the reshape of it that broadcasts to `to` with the same elements in the same
+/// order, or no_node if there is none.
+NodeId reshape_broadcast(Graph& graph, NodeId value, const Shape& from, Shape to);
+
 }  // namespace rabbet::detail

@@ -31,40 +31,24 @@ NodeId without_empty_operands(Graph& out, Node& node) {
   return filled(out, node, starts_at_one ? 1 : 0);
 }
 
-/// The order that a reshape of a permutation of a reshape amounts to, if it only reorders the axes of `base`.
-std::optional<Axes> as_permutation(const Graph& out, const Node& node, const Node& base) {
+/// Turns a reshape of a permutation of a reshape into a permutation of one reshape, where the outer reshape moves no
+/// data. The one that remains needs a copy only if one of the two did.
+void merge_reshapes_around_permute(Graph& out, Node& node) {
   const Node& middle = out.operand(node, 0);
-  const Strides own = row_major_strides(base.shape);
-  const auto seen = reshape_strides(
-      middle.shape, permuted(row_major_strides(out.operand(middle, 0).shape), middle.as<Permute>().order), node.shape);
-  if (!seen) return std::nullopt;
-  Axes order;
-  Axes unused = row_major_order(own.size());
-  for (size_t axis = 0; axis < node.shape.size(); ++axis) {
-    if (node.shape[axis] == 1) continue;
-    const auto source = std::ranges::find_if(
-        unused, [&](int64_t other) { return base.shape[other] == node.shape[axis] && own[other] == (*seen)[axis]; });
-    if (source == unused.end()) return std::nullopt;
-    order.push_back(*source);
-    unused.erase(source);
-  }
-  order.insert(order.begin(), unused.begin(), unused.end());  // the axes of size 1
-  return order;
+  if (!node.is<Reshape>() || !middle.is<Permute>() || !out.operand(middle, 0).is<Reshape>()) return;
+  const Node& inner = out.operand(middle, 0);
+  const auto strides =
+      reshape_strides(middle.shape, permuted(row_major_strides(inner.shape), middle.as<Permute>().order), node.shape);
+  if (!strides) return;
+  const Axes order = memory_order(node.shape, *strides);
+  node.op = Permute{inverse_order(order)};
+  node.operands = {out.add_reshape(inner.operands[0], permuted(node.shape, order))};
 }
 
 /// Merges a view with a view of its kind before it.
 void merge_views(Graph& out, Node& node) {
   if (node.is<Reshape>() && out.operand(node, 0).is<Reshape>()) node.operands = out.operand(node, 0).operands;
-  if (const Node& middle = out.operand(node, 0);
-      node.is<Reshape>() && middle.is<Permute>() && out.operand(middle, 0).is<Reshape>()) {
-    const NodeId base = out.operand(middle, 0).operands[0];
-    if (const std::optional<Axes> order = as_permutation(out, node, out[base])) {
-      // Unlike the first reshape, the one that may remain never needs a copy.
-      const bool is_all = permuted(out[base].shape, *order) == node.shape;
-      if (is_all) node.op = Permute{*order};
-      node.operands = {is_all ? base : out.add(Permute{*order}, {base})};
-    }
-  }
+  merge_reshapes_around_permute(out, node);
   if (const Node& source = out.operand(node, 0); node.is<Permute>() && source.is<Permute>()) {
     node.op = Permute{permuted(source.as<Permute>().order, node.as<Permute>().order)};
     node.operands = source.operands;
@@ -99,6 +83,23 @@ NodeId as_literal(Graph& out, const Node& node) {
   return node.shape.empty() ? literal : out.add(Broadcast{node.shape}, {literal});
 }
 
+/// A rotary embedding joins one half of a value to the other, negated. Negating after the join saves a step.
+NodeId with_signs_last(Graph& out, const Node& concat) {
+  const auto is_negated = [&](NodeId id) { return out[id].is(Fn::negative) && out.operand(out[id], 0).is<Slice>(); };
+  if (!is_floating(concat.dtype) || std::ranges::none_of(concat.operands, is_negated)) return no_node;
+  const int64_t axis = concat.as<Concat>().axis;
+  std::vector<NodeId> parts;
+  std::vector<NodeId> signs;
+  for (const NodeId id : concat.operands) {
+    if (out[id].dtype != concat.dtype) return no_node;
+    Shape shape(concat.shape.size(), 1);
+    shape[axis] = out[id].shape[axis];
+    parts.push_back(is_negated(id) ? out[id].operands[0] : id);
+    signs.push_back(out.add(Broadcast{shape}, {out.add_literal({.real = is_negated(id) ? -1.0 : 1.0}, concat.dtype)}));
+  }
+  return out.add(Fn::multiply, {out.add(concat.op, parts, concat.label), out.add(concat.op, signs)}, concat.label);
+}
+
 bool does_nothing(const Graph& out, const Node& node) {
   if (node.operands.empty() || out.operand(node, 0).spec() != node.spec()) return false;
   if (node.is<Permute>()) return std::ranges::is_sorted(node.as<Permute>().order);
@@ -115,6 +116,7 @@ NodeId cheaper(Graph& out, Node& node) {
     merge_views(out, node);
   }
   if (does_nothing(out, node)) return node.operands[0];
+  if (node.is<Concat>()) return with_signs_last(out, node);
   if (node.is<Elementwise>() && node.strides.empty()) {
     if (const NodeId result = as_literal(out, node); result != no_node) return result;
   }

@@ -9,19 +9,10 @@ namespace {
 /// The value that would broadcast against the view's operand as `other` does against the view, or no_node.
 NodeId seen_from_above(Graph& out, NodeId other, const Node& view) {
   if (out[other].shape.empty()) return other;
-  Shape aligned(view.shape.size() - out[other].shape.size(), 1);
-  aligned.insert(aligned.end(), out[other].shape.begin(), out[other].shape.end());
-  if (view.is<Permute>())
-    return out.add(Permute{inverse_order(view.as<Permute>().order)}, {out.add_reshape(other, aligned)});
-
-  Shape shape = out.operand(view, 0).shape;
-  const auto strides =
-      reshape_strides(view.shape, broadcast_strides(aligned, row_major_strides(aligned), aligned.size()), shape);
-  if (!strides) return no_node;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if ((*strides)[axis] == 0) shape[axis] = 1;
-  }
-  return out.add_reshape(other, shape);
+  if (!view.is<Permute>()) return reshape_broadcast(out, other, view.shape, out.operand(view, 0).shape);
+  Shape aligned = out[other].shape;
+  aligned.insert(aligned.begin(), view.shape.size() - aligned.size(), 1);
+  return out.add(Permute{inverse_order(view.as<Permute>().order)}, {out.add_reshape(other, aligned)});
 }
 
 class Sinker {

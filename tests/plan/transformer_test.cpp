@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <random>
 
@@ -115,7 +116,19 @@ TEST(Transformer, SpelledNormsAreOneStep) {
   };
   EXPECT_THAT(steps_for(layer, x), Not(HasSubstr(",")));
   EXPECT_THAT(steps_for(rms, x), Not(HasSubstr(",")));
+  const auto exported = [&](const Tensor& a) {  // by way of InstanceNormalization
+    return silu(reshape(group_norm(reshape(a, {2, 3, -1}), 3, {uniform({3}, 3), normal({3}, 4)}), a.shape()) * gain);
+  };
   EXPECT_THAT(steps_for(group, x), Not(HasSubstr(",")));
+  EXPECT_THAT(steps_for(exported, x), Not(HasSubstr(",")));
+}
+
+TEST(Transformer, ARotaryEmbeddingIsOneStep) {
+  const Tensor angles = normal({5, 8}, 1);
+  const auto rotate = [&](const Tensor& a) {
+    return a * cos(angles) + concat({-slice(a, -1, 4, 8), slice(a, -1, 0, 4)}, -1) * sin(angles);
+  };
+  EXPECT_THAT(steps_for(rotate, normal({2, 3, 5, 8}, 2)), Not(HasSubstr(",")));
 }
 
 TEST(Transformer, SiblingProductsMergeWithOrWithoutABias) {
@@ -128,7 +141,30 @@ TEST(Transformer, SiblingProductsMergeWithOrWithoutABias) {
   EXPECT_EQ(steps_for(body, normal({3, 4, 5}, 4)), "matmul+add, tanh, concat");
 }
 
-class TransformerOnDevice : public DeviceTest {};
+class TransformerOnDevice : public DeviceTest {
+ protected:
+  /// The steps for Hopper in f16. The reference loops run those, and the device runs its own.
+  std::string check(const Function::Body& body, const Tensors& arguments) {
+    const Tensor expected = body(arguments)[0];
+    const detail::Target hopper{DeviceKind::cuda, 90, 132};
+    const auto plan =
+        plan_of(body, arguments,
+                {&detail::cpu::device(), hopper, {&detail::cpu::reference_provider()}, {Precision::f16, Tune::off}});
+    EXPECT_LT(relative_error(detail::call(*plan, arguments)[0], expected), 3e-3) << plan->explanation();
+    EXPECT_LT(relative_error(Function(body, {Precision::f16, Tune::off, device}).run(arguments)[0], expected), 3e-3);
+    return steps_of(plan->explanation());
+  }
+
+  /// Whether attention is fused, with this between its product [6,2,5,5] and its softmax.
+  bool fuses(const std::function<Tensor(const Tensor&)>& between) {
+    const auto body = [&](const Tensors& in) {
+      return Tensors{matmul(softmax(between(matmul(in[0], transpose(in[1])))), in[2])};
+    };
+    const Shape shape{6, 2, 5, 16};
+    return check(body, {normal(shape, 1) / 4, normal(shape, 2), normal(shape, 3)}).find("attention") !=
+           std::string::npos;
+  }
+};
 RABBET_ON_EVERY_DEVICE(TransformerOnDevice);
 
 TEST_P(TransformerOnDevice, AnEncoderMatchesItsEagerResult) {
@@ -142,6 +178,54 @@ TEST_P(TransformerOnDevice, AnEncoderMatchesItsEagerResult) {
     EXPECT_LT(error(Precision::f32), 1e-5);
     EXPECT_LT(error(Precision::f16), 3e-3);
   }
+}
+
+TEST_P(TransformerOnDevice, AttentionTakesAnyRunOfTermsAndFills) {
+  const Tensor causal = arange(0, 5) <= reshape(arange(0, 5), {5, 1});
+  const Tensor but_one_row = arange(0, 5) < reshape(arange(0, 5), {5, 1});
+  const Tensor by_head = normal({2, 5, 5}, 4);
+  const Tensor by_item = normal({6, 1, 1, 5}, 5);
+  const Tensor by_window = normal({3, 1, 5, 5}, 6);
+  const auto regrouped = [](const Tensor& s, const Shape& shape, const Tensor& term) {
+    return reshape(reshape(s, shape) + term, s.shape());
+  };
+  EXPECT_TRUE(fuses([&](const Tensor& s) { return where(causal, s / 4, -infinity); }));
+  EXPECT_TRUE(fuses([&](const Tensor& s) { return where(!but_one_row, -3.4e38, s + by_head) + by_item; }));
+  EXPECT_TRUE(fuses([&](const Tensor& s) { return by_item + (s * 0.5 + by_head) / 3; }));
+  EXPECT_TRUE(fuses([&](const Tensor& s) { return regrouped(s + by_head, {2, 3, 2, 5, 5}, by_window); }));
+  EXPECT_TRUE(fuses([&](const Tensor& s) { return regrouped(s + by_item, {12, 5, 5}, normal({12, 5, 5}, 7)); }));
+
+  EXPECT_FALSE(fuses([&](const Tensor& s) { return where(but_one_row, s, -1e4); }));  // the scores would show through
+  EXPECT_FALSE(fuses([&](const Tensor& s) { return regrouped(s, {12, 25}, normal({25}, 7)); }));
+  EXPECT_FALSE(fuses([&](const Tensor& s) { return s * by_head; }));
+}
+
+TEST_P(TransformerOnDevice, AMaskAddedToAComputedBiasStaysFinite) {
+  const Tensor positions = normal({16, 5}, 1) / 4;
+  const Tensor padding = from_host({0.F, -3.4e38F}, {2, 1, 1});
+  const auto body = [&](const Tensors& in) {
+    return Tensors{matmul(softmax(matmul(in[0], transpose(in[1])) + (matmul(in[0], positions) + padding)), in[1])};
+  };
+  EXPECT_THAT(check(body, {normal({2, 5, 16}, 2) / 4, normal({2, 5, 16}, 3)}), HasSubstr("attention"));
+}
+
+TEST_P(TransformerOnDevice, HeadsAreReadWhereTheyLie) {
+  // As nn.MultiheadAttention has it: the batch and the heads share an axis on the way.
+  const auto packed = [](const Tensors& in) {
+    const auto heads = [&](int64_t part) {
+      return reshape(transpose(reshape(select(in[0], 2, part), {5, 6, 16}), 0, 1), {3, 2, 5, 16});
+    };
+    return Tensors{permute(matmul(softmax(matmul(heads(0), transpose(heads(1))) / 4), heads(2)), {2, 0, 1, 3})};
+  };
+  EXPECT_EQ(check(packed, {normal({5, 3, 3, 32}, 1, DType::f16)}), "attention");
+
+  // The dynamo exporter transposes grouped keys in three axes.
+  const auto grouped = [](const Tensors& in) {
+    const Tensor copies = broadcast_to(unsqueeze(in[1], 2), {3, 2, 2, 5, 16});
+    const Tensor keys = reshape(transpose(reshape(copies, {12, 5, 16})), {3, 4, 16, 5});
+    return Tensors{matmul(softmax(matmul(in[0], keys) / 4), reshape(copies, {3, 4, 5, 16}))};
+  };
+  EXPECT_EQ(check(grouped, {normal({3, 4, 5, 16}, 2, DType::f16), normal({3, 2, 5, 16}, 3, DType::f16)}), "attention");
 }
 
 TEST_P(TransformerOnDevice, KeptOperationsStayF32) {
