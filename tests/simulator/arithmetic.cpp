@@ -210,8 +210,9 @@ Handler compare(Statement& s) {
 Handler convert(Statement& s) {
   const Type to = s.types[0], from = s.types.at(1);
   if (!to.is_float() && !from.is_float()) return INTEGER(to.extend(from.extend(a)));
+  if (to.is_float() && to.bits == 32 && from.is_float() && from.bits == 16)
+    return INTEGER(bits_of(widen(a, from.kind == 'B')));
   const int to_whole = s.choose({"rni", "rzi", "rmi", "rpi"}), mode = s.choose({"rn", "rz", "rm", "rp"});
-  if (mode > 0 && to.kind == 'B') return {};
   const Finish finish(s);
   const auto one = [=](u64 bits) -> u64 {
     if (!from.is_float()) {
@@ -245,6 +246,18 @@ Handler move(Statement& s) {
 
 }  // namespace
 
+const std::array<float, 1 << 16> every_half = [] {
+  std::array<float, 1 << 16> values;
+  for (int bits = 0; bits < 1 << 15; ++bits) {
+    const int exponent = bits >> 10, significand = bits % 1024 + (exponent != 0 ? 1024 : 0);
+    values[bits] = exponent < 31    ? std::ldexp(significand, std::max(exponent, 1) - 25)
+                   : bits == 0x7c00 ? INFINITY
+                                    : NAN;
+    values[bits + (1 << 15)] = -values[bits];
+  }
+  return values;
+}();
+
 double to_double(Type type, u64 bits) {
   return type.bits == 64 ? std::bit_cast<double>(bits) : type.bits == 32 ? as_f32(bits) : widen(bits, type.kind == 'B');
 }
@@ -252,12 +265,17 @@ double to_double(Type type, u64 bits) {
 u64 from_double(Type type, double value) {
   if (type.bits == 64) return std::bit_cast<u64>(value);
   if (value != value) return low_bits(type.bits - 1);
-  const auto single = static_cast<float>(value);
-  if (type.bits == 32) return bits_of(single);
-  // Rounding to odd first makes the second rounding give what a single one would.
-  const u32 odd = single == value ? bits_of(single) : (bits_of(single) - (std::abs(single) > std::abs(value))) | 1;
-  if (type.kind == 'B') return (odd + 0x7fff + (odd >> 16 & 1)) >> 16;
-  return std::bit_cast<u16>(static_cast<_Float16>(as_f32(odd)));
+  if (type.bits == 32) return bits_of(static_cast<float>(value));
+  // Scaled so that the last place is 1, the value rounds in the current mode.
+  const int fraction_bits = type.kind == 'B' ? 7 : 10, bias = type.kind == 'B' ? 127 : 15;
+  const u64 sign = std::signbit(value) ? 0x8000 : 0, infinity = (2 * bias + 1) << fraction_bits;
+  if (std::isinf(value)) return sign | infinity;
+  const int exponent = std::max(int(std::bit_cast<u64>(value) >> 52 & 0x7ff) - 1023, 1 - bias);
+  const auto scale = std::bit_cast<double>(u64(1023 + fraction_bits - exponent) << 52);
+  const u64 magnitude = (u64(exponent + bias - 1) << fraction_bits) + u64(std::abs(std::rint(value * scale)));
+  if (magnitude < infinity) return sign | magnitude;
+  const bool rounds_inward = std::abs(std::rint(std::copysign(0.75, value))) == 0;
+  return sign | (infinity - rounds_inward);
 }
 
 Handler decode_arithmetic(Statement& s) {

@@ -210,6 +210,10 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent, unsigned) {
   return enqueue_in_order(stream, [] {});
 }
 
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
+  return enqueue_in_order(stream, [=] { function(data); });
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream) {

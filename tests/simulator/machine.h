@@ -39,10 +39,11 @@ u64 run(const Launch& launch);
 u32 processor_count();
 
 /// Launches run one at a time here. These numbers say which could overlap on a GPU.
-inline struct {
+struct LaunchNumbers {
   u32 current = 0, oldest_running = 1;
   void drain() { oldest_running = current + 1; }
-} launches;
+};
+inline LaunchNumbers launches;
 
 /// Asynchronous work, put off until something waits for its key: a barrier's address or the number of a group.
 struct Deferred {
@@ -178,9 +179,8 @@ inline u32 swizzle(u32 address, u32 span, u32 base_offset = 0) {
 
 inline float as_f32(u64 bits) { return std::bit_cast<float>(static_cast<u32>(bits)); }
 inline u64 bits_of(float value) { return std::bit_cast<u32>(value); }
-inline float widen(u16 bits, bool bfloat) {
-  return bfloat ? as_f32(u32{bits} << 16) : static_cast<float>(std::bit_cast<_Float16>(bits));
-}
+extern const std::array<float, 1 << 16> every_half;
+inline float widen(u16 bits, bool bfloat) { return bfloat ? as_f32(u32{bits} << 16) : every_half[bits]; }
 double to_double(Type type, u64 bits);
 u64 from_double(Type type, double value);
 
