@@ -70,7 +70,8 @@ class Rivals {
       if (std::optional<std::string> parting = parting_among(nodes)) return *std::move(parting);
       rest = rest.subspan(nodes.size());
     }
-    return "no node's result differs when each is kept in memory, so the cause lies in how nodes are fused";
+    return "no node's result differs when each is kept in memory in its own type, so the cause lies in how nodes are "
+           "fused, or in a value that is stored narrower";
   }
 
  private:

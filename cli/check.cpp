@@ -26,6 +26,7 @@ std::vector<fs::path> find_data_sets(const std::string& folder) {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
     if (entry.path().filename().string().starts_with("test_data_set_")) data_sets.push_back(entry.path());
   }
+  if (error == std::errc::not_a_directory) fail("it is no folder; to check a model's file, add --against");
   if (error) fail("cannot open the folder: {}", error.message());
   if (data_sets.empty()) fail("it holds no test_data_set_* folder");
   std::ranges::sort(data_sets);

@@ -150,6 +150,7 @@ def test_check_reports_every_folder(rabbet, tmp_path):
     assert lines[0].startswith(f"FAIL {bad}: test_data_set_1: output 'y': 1 of 10 values differ; value 7 is")
     assert "cannot open the folder" in lines[1] and lines[2].startswith("PASS") and lines[3].startswith("1 of 3 passed")
     rabbet.succeeds("check", bad, "--atol", 1.1)
+    assert "add --against" in rabbet("check", good / "model.onnx").stdout
 
 
 def test_check_sees_every_kind_of_difference(rabbet, tmp_path):
