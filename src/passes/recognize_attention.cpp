@@ -48,15 +48,16 @@ class Matcher {
     op_.scale = scores->scale;
     const NodeId q = unscaled(product.operands[0], op_.scale);
     const NodeId k = unscaled(transposed(unscaled(product.operands[1], op_.scale)), op_.scale);
-    std::vector operands{regrouped(q, product.shape, scores->shape), regrouped(k, product.shape, scores->shape),
-                         regrouped(weighted_sum.operands[1], weights, scores->shape)};
+    const Shape shape = with_heads_apart(scores->shape, q);
+    std::vector operands{regrouped(q, product.shape, shape), regrouped(k, product.shape, shape),
+                         regrouped(weighted_sum.operands[1], weights, shape)};
     const auto fits = [&](NodeId id) {
       const Node& node = graph_[id];
-      return node.dtype == weighted_sum.dtype && node.shape.size() == scores->shape.size() &&
-             node.shape.back() % 8 == 0 && node.shape.back() <= Attention::widest_head;
+      return node.dtype == weighted_sum.dtype && node.shape.size() == shape.size() && node.shape.back() % 8 == 0 &&
+             node.shape.back() <= Attention::widest_head;
     };
     if (!std::ranges::all_of(operands, fits) || !std::isfinite(op_.scale)) return no_node;
-    if (scores->bias != no_node) operands.push_back(scores->bias);
+    if (scores->bias != no_node) operands.push_back(regrouped(scores->bias, scores->shape, shape));
     share_heads(operands);
     return graph_.add_reshape(graph_.add(op_, operands, weighted_sum.label), weighted_sum.shape);
   }
@@ -133,6 +134,17 @@ class Matcher {
     Shape shape = graph_[id].shape;
     shape.insert(shape.begin(), rank - shape.size(), 1);
     return graph_.add_reshape(id, shape);
+  }
+
+  /// Models that call bmm join the batch and the heads into one axis, which takes a copy of each operand. The
+  /// projection that the queries were cut from tells how many heads there are.
+  Shape with_heads_apart(const Shape& scores, NodeId q) const {
+    NodeId projection = q;
+    while (graph_[projection].is<Reshape>() || graph_[projection].is<Permute>())
+      projection = graph_[projection].operands[0];
+    const int64_t heads = graph_[projection].shape.back() / graph_[q].shape.back();
+    if (scores.size() != 3 || heads < 2 || scores[0] % heads != 0) return scores;
+    return {scores[0] / heads, heads, scores[1], scores[2]};
   }
 
   /// Matrices whose leading axes broadcast to those of `from`, for leading axes that are grouped as in `to`.

@@ -219,6 +219,16 @@ TEST_P(TransformerOnDevice, HeadsAreReadWhereTheyLie) {
   };
   EXPECT_EQ(check(packed, {normal({5, 3, 3, 32}, 1, DType::f16)}), "attention");
 
+  // With bmm, they share it to the end.
+  const auto joined = [](const Tensors& in) {
+    const auto heads = [&](int64_t part) {
+      return reshape(transpose(reshape(select(in[0], 2, part), {3, 5, 2, 16}), 1, 2), {6, 5, 16});
+    };
+    const Tensor mixed = matmul(softmax(matmul(heads(0), transpose(heads(1))) / 4 + in[1]), heads(2));
+    return Tensors{transpose(reshape(mixed, {3, 2, 5, 16}), 1, 2)};
+  };
+  EXPECT_EQ(check(joined, {normal({3, 5, 3, 32}, 1, DType::f16), normal({6, 1, 5}, 2, DType::f16)}), "attention");
+
   // The dynamo exporter transposes grouped keys in three axes.
   const auto grouped = [](const Tensors& in) {
     const Tensor copies = broadcast_to(unsqueeze(in[1], 2), {3, 2, 2, 5, 16});
