@@ -28,27 +28,6 @@ std::optional<MatrixLayout> matrix_layout(const Node& node, const Shape& result_
   return std::nullopt;
 }
 
-std::optional<Gemm> matmul_as_gemm(const Node& a, const Node& b, const Node& c) {
-  const auto a_layout = matrix_layout(a, c.shape);
-  const auto b_layout = matrix_layout(b, c.shape);
-  const auto c_layout = matrix_layout(c, c.shape);
-  if (!a_layout || !b_layout || !c_layout) return std::nullopt;
-  const int64_t m = c.shape[c.shape.size() - 2];
-  const int64_t n = c.shape.back();
-  Gemm gemm{c.size() / (m * n), m, n, a.shape.back(), *a_layout, *b_layout, *c_layout};
-
-  const auto stacks = [&](const MatrixLayout& layout, int64_t columns) {
-    return layout.row_major() &&
-           (m == 1 ? layout.batch_stride >= columns : layout.batch_stride == m * layout.row_stride);
-  };
-  if (gemm.batch > 1 && gemm.b.batch_stride == 0 && stacks(gemm.a, gemm.k) && stacks(gemm.c, n)) {
-    for (MatrixLayout* layout : {&gemm.a, &gemm.c}) *layout = {layout->batch_stride / m, 1, 0};
-    gemm.m *= gemm.batch;
-    gemm.batch = 1;
-  }
-  return gemm;
-}
-
 std::optional<Gemm> conv_as_gemm(const Conv& conv, const Node& x, const Node& w, const Node& y) {
   const auto all_are = [](std::span<const int64_t> values, int64_t value) {
     return std::ranges::count(values, value) == std::ssize(values);
@@ -120,13 +99,33 @@ bool is_gemm_operand(const Node& operand, const Shape& result_shape) {
   return matrix_layout(operand, result_shape).has_value();
 }
 
+std::optional<Gemm> as_gemm(const Node& a, const Node& b, const Node& c) {
+  const auto a_layout = matrix_layout(a, c.shape);
+  const auto b_layout = matrix_layout(b, c.shape);
+  const auto c_layout = matrix_layout(c, c.shape);
+  if (!a_layout || !b_layout || !c_layout) return std::nullopt;
+  const int64_t m = c.shape[c.shape.size() - 2];
+  const int64_t n = c.shape.back();
+  Gemm gemm{c.size() / (m * n), m, n, a.shape.back(), *a_layout, *b_layout, *c_layout};
+
+  const auto stacks = [&](const MatrixLayout& layout, int64_t columns) {
+    return layout.row_major() &&
+           (m == 1 ? layout.batch_stride >= columns : layout.batch_stride == m * layout.row_stride);
+  };
+  if (gemm.batch > 1 && gemm.b.batch_stride == 0 && stacks(gemm.a, gemm.k) && stacks(gemm.c, n)) {
+    for (MatrixLayout* layout : {&gemm.a, &gemm.c}) *layout = {layout->batch_stride / m, 1, 0};
+    gemm.m *= gemm.batch;
+    gemm.batch = 1;
+  }
+  return gemm;
+}
+
 std::optional<Gemm> as_gemm(const Group& group) {
   const Node* anchor = group.anchor();
   if (anchor == nullptr || anchor->role() != Role::contraction) return std::nullopt;
   const Node& a = group.graph.operand(*anchor, 0);
   const Node& b = group.graph.operand(*anchor, 1);
-  return anchor->is<Conv>() ? conv_as_gemm(anchor->as<Conv>(), a, b, group.output(0))
-                            : matmul_as_gemm(a, b, group.output(0));
+  return anchor->is<Conv>() ? conv_as_gemm(anchor->as<Conv>(), a, b, group.output(0)) : as_gemm(a, b, group.output(0));
 }
 
 }  // namespace rabbet::detail

@@ -55,5 +55,7 @@ bool is_gemm_operand(const Node& operand, const Shape& result_shape);
 /// A group's matmul, or its pointwise convolution of a channels-last image, as such a product. The batch is folded into
 /// the rows where it can be.
 std::optional<Gemm> as_gemm(const Group& group);
+/// The same for a matmul's operands and the value that is stored.
+std::optional<Gemm> as_gemm(const Node& a, const Node& b, const Node& c);
 
 }  // namespace rabbet::detail

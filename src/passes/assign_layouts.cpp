@@ -22,13 +22,14 @@ Strides strides_like(const Node& model, const Shape& shape) {
 
 class Layouts {
  public:
-  Layouts(const Graph& graph, const Target& target, Precision precision) : target_(target) {
+  Layouts(const Graph& graph, const Target& target, Precision precision)
+      : target_(target), graph_(graph), constant_(graph.constant_nodes()) {
     // One convolution in f32 gains less from channels last than transposing its input and its result costs.
     const auto convolutions = std::ranges::count_if(graph.nodes, &Node::is<Conv>);
     prefers_channels_last_ = convolutions > 1 || (target.is_gpu() && precision != Precision::f32);
   }
 
-  NodeId place(Graph& out, Node& node) {
+  NodeId place(Graph& out, Node& node, NodeId old) {
     if (node.role() == Role::view) return place_view(out, node.op, node.operands[0]);
     if (node.is(Fn::copy) && !node.strides.empty()) {
       const NodeId value = out.add_cast(node.operands[0], node.dtype, node.label);
@@ -41,6 +42,8 @@ class Layouts {
         node.operands[i] = copy(out, node.operands[i], row_major_strides(out.operand(node, i).shape), node.label);
       }
     }
+    if (node.is<MatMul>() && target_.is_gpu() && is_narrow(node.dtype) && constant_[graph_[old].operands[1]])
+      node.operands[1] = depth_innermost(out, node.operands[1], node.label);
     if (node.strides.empty()) node.strides = choose(out, node);
     return out.append(std::move(node));
   }
@@ -122,6 +125,13 @@ class Layouts {
     return dense_strides(node.shape, memory_order(out.operand(node, 0).shape, out.operand(node, 0).strides));
   }
 
+  /// Tensor cores read weights best along the sum, and then any width leaves their rows aligned.
+  NodeId depth_innermost(Graph& out, NodeId weights, const std::string& label) {
+    const Shape& shape = out[weights].shape;
+    if (shape.size() != 2 || shape[0] % 8 != 0) return weights;
+    return with_strides(out, weights, {1, shape[0]}, label);
+  }
+
   /// A matmul's operand must have either one matrix or the whole batch.
   NodeId spread_over_batch(Graph& out, NodeId operand, Shape shape) {
     const Shape& own = out[operand].shape;
@@ -163,6 +173,8 @@ class Layouts {
   }
 
   Target target_;
+  const Graph& graph_;
+  std::vector<bool> constant_;
   bool prefers_channels_last_;
   std::map<std::pair<NodeId, Strides>, NodeId> copies_;
   std::set<NodeId> forced_;  ///< Values whose layout the user asked for.
@@ -175,7 +187,7 @@ Graph assign_layouts(const Graph& graph, const Target& target, Precision precisi
                      const std::vector<Destination>& destinations) {
   Layouts layouts(graph, target, precision);
   Graph out =
-      rewrite_unpruned(graph, [&](Graph& into, Node& node, NodeId /*old*/) { return layouts.place(into, node); });
+      rewrite_unpruned(graph, [&](Graph& into, Node& node, NodeId old) { return layouts.place(into, node, old); });
   const std::vector<bool> constant = graph.constant_nodes();
   for (size_t i = 0; i < out.outputs.size(); ++i) {
     const Destination* destination = destinations.empty() ? nullptr : &destinations[i];

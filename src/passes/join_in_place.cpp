@@ -5,26 +5,31 @@
 namespace rabbet::detail {
 namespace {
 
-/// For each node, whether it may end up in a convolution's group. Libraries write those only to dense memory.
-std::vector<bool> convolution_results(const Graph& graph) {
+/// The kind that Rabbet's own kernels run on Hopper.
+bool is_plain_and_narrow(const Node& conv) {
+  return is_narrow(conv.dtype) && conv.as<Conv>().groups == 1 && !conv.as<Conv>().transposed && conv.shape.size() <= 4;
+}
+
+/// For each node, whether it may end up in a library's convolution. Libraries write those only to dense memory.
+std::vector<bool> convolution_results(const Graph& graph, const Target& target) {
   std::vector<bool> result(graph.nodes.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    result[id] =
-        node.is<Conv>() || (node.is<Elementwise>() &&
-                            std::ranges::any_of(node.operands, [&](NodeId from) -> bool { return result[from]; }));
+    result[id] = (node.is<Conv>() && (target.compute_capability != 90 || !is_plain_and_narrow(node))) ||
+                 (node.is<Elementwise>() &&
+                  std::ranges::any_of(node.operands, [&](NodeId from) -> bool { return result[from]; }));
   }
   return result;
 }
 
 }  // namespace
 
-Joins join_in_place(Graph& graph) {
+Joins join_in_place(Graph& graph, const Target& target) {
   Joins joins;
   if (std::ranges::none_of(graph.nodes, &Node::is<Concat>)) return joins;
   const std::vector<int> uses = graph.use_counts();
   const std::vector<bool> constant = graph.constant_nodes();
-  const std::vector<bool> from_convolution = convolution_results(graph);
+  const std::vector<bool> from_convolution = convolution_results(graph, target);
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& whole = graph[id];
     if (!whole.is<Concat>()) continue;

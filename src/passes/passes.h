@@ -71,6 +71,6 @@ using Joins = std::map<NodeId, Join>;
 
 /// Gives the operands of a concat its strides, where their kernels can then write straight into it. Such a concat has
 /// no work left. It runs after all the others.
-Joins join_in_place(Graph& graph);
+Joins join_in_place(Graph& graph, const Target& target);
 
 }  // namespace rabbet::detail

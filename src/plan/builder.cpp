@@ -17,7 +17,7 @@ using Place = Plan::Place;
 struct Values {
   Values(Graph optimized, const PlanSettings& settings)
       : graph(std::move(optimized)),
-        joins(join_in_place(graph)),
+        joins(join_in_place(graph, settings.target)),
         given(given_nodes(settings)),
         offsets(view_offsets()) {}
 

@@ -52,7 +52,8 @@ TEST(Generator, EveryCasesKernelsCompile) {
   ASSERT_GT(sources.size(), 100);
   // Few lines of device code depend on the target, so the targets take turns.
   parallel_tasks(sources.size(), [&](size_t i) {
-    const int target = i % 16 == 0 ? 75 : i % 2 == 0 ? 80 : 90;
+    const bool needs_sm_80 = sources[i].find("attention.cuh") != std::string::npos;
+    const int target = i % 16 == 0 && !needs_sm_80 ? 75 : i % 2 == 0 ? 80 : 90;
     EXPECT_EQ(error_of([&] { cuda::kernel_cubin(sources[i], target); }), "no error") << "sm_" << target << '\n'
                                                                                      << sources[i];
   });

@@ -18,12 +18,6 @@ const Library& nvrtc() {
   return *library;
 }
 
-using cuda::check;
-
-void check(nvrtcResult result, const char* call) {
-  if (result != NVRTC_SUCCESS) fail(call, ": ", RABBET_SYMBOL(nvrtc, nvrtcGetErrorString)(result));
-}
-
 #define RABBET_NVRTC(function, ...) RABBET_CHECKED(nvrtc, function, __VA_ARGS__)
 
 const std::string& device_code_digest() {
@@ -36,6 +30,10 @@ const std::string& device_code_digest() {
 }
 
 }  // namespace
+
+static void check(nvrtcResult result, const char* call) {
+  if (result != NVRTC_SUCCESS) fail(call, ": ", RABBET_SYMBOL(nvrtc, nvrtcGetErrorString)(result));
+}
 
 std::string compiler_version() {
   int major = 0;

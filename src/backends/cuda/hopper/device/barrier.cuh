@@ -1,0 +1,80 @@
+// How the warps of a block, and the blocks of a cluster, wait for each other and for copies.
+// Addresses in shared memory are 32-bit numbers throughout.
+#pragma once
+
+#include "backends/cuda/generated/device/base.cuh"
+
+RABBET_INLINE u32 lane_index() { return threadIdx.x % warp_size; }
+
+/// True in one lane of a warp, and always the same one.
+RABBET_INLINE bool elect() {
+  u32 yes;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(yes));
+  return yes;
+}
+
+/// Marks a value as the same in every lane. It also stops ptxas from rereading a slow special register in every loop.
+RABBET_INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+/// The same place in another block of the cluster.
+RABBET_INLINE u32 in_block(u32 rank, u32 address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+/// A phase ends when enough threads have arrived and all the bytes that were announced have landed.
+struct Barrier {
+  u32 address;
+
+  RABBET_INLINE void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  RABBET_INLINE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  RABBET_INLINE void arrive_in(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(rank, address)) : "memory");
+  }
+  RABBET_INLINE void arrive_and_expect(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  /// For the end of the phase with this parity. On a new barrier, parity 1 counts as ended.
+  template <bool ForOtherBlocks = false>
+  RABBET_INLINE void wait(u32 parity) const {
+#define TRY_WAIT(scope)                                                 \
+  asm volatile("{.reg .pred p; mbarrier.try_wait.parity.acquire." scope \
+               ".shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"   \
+               : "=r"(done)                                             \
+               : "r"(address), "r"(parity)                              \
+               : "memory")
+    u32 done;
+    do {
+      if constexpr (ForOtherBlocks) TRY_WAIT("cluster");
+      if constexpr (!ForOtherBlocks) TRY_WAIT("cta");
+    } while (!done);
+#undef TRY_WAIT
+  }
+};
+
+/// Ends a kernel's prologue: afterwards every block of the cluster may use every barrier.
+template <bool InCluster>
+RABBET_INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
+  if (InCluster) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// Among the first `Threads` of a block.
+template <int Threads>
+RABBET_INLINE void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+/// Stores into another block, and counts the bytes on a barrier there.
+RABBET_INLINE void send(u32 rank, u32 to, Barrier landed, const Pack<f32, 4>& v) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                   in_block(rank, to)),
+               "r"(in_block(rank, landed.address)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+               : "memory");
+}

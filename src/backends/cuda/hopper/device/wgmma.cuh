@@ -1,0 +1,89 @@
+// The tensor cores as a group of four warps drives them: sums[64 x N] += a[64 x 16] * b[16 x N], without waiting.
+#pragma once
+
+#include "backends/cuda/hopper/device/tma.cuh"
+
+constexpr u32 group_warps = 4, slab_rows = 64, warp_rows = 16, mma_depth = 16;
+
+/// A warp has 16 of the rows. Of each 8 columns, lane i holds 2 * (i % 4) and the next, in row i / 4 and then in row
+/// i / 4 + 8.
+template <int N>
+using Sums = Pack<f32, N / 2>;
+
+/// An operand in boxes that the copy engine wrote. Their rows run along the depth or, if `Across`, along the result.
+template <bool Across>
+struct SharedOperand {
+  u32 start;  ///< In units of 16 bytes.
+
+  RABBET_INLINE static SharedOperand at(u32 address) { return {address % (1 << 18) / 16}; }  // less the block's rank
+  RABBET_INLINE SharedOperand after(u32 bytes) const { return {start + bytes / 16}; }
+  RABBET_INLINE SharedOperand step(u32 i) const { return after(i * mma_depth * (Across ? box_row_bytes : 2)); }
+
+  RABBET_INLINE u64 descriptor() const {
+    constexpr u64 swizzle_128 = 1, eight_rows = 8 * box_row_bytes / 16, next_box = 8 * eight_rows;
+    return swizzle_128 << 62 | eight_rows << 32 | (Across ? next_box << 16 : 0) | start;
+  }
+};
+
+template <class T, int N>
+struct Wgmma;
+
+// The instruction wants every sum spelled out, so each width is a specialization.
+// clang-format off
+#define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define EIGHT "%0,%1,%2,%3,%4,%5,%6,%7"
+#define THIRTY EIGHT ",%8,%9" TEN(1) TEN(2)
+#define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
+#define NINETY SIXTY TEN(6) TEN(7) TEN(8)
+#define SUMS_16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 8)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 16)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 32)
+#define SUMS_192(i) SUMS_128(i), SUMS_64(i + 64)
+#define SUMS_256(i) SUMS_128(i), SUMS_128(i + 64)
+#define OPCODE(T, N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T
+
+#define WGMMA(T, N, sums, o1, o2, o3, o4, o5, o6)                                                              \
+  template <>                                                                                                  \
+  struct Wgmma<T, N> {                                                                                         \
+    template <bool Across>                                                                                     \
+    RABBET_INLINE static void add(Sums<N>& d, SharedOperand<false> a, SharedOperand<Across> b) {               \
+      asm volatile(OPCODE(T, N) " {" sums "}, %" #o1 ", %" #o2 ", 1, 1, 1, 0, %" #o3 ";"                       \
+                   : SUMS_##N(0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(Across)));                \
+    }                                                                                                          \
+    template <bool Across>                                                                                     \
+    RABBET_INLINE static void add(Sums<N>& d, const Pack<u32, 4>& a, SharedOperand<Across> b) {                \
+      asm volatile(OPCODE(T, N) " {" sums "}, {%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 1, 1, 1, %" #o6 ";" \
+                   : SUMS_##N(0)                                                                               \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int(Across)));       \
+    }                                                                                                          \
+  };
+#define EVERY_WIDTH(T)                                                                                         \
+  WGMMA(T, 16, EIGHT, 8, 9, 10, 11, 12, 13)                                                                    \
+  WGMMA(T, 32, EIGHT ",%8,%9,%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21)                                 \
+  WGMMA(T, 64, THIRTY ",%30,%31", 32, 33, 34, 35, 36, 37)                                                      \
+  WGMMA(T, 128, SIXTY ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69)                                              \
+  WGMMA(T, 192, NINETY ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101)                                   \
+  WGMMA(T, 256, NINETY TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133)
+EVERY_WIDTH(f16)
+EVERY_WIDTH(bf16)
+// clang-format on
+
+/// Between other uses of registers and the multiplications that take them.
+RABBET_INLINE void open_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RABBET_INLINE void close_mma_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+RABBET_INLINE void await_mma_groups() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous: these keep it from moving a register's use across a wait.
+RABBET_INLINE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+RABBET_INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int N>
+RABBET_INLINE void pin(Pack<T, N>& values) {
+  UNROLL for (T& value : values.lanes) pin(value);
+}

@@ -1,0 +1,80 @@
+// Convolutions and matrix products on Hopper's tensor cores, with any elementwise epilogue.
+#include <algorithm>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/hopper/program.h"
+#include "backends/cuda/runtime/compiler.h"
+
+namespace rabbet::detail::cuda {
+namespace hopper {
+namespace {
+
+/// Where its depth fits in any share of an SM, a split kernel is the same under several names.
+bool are_alike(const Schedule& a, const Schedule& b) {
+  const auto form = [](const Schedule& one) {
+    return std::tuple(one.tiling.rows(), one.tiling.columns, one.tiling.parts, one.stages);
+  };
+  return a.tiling.parts > 0 && form(a) == form(b);
+}
+
+class HopperProvider final : public Provider {
+ public:
+  std::string_view name() const override { return "hopper"; }
+  std::string version() const override { return compiler_version(); }
+
+  Fit accepts(const Group& group, const Target& target) const override {
+    if (group.anchor() == nullptr || group.anchor()->role() != Role::contraction) return Fit::declined();
+    if (target.compute_capability != 90) return Fit::declined("it runs only on sm_90");
+    if (!is_narrow(group.anchor()->dtype)) return Fit::declined("it multiplies only f16 and bf16");
+    try {
+      return schedules_for(problem_of(group), group, target.processors).empty() ? Fit::declined("no tile fits") : Fit{};
+    } catch (const Error& error) {
+      return Fit::declined(error.what());
+    }
+  }
+
+  Fit accepts_merged(const Group& group, const Target& target) const override {
+    const auto is_foreign = [](const Node& node) {
+      return node.role() != Role::source && node.role() != Role::elementwise && node.role() != Role::contraction;
+    };
+    if (std::ranges::any_of(group.graph.nodes, is_foreign) || accepts(group, target).kind == Fit::no)
+      return Fit::declined();
+    // A chain has no tiles across, so it needs rows for every SM. It rereads its weights for each tile of them.
+    const Problem problem = problem_of(group);
+    const bool pays = !problem.sequel || (problem.layer.rows >= 64 * target.processors &&
+                                          problem.layer.columns() * problem.layer.steps() <= 4096);
+    return pays ? Fit{} : Fit::declined();
+  }
+
+  std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
+    std::vector<Schedule> chosen;
+    for (const Schedule& schedule : schedules_for(problem_of(group), group, device.properties().processors)) {
+      const auto is_alike = [&](const Schedule& other) { return are_alike(schedule, other); };
+      const bool is_likely = chosen.empty() || schedule.predicted_cycles < 2.2 * chosen[0].predicted_cycles;
+      const bool is_wanted = effort == Tune::full || (schedule.tiling.usual && chosen.size() < 8);
+      if (is_likely && is_wanted && std::ranges::none_of(chosen, is_alike)) chosen.push_back(schedule);
+    }
+    if (chosen.empty() && effort != Tune::full) return candidates(group, device, Tune::full);
+    std::vector<std::string> names;
+    for (const Schedule& schedule : chosen) names.push_back(schedule.tiling.name());
+    return names;
+  }
+
+  std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
+    const Problem problem = problem_of(group);
+    for (const Schedule& schedule : schedules_for(problem, group, device.properties().processors)) {
+      if (schedule.tiling.name() == candidate) return load(program_for(group, problem, schedule), device);
+    }
+    fail("that tile does not suit these sizes");
+  }
+};
+
+}  // namespace
+}  // namespace hopper
+
+const Provider& hopper_provider() {
+  static const auto* const instance = new hopper::HopperProvider;
+  return *instance;
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,249 @@
+// The wgmma kernels, over seeded random shapes.
+#include <cstdlib>
+
+#include "api/backends.h"
+#include "backends/cuda/backend.h"
+#include "backends/cuda/hopper/program.h"
+#include "backends/cuda/runtime/compiler.h"
+#include "core/parallel.h"
+#include "cuda/own_kernels.h"
+#include "plan/harness.h"
+
+namespace rabbet::test {
+namespace {
+
+using namespace detail;
+using testing::HasSubstr;
+
+class CudaOwnKernelsHopper : public CudaTest {
+ protected:
+  void SetUp() override {
+    CudaTest::SetUp();
+    if (device.properties().compute_capability != 90) GTEST_SKIP() << "no Hopper GPU";
+  }
+
+  /// Calls `make` with fresh dice for each seed.
+  void for_seeds(int count, const std::function<void(Dice&, DType)>& make) {
+    for (int seed = 0; seed < count && !HasFailure(); ++seed) {
+      SCOPED_TRACE(cat("seed ", seed));
+      Dice dice(seed);
+      make(dice, dice.one_in(4) ? DType::bf16 : DType::f16);
+    }
+  }
+};
+
+Tensor weights(Dice& dice, const Shape& shape, DType dtype, int64_t depth) {
+  return dice.normal(shape, dtype, 1 / std::sqrt(depth));
+}
+
+Tensor image(Dice& dice, const Shape& shape, DType dtype) {
+  const Tensor x = dice.normal(shape, dtype);
+  return channels_last(dice.one_in(2) ? with_nan(x, dice) : x);
+}
+
+constexpr int64_t epilogue_kinds = 9;
+
+/// `vector` and `factors` run along the columns, `whole` has the product's shape, and `scales` has one value a row.
+Tensor finish(int64_t kind, const Tensor& y, const Tensor& vector, const Tensor& factors, const Tensor& whole,
+              const Tensor& scales) {
+  switch (kind) {
+    case 0: return y;
+    case 1: return relu(y + vector);
+    case 2: return relu(y + vector + whole);
+    case 3: return gelu(y + vector);
+    case 4: return silu(y) * whole;
+    case 5: return cast(y + vector, DType::f32);
+    case 6: return clip(y * factors + vector, 0, 6);
+    case 7: return tanh(y * scales) + whole;
+    default: return cast(y + whole, DType::f32) * 0.5;
+  }
+}
+
+TEST_F(CudaOwnKernelsHopper, Convolutions) {
+  for_seeds(shape_count(12), [&](Dice& dice, DType dtype) {
+    const int64_t channels = 8 * dice.between(1, dice.one_in(2) ? 8 : 24);
+    const int64_t filters = 8 * dice.between(1, dice.one_in(3) ? 40 : 12);
+    Shape x{dice.between(1, 3), channels};
+    Shape w{filters, channels};
+    ConvOptions options{Shape{}, Shape{}, Shape{}};
+    const bool pointwise = dice.one_in(4);
+    for (int axis = dice.one_in(8) ? 1 : 0; axis < 2; ++axis) {
+      w.push_back(pointwise ? 1 : dice.between(1, dice.one_in(4) ? 5 : 3));
+      options.stride.values.push_back(dice.one_in(3) ? dice.between(2, 3) : 1);
+      options.dilation.values.push_back(dice.one_in(4) ? 2 : 1);
+      for (int end = 0; end < 2; ++end) options.padding.values.push_back(pointwise ? 0 : dice.between(0, 2));
+      x.push_back((w.back() - 1) * options.dilation.values.back() + dice.between(1, 12));
+    }
+    const Shape y = conv_shape(x, w, options);
+    Shape along_channels(y.size() - 1, 1);
+    along_channels[0] = filters;
+    Shape by_pixel = y;
+    by_pixel[1] = 1;
+    const int64_t kind = dice.between(0, epilogue_kinds - 1);
+    const auto body = [&](const Tensors& in) {
+      return Tensors{finish(kind, conv(in[0], in[3], options), in[4], in[5], in[1], in[2])};
+    };
+    check_kernels({"hopper",
+                   body,
+                   {image(dice, x, dtype), image(dice, y, dtype), dice.normal(by_pixel, dtype)},
+                   {weights(dice, w, dtype, element_count(w) / filters), dice.normal(along_channels, dtype),
+                    dice.normal(along_channels, dtype)}},
+                  device, dice);
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, ProductsWithWeights) {
+  for_seeds(shape_count(10), [&](Dice& dice, DType dtype) {
+    const bool tall = dice.one_in(4);
+    const Shape x{dice.between(1, 2), tall ? dice.between(1025, 1300) : dice.between(1, 150),
+                  8 * dice.between(1, tall ? 36 : 80)};
+    const int64_t width = dice.one_in(3) ? dice.between(2, 300) : 8 * dice.between(1, 36);
+    const int64_t kind = width % 4 != 0 ? 1 + 2 * dice.between(0, 2) : dice.between(0, epilogue_kinds - 1);
+    const auto body = [&](const Tensors& in) {
+      return Tensors{finish(kind, matmul(in[0], in[3]), in[4], in[5], in[1], in[2])};
+    };
+    check_kernels(
+        {"hopper",
+         body,
+         {with_nan(dice.normal(x, dtype), dice), dice.normal({x[0], x[1], width}, dtype),
+          dice.normal({x[1], 1}, dtype)},
+         {weights(dice, {x[2], width}, dtype, x[2]), dice.normal({width}, dtype), dice.normal({width}, dtype)}},
+        device, dice);
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, ProductsOfActivations) {
+  for_seeds(shape_count(6), [&](Dice& dice, DType dtype) {
+    const int64_t planes = dice.between(1, 4);
+    const int64_t depth = 8 * dice.between(1, 30);
+    const int64_t width = 8 * dice.between(1, 30);
+    const bool transposed = dice.one_in(2);
+    const Shape left{dice.one_in(4) ? 1 : planes, dice.between(1, 200), depth};
+    const Shape right{dice.one_in(4) ? 1 : planes, transposed ? width : depth, transposed ? depth : width};
+    const auto body = [&](const Tensors& in) {
+      return Tensors{matmul(in[0], transposed ? transpose(in[1]) : in[1]) * 2};
+    };
+    check_kernels({"hopper", body, {dice.normal(left, dtype), with_nan(weights(dice, right, dtype, depth), dice)}},
+                  device, dice);
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, AShortcutFoldsIntoTheLastConvolution) {
+  for_seeds(shape_count(16) / 4, [&](Dice& dice, DType dtype) {
+    const int64_t stride = dice.between(1, 2);
+    const int64_t filters = 8 * dice.between(1, 24);
+    const int64_t taps = dice.one_in(2) ? 3 : 1;
+    const Shape inner{dice.between(1, 3), 8 * dice.between(1, 20), dice.between(1, 12), dice.between(1, 12)};
+    const Shape outer{inner[0], 8 * dice.between(1, 20), inner[2] * stride, inner[3] * stride};
+    const auto body = [&](const Tensors& in) {
+      const Tensor shortcut = conv(in[1], in[3], {.stride = stride});
+      return Tensors{relu(conv(in[0], in[2], {.padding = taps / 2}) + in[4] + shortcut)};
+    };
+    const KernelCase item{
+        "hopper",
+        body,
+        {image(dice, inner, dtype), image(dice, outer, dtype)},
+        {weights(dice, {filters, inner[1], taps, taps}, dtype, inner[1] * taps * taps),
+         weights(dice, {filters, outer[1], 1, 1}, dtype, outer[1]), dice.normal({filters, 1, 1}, dtype)}};
+    EXPECT_EQ(check_kernels(item, device, dice), "conv+conv+add+add+relu");
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, TwoProductsRunBackToBack) {
+  for_seeds(shape_count(64) / 16, [&](Dice& dice, DType dtype) {
+    const int64_t rows = 64 * device.properties().processors + dice.between(0, 700);
+    const int64_t depth = 8 * dice.between(1, 12);
+    const int64_t middle = 64 * dice.between(1, 4);
+    const int64_t width = 8 * dice.between(1, 20);
+    const bool keeps_middle = dice.one_in(2);
+    const auto body = [&](const Tensors& in) {
+      const Tensor first = matmul(in[0], in[2]) + in[3];
+      const Tensor hidden = keeps_middle ? relu(first + in[1]) : gelu(first);
+      const Tensor second = matmul(hidden, in[4]) + in[5];
+      return keeps_middle ? Tensors{hidden, relu(second)} : Tensors{second + in[1]};
+    };
+    const KernelCase item{
+        "hopper",
+        body,
+        {with_nan(dice.normal({rows, depth}, dtype), dice), dice.normal({rows, keeps_middle ? middle : width}, dtype)},
+        {weights(dice, {depth, middle}, dtype, depth), dice.normal({middle}, dtype),
+         weights(dice, {middle, width}, dtype, middle), dice.normal({width}, dtype)},
+        Precision::f32,
+        2};
+    EXPECT_THAT(check_kernels(item, device, dice), testing::MatchesRegex("matmul[a-z+]*matmul[a-z+]*"));
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
+  for_seeds(shape_count(32) / 16, [&](Dice& dice, DType dtype) {
+    const auto body = [](const Tensors& in) {
+      return Tensors{concat({relu(conv(in[0], in[1], {.padding = 1})), silu(conv(in[0], in[2]))}, 1)};
+    };
+    const KernelCase item{"hopper",
+                          body,
+                          {image(dice, {2, 24, 9, 11}, dtype)},
+                          {weights(dice, {8 * dice.between(2, 12), 24, 3, 3}, dtype, 216),
+                           weights(dice, {8 * dice.between(2, 12), 24, 1, 1}, dtype, 24)}};
+    EXPECT_EQ(check_kernels(item, device, dice), "conv+relu, conv+silu");
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, DependentLaunchChangesNoBit) {
+  Dice dice(1);
+  const Tensor x = image(dice, {2, 64, 9, 9}, DType::f16).to(device);
+  const Tensor w = weights(dice, {64, 64, 3, 3}, DType::f16, 2000).to(device);
+  const auto result = [&](const char* setting) {
+    setenv("RABBET_DEPENDENT_LAUNCH", setting, 1);
+    const auto body = [&](Tensor y) {
+      for (int i = 0; i < 4; ++i) y = y + max_pool(conv(y, w, {.padding = 1}), 1) * tanh(mean(y, {1}, {true}));
+      return y;
+    };
+    const auto function = compile(body, {.tune = Tune::off});
+    function(x);
+    const Tensor replayed = function(x);
+    unsetenv("RABBET_DEPENDENT_LAUNCH");
+    return cast(replayed, DType::f32).to_vector<float>();
+  };
+  EXPECT_THAT(result("1"), testing::Pointwise(testing::NanSensitiveFloatEq(), result("0")));
+}
+
+/// Notes the source of every candidate.
+class Lister final : public Provider {
+ public:
+  std::string_view name() const override { return "lister"; }
+  std::string version() const override { return {}; }
+  std::unique_ptr<Kernel> build(const Group& /*group*/, DeviceImpl& /*device*/,
+                                const std::string& /*name*/) const override {
+    return nullptr;
+  }
+  Fit accepts(const Group& /*group*/, const Target& /*target*/) const override { return {}; }
+  Fit accepts_merged(const Group& group, const Target& target) const override {
+    if (cuda::hopper_provider().accepts(group, target).kind == Fit::no) return Fit::declined();
+    const cuda::hopper::Problem problem = cuda::hopper::problem_of(group);
+    for (const auto& schedule : cuda::hopper::schedules_for(problem, group, target.processors))
+      sources[cat(problem.sequel ? "chained " : "", schedule.tiling.name())] =
+          program_for(group, problem, schedule).source;
+    return {};
+  }
+
+  mutable std::map<std::string, std::string> sources;
+};
+
+TEST(Hopper, EachKindOfKernelAssembles) {
+  if (const std::string error = error_of(cuda::compiler_version); error != "no error") GTEST_SKIP() << error;
+  const Lister lister;
+  const Tensor w = zeros({128, 128}, DType::f16);
+  Trace trace(cpu_device());
+  const Tensor x = trace.input({DType::f16, {1100, 128}, {128, 1}, &cpu_device()});
+  const Tensor folded = relu(matmul(x, w) + matmul(trace.input(impl_of(zeros({1100, 128}, DType::f16))), w * 2) + x);
+  predict_plan(trace.finish({matmul(folded, w)}).graph,
+               {.target = {DeviceKind::cuda, 90, 132}, .providers = {&lister}, .persistent = true});
+  const std::vector<std::string> names{"128x128-teams-pair", "64x64-split3-share2", "chained 128x128"};
+  parallel_tasks(names.size(), [&](size_t i) {
+    EXPECT_EQ(error_of([&] { cuda::kernel_cubin(lister.sources.at(names[i]), 90); }), "no error");
+    EXPECT_THAT(lister.sources.at(names[i]), HasSubstr("Product<2>"));
+  });
+}
+
+}  // namespace
+}  // namespace rabbet::test

@@ -1,0 +1,45 @@
+// Checks Rabbet's own GPU kernels against the reference, over seeded random shapes.
+#pragma once
+
+#include <random>
+
+#include "support/support.h"
+
+namespace rabbet::test {
+
+/// $RABBET_TEST_SHAPES, or else `usual`.
+int shape_count(int usual);
+
+class Dice {
+ public:
+  explicit Dice(unsigned seed) : engine_(seed) {}
+
+  /// Both ends included.
+  std::int64_t between(std::int64_t low, std::int64_t high) { return low + engine_() % (high - low + 1); }
+  bool one_in(std::int64_t count) { return between(1, count) == 1; }
+  /// On the CPU, with this standard deviation.
+  Tensor normal(const Shape& shape, DType dtype, double deviation = 1);
+
+ private:
+  std::mt19937 engine_;
+};
+
+/// Makes one element of a row-major tensor NaN.
+Tensor with_nan(const Tensor& x, Dice& dice);
+
+/// A function of `arguments` and then `constants`, which are all on the CPU.
+struct KernelCase {
+  std::string provider;
+  Function::Body body;
+  std::vector<Tensor> arguments;
+  std::vector<Tensor> constants;
+  Precision precision = Precision::f32;
+  /// How many of the provider's candidates to try for each of its steps, from a random place in its full list on.
+  size_t candidates = 1;
+};
+
+/// Compares each result with that of `reference` on the CPU: NaN where that has it, and otherwise within the rounding
+/// of the narrowest type. Fails the test if the provider takes no step. Returns the steps, as in "conv+add, relu".
+std::string check_kernels(const KernelCase& item, Device device, Dice& dice);
+
+}  // namespace rabbet::test
