@@ -16,6 +16,8 @@ Arena& pinned_arena();
 std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const std::string& code,
                                         const std::vector<std::string>& options);
 
+const Provider& stem_provider();
+const Provider& few_rows_provider();
 const Provider& hopper_provider();
 const Provider& cudnn_provider();
 const Provider& cublaslt_provider();

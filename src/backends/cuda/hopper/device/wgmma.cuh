@@ -39,6 +39,7 @@ struct Wgmma;
                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 8)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 16)
+#define SUMS_112(i) SUMS_64(i), SUMS_32(i + 32), SUMS_16(i + 48)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 32)
 #define SUMS_192(i) SUMS_128(i), SUMS_64(i + 64)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 64)
@@ -63,6 +64,7 @@ struct Wgmma;
   WGMMA(T, 16, EIGHT, 8, 9, 10, 11, 12, 13)                                                                    \
   WGMMA(T, 32, EIGHT ",%8,%9,%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21)                                 \
   WGMMA(T, 64, THIRTY ",%30,%31", 32, 33, 34, 35, 36, 37)                                                      \
+  WGMMA(T, 112, THIRTY TEN(3) TEN(4) ",%50,%51,%52,%53,%54,%55", 56, 57, 58, 59, 60, 61)                       \
   WGMMA(T, 128, SIXTY ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69)                                              \
   WGMMA(T, 192, NINETY ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101)                                   \
   WGMMA(T, 256, NINETY TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133)

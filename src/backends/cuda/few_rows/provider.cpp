@@ -1,0 +1,156 @@
+// Sets up the kernel of device/few_rows.cuh.
+#include <algorithm>
+#include <array>
+
+#include "backends/cuda/backend.h"
+#include "backends/cuda/generated/epilogue.h"
+#include "backends/cuda/runtime/compiler.h"
+#include "graph/contraction.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+constexpr int64_t most_block_rows = 16;
+constexpr int64_t most_warps = 16;
+/// More rows take further blocks, which read the weights again. That is cheap only for small weights.
+constexpr int64_t most_rows = 64;
+constexpr int64_t most_reread_weights = 1 << 22;
+
+/// What a candidate's name says.
+struct Config {
+  int64_t columns;  ///< Of a block.
+  int64_t depth;    ///< The steps of 32 terms that a warp has in flight.
+  /// It can then overlap the tensor-core kernels around it, but the cache holds fewer loads in flight.
+  bool small_cache;
+
+  std::string name() const { return cat('n', columns, "-k", 32 * depth, small_cache ? "-small-cache" : ""); }
+
+  static std::vector<Config> all() {
+    std::vector<Config> configs;
+    for (const int64_t columns : {8, 16, 32}) {
+      for (const int64_t depth : {2, 4, 8}) {
+        if (columns * depth > 128) continue;
+        for (const bool small_cache : {true, false}) configs.push_back({columns, depth, small_cache});
+      }
+    }
+    return configs;
+  }
+};
+
+struct Problem {
+  Gemm gemm;
+  Epilogue epilogue;
+
+  static std::optional<Problem> of(const Group& group) {
+    const std::optional<Gemm> gemm = as_gemm(group);
+    if (!gemm || gemm->batch != 1 || !is_narrow(group.anchor()->dtype) || group.graph.outputs.size() != 1)
+      return std::nullopt;
+    const int64_t rereads = (gemm->m - 1) / most_block_rows;
+    if (gemm->m > most_rows || rereads * gemm->n * gemm->k > most_reread_weights) return std::nullopt;
+    const std::optional<Epilogue> epilogue = Epilogue::of(group, group.graph.outputs[0], true);
+    return epilogue ? std::optional(Problem{*gemm, *epilogue}) : std::nullopt;
+  }
+
+  static Problem required(const Group& group) {
+    std::optional<Problem> problem = of(group);
+    if (!problem) fail("it is not a product of few rows");
+    return std::move(*problem);
+  }
+
+  int64_t block_rows() const { return gemm.m <= 8 ? 8 : most_block_rows; }
+  int64_t row_blocks() const { return ceil_div(gemm.m, block_rows()); }
+  int64_t steps() const { return ceil_div(gemm.k, 32); }
+
+  /// Lower is likelier to be fast. Wide blocks share their loads of the rows, as long as every SM has one.
+  int64_t rank(const Config& config, int64_t processors) const {
+    const int64_t blocks_an_sm = ceil_div(gemm.n, 8) * row_blocks() / processors;
+    const int64_t columns = blocks_an_sm >= 8 && gemm.m > 4 ? 32 : blocks_an_sm >= 2 ? 16 : 8;
+    const int64_t depth = steps() <= 16 ? 2 : steps() <= 64 ? 4 : 8;
+    const bool streams = blocks_an_sm >= 8;
+    const auto ratio = [](int64_t a, int64_t b) { return std::max(a, b) / std::min(a, b); };
+    return 3 * ratio(config.columns, columns) + 2 * ratio(config.depth, depth) +
+           (config.small_cache == streams ? 2 : 0);
+  }
+
+  Program write(const Group& group, const Config& config) const {
+    const Graph& graph = group.graph;
+    const Node& product = *group.anchor();
+    const bool has_bias = epilogue.bias != no_node;
+    const bool has_residual = epilogue.residual != no_node;
+    Writer writer(group);
+    const std::string kernel =
+        writer.field(cat("FewRows<", product.dtype, ", ", has_bias ? to_string(graph[epilogue.bias].dtype) : "void",
+                         ", ", group.output(0).dtype, ", ", spelled(has_residual), ", ", block_rows(), ", ",
+                         config.columns / 8, ", ", config.depth, '>'),
+                     "product");
+    writer.operand(product.operands[0], {gemm.a.row_stride});
+    writer.operand(product.operands[1], {gemm.b.column_stride});
+    writer.operand(graph.outputs[0], {gemm.c.row_stride, gemm.c.column_stride});
+    has_bias ? writer.operand(epilogue.bias, {}) : writer.words({0});
+    has_residual ? writer.operand(epilogue.residual, {epilogue.row_stride(epilogue.residual).value_or(0)})
+                 : writer.words({0, 0});
+    writer.words({gemm.m, gemm.n, gemm.k});
+    writer.define_immediates();
+    writer.line(kernel, '(', epilogue.write(writer, 1), ");");
+
+    // The operands in flight must leave room in a thread's registers.
+    const int64_t warp_limit = (config.columns + block_rows()) * config.depth / 2 > 80 ? most_warps / 2 : most_warps;
+    const int64_t shares = ceil_div(steps(), config.depth);
+    const int64_t warps = ceil_div(shares, ceil_div(shares, warp_limit));
+    const size_t shared_bytes = warps * block_rows() * config.columns * sizeof(float);
+    Program program = writer.finish({"few_rows/device/few_rows.cuh"},
+                                    {.most_threads = 32 * warp_limit,
+                                     .least_blocks = 1,
+                                     .awaits_by_itself = graph.operand(product, 1).as<Input>().constant},
+                                    {{ceil_div(gemm.n, config.columns), row_blocks(), 32 * warps, shared_bytes}});
+    program.takes_most_shared_memory = config.small_cache;
+    return program;
+  }
+};
+
+class FewRowsProvider final : public Provider {
+ public:
+  std::string_view name() const override { return "few_rows"; }
+  std::string version() const override { return compiler_version(); }
+
+  Fit accepts(const Group& group, const Target& target) const override {
+    const std::optional<Problem> problem = Problem::of(group);
+    if (!problem) return Fit::declined();
+    const Gemm& gemm = problem->gemm;
+    if (target.compute_capability < 80) return Fit::declined("it needs sm_80 or later");
+    if (gemm.a.column_stride != 1 || gemm.b.row_stride != 1)
+      return Fit::declined("both operands must be dense along the inner axis");
+    const auto is_aligned = [&](NodeId id) { return group.graph[id].alignment == vector_bytes; };
+    if (gemm.k % 8 != 0 || gemm.a.row_stride % 8 != 0 || (gemm.n > 1 && gemm.b.column_stride % 8 != 0) ||
+        !std::ranges::all_of(group.anchor()->operands, is_aligned)) {
+      return Fit::declined("the inner axis must be made of aligned 16-byte vectors");
+    }
+    return fits_32_bits(group) ? Fit{} : Fit::declined("it counts elements in 32 bits");
+  }
+
+  std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
+    const Problem problem = Problem::required(group);
+    std::vector<Config> configs = Config::all();
+    std::ranges::stable_sort(
+        configs, {}, [&](const Config& config) { return problem.rank(config, device.properties().processors); });
+    std::vector<std::string> names(effort == Tune::full ? configs.size() : 4);
+    for (size_t i = 0; i < names.size(); ++i) names[i] = configs[i].name();
+    return names;
+  }
+
+  std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
+    const std::vector<Config> configs = Config::all();
+    const auto config = std::ranges::find(configs, candidate, &Config::name);
+    if (config == configs.end()) fail("it has no candidate named ", candidate);
+    return load(Problem::required(group).write(group, *config), device);
+  }
+};
+
+}  // namespace
+
+const Provider& few_rows_provider() {
+  static const auto* const instance = new FewRowsProvider;
+  return *instance;
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,183 @@
+#include "backends/cuda/stem/problem.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+namespace rabbet::detail::cuda {
+namespace {
+
+bool appends_zero_channels(const Graph& graph, const Node& node) {
+  const auto* pad = std::get_if<Pad>(&node.op);
+  return pad != nullptr && pad->mode == PadMode::constant && graph.literal_value(node.operands[1]) == 0.0 &&
+         pad->before == Shape{0, 0, 0, 0} && pad->after == Shape{0, pad->after[1], 0, 0};
+}
+
+/// Looks through the casts, copies and padding that the passes put before a convolution.
+NodeId unpadded(const Graph& graph, NodeId id) {
+  const DType dtype = graph[id].dtype;
+  while ((graph[id].is(Fn::cast) || graph[id].is(Fn::copy)) && graph[id].dtype == dtype) id = graph[id].operands[0];
+  return appends_zero_channels(graph, graph[id]) ? graph[id].operands[0] : id;
+}
+
+/// Whether it takes the maximum of adjacent cells, of which one at least is no padding.
+bool is_plain_max_pool(const Graph& graph, const Node& node) {
+  const auto& pool = node.as<Pool>();
+  const Window& window = pool.window;
+  return pool.kind == Pooling::max && pool.size.size() == 2 && std::ranges::all_of(std::array{0, 1}, [&](int axis) {
+           const int64_t last_start = (node.shape[axis + 2] - 1) * window.stride[axis] - window.before[axis];
+           return window.dilation[axis] == 1 && window.before[axis] < pool.size[axis] &&
+                  last_start < graph.operand(node, 0).shape[axis + 2];
+         });
+}
+
+StemProblem::Axis axis_of(const Graph& graph, const Node& conv, const Node* pool, size_t axis) {
+  const Window& window = conv.as<Conv>().window;
+  StemProblem::Axis result{.image = graph.operand(conv, 0).shape[axis + 2],
+                           .convolved = conv.shape[axis + 2],
+                           .result = (pool != nullptr ? *pool : conv).shape[axis + 2],
+                           .filter = graph.operand(conv, 1).shape[axis + 2],
+                           .stride = window.stride[axis],
+                           .dilation = window.dilation[axis],
+                           .padding = window.before[axis]};
+  if (pool != nullptr) {
+    result.pool = pool->as<Pool>().size[axis];
+    result.pool_stride = pool->as<Pool>().window.stride[axis];
+    result.pool_padding = pool->as<Pool>().window.before[axis];
+  }
+  return result;
+}
+
+/// By image, y, x and channel.
+OperandLayout by_pixel(const Node& node, const Axes& order) {
+  return {&node, permuted(permuted(broadcast_strides(node.shape, node.strides, 4), order), channels_last_order(4))};
+}
+
+}  // namespace
+
+std::optional<ChannelChain> ChannelChain::of(const Graph& graph, NodeId result, size_t channel_axis) {
+  ChannelChain chain{.result = result, .channel_axis = channel_axis};
+  const Shape& shape = graph[result].shape;
+  std::set<NodeId> needed{result};
+  for (NodeId id = result; id >= 0; --id) {
+    const Node& node = graph[id];
+    if (!needed.contains(id) || node.is_immediate()) continue;
+    chain.nodes.insert(chain.nodes.begin(), id);
+    if (node.is<Elementwise>()) {
+      needed.insert(node.operands.begin(), node.operands.end());
+    } else if (chain.source == no_node && node.shape == shape) {
+      chain.source = id;
+    } else {
+      if (!node.is<Input>()) return std::nullopt;
+      Strides strides = broadcast_strides(node.shape, node.strides, shape.size());
+      strides[channel_axis] = 0;
+      if (strides != Strides(shape.size(), 0)) return std::nullopt;
+    }
+  }
+  return chain.source != no_node ? std::optional(chain) : std::nullopt;
+}
+
+std::string ChannelChain::write(Writer& writer, const Graph& graph, int64_t lanes, DType dtype,
+                                int64_t result_lanes) const {
+  const std::string name = cat("chain", result);
+  writer.line("const auto ", name, " = [&](const Pack<", graph[source].dtype, ", ", lanes, ">& x, int channel) {");
+  if (source == result && graph[source].dtype == dtype && lanes == result_lanes) {
+    writer.line("return x;");
+  } else {
+    writer.line("Pack<", compute_type(dtype), ", ", result_lanes, "> y{};");
+    writer.line("UNROLL for (int i = 0; i < ", lanes, "; ++i) {");
+    for (const NodeId id : nodes) {
+      const Node& node = graph[id];
+      if (id == source) {
+        writer.define(id, "widen(x[i])");
+      } else if (node.is<Input>()) {
+        const Strides strides = broadcast_strides(node.shape, node.strides, graph[result].shape.size());
+        const std::string vector = writer.operand_field(id, {strides[channel_axis]}, cat("_for", result));
+        writer.define(id, cat("widen(*", vector, ".address({channel + i}))"));
+      } else {
+        writer.define_elementwise(id);
+      }
+    }
+    writer.line("y[i] = ", writer.value_as(result, dtype), ';');
+    writer.line('}');
+    writer.line("return narrow_all<", dtype, ">(y);");
+  }
+  writer.line("};");
+  return name;
+}
+
+std::optional<StemProblem> StemProblem::of(const Group& group) {
+  const Graph& graph = group.graph;
+  if (graph.outputs.size() != 1 || group.output(0).shape.size() != 4) return std::nullopt;
+  NodeId convolved = graph.outputs[0];
+  std::optional<ChannelChain> after_pool = ChannelChain::of(graph, convolved, 1);
+  if (after_pool && !graph[after_pool->source].is<Pool>()) after_pool.reset();
+  const Node* pool = after_pool ? &graph[after_pool->source] : nullptr;
+  if (pool != nullptr) convolved = pool->operands[0];
+
+  const std::optional<Epilogue> epilogue = Epilogue::of(group, convolved);
+  if (!epilogue || epilogue->products.size() != 1 || !graph[epilogue->products[0]].is<Conv>()) return std::nullopt;
+  const Node& conv = graph[epilogue->products[0]];
+  const Node& filters = graph.operand(conv, 1);
+  if (!is_narrow(conv.dtype) || conv.as<Conv>().transposed || conv.as<Conv>().groups != 1 || !filters.is<Input>() ||
+      filters.shape[1] != 4 || !is_channels_last(filters.shape, filters.strides) || filters.alignment < 8) {
+    return std::nullopt;
+  }
+  if (pool != nullptr && (pool->dtype != conv.dtype || !is_plain_max_pool(graph, *pool))) return std::nullopt;
+
+  NodeId prepared = unpadded(graph, conv.operands[0]);
+  Axes order = row_major_order(4);
+  if (graph[prepared].is<Permute>()) {
+    order = graph[prepared].as<Permute>().order;
+    prepared = graph[prepared].operands[0];
+  }
+  const std::optional<ChannelChain> before = ChannelChain::of(graph, prepared, order[1]);
+  if (!before || !graph[before->source].is<Input>() || size_of(graph[before->source].dtype) > 4) return std::nullopt;
+  return StemProblem{.before = *before,
+                     .image_order = order,
+                     .filters = conv.operands[1],
+                     .has_constant_filters = filters.as<Input>().constant,
+                     .epilogue = *epilogue,
+                     .after_pool = after_pool,
+                     .images = conv.shape[0],
+                     .y = axis_of(graph, conv, pool, 0),
+                     .x = axis_of(graph, conv, pool, 1)};
+}
+
+void StemProblem::declare(Writer& writer, const Group& group, std::string_view kernel,
+                          const std::vector<int64_t>& settings, int64_t stored_lanes) const {
+  const Graph& graph = group.graph;
+  const OperandLayout image = by_pixel(graph[before.source], image_order);
+  const OperandLayout result = by_pixel(group.output(0), row_major_order(4));
+  const int64_t image_channels = image.node->shape[image_order[1]];
+  const bool has_bias = epilogue.bias != no_node;
+  std::string type = cat(
+      kernel, "<Stem<", graph[filters].dtype, ", ", image.node->dtype, ", ",
+      has_bias ? to_string(graph[epilogue.bias].dtype) : "void", ", ", result.node->dtype, ", StemForm{",
+      image_channels, ", ", y.filter, ", ", x.filter, ", ", after_pool ? y.pool : 0, ", ", after_pool ? x.pool : 0,
+      ", ", image_channels == 4 ? image.access(3, 4) : "Access::strided", ", ", result.access(3, stored_lanes), "}>");
+  for (const int64_t setting : settings) type += cat(", ", setting);
+  writer.field(type + '>', "kernel");
+  writer.operand(before.source, image.strides);
+  writer.operand(graph.outputs[0], result.strides);
+  writer.operand(filters, {});
+  has_bias ? writer.operand(epilogue.bias, {}) : writer.words({0});
+  for (const Axis& axis : {y, x}) {
+    writer.words({axis.image, axis.convolved, axis.result, axis.stride, axis.dilation, axis.padding, axis.pool_stride,
+                  axis.pool_padding});
+  }
+  writer.words({channels()});
+}
+
+void StemProblem::call(Writer& writer, const Group& group, int64_t summed_lanes, int64_t stored_lanes) const {
+  const Graph& graph = group.graph;
+  writer.define_immediates();
+  const std::string prepare =
+      before.write(writer, graph, graph[before.source].shape[image_order[1]], graph[filters].dtype, 4);
+  const std::string finish = epilogue.write(writer, summed_lanes);
+  const std::string conclude =
+      after_pool ? after_pool->write(writer, graph, stored_lanes, group.output(0).dtype, stored_lanes) : "nullptr";
+  writer.line("p.kernel(", prepare, ", ", finish, ", ", conclude, ");");
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,82 @@
+// Sets up the kernel of device/strips.cuh.
+#include <algorithm>
+
+#include "backends/cuda/stem/problem.h"
+
+namespace rabbet::detail::cuda {
+namespace {
+
+constexpr int64_t threads = 128;
+constexpr int64_t block_channels = 64;
+
+struct Config {
+  int64_t columns;  ///< Of the convolution, in a strip.
+  int64_t resident_blocks;
+};
+
+bool suits_strips(const StemProblem::Axis& axis) {
+  return axis.filter <= 8 && axis.stride == 2 && axis.dilation == 1 && axis.pool == 3 && axis.pool_stride == 2 &&
+         axis.pool_padding <= 1;
+}
+
+/// A strip's first pooled pixel lacks its left column, and so is of use only where that is padding.
+int64_t strip_count(const StemProblem& problem, int64_t columns) {
+  return std::max<int64_t>(ceil_div(problem.x.result - problem.x.pool_padding, columns / 2 - 1), 1);
+}
+
+/// How the pooled rows of all strips are dealt to the blocks.
+struct Shares {
+  Shares(const StemProblem& problem, const Config& config, const DeviceProperties& device)
+      : rows{problem.images, strip_count(problem, config.columns), problem.y.result},
+        channel_blocks(ceil_div(problem.channels(), block_channels)),
+        rows_a_block(ceil_div(element_count(rows) * channel_blocks, device.processors * config.resident_blocks)),
+        blocks(ceil_div(element_count(rows), rows_a_block)) {}
+
+  Shape rows;
+  int64_t channel_blocks;
+  int64_t rows_a_block;
+  int64_t blocks;
+};
+
+/// A guess at the work of the busiest SM, in convolved pixels.
+int64_t cost(const StemProblem& problem, const Config& config, const DeviceProperties& device) {
+  constexpr int64_t row_overhead = 16;
+  const Shares shares(problem, config, device);
+  const int64_t together = ceil_div(shares.blocks * shares.channel_blocks, device.processors);
+  // Some of a block's time is not hidden by the others.
+  return (2 * together + 1) * (2 * shares.rows_a_block + 1) * (config.columns + row_overhead);
+}
+
+Program write(const Group& group, const StemProblem& problem, const Config& config, const DeviceProperties& device) {
+  constexpr int64_t lanes = 2;
+  constexpr int64_t swizzle_alignment = 1024;
+  const Shares shares(problem, config, device);
+  Writer writer(group);
+  problem.declare(writer, group, "Strips", {config.columns}, lanes);
+  writer.box(shares.rows);
+  writer.words({shares.rows_a_block});
+  problem.call(writer, group, lanes, lanes);
+  const size_t shared_bytes = (ceil_div(problem.y.filter, 2) + 1) * config.columns * 128 + swizzle_alignment;
+  Program program =
+      writer.finish({"stem/device/strips.cuh"}, {threads, config.resident_blocks, problem.has_constant_filters},
+                    {{shares.blocks, shares.channel_blocks, threads, shared_bytes}});
+  program.takes_most_shared_memory = problem.is_small_for(device);
+  return program;
+}
+
+}  // namespace
+
+std::vector<StemCandidate> strip_candidates(const StemProblem& problem, const DeviceProperties& device) {
+  if (device.compute_capability != 90 || !suits_strips(problem.y) || !suits_strips(problem.x)) return {};
+  std::vector<Config> configs{{112, 3}, {112, 2}, {64, 3}, {64, 2}, {32, 4}};
+  std::ranges::stable_sort(configs, {}, [&](const Config& config) { return cost(problem, config, device); });
+  std::vector<StemCandidate> candidates;
+  candidates.reserve(configs.size());
+  for (const Config& config : configs) {
+    candidates.push_back({cat("strips-n", config.columns, "-b", config.resident_blocks),
+                          [=](const Group& group) { return write(group, problem, config, device); }});
+  }
+  return candidates;
+}
+
+}  // namespace rabbet::detail::cuda
