@@ -28,14 +28,14 @@ class Sinker {
   }
 
  private:
-  /// Whether a value is a computed one under views that nothing else reads.
+  /// Whether a value is a computed one under views, and nothing else reads any of them.
   bool is_worth_crossing(const Graph& out, NodeId id) const {
     const NodeId top = id;
     for (; out[id].is<Reshape>() || out[id].is<Permute>(); id = out[id].operands[0]) {
       if (fixed_[id]) return false;
     }
     const Role role = out[id].role();
-    return id != top && role != Role::source && role != Role::view && role != Role::standalone;
+    return id != top && !fixed_[id] && role != Role::source && role != Role::view && role != Role::standalone;
   }
 
   NodeId sink(Graph& out, Node node) {

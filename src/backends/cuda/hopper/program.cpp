@@ -40,14 +40,14 @@ class ProgramWriter {
     const std::string kernel = problem_.sequel ? "chained" : tiling_.parts > 0 ? "split" : "persistent";
     if (problem_.sequel) {
       const std::string epilogue = problem_.sequel->epilogue.write(writer_, 2);
-      writer_.line("run_chained<Tiles, ", schedule_.sequel_columns, ", ", schedule_.outlet.buffers, ", ",
+      writer_.line("run_chained<Tiles, ", tiling_.chained_registers(), ", ", schedule_.sequel_columns, ", ", schedule_.outlet.buffers, ", ",
                    schedule_.sequel_outlet.buffers, ">(", arguments, ", ", sequel, ", ", epilogue, ");");
     } else {
       writer_.line("run_", kernel, "<Tiles, ", tiling_.parts > 0 ? tiling_.parts : schedule_.outlet.buffers, ">(",
                    arguments, ");");
     }
 
-    const int64_t threads = 32 * (tiling_.warps() + 1);
+    const int64_t threads = 32 * (tiling_.warps() + (problem_.sequel ? 4 : 1));
     Program program =
         writer_.finish({cat("hopper/device/", kernel, ".cuh")}, {threads, tiling_.parts > 0 ? 1 : tiling_.share, true},
                        {{schedule_.blocks, 1, threads, schedule_.shared_bytes}});

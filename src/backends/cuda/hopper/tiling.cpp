@@ -61,9 +61,8 @@ const std::vector<Tiling>& plain_tilings() {
 }
 
 const std::vector<Tiling>& chained_tilings() {
-  static const auto* const list =
-      new std::vector<Tiling>{usual({2, 1, 128}), usual({3, 1, 64}), usual({1, 1, 128, 1, 2}), {3, 1, 128}, {2, 1, 256},
-                              {2, 1, 64},         {2, 1, 64, 1, 2},  {1, 1, 64, 1, 2},         {1, 1, 256}, {4, 1, 64}};
+  static const auto* const list = new std::vector<Tiling>{usual({2, 1, 128}), usual({3, 1, 64}), usual({1, 1, 128, 1, 2}),
+    usual({2, 1, 256}), {3, 1, 128}, {2, 1, 64}, {1, 1, 64, 1, 2}};
   return *list;
 }
 
@@ -118,10 +117,8 @@ bool suits(const Tiling& tiling, const Problem& problem) {
 
 /// The sums of both products and the first one's results are live at once.
 bool has_registers_for_sequel(const Tiling& tiling, int64_t sequel_columns) {
-  constexpr int64_t other_registers = 40;
-  const int64_t warps_a_scheduler = ceil_div((tiling.warps() + 1) * tiling.share, 4);
-  return (tiling.columns + sequel_columns) / 2 + other_registers <=
-         std::min<int64_t>(512 / warps_a_scheduler / 8 * 8, 255);
+  constexpr int64_t other_registers = 56;
+  return (tiling.columns + sequel_columns) / 2 + other_registers <= tiling.chained_registers();
 }
 
 std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem, const Group& group, int processors) {
@@ -171,6 +168,12 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
 std::string Tiling::name() const {
   return cat(rows(), 'x', columns, slabs > 1 ? cat("-slabs", slabs) : "", teams > 1 ? "-teams" : "",
              paired ? "-pair" : "", parts > 0 ? cat("-split", parts) : "", share > 1 ? cat("-share", share) : "");
+}
+
+int64_t Tiling::chained_registers() const {
+  constexpr int64_t loader_registers = 40;
+  const int64_t at_launch = 512 / (share * (groups + 1)) / 8 * 8;
+  return (at_launch * (groups + 1) - loader_registers) / groups / 8 * 8;
 }
 
 std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, int processors) {

@@ -22,6 +22,8 @@ struct Tiling {
 
   int64_t rows() const { return 64 * groups * slabs; }
   int64_t warps() const { return 4 * groups * teams; }
+  /// For each multiplying thread of device/chained.cuh.
+  int64_t chained_registers() const;
   /// "128x256", and then whatever sets it apart.
   std::string name() const;
 };

@@ -65,16 +65,10 @@ RABBET_INLINE void publish_barriers() {
   if (InCluster) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// Among the first `Threads` of a block.
-template <int Threads>
-RABBET_INLINE void sync_first_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
-}
-
-/// Stores into another block, and counts the bytes on a barrier there.
-RABBET_INLINE void send(u32 rank, u32 to, Barrier landed, const Pack<f32, 4>& v) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-                   in_block(rank, to)),
-               "r"(in_block(rank, landed.address)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+/// Stores into any block of the cluster, and counts the bytes on a barrier there. See `in_block` for both addresses.
+RABBET_INLINE void send(u32 to, Barrier landed, const Pack<f32, 4>& v) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               :
+               : "r"(to), "r"(landed.address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
                : "memory");
 }

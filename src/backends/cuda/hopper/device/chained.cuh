@@ -6,8 +6,8 @@
 #include "backends/cuda/hopper/device/outlet.cuh"
 
 /// The second product is at most `Columns` wide. Its constant `weights` pass through the same ring, 64 rows a stage.
-/// The first one's `column_tiles` is 1, and its width is a whole number of tiles.
-template <class Tiles, u32 Columns, u32 MiddleBuffers, u32 Buffers, int Terms, class Middle, class Out,
+/// The first one's `column_tiles` is 1, and its width is a whole number of tiles. The loader has a whole group of warps, which hand their registers to the others.
+template <class Tiles, u32 Registers, u32 Columns, u32 MiddleBuffers, u32 Buffers, int Terms, class Middle, class Out,
           class FirstEpilogue, class Epilogue>
 RABBET_INLINE void run_chained(const Product<Terms>& product, const Middle& middle, FirstEpilogue first_epilogue,
                                const TensorMap& weights, const Out& outlet, Epilogue epilogue) {
@@ -19,11 +19,12 @@ RABBET_INLINE void run_chained(const Product<Terms>& product, const Middle& midd
             width = middle.columns;
   if (warp == Tiles::warps && elect()) product.terms[0].right.prefetch_descriptor();
   Pipeline<Tiles> ring(product.stages);
-  ring.init_barriers();
+  ring.init_barriers(warp);
   publish_barriers<false>();
 
-  if (warp == Tiles::warps) {
-    if (!elect()) return;
+  if (warp >= Tiles::warps) {
+    keep_only_registers<40>();
+    if (warp > Tiles::warps || !elect()) return;
     Loader<Tiles, Terms> loader(product, ring, product.template corner<Tiles>(blockIdx.x), 0, steps);
     weights.prefetch_descriptor();
     for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
@@ -39,11 +40,12 @@ RABBET_INLINE void run_chained(const Product<Terms>& product, const Middle& midd
     return;
   }
 
+  claim_registers<Registers>();
   using MiddleDrain = Drain<T, Middle, 1, Tiles::columns, MiddleBuffers>;
   using LastDrain = Drain<T, Out, 1, Columns, Buffers>;
   const u32 buffers = ring.buffers() + warp * (MiddleDrain::bytes + LastDrain::bytes);
-  MiddleDrain middle_drain(middle, buffers, ring.spare(2 * warp));
-  LastDrain drain(outlet, buffers + MiddleDrain::bytes, ring.spare(2 * warp + 1));
+  MiddleDrain middle_drain(middle, buffers, ring.spare(warp, 0));
+  LastDrain drain(outlet, buffers + MiddleDrain::bytes, ring.spare(warp, 1));
   const auto first_of = [&](u32 tile) {
     Corner first = product.template corner<Tiles>(tile);
     first.row += Tiles::first_row(warp);

@@ -51,6 +51,7 @@ class Loader {
       }
     }
     UNROLL for (const Term& term : product.terms) term.left.prefetch_descriptor();
+    if (!u32(product.right_is_constant)) await_previous_kernel();
     if (!u32(product.right_is_constant) || Tiles::right_across) return;
     const u32 row_tile = first.row / Tiles::rows / (Tiles::paired ? 2 : 1);
     NO_UNROLL for (u32 step = begin + primed_ + row_tile; step < end; step += u32(product.row_tiles.value)) with_cursor(
@@ -66,11 +67,6 @@ class Loader {
       Cursor at(term, begin - first);
       FilterOrigin origin{image, int(y * u32(term.stride_y) - u32(term.pad_top)),
                           int(x * u32(term.stride_x) - u32(term.pad_left))};
-      // At a small batch this thread's latency is the critical path. So it divides before the wait, and each kind of
-      // load has a tight loop of its own.
-      asm volatile("" ::"r"(origin.y), "r"(origin.x), "r"(at.channel), "r"(at.down), "r"(at.across));
-      if (!has_waited_) await_previous_kernel();
-      has_waited_ = true;
       if (u32(term.is_image)) {
         load_steps(term, at, tile, int(end - begin),
                    [&] { term.left.load_tap(ring_.stage(), ring_.full(), origin, at.channel, at.down, at.across); });
@@ -115,9 +111,14 @@ class Loader {
     }
   }
 
+  /// At a small batch this thread's latency is the critical path, so each kind of load has tight loops of its own.
   template <class LoadLeft>
   RABBET_INLINE void load_steps(const Term& term, Cursor& at, Corner tile, int count, LoadLeft load_left) {
-    NO_UNROLL for (; count > 0 && primed_ > 0; --count, --primed_, at.advance(term), ring_.advance()) load_left();
+    NO_UNROLL for (; count > 0 && primed_ > 0; --count, --primed_, at.advance(term), ring_.advance()) {
+      // Only inside the loop does the wait stay behind the arithmetic that leads up to it.
+      asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p griddepcontrol.wait; mov.u32 %0, 1;}" : "+r"(has_waited_)::"memory");
+      load_left();
+    }
     NO_UNROLL for (; count > 0; --count, at.advance(term), ring_.advance()) {
       ring_.await_empty();
       ring_.full().arrive_and_expect(Tiles::stage_bytes);
@@ -147,6 +148,5 @@ class Loader {
 
   const Product<Terms>& product_;
   Pipeline<Tiles>& ring_;
-  u32 begin_, end_, primed_ = 0;
-  bool has_waited_ = false;
+  u32 begin_, end_, primed_ = 0, has_waited_ = 0;
 };

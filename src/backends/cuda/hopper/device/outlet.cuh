@@ -27,19 +27,19 @@ struct Outlet {
   RABBET_INLINE bool holds(Corner at) const { return at.row < u32(rows) && at.column < u32(columns); }
   RABBET_INLINE Index flat_row(Corner at) const { return at.plane * u32(rows) + at.row; }
 
-  /// Starting the sums at the bias takes its load off the epilogue's critical path.
+  /// Starting the sums at the bias takes its load off the epilogue's critical path. Columns past the end repeat the
+  /// last, since a test for each would keep the loads from going out together.
   template <int Values, int Slabs>
   RABBET_INLINE void start(Pack<Pack<f32, Values>, Slabs>& sums, u32 first_column, bool at_bias = true) const {
-    UNROLL for (int i = 0; i < Values; i += 4) {
-      Pack<f32, 2> pair{};
-      if constexpr (!is_same<Bias, void>) {
-        const u32 column = first_column + 2 * i + lane_index() % 4 * 2;
-        const int count = !at_bias || column >= u32(columns) ? 0
-                          : How == Exit::scalars             ? min(u32(columns) - column, 2u)
-                                                             : 2;
-        if (count > 0) pair = widen(load_lanes<Access::vector, 2>(bias + column, 1, count));
+    sums = {};
+    if constexpr (!is_same<Bias, void>) {
+      if (!at_bias) return;
+      UNROLL for (int i = 0; i < Values; i += 4) {
+        const u32 column = first_column + 2 * i + lane_index() % 4 * 2, last = u32(columns) - 1;
+        const auto pair = How == Exit::scalars ? Pack<Bias, 2>{bias[min(column, last)], bias[min(column + 1, last)]}
+                                               : load_vector<2>(bias + min(column, last - 1));
+        UNROLL for (int k = 0; k < 4 * Slabs; ++k) sums[k / 4][i + k % 4] = widen(pair[k % 2]);
       }
-      UNROLL for (int k = 0; k < 4 * Slabs; ++k) sums[k / 4][i + k % 4] = pair[k % 2];
     }
   }
 

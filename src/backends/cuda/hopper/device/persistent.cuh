@@ -11,7 +11,7 @@ RABBET_INLINE void run_persistent(const Product<Terms>& product, const Out& outl
   const u32 first_tile = blockIdx.x / cluster, tile_step = gridDim.x / cluster;
   if (warp == Tiles::warps && elect()) product.terms[0].right.prefetch_descriptor();
   Pipeline<Tiles> ring(product.stages);
-  ring.init_barriers();
+  ring.init_barriers(warp);
   publish_barriers<Tiles::paired>();
 
   if (warp == Tiles::warps) {
@@ -22,7 +22,7 @@ RABBET_INLINE void run_persistent(const Product<Terms>& product, const Out& outl
   }
 
   using WarpDrain = Drain<typename Tiles::T, Out, Tiles::slabs, Tiles::columns, Buffers>;
-  WarpDrain drain(outlet, ring.buffers() + warp * WarpDrain::bytes, ring.spare(warp));
+  WarpDrain drain(outlet, ring.buffers() + warp * WarpDrain::bytes, ring.spare(warp, 0));
   const u32 team = Tiles::teams > 1 ? warp / Tiles::team_warps : 0;
   if (team > 0) ring.skip(steps);
   u32 turn = team ^ 1;

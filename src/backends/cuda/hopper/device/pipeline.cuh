@@ -27,19 +27,23 @@ struct Tiling {
 template <class Tiles>
 class Pipeline {
  public:
-  static constexpr u32 most_stages = 16, spare_barriers = 32;
+  static constexpr u32 most_stages = 16;
 
   RABBET_INLINE explicit Pipeline(u32 stages) : stages_(stages) {
     extern __shared__ __align__(1024) char shared[];
     base_ = uniform(__cvta_generic_to_shared(shared));
   }
 
-  RABBET_INLINE void init_barriers() const {
-    const u32 i = threadIdx.x;
-    if (i < first_spare + spare_barriers) {
-      const bool is_empty = i >= most_stages && i < first_turn, is_turn = i >= first_turn && i < first_spare;
-      barrier(i).init(is_empty ? Tiles::team_warps * (Tiles::paired ? 2 : 1) : is_turn ? Tiles::team_warps : 1);
+  /// A warp sets up one barrier at a time, so all share the work.
+  RABBET_INLINE void init_barriers(u32 warp) const {
+    if (warp >= Tiles::warps || !elect()) return;
+    NO_UNROLL for (u32 i = warp; i < stages_; i += Tiles::warps) {
+      barrier(i).init(1);
+      barrier(most_stages + i).init(Tiles::team_warps * (Tiles::paired ? 2 : 1));
     }
+    if (Tiles::teams > 1 && warp < Tiles::teams) turn(warp).init(Tiles::team_warps);
+    spare(warp, 0).init(1);
+    spare(warp, 1).init(1);
   }
 
   RABBET_INLINE u32 stages() const { return stages_; }
@@ -48,8 +52,8 @@ class Pipeline {
   RABBET_INLINE Barrier full() const { return barrier(stage_); }
   RABBET_INLINE Barrier empty() const { return barrier(most_stages + stage_); }
   RABBET_INLINE Barrier turn(u32 team) const { return barrier(first_turn + team); }
-  /// For one arrival.
-  RABBET_INLINE Barrier spare(u32 i) const { return barrier(first_spare + i); }
+  /// Each multiplying warp has two, for one arrival.
+  RABBET_INLINE Barrier spare(u32 warp, u32 i) const { return barrier(first_spare + 2 * warp + i); }
 
   RABBET_INLINE void advance() {
     if (++stage_ == stages_) stage_ = 0, parity_ ^= 1;
@@ -76,6 +80,7 @@ class Pipeline {
     const u32 first_slab = warp / group_warps % Tiles::groups * Tiles::slabs;
     Barrier previous{};
     pin(sums);
+    __builtin_assume(steps > 0);  // a way round the loop would have ptxas move the sums, and then serialize it
     NO_UNROLL for (u32 step = 0; step < steps; ++step, advance()) {
       const auto left = SharedOperand<false>::at(stage()).after(first_slab * slab_bytes);
       const auto right = Tiles::Right::at(stage()).after(Tiles::left_bytes);

@@ -47,55 +47,54 @@ RABBET_INLINE void run_split(const Product<Terms>& product, const Out& outlet, E
   const Corner tile = product.template corner<Tiles>(blockIdx.x / Parts);
   if (warp == Tiles::warps && elect()) product.terms[0].right.prefetch_descriptor();
   Pipeline<Tiles> ring(product.stages);
-  const Barrier landed = ring.spare(0);
-  ring.init_barriers();
+  const Barrier landed = ring.spare(0, 0);
+  ring.init_barriers(warp);
   publish_barriers<(Parts > 1)>();
 
   if (warp == Tiles::warps) {
     if (!elect()) return;
-    if (Parts > 1) landed.arrive_and_expect((Unit::count - rank + Parts - 1) / Parts * (Parts - 1) * Unit::bytes);
+    if (Parts > 1) landed.arrive_and_expect((Unit::count - rank + Parts - 1) / Parts * Parts * Unit::bytes);
     return Loader<Tiles, Terms>(product, ring, tile, begin, end).load(tile);
   }
 
   typename Tiles::Tile sums;
   outlet.start(sums, tile.column, rank == 0);
-  Corner places[Unit::slots];
-  UNROLL for (u32 slot = 0; slot < Unit::slots; ++slot) {
-    places[slot] = Unit::place(Unit::in_slot(slot, warp, rank), tile);
-    if (Parts > 1) pin(places[slot].row), pin(places[slot].column);  // worked out while the previous kernel runs
-  }
-  await_previous_kernel();
-  Pack<typename Tiles::T, 4> residuals[Unit::slots] = {};
-  UNROLL for (u32 slot = 0; Out::has_residual && slot < Unit::slots; ++slot) {
-    const Corner at = places[slot];
-    if (outlet.holds(at))
-      residuals[slot] =
-          load_vector<4>(outlet.residual.data + outlet.flat_row(at) * outlet.residual.stride(0) + at.column);
-  }
-  ring.multiply(sums, warp, end - begin, [] {});
-
   const auto inbox = [&](u32 unit, u32 from) {
     return ring.buffers() + (unit / Parts * Parts + from) * Unit::bytes + lane_index() * 16;
   };
-  const auto values_at = [](u32 address) { return static_cast<f32*>(__cvta_shared_to_generic(address)); };
+  // Addresses are worked out while the previous kernel runs.
+  Corner places[Unit::slots];
+  UNROLL for (u32 slot = 0; slot < Unit::slots; ++slot) {
+    places[slot] = Unit::place(Unit::in_slot(slot, warp, rank), tile);
+    if (Parts > 1) pin(places[slot].row), pin(places[slot].column);
+  }
+  Pack<u32, Unit::of_warp> destinations, doorbells;
+  UNROLL for (u32 i = 0; Parts > 1 && i < Unit::of_warp; ++i) {
+    const u32 unit = warp * Unit::of_warp + i;
+    pin(destinations[i] = in_block(unit % Parts, inbox(unit, rank)));
+    pin(doorbells[i] = in_block(unit % Parts, landed.address));
+  }
+  await_previous_kernel();
+  uint2 residuals[Unit::slots] = {};
+  UNROLL for (u32 slot = 0; Out::has_residual && slot < Unit::slots; ++slot) {
+    const Corner at = places[slot];
+    const auto* residual = outlet.residual.data + outlet.flat_row(at) * outlet.residual.stride(0) + at.column;
+    if (outlet.holds(at)) residuals[slot] = *reinterpret_cast<const uint2*>(residual);
+  }
+  ring.multiply(sums, warp, end - begin, [] {});
+
   if constexpr (Parts > 1) {
-    UNROLL for (u32 i = 0; i < Unit::of_warp; ++i) {
-      const u32 unit = warp * Unit::of_warp + i;
-      if (unit % Parts == rank)
-        store_vector(values_at(inbox(unit, rank)), Unit::share_of(sums, i));
-      else
-        send(unit % Parts, inbox(unit, rank), landed, Unit::share_of(sums, i));
-    }
-    sync_first_threads<Tiles::warps * warp_size>();
+    UNROLL for (u32 i = 0; i < Unit::of_warp; ++i) send(destinations[i], {doorbells[i]}, Unit::share_of(sums, i));
     landed.template wait<true>(0);
   }
   UNROLL for (u32 slot = 0; slot < Unit::slots; ++slot) {
     const u32 unit = Unit::in_slot(slot, warp, rank);
     Pack<f32, 4> total = Parts == 1 ? Unit::share_of(sums, slot) : Pack<f32, 4>{};
-    UNROLL for (u32 from = 0; from < (Parts > 1 ? Parts : 0); ++from) {
-      const Pack<f32, 4> part = load_vector<4>(values_at(inbox(unit < Unit::count ? unit : rank, from)));
+    UNROLL for (u32 from = 0; Parts > 1 && from < Parts; ++from) {
+      const Pack<f32, 4> part = load_vector<4>(static_cast<f32*>(__cvta_shared_to_generic(inbox(unit < Unit::count ? unit : rank, from))));
       UNROLL for (int i = 0; i < 4; ++i) total[i] += part[i];
     }
-    outlet.store(places[slot], outlet.finish(epilogue, Unit::made_adjacent(total), places[slot], residuals[slot]));
+    const auto residual = bits_as<Pack<typename Tiles::T, 4>>(residuals[slot]);
+    outlet.store(places[slot], outlet.finish(epilogue, Unit::made_adjacent(total), places[slot], residual));
   }
 }

@@ -81,6 +81,17 @@ RABBET_INLINE void await_mma_groups() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
+/// Every warp of a group says one of these, to share the block's registers unevenly.
+template <int Count>
+RABBET_INLINE void keep_only_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+RABBET_INLINE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
 // The compiler does not know that wgmma is asynchronous: these keep it from moving a register's use across a wait.
 RABBET_INLINE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 RABBET_INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
