@@ -58,6 +58,9 @@ RECIPES = {
     "mobilenet_v2": Recipe(torchvision.models.mobilenet_v2, random_images),
     # A new ConvNeXt scales its branches by 1e-6, which would hide any error in them.
     "convnext_tiny": Recipe(partial(timm.create_model, "convnext_tiny", ls_init_value=0.5), random_images),
+    "vgg16": Recipe(torchvision.models.vgg16_bn, random_images),
+    "googlenet": Recipe(partial(torchvision.models.googlenet, aux_logits=False, init_weights=False), random_images),
+    "efficientnet_b0": Recipe(torchvision.models.efficientnet_b0, random_images),
     "vit_b16": Recipe(partial(timm.create_model, "vit_base_patch16_224"), random_images),
     "bert_base": Recipe(Bert, random_padded_tokens),
     "gpt2": Recipe(Gpt2, random_padded_tokens),

@@ -84,6 +84,14 @@ Value Evaluator::at(NodeId id, const Index& index) {
   return state.last_value;
 }
 
+Value Evaluator::read(NodeId id, int64_t offset) {
+  State& state = states_[id];
+  if (graph_[id].is<Input>()) return read_(state.input, offset);
+  if (const auto found = state.known.find(offset); found != state.known.end()) return found->second;
+  const Value value = at(id, index_at(offset, graph_[id].shape));
+  return state.known[offset] = value;
+}
+
 Value Evaluator::operand(const Node& reader, size_t i, const Index& index, DType as) {
   const Node& source = graph_.operand(reader, i);
   Index aligned{};

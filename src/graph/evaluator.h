@@ -31,7 +31,7 @@ class Evaluator {
     size_t input = 0;
     int64_t last_position = -1;  ///< Values with several readers are asked for the same element in a row.
     Value last_value;
-    std::unordered_map<int64_t, Value> known;  ///< The results of operations that work on whole rows.
+    std::unordered_map<int64_t, Value> known;  ///< The results of operations on whole rows, and what products read.
   };
 
   /// An operand at its reader's index, converted.
@@ -39,9 +39,7 @@ class Evaluator {
   /// An index operand's value, wrapped and checked.
   int64_t position_along(const Node& reader, const Index& index, int64_t axis);
   /// At an offset by the strides in its state.
-  Value read(NodeId id, int64_t offset) {
-    return graph_[id].is<Input>() ? read_(states_[id].input, offset) : at(id, index_at(offset, graph_[id].shape));
-  }
+  Value read(NodeId id, int64_t offset);
   Value compute(NodeId id, const Index& index);
 
   Value elementwise(const Node& node, const Index& index);

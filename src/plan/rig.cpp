@@ -12,7 +12,6 @@ namespace rabbet::detail {
 namespace {
 
 constexpr int64_t period = 8191;  // a prime, so that it lines up with no stride
-constexpr size_t random_samples = 192;
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
 std::vector<std::byte> random_pattern(DType dtype, size_t seed, bool holds_indices) {
@@ -43,7 +42,7 @@ double tolerance(const Group& group) {
   return result;
 }
 
-std::vector<Evaluator::Index> positions_in(const Shape& shape) {
+std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_samples) {
   const int64_t size = element_count(shape);
   std::vector<Evaluator::Index> positions;
   for (unsigned corner = 0; corner < 1U << std::min<size_t>(shape.size(), 5); ++corner) {
@@ -168,9 +167,10 @@ void Rig::choose_samples() {
     const DType dtype = group_.input(input).dtype;
     return load_value(dtype, &inputs_[input].pattern[(offset - inputs_[input].extent.begin) % period * size_of(dtype)]);
   });
+  const size_t random_samples = group_.merged ? 32 : 192;  // each may take a product of products
   for (const NodeId id : group_.graph.outputs) {
     std::vector<Sample>& samples = samples_.emplace_back();
-    for (const Evaluator::Index& index : positions_in(group_.graph[id].shape)) {
+    for (const Evaluator::Index& index : positions_in(group_.graph[id].shape, random_samples)) {
       samples.push_back({Evaluator::offset_of(index, group_.graph[id].strides), evaluator.at(id, index)});
     }
   }

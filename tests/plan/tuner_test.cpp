@@ -28,15 +28,20 @@ class Actor final : public Provider {
   std::string release = "1.0";
   bool library = false;
   size_t most_operations = SIZE_MAX;
-  int64_t fusion_penalty = 0;  ///< Microseconds more for a matmul with an epilogue.
-  int64_t forgetful_size = 0;  ///< For a result of this size, every candidate loses NaN.
+  int64_t fusion_penalty = 0;                ///< Microseconds more for a matmul with an epilogue.
+  int64_t forgetful_size = 0;                ///< For a result of this size, every candidate loses NaN.
+  std::vector<int64_t> merged_microseconds;  ///< By the count of matmuls in a merged group. It takes no other.
   mutable std::atomic<int> launches = 0;
+  mutable std::atomic<const Kernel*> last_launched = nullptr;
 
   std::string_view name() const override { return "actor"; }
   std::string version() const override { return release.empty() ? throw Error("libactor is missing") : release; }
   bool is_library() const override { return library; }
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     return operations_in(group) <= most_operations ? Fit{} : Fit::declined("too long");
+  }
+  Fit accepts_merged(const Group& group, const Target& /*target*/) const override {
+    return products_in(group) < merged_microseconds.size() ? Fit{} : Fit::declined();
   }
   std::vector<std::string> candidates(const Group& /*group*/, DeviceImpl& /*device*/, Tune /*effort*/) const override {
     return roles;
@@ -47,11 +52,13 @@ class Actor final : public Provider {
     kernel->honest = cpu::reference_provider().build(group, device, "default");
     kernel->microseconds = role == "slow" ? 30 : role == "fast" ? 20 : 10;
     if (group.anchored_by<MatMul>() && operations_in(group) > 1) kernel->microseconds += fusion_penalty;
+    if (group.merged) kernel->microseconds = merged_microseconds[products_in(group)];
     if (role == "greedy") kernel->workspace_bytes = 2048;
     return kernel;
   }
 
  private:
+  static size_t products_in(const Group& group) { return std::ranges::count_if(group.graph.nodes, &Node::is<MatMul>); }
   static size_t operations_in(const Group& group) {
     return std::ranges::count_if(group.graph.nodes, [](const Node& node) { return node.role() != Role::source; });
   }
@@ -65,7 +72,9 @@ class Actor final : public Provider {
       const std::span out(static_cast<float*>(launch.outputs[0]), size);
       const float old_tail = out.back();
       honest->launch(launch);
+      const bool follows_itself = actor.last_launched.exchange(this) == this;
       static_cast<FakeStream&>(launch.stream).work(microseconds);
+      if (role == "loner") static_cast<FakeStream&>(launch.stream).work(follows_itself ? 9 : 15);
       if (role == "short") out.back() = old_tail;
       for (float& value : out) {
         if (role == "lying") value *= 1.01F;
@@ -208,7 +217,64 @@ TEST_F(TunerTest, APlanIsBuiltWhenThereIsNoMemoryToCheckALibrary) {
   EXPECT_EQ(verdict(1 << 8), "fast tuned");  // the shortage left nothing in the cache
 }
 
+TEST_F(TunerTest, ACachedKernelOfOurOwnLoadsNoLibrary) {
+  struct Library final : Provider {
+    std::string_view name() const override { return "library"; }
+    std::string version() const override { return cat(++loads); }
+    bool is_library() const override { return true; }
+    Fit accepts(const Group& /*group*/, const Target& /*target*/) const override { return {}; }
+    std::unique_ptr<Kernel> build(const Group& /*group*/, DeviceImpl& /*device*/,
+                                  const std::string& /*name*/) const override {
+      fail("no such engine");
+    }
+    mutable int loads = 0;
+  } library;
+  settings.providers = {&actor, &library};
+  EXPECT_EQ(verdict(), "fast tuned");
+  EXPECT_GT(std::exchange(library.loads, 0), 0);
+  EXPECT_EQ(verdict_in_a_new_process(), "fast cached");
+  EXPECT_EQ(library.loads, 0);
+}
+
+/// Three products of different sizes in a row.
+Tensors three_layers(const Tensors& in) {
+  Tensor x = in[0];
+  for (const int64_t width : {2, 3, 4})
+    x = matmul(x, from_host(std::vector<float>(x.shape()[1] * width, 0.5F), {x.shape()[1], width}));
+  return {x};
+}
+
+TEST_F(TunerTest, NeighboursMergeWhereThatSavesMost) {
+  settings.target.kind = DeviceKind::cuda;
+  const auto steps_when = [&](int64_t pair, int64_t triple) {
+    fs::remove_all(cache);
+    forget_rankings();
+    actor.merged_microseconds = {0, 0, pair, triple};
+    return steps_of(explain(three_layers));
+  };
+  EXPECT_EQ(steps_when(45, 70), "matmul, matmul, matmul");
+  EXPECT_THAT(steps_when(30, 55), testing::AnyOf("matmul+matmul, matmul", "matmul, matmul+matmul"));
+  EXPECT_EQ(steps_when(30, 45), "matmul+matmul+matmul");
+
+  forget_rankings();
+  EXPECT_EQ(explain(three_layers).steps.at(0).decision, Decision::cached);
+  EXPECT_EQ(tuning_launches, 0);
+}
+
+TEST_F(TunerTest, TheBestKernelAloneCanLoseInAChain) {
+  actor.roles = {"loner", "fast"};
+  EXPECT_EQ(verdict(), "loner tuned");
+  settings.target.kind = DeviceKind::cuda;
+  for (const Decision decision : {Decision::tuned, Decision::cached}) {
+    const Step step = explain(three_layers).steps.at(1);
+    EXPECT_EQ(cat(step.winner.name, ' ', step.decision), cat("fast ", decision));
+    EXPECT_EQ(step.others.at(0).microseconds, 19);
+    forget_rankings();
+  }
+}
+
 TEST_F(TunerTest, FusedIsTimedAgainstSplit) {
+  actor.library = true;
   actor.fusion_penalty = 10;
   const Explanation fused = explain(layer);
   EXPECT_EQ(steps_of(fused), "matmul+relu");
@@ -235,6 +301,7 @@ TEST_F(TunerTest, AGroupThatNobodyTakesIsSplit) {
 }
 
 TEST_F(TunerTest, EqualGroupsAreTimedOnce) {
+  actor.library = true;
   const auto scans = [](int count) {
     return [=](Tensors in) {
       for (int i = 0; i < count; ++i) in[0] = cumsum(in[0]);
@@ -272,6 +339,7 @@ TEST_F(TunerTest, APinOverridesTheWinner) {
 }
 
 TEST_F(TunerTest, ANewProcessReadsTheCacheUnlessItIsStale) {
+  actor.library = true;
   EXPECT_EQ(verdict(), "fast tuned");
   EXPECT_EQ(verdict_in_a_new_process(), "fast cached");
   EXPECT_EQ(tuning_launches, 0);

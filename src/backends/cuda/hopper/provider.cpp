@@ -17,6 +17,12 @@ bool are_alike(const Schedule& a, const Schedule& b) {
   return a.tiling.parts > 0 && form(a) == form(b);
 }
 
+/// Others still run, for a new size that borrows its choice.
+bool is_one_wave(const Schedule& schedule, int processors) {
+  const int64_t parts = schedule.tiling.parts;
+  return parts == 0 || schedule.blocks <= (parts > 1 ? processors * 11 / 10 : 2 * processors);
+}
+
 class HopperProvider final : public Provider {
  public:
   std::string_view name() const override { return "hopper"; }
@@ -48,7 +54,9 @@ class HopperProvider final : public Provider {
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
     std::vector<Schedule> chosen;
-    for (const Schedule& schedule : schedules_for(problem_of(group), group, device.properties().processors)) {
+    const int processors = device.properties().processors;
+    for (const Schedule& schedule : schedules_for(problem_of(group), group, processors)) {
+      if (!is_one_wave(schedule, processors)) continue;
       const auto is_alike = [&](const Schedule& other) { return are_alike(schedule, other); };
       const bool is_likely = chosen.empty() || schedule.predicted_cycles < 2.2 * chosen[0].predicted_cycles;
       const bool is_wanted = effort == Tune::full || (schedule.tiling.usual && chosen.size() < 8);

@@ -61,8 +61,9 @@ const std::vector<Tiling>& plain_tilings() {
 }
 
 const std::vector<Tiling>& chained_tilings() {
-  static const auto* const list = new std::vector<Tiling>{usual({2, 1, 128}), usual({3, 1, 64}), usual({1, 1, 128, 1, 2}),
-    usual({2, 1, 256}), {3, 1, 128}, {2, 1, 64}, {1, 1, 64, 1, 2}};
+  static const auto* const list =
+      new std::vector<Tiling>{usual({2, 1, 128}), usual({3, 1, 64}), usual({1, 1, 128, 1, 2}), usual({2, 1, 256}),
+                              {3, 1, 128},        {2, 1, 64},        {1, 1, 64, 1, 2}};
   return *list;
 }
 
@@ -135,7 +136,7 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
   int64_t inbox_bytes = 0;
   if (tiling.parts > 0) {
     schedule.blocks = schedule.tiles * tiling.parts;
-    if (schedule.blocks > (tiling.parts > 1 ? processors * 11 / 10 : 2 * processors)) return std::nullopt;
+    if (schedule.blocks > 4 * processors) return std::nullopt;
     useful_stages = ceil_div(layer.steps(), tiling.parts);
     if (tiling.parts > 1) inbox_bytes = round_up(tiling.rows() * tiling.columns / 128, tiling.parts) * 512;
   } else {
