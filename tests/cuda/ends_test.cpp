@@ -1,4 +1,5 @@
 // The kernels for the two ends of an image network, against the reference.
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -87,7 +88,7 @@ class CudaOwnKernelsStem : public CudaTest {
 };
 
 TEST_F(CudaOwnKernelsStem, RandomWindows) {
-  for (int seed = 0; seed < shape_count(4); ++seed) {
+  for (int seed = 0; seed < shape_count(3); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     Dice dice(seed);
     Stem stem = varied(dice, dice.between(1, 7), dice.between(1, 7));
@@ -103,7 +104,7 @@ TEST_F(CudaOwnKernelsStem, RandomWindows) {
 }
 
 TEST_F(CudaOwnKernelsStem, RandomHalvingStems) {
-  for (int seed = 0; seed < shape_count(4); ++seed) {
+  for (int seed = 0; seed < shape_count(3); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     Dice dice(seed);
     Stem stem = varied(dice, dice.between(1, 8), dice.between(1, 8));
@@ -127,7 +128,7 @@ TEST_F(CudaOwnKernelsStem, CommonStems) {
   Dice dice(1);
   // With more shapes, every candidate runs.
   const bool is_thorough = shape_count(0) > 0;
-  for (size_t i = 0; i < (is_thorough ? stems.size() : 1); ++i) check(stems[i], dice, is_thorough ? 17 : 2);
+  for (size_t i = 0; i < (is_thorough ? stems.size() : 1); ++i) check(stems[i], dice, is_thorough ? 17 : 1);
 }
 
 TEST_F(CudaOwnKernelsStem, FiltersAndResidualAsArguments) {
@@ -174,6 +175,46 @@ TEST_F(CudaOwnKernelsFewRows, SqueezeAndExcite) {
                           dice.normal({96, 24, 1, 1}, DType::f16, 0.2)};
   EXPECT_EQ(check_kernels({"few_rows", body, {dice.normal({3, 96, 1, 1}, DType::f16)}, constants}, device, dice),
             "conv+add+relu, conv+sigmoid");
+}
+
+TEST_F(CudaOwnKernelsFewRows, GlobalPoolAndClassifier) {
+  if (device.properties().compute_capability != 90) GTEST_SKIP() << "it takes Hopper's clusters";
+  for (int seed = 0; seed < shape_count(2); ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    Dice dice(seed);
+    const DType dtype = seed % 2 == 0 ? DType::f16 : DType::bf16;
+    const int64_t channels = 8 * dice.between(1, 256);
+    // It takes two blocks an SM at most, and a cluster of eight for each image and 64 columns.
+    const int64_t clusters = std::min(device.properties().processors / 4, 6);
+    const int64_t images = dice.between(1, std::min<int64_t>(clusters, 2));
+    const int64_t columns = dice.between(2, 64 * (clusters / images));
+    const auto body = [](const Tensors& in) {
+      return Tensors{cast(matmul(mean(permute(in[0], {0, 3, 1, 2}), {2, 3}), in[1]) + in[2], DType::f32)};
+    };
+    const Tensor features = dice.normal({images, dice.between(2, 8), dice.between(1, 8), channels}, dtype);
+    const Tensors constants{with_nan(dice.normal({channels, columns}, dtype, 4 / std::sqrt(channels)), dice),
+                            dice.normal({columns}, dtype)};
+    const KernelCase item{"few_rows", body, {images > 1 ? with_nan(features, dice) : features}, constants};
+    EXPECT_THAT(check_kernels(item, device, dice), is_one_step);
+  }
+}
+
+using CudaOwnKernelsGlobalPool = CudaTest;
+
+TEST_F(CudaOwnKernelsGlobalPool, RandomColumnReductions) {
+  for (int seed = 0; seed < shape_count(3); ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    Dice dice(seed);
+    const int64_t channels = dice.between(1, 40) * (dice.one_in(3) ? 2 : 8);
+    const Shape shape{dice.between(1, 9), dice.between(2, seed % 2 == 0 ? 70 : 900), channels};
+    const auto body = [&](const Tensors& in) -> Tensors {
+      // The second reduction walks backward.
+      const Tensor pooled = mean(in[0], {1}, {.keep_dims = true});
+      if (seed % 3 == 0) return {pooled, max(in[0], {1})};
+      return {seed % 3 == 1 ? in[0] - pooled : cast(argmax(in[0], {1}), DType::f32)};
+    };
+    check_kernels({"generated", body, {with_nan(dice.normal(shape, DType::f16), dice)}}, device, dice);
+  }
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
-// Sets up the kernel of device/few_rows.cuh.
+// Products whose cost is reading their weights. Sets up the kernel of device/few_rows.cuh.
 #include <algorithm>
 #include <array>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/few_rows/pooled_row.h"
 #include "backends/cuda/generated/epilogue.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "graph/contraction.h"
@@ -128,7 +129,12 @@ class FewRowsProvider final : public Provider {
     return fits_32_bits(group) ? Fit{} : Fit::declined("it counts elements in 32 bits");
   }
 
+  Fit accepts_merged(const Group& group, const Target& target) const override {
+    return target.compute_capability == 90 && PooledRow::of(group, target.processors) ? Fit{} : Fit::declined();
+  }
+
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
+    if (group.merged) return {"pooled"};
     const Problem problem = Problem::required(group);
     std::vector<Config> configs = Config::all();
     std::ranges::stable_sort(
@@ -139,6 +145,11 @@ class FewRowsProvider final : public Provider {
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
+    if (group.merged) {
+      const std::optional<PooledRow> pooled = PooledRow::of(group, device.properties().processors);
+      if (!pooled) fail("it is not a global pool and a product for a few images");
+      return load(pooled->write(group), device);
+    }
     const std::vector<Config> configs = Config::all();
     const auto config = std::ranges::find(configs, candidate, &Config::name);
     if (config == configs.end()) fail("it has no candidate named ", candidate);

@@ -12,7 +12,8 @@ namespace {
 
 constexpr int64_t usual_threads = 256;
 constexpr int64_t most_threads = 1024;
-constexpr int64_t chunks_a_thread = 4;  // Team::depth
+constexpr int64_t chunks_a_thread = 4;      // Team::depth
+constexpr int64_t longest_short_row = 256;  // in chunks
 constexpr size_t partial_bytes = 16;
 enum Phase : std::uint8_t { whole_rows, parts_of_rows, merging_parts };
 
@@ -25,6 +26,8 @@ std::string accumulator_type(const Reduce& op) {
                              "Find<less_op", "Find<greater_op",  "Fold<logical_or_op", "Fold<logical_and_op"};
   return cat(kinds.at(static_cast<size_t>(op.kind)), ", ", compute_type(op.operand_type), '>');
 }
+
+bool finds_position(const Reduce& op) { return op.kind == Reduction::argmin || op.kind == Reduction::argmax; }
 
 class ReductionGenerator {
  public:
@@ -48,6 +51,7 @@ class ReductionGenerator {
   Program generate() {
     const std::string rows = writer_.field(cat("Rows<", kept_.size(), ", ", reduced_.size(), '>'), "rows");
     writer_.words({0, 0});
+    writer_.slot(Program::Slot::backward);
     writer_.box(kept_);
     writer_.box(reduced_);
     writer_.words({length_, parts_});
@@ -129,9 +133,8 @@ class ReductionGenerator {
     for (const int64_t axis : order) (row_shape_[axis] == 1 ? reduced : kept).push_back(axis);
     across_rows_ = !kept.empty() && kept.back() == order.back();
     // Positions are counted row-major.
-    if (std::ranges::any_of(graph_.nodes, [](const Node& node) {
-          return node.is<Reduce>() && accumulator_type(node.as<Reduce>()).starts_with("Find");
-        })) {
+    if (std::ranges::any_of(graph_.nodes,
+                            [](const Node& node) { return node.is<Reduce>() && finds_position(node.as<Reduce>()); })) {
       std::ranges::sort(reduced);
     }
     const LoopNest outer = coalesce(shape_, kept, strides);
@@ -160,19 +163,33 @@ class ReductionGenerator {
     const int64_t resident_threads = int64_t{processors} * 2048;
     const bool several_passes = passes_.size() > 1;
     team_ = power_of_two_above(ceil_div(chunks, chunks_a_thread));
+    // Merging costs a short row as much as reading it, so it is shared only while the device is nearly empty.
+    const bool is_short = across_rows_ && chunks <= longest_short_row;
     if (across_rows_) {
+      const int64_t wanted_threads = is_short ? resident_threads / 4 : resident_threads;
       // Enough neighbouring teams to fill a line of the cache, and members only until the device is full.
       const int64_t neighbours = std::min<int64_t>(power_of_two_above(rows), 16);
-      team_ = std::min({team_, usual_threads / neighbours, power_of_two_above(ceil_div(resident_threads, rows))});
+      team_ = std::min({team_, usual_threads / neighbours, power_of_two_above(ceil_div(wanted_threads, rows))});
     } else {
       resident_ = several_passes && team_ <= most_threads;
       team_ = std::min(team_, several_passes ? most_threads : usual_threads);
     }
     // Several waves of parts, so that the last, partly empty one costs little.
-    if (!several_passes)
+    if (!several_passes && !is_short)
       parts_ = std::clamp<int64_t>(chunks / (team_ * 4 * chunks_a_thread), 1,
                                    std::max<int64_t>(4 * resident_threads / (rows * team_), 1));
     parts_ = std::min<int64_t>(parts_, 8192);
+  }
+
+  /// Of the largest accumulator.
+  size_t total_bytes() const {
+    size_t bytes = 0;
+    for (const Node& node : graph_.nodes) {
+      const auto* op = std::get_if<Reduce>(&node.op);
+      if (op != nullptr)
+        bytes = std::max(bytes, finds_position(*op) ? partial_bytes : size_of(compute_type(op->operand_type)));
+    }
+    return bytes;
   }
 
   Program::Grid grid(Phase phase, int64_t team, int64_t parts) const {
@@ -181,7 +198,7 @@ class ReductionGenerator {
     return {ceil_div(rows, threads / team),
             parts,
             threads,
-            threads * partial_bytes,
+            threads * (across_rows_ ? lanes_ : 1) * total_bytes(),
             {phase, std::countr_zero(static_cast<std::uint64_t>(team))}};
   }
 

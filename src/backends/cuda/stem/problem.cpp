@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -55,65 +54,12 @@ OperandLayout by_pixel(const Node& node, const Axes& order) {
 
 }  // namespace
 
-std::optional<ChannelChain> ChannelChain::of(const Graph& graph, NodeId result, size_t channel_axis) {
-  ChannelChain chain{.result = result, .channel_axis = channel_axis};
-  const Shape& shape = graph[result].shape;
-  std::set<NodeId> needed{result};
-  for (NodeId id = result; id >= 0; --id) {
-    const Node& node = graph[id];
-    if (!needed.contains(id) || node.is_immediate()) continue;
-    chain.nodes.insert(chain.nodes.begin(), id);
-    if (node.is<Elementwise>()) {
-      needed.insert(node.operands.begin(), node.operands.end());
-    } else if (chain.source == no_node && node.shape == shape) {
-      chain.source = id;
-    } else {
-      if (!node.is<Input>()) return std::nullopt;
-      Strides strides = broadcast_strides(node.shape, node.strides, shape.size());
-      strides[channel_axis] = 0;
-      if (strides != Strides(shape.size(), 0)) return std::nullopt;
-    }
-  }
-  return chain.source != no_node ? std::optional(chain) : std::nullopt;
-}
-
-std::string ChannelChain::write(Writer& writer, const Graph& graph, int64_t lanes, DType dtype,
-                                int64_t result_lanes) const {
-  const std::string name = cat("chain", result);
-  writer.line("const auto ", name, " = [&](const Pack<", graph[source].dtype, ", ", lanes, ">& x, int channel) {");
-  if (source == result && graph[source].dtype == dtype && lanes == result_lanes) {
-    writer.line("return x;");
-  } else {
-    writer.line("Pack<", compute_type(dtype), ", ", result_lanes, "> y{};");
-    writer.line("UNROLL for (int i = 0; i < ", lanes, "; ++i) {");
-    for (const NodeId id : nodes) {
-      const Node& node = graph[id];
-      if (id == source) {
-        writer.define(id, "widen(x[i])");
-      } else if (node.is<Input>()) {
-        const Strides strides = broadcast_strides(node.shape, node.strides, graph[result].shape.size());
-        const std::string vector = writer.operand_field(id, {strides[channel_axis]}, cat("_for", result));
-        writer.define(id, cat("widen(*", vector, ".address({channel + i}))"));
-      } else {
-        writer.define_elementwise(id);
-      }
-    }
-    writer.line("y[i] = ", writer.value_as(result, dtype), ';');
-    writer.line('}');
-    writer.line("return narrow_all<", dtype, ">(y);");
-  }
-  writer.line("};");
-  return name;
-}
-
 std::optional<StemProblem> StemProblem::of(const Group& group) {
   const Graph& graph = group.graph;
   if (graph.outputs.size() != 1 || group.output(0).shape.size() != 4) return std::nullopt;
-  NodeId convolved = graph.outputs[0];
-  std::optional<ChannelChain> after_pool = ChannelChain::of(graph, convolved, 1);
-  if (after_pool && !graph[after_pool->source].is<Pool>()) after_pool.reset();
-  const Node* pool = after_pool ? &graph[after_pool->source] : nullptr;
-  if (pool != nullptr) convolved = pool->operands[0];
+  const std::optional<ChannelChain> last = ChannelChain::of(graph, graph.outputs[0], 1);
+  const Node* pool = last && graph[last->source].is<Pool>() ? &graph[last->source] : nullptr;
+  const NodeId convolved = pool != nullptr ? pool->operands[0] : graph.outputs[0];
 
   const std::optional<Epilogue> epilogue = Epilogue::of(group, convolved);
   if (!epilogue || epilogue->products.size() != 1 || !graph[epilogue->products[0]].is<Conv>()) return std::nullopt;
@@ -138,7 +84,7 @@ std::optional<StemProblem> StemProblem::of(const Group& group) {
                      .filters = conv.operands[1],
                      .has_constant_filters = filters.as<Input>().constant,
                      .epilogue = *epilogue,
-                     .after_pool = after_pool,
+                     .after_pool = pool != nullptr ? last : std::nullopt,
                      .images = conv.shape[0],
                      .y = axis_of(graph, conv, pool, 0),
                      .x = axis_of(graph, conv, pool, 1)};
@@ -172,11 +118,13 @@ void StemProblem::declare(Writer& writer, const Group& group, std::string_view k
 void StemProblem::call(Writer& writer, const Group& group, int64_t summed_lanes, int64_t stored_lanes) const {
   const Graph& graph = group.graph;
   writer.define_immediates();
-  const std::string prepare =
-      before.write(writer, graph, graph[before.source].shape[image_order[1]], graph[filters].dtype, 4);
+  const Node& image = graph[before.source];
+  const DType dtype = graph[filters].dtype;
+  const std::string prepare = before.write(writer, graph, {image.dtype, image.shape[image_order[1]]}, {dtype, 4});
   const std::string finish = epilogue.write(writer, summed_lanes);
   const std::string conclude =
-      after_pool ? after_pool->write(writer, graph, stored_lanes, group.output(0).dtype, stored_lanes) : "nullptr";
+      after_pool ? after_pool->write(writer, graph, {dtype, stored_lanes}, {group.output(0).dtype, stored_lanes})
+                 : "nullptr";
   writer.line("p.kernel(", prepare, ", ", finish, ", ", conclude, ");");
 }
 

@@ -6,24 +6,10 @@
 #include <string>
 #include <vector>
 
+#include "backends/cuda/generated/channel_chain.h"
 #include "backends/cuda/generated/epilogue.h"
 
 namespace rabbet::detail::cuda {
-
-/// Elementwise work on one tensor, whose other operands vary only from channel to channel. It may be empty.
-struct ChannelChain {
-  /// All the elementwise work that leads to `result`.
-  static std::optional<ChannelChain> of(const Graph& graph, NodeId result, size_t channel_axis);
-
-  /// Declares its parameters, and a lambda over `lanes` neighbouring channels. The rest of its result is zero.
-  ///   Pack<dtype, result_lanes> name(Pack<Source, lanes> values, int first_channel)
-  std::string write(Writer& writer, const Graph& graph, int64_t lanes, DType dtype, int64_t result_lanes) const;
-
-  NodeId source = no_node;
-  NodeId result = no_node;
-  size_t channel_axis = 1;
-  std::vector<NodeId> nodes;
-};
 
 struct StemProblem {
   /// The geometry along y or x. No pool is like a pool of one cell.

@@ -47,6 +47,7 @@ template <int Kept, int Reduced>
 struct Rows {
   Phase phase;
   i64 team_bits;  ///< A team has 2^team_bits threads.
+  i64 backward;   ///< Whether the first blocks take the last rows.
   Box<Kept> rows;
   Box<Reduced> row;
   i64 length;  ///< Of a row, in elements.
@@ -78,7 +79,8 @@ class Team {
     const int teams = blockDim.x >> int(rows.team_bits);
     spacing_ = AcrossRows ? teams : 1;
     member_ = AcrossRows ? threadIdx.x >> (__ffs(teams) - 1) : threadIdx.x & (size_ - 1);
-    row_ = Index(blockIdx.x) * teams + (AcrossRows ? threadIdx.x & (teams - 1) : threadIdx.x >> int(rows.team_bits));
+    const Index block = rows.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    row_ = block * teams + (AcrossRows ? threadIdx.x & (teams - 1) : threadIdx.x >> int(rows.team_bits));
     // Spare teams redo the last row and store nothing, so that every thread reaches every barrier.
     stores_ = row_ < Index(rows.rows.count);
     at_ = rows.rows.coords(stores_ ? row_ : Index(rows.rows.count) - 1);
@@ -99,13 +101,21 @@ class Team {
       for (; index + (depth - 1) * step < whole_chunks; index += depth * step) {
         UNROLL for (int i = 0; i < depth; ++i) body(Chunk{0, index + i * step, Lanes});
       }
-      NO_UNROLL for (; index < Index(rows_.row.count); index += step) body(chunk(0, index));
+      if constexpr (AcrossRows) {
+        // The last few are in flight together too. Those past the end read the last chunk again, and ignore it.
+        if (index >= whole_chunks) return;
+        UNROLL for (int i = 0; i < depth - 1; ++i, index += step) {
+          body(Chunk{0, min(index, whole_chunks - 1), index < whole_chunks ? Lanes : 0});
+        }
+      } else {
+        NO_UNROLL for (; index < Index(rows_.row.count); index += step) body(chunk(0, index));
+      }
     }
   }
 
   template <Access How, class T>
   RABBET_INLINE Pack<T, Lanes> load(const Tensor<const T>& from, const Chunk& chunk) const {
-    return load_lanes<How, Lanes>(address(from, chunk), from.stride(lane_axis), chunk.count);
+    return load_lanes<How, Lanes>(address(from, chunk), from.stride(lane_axis), AcrossRows ? Lanes : chunk.count);
   }
 
   /// All of a resident thread's chunks, by slot.
@@ -135,15 +145,17 @@ class Team {
   /// Leaves every member with its rows' totals. `partials` carries them from one launch to the next.
   template <class Total>
   RABBET_INLINE void merge(Pack<Total, width>& totals, Partial* partials) const {
-    UNROLL for (int row = 0; row < width; ++row) {
-      Partial* own = partials + (i64(row_) * width + row) * rows_.parts;
-      if (!Resident && rows_.phase == merging_parts && stores_) {
-        for (int part = member_; part < int(rows_.parts); part += size_)
-          totals[row].merge(reinterpret_cast<Total&>(own[part]));
+    const auto partial = [&](int row, int part) -> Total& {
+      return reinterpret_cast<Total&>(partials[(i64(row_) * width + row) * rows_.parts + part]);
+    };
+    if (!Resident && rows_.phase == merging_parts && stores_) {
+      for (int part = member_; part < int(rows_.parts); part += size_) {
+        UNROLL for (int row = 0; row < width; ++row) totals[row].merge(partial(row, part));
       }
-      merge_team(totals[row]);
-      if (!Resident && rows_.phase == parts_of_rows && stores_ && member_ == 0)
-        reinterpret_cast<Total&>(own[blockIdx.y]) = totals[row];
+    }
+    merge_team(totals);
+    if (!Resident && rows_.phase == parts_of_rows && stores_ && member_ == 0) {
+      UNROLL for (int row = 0; row < width; ++row) partial(row, blockIdx.y) = totals[row];
     }
   }
 
@@ -163,21 +175,27 @@ class Team {
   }
 
   template <class Total>
-  RABBET_INLINE void merge_team(Total& total) const {
+  RABBET_INLINE void merge_team(Pack<Total, width>& totals) const {
     const int span = spacing_ * size_;
     for (int distance = spacing_; distance < min(span, warp_size); distance *= 2) {
-      total.merge(shuffled(total, [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
+      UNROLL for (Total& total : totals.lanes) {
+        total.merge(shuffled(total, [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
+      }
     }
     const int step = max(spacing_, warp_size);
     if (span <= step) return;
     extern __shared__ Partial scratch[];
-    Total* shared = reinterpret_cast<Total*>(scratch);
+    const auto of_thread = [&](int thread, int row) -> Total& {
+      return reinterpret_cast<Total*>(scratch)[row * blockDim.x + thread];
+    };
     __syncthreads();  // the last merge may still be reading
-    shared[threadIdx.x] = total;
+    UNROLL for (int row = 0; row < width; ++row) of_thread(threadIdx.x, row) = totals[row];
     __syncthreads();
     const int first = threadIdx.x & ~(span - step);
-    total = shared[first];
-    for (int offset = step; offset < span; offset += step) total.merge(shared[first + offset]);
+    UNROLL for (int row = 0; row < width; ++row) totals[row] = of_thread(first, row);
+    for (int offset = step; offset < span; offset += step) {
+      UNROLL for (int row = 0; row < width; ++row) totals[row].merge(of_thread(first + offset, row));
+    }
   }
 
   const Rows<Kept, Reduced>& rows_;

@@ -1,0 +1,27 @@
+// A global pool and the classifier after it, as one kernel.
+#pragma once
+
+#include <optional>
+
+#include "backends/cuda/generated/channel_chain.h"
+#include "backends/cuda/generated/epilogue.h"
+#include "graph/contraction.h"
+
+namespace rabbet::detail::cuda {
+
+struct PooledRow {
+  /// Nothing for a merged group of another form, or with more work than a launch costs.
+  static std::optional<PooledRow> of(const Group& group, int processors);
+
+  Program write(const Group& group) const;
+
+  NodeId features;
+  int64_t image_stride;
+  int64_t pixel_stride;
+  int64_t pixels;
+  ChannelChain scaling;  ///< From the sums over the pixels to the product's left operand.
+  Gemm gemm;
+  Epilogue epilogue;
+};
+
+}  // namespace rabbet::detail::cuda

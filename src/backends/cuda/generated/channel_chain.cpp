@@ -1,0 +1,57 @@
+#include "backends/cuda/generated/channel_chain.h"
+
+#include <set>
+
+namespace rabbet::detail::cuda {
+
+std::optional<ChannelChain> ChannelChain::of(const Graph& graph, NodeId result, size_t channel_axis) {
+  ChannelChain chain{.result = result, .channel_axis = channel_axis};
+  const Shape& shape = graph[result].shape;
+  std::set<NodeId> needed{result};
+  for (NodeId id = result; id >= 0; --id) {
+    const Node& node = graph[id];
+    if (!needed.contains(id) || node.is_immediate()) continue;
+    chain.nodes.insert(chain.nodes.begin(), id);
+    if (node.is<Elementwise>()) {
+      needed.insert(node.operands.begin(), node.operands.end());
+    } else if (chain.source == no_node && node.shape == shape) {
+      chain.source = id;
+    } else {
+      if (!node.is<Input>()) return std::nullopt;
+      Strides strides = broadcast_strides(node.shape, node.strides, shape.size());
+      strides[channel_axis] = 0;
+      if (strides != Strides(shape.size(), 0)) return std::nullopt;
+    }
+  }
+  return chain.source != no_node ? std::optional(chain) : std::nullopt;
+}
+
+std::string ChannelChain::write(Writer& writer, const Graph& graph, Lanes from, Lanes to) const {
+  const std::string name = cat("chain", result);
+  writer.line("const auto ", name, " = [&](const Pack<", from.dtype, ", ", from.count, ">& x, int channel) {");
+  if (source == result && from == to) {
+    writer.line("return x;");
+  } else {
+    writer.line("Pack<", compute_type(to.dtype), ", ", to.count, "> y{};");
+    writer.line("UNROLL for (int i = 0; i < ", from.count, "; ++i) {");
+    for (const NodeId id : nodes) {
+      const Node& node = graph[id];
+      if (id == source) {
+        writer.define(id, "widen(x[i])");
+      } else if (node.is<Input>()) {
+        const Strides strides = broadcast_strides(node.shape, node.strides, graph[result].shape.size());
+        const std::string vector = writer.operand_field(id, {strides[channel_axis]}, cat("_for", result));
+        writer.define(id, cat("widen(*", vector, ".address({channel + i}))"));
+      } else {
+        writer.define_elementwise(id);
+      }
+    }
+    writer.line("y[i] = ", writer.value_as(result, to.dtype), ';');
+    writer.line('}');
+    writer.line("return narrow_all<", to.dtype, ">(y);");
+  }
+  writer.line("};");
+  return name;
+}
+
+}  // namespace rabbet::detail::cuda
