@@ -90,7 +90,7 @@ class CudaOwnKernelsStem : public CudaTest {
 TEST_F(CudaOwnKernelsStem, RandomWindows) {
   for (int seed = 0; seed < shape_count(3); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
-    Dice dice(seed);
+    Dice dice(~seed);  // not the next test's choices
     Stem stem = varied(dice, dice.between(1, 7), dice.between(1, 7));
     stem.conv = {.stride = {dice.between(1, 3), dice.between(1, 4)},
                  .padding = any_padding(dice, 3),

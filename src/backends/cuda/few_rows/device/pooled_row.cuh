@@ -34,7 +34,8 @@ struct PooledRow {
     pool(shared, scale);
     const Fragment sums = multiply_all(shared, own);
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");  // every block's barrier is ready
-    if (lane_index() < 4) send(warp(), address_of(shared.inbox[rank()][lane_index()]), landed, sums);
+    const u32 slot = in_block(warp(), address_of(shared.inbox[rank()][threadIdx.x % 4]));
+    if (lane_index() < 4) send(slot, {in_block(warp(), landed.address)}, sums);
     if (warp() > 0) return;
 
     landed.wait<true>(0);
