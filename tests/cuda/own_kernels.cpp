@@ -18,7 +18,8 @@ namespace {
 /// Offers one candidate of a provider, and nothing else.
 class Picker final : public Provider {
  public:
-  Picker(const Provider& inner, size_t place) : inner_(inner), place_(place) {}
+  Picker(const Provider& inner, size_t place, std::string name)
+      : inner_(inner), place_(place), name_(std::move(name)) {}
 
   std::string_view name() const override { return inner_.name(); }
   std::string version() const override { return inner_.version(); }
@@ -27,6 +28,7 @@ class Picker final : public Provider {
     return inner_.accepts_merged(group, target);
   }
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {
+    if (!name_.empty()) return {name_};
     const std::vector<std::string> names = inner_.candidates(group, device, Tune::full);
     return {names.at(place_ % names.size())};
   }
@@ -42,6 +44,7 @@ class Picker final : public Provider {
  private:
   const Provider& inner_;
   size_t place_;
+  std::string name_;
 };
 
 Tensors run(const KernelCase& item, Device device, PlanSettings settings, Explanation& explanation) {
@@ -119,7 +122,7 @@ std::string check_kernels(const KernelCase& item, Device device, Dice& dice) {
     PlanSettings settings{.providers = providers_for(device.kind())};
     std::erase_if(settings.providers, [](const Provider* provider) { return provider->is_library(); });
     const Provider*& chosen = *std::ranges::find(settings.providers, item.provider, &Provider::name);
-    const Picker picker(*chosen, place);
+    const Picker picker(*chosen, place, item.candidate);
     chosen = &picker;
     settings.options.providers = {item.provider};
     const Tensors results = run(item, device, settings, explanation);

@@ -36,6 +36,7 @@ struct KernelCase {
   Precision precision = Precision::f32;
   /// How many of the provider's candidates to try for each of its steps, from a random place in its full list on.
   size_t candidates = 1;
+  std::string candidate;  ///< If not empty, the one to try in their place.
 };
 
 /// Compares each result with that of `reference` on the CPU: NaN where that has it, and otherwise within the rounding

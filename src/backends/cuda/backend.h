@@ -19,6 +19,8 @@ std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const
 const Provider& stem_provider();
 const Provider& few_rows_provider();
 const Provider& hopper_provider();
+const Provider& depthwise_provider();
+const Provider& direct_provider();
 const Provider& cudnn_provider();
 const Provider& cublaslt_provider();
 const Provider& cusolver_provider();

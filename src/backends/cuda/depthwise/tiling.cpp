@@ -1,0 +1,177 @@
+#include "backends/cuda/depthwise/tiling.h"
+
+#include <algorithm>
+
+namespace rabbet::detail::cuda {
+namespace {
+
+using Tiling = DepthwiseTiling;
+
+constexpr int64_t warp_size = 32;
+constexpr int64_t most_threads = 256;
+constexpr int64_t most_shared_bytes = 96 << 10;
+constexpr int64_t most_held_values = 224;  ///< With its addresses, a thread then has 255 registers.
+constexpr int64_t most_open_rows = 31;
+constexpr std::string_view even_suffix = "-even";
+
+int64_t element_bytes(const PlanarConv& conv) { return static_cast<int64_t>(size_of(conv.input().dtype)); }
+
+/// These two count the pixels that one block sees, which are as far apart as the dilation.
+int64_t inputs_for(const Slide& slide, int64_t results) { return (results - 1) * slide.stride + slide.taps; }
+int64_t results_of(const Slide& slide) { return ceil_div(slide.result_size, slide.dilation); }
+
+int64_t open_rows(const PlanarConv& conv) { return ceil_div(conv.rows.taps, conv.rows.stride); }
+int64_t rows_a_step(const PlanarConv& conv) { return std::min(conv.rows.taps, conv.rows.stride); }
+
+int64_t held_values(const Tiling& tiling, const PlanarConv& conv) {
+  return tiling.lanes * (conv.taps() + open_rows(conv) * tiling.columns + inputs_for(conv.columns, tiling.columns));
+}
+
+int64_t stage_bytes(const Tiling& tiling, const PlanarConv& conv) {
+  return rows_a_step(conv) * inputs_for(conv.columns, tiling.teams * tiling.columns) * tiling.channels *
+         element_bytes(conv);
+}
+
+int64_t needed_shared_bytes(const Tiling& tiling, const PlanarConv& conv) {
+  return tiling.stages * stage_bytes(tiling, conv) + tiling.channels * conv.taps() * element_bytes(conv);
+}
+
+/// The constants are counts from the kernel's SASS for sm_90.
+BlockCost cost_of(const Tiling& tiling, const PlanarConv& conv) {
+  const int64_t steps = std::min(tiling.strip_rows + open_rows(conv) - 1,
+                                 ceil_div(conv.rows.size, conv.rows.stride * conv.rows.dilation));
+  const int64_t setup = 300 + 20 * tiling.stages + conv.taps() + 2 * held_values(tiling, conv);
+  const int64_t copies =
+      ceil_div(stage_bytes(tiling, conv), tiling.threads() * channels_in_a_copy(conv) * element_bytes(conv));
+  const int64_t step = 35 + 3 * open_rows(conv) + 6 * copies +
+                       rows_a_step(conv) * inputs_for(conv.columns, tiling.columns) * (1 + tiling.lanes);
+  const int64_t row = tiling.columns * (5 + tiling.lanes * (conv.taps() + 2));
+
+  const int64_t run = std::min(tiling.channels, conv.channels()) * element_bytes(conv);
+  const int64_t columns = std::min(tiling.teams * tiling.columns, results_of(conv.columns));
+  const int64_t pixels = steps * rows_a_step(conv) * std::min(inputs_for(conv.columns, columns), conv.columns.size) +
+                         tiling.strip_rows * columns + conv.taps();
+  // Runs that split cache lines take more requests.
+  const int64_t price_of_a_gap = tiling.channels >= conv.channels() || run % 128 == 0 ? 0 : run < 64 ? 64 : 32;
+  return {.blocks = element_count(tiling.blocks(conv)),
+          .threads = tiling.threads(),
+          .registers = std::min<int64_t>(held_values(tiling, conv) * 9 / 8 + 10, 255),
+          .shared_bytes = needed_shared_bytes(tiling, conv),
+          .instructions = static_cast<double>(setup + steps * step + tiling.strip_rows * row),
+          .bytes = static_cast<double>(pixels * (run + price_of_a_gap)),
+          .stall_cycles = static_cast<double>(900 * ceil_div(steps, tiling.stages - 1) + 60 * steps)};
+}
+
+/// The shortest strips that cover the image with as few blocks as strips of about this height do.
+int64_t evened_out(int64_t strip_rows, const PlanarConv& conv) {
+  const int64_t rows = results_of(conv.rows);
+  return ceil_div(rows, ceil_div(rows, std::max<int64_t>(strip_rows, 1)));
+}
+
+/// For each tile of a thread and each width in channels, the block and the strip that promise most. Best first.
+std::vector<Tiling> ranked_tilings(const PlanarConv& conv, const DeviceProperties& device) {
+  std::vector<std::pair<double, Tiling>> scored;
+  const auto add_best_of = [&](Tiling tiling) {
+    const size_t place = scored.size();
+    for (tiling.teams = 1; tiling.threads() <= most_threads; tiling.teams *= 2) {
+      // About 300 bytes in flight for each thread hide the memory's latency.
+      const int64_t thread_bytes = stage_bytes(tiling, conv) / tiling.threads();
+      tiling.stages = thread_bytes <= 56 ? 8 : thread_bytes <= 128 ? 4 : 3;
+      if (!tiling.fits(conv)) continue;
+      for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 28, 40, 56}) {
+        tiling.strip_rows = evened_out(rows, conv);
+        const double cycles = cost_of(tiling, conv).cycles(device);
+        if (scored.size() == place) scored.emplace_back(cycles, tiling);
+        if (cycles < scored[place].first) scored[place] = {cycles, tiling};
+      }
+    }
+  };
+  for (const int64_t lanes : {1, 2, 4}) {
+    for (const int64_t columns : {1, 2, 4, 7, 8, 14}) {
+      for (const int64_t channels : {8, 16, 32, 48, 64, 96, 128, 256}) add_best_of({lanes, columns, channels});
+    }
+  }
+  std::ranges::stable_sort(scored, {}, &std::pair<double, Tiling>::first);
+  std::vector<Tiling> tilings;
+  for (const auto& [cycles, tiling] : scored) tilings.push_back(tiling);
+  return tilings;
+}
+
+}  // namespace
+
+int64_t channels_in_a_copy(const PlanarConv& conv) {
+  const OperandLayout input = conv.layout_of(conv.input_id);
+  if (input.strides.back() != 1 || !is_row_major(conv.weight().shape, conv.weight().strides)) return 0;
+  for (const int64_t bytes : {16, 8, 4}) {
+    const int64_t channels = bytes / element_bytes(conv);
+    if (conv.channels() % channels == 0 && input.is_vector(3, channels) && conv.weight().alignment >= bytes)
+      return channels;
+  }
+  return 0;
+}
+
+Tiling Tiling::named(const std::string& name) {
+  const std::vector<int64_t> n = numbers_in(name, 6);
+  return {n[0], n[1], n[2], n[3], n[4], n[5], name.ends_with(even_suffix)};
+}
+
+std::string Tiling::name() const {
+  return cat('t', lanes, 'x', columns, "-b", channels, 'x', teams, "-s", stages, "-r", strip_rows,
+             even ? even_suffix : "");
+}
+
+bool Tiling::fits(const PlanarConv& conv) const {
+  const int64_t vector = channels_in_a_copy(conv);
+  return vector % lanes == 0 && channels % vector == 0 && conv.layout_of(conv.epilogue.result).is_vector(3, lanes) &&
+         threads() % warp_size == 0 && threads() <= most_threads && stages >= 2 && open_rows(conv) <= most_open_rows &&
+         held_values(*this, conv) <= most_held_values && needed_shared_bytes(*this, conv) <= most_shared_bytes;
+}
+
+Shape Tiling::blocks(const PlanarConv& conv) const {
+  return {conv.images, conv.rows.dilation * ceil_div(results_of(conv.rows), strip_rows),
+          conv.columns.dilation * ceil_div(results_of(conv.columns), teams * columns),
+          ceil_div(conv.channels(), channels)};
+}
+
+int64_t Tiling::shared_bytes(const PlanarConv& conv, const DeviceProperties& device) const {
+  const int64_t share = ceil_div(element_count(blocks(conv)), device.processors);
+  const int64_t crowding_out = shared_bytes_of_processor(device) / (share + 1) + 1 - reserved_shared_bytes;
+  return std::max(needed_shared_bytes(*this, conv), even ? crowding_out : 0);
+}
+
+std::vector<Tiling> depthwise_tilings(const PlanarConv& conv, const DeviceProperties& device, Tune effort) {
+  const std::vector<Tiling> ranked = ranked_tilings(conv, device);
+  std::vector<Tiling> chosen;
+  const auto add = [&](const Tiling& tiling) {
+    if (std::ranges::count(chosen, tiling) == 0) chosen.push_back(tiling);
+  };
+  const auto add_best_with_new = [&](const auto& trait) {
+    const auto found = std::ranges::find_if(
+        ranked, [&](const Tiling& tiling) { return std::ranges::count(chosen, trait(tiling), trait) == 0; });
+    if (found != ranked.end()) add(*found);
+  };
+  // Seven columns and eight, or one and two, differ in little but how they divide the image.
+  const auto thread_tile = [](const Tiling& tiling) { return std::pair(tiling.lanes, round_up(tiling.columns, 2)); };
+  const size_t thread_tiles = effort == Tune::full ? 6 : effort == Tune::quick ? 4 : 1;
+  for (size_t i = 0; i < thread_tiles; ++i) add_best_with_new(thread_tile);
+  if (effort == Tune::off) return chosen;
+
+  const size_t favourites = std::min<size_t>(effort == Tune::full ? 3 : 1, chosen.size());
+  for (size_t i = 0; i < favourites; ++i) {
+    Tiling variant = chosen[i];
+    const BlockCost cost = cost_of(variant, conv);
+    variant.even =
+        device.compute_capability >= 90 && ceil_div(cost.blocks, device.processors) < cost.most_resident(device);
+    add(variant);
+    variant = chosen[i];
+    variant.strip_rows = evened_out(ceil_div(variant.strip_rows, 2), conv);
+    add(variant);
+    variant.strip_rows = evened_out(2 * chosen[i].strip_rows, conv);
+    if (effort == Tune::full && i < 2) add(variant);
+  }
+  for (int i = 0; effort == Tune::full && i < 2; ++i)
+    add_best_with_new([](const Tiling& tiling) { return tiling.channels; });
+  return chosen;
+}
+
+}  // namespace rabbet::detail::cuda

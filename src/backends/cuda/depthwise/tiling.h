@@ -1,0 +1,40 @@
+// The ways to cut up a depthwise convolution for device/depthwise.cuh.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/cuda/generated/planar_conv.h"
+
+namespace rabbet::detail::cuda {
+
+/// The channels that one copy moves: 16 bytes if it can, else 8 or 4. 0 if the operands allow none of these.
+int64_t channels_in_a_copy(const PlanarConv& conv);
+
+/// The first five are those of DepthwiseTile. The others need no compiling.
+struct DepthwiseTiling {
+  int64_t lanes = 1;
+  int64_t columns = 1;
+  int64_t channels = 32;
+  int64_t teams = 1;
+  int64_t stages = 3;
+  int64_t strip_rows = 1;
+  /// A dependent launch fills the first SMs that come free to the brim, and may leave the others idle. This has each
+  /// block claim so much shared memory that an SM takes only its share.
+  bool even = false;
+
+  static DepthwiseTiling named(const std::string& name);
+  /// "t2x7-b64x2-s8-r14": a thread's tile, a block's, the stages and the strip's rows.
+  std::string name() const;
+  bool operator==(const DepthwiseTiling&) const = default;
+
+  int64_t threads() const { return channels / lanes * teams; }
+  bool fits(const PlanarConv& conv) const;
+  Shape blocks(const PlanarConv& conv) const;
+  int64_t shared_bytes(const PlanarConv& conv, const DeviceProperties& device) const;
+};
+
+/// Best guess first.
+std::vector<DepthwiseTiling> depthwise_tilings(const PlanarConv& conv, const DeviceProperties& device, Tune effort);
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,175 @@
+// Convolution in true f32 over a few input channels, in either layout.
+//
+// A block copies a patch of the image, and all the taps of its filters, to shared memory at once. A thread then sums
+// several filters over neighbouring pixels of one row, which share most of their inputs. The block takes its filters in
+// passes, so that one pass's stores drain while the next computes.
+#pragma once
+
+#include "backends/cuda/generated/device/planar_conv.cuh"
+
+struct DirectTile {
+  int pixels, filters;  ///< A thread's, in a pass. Both are multiples of 4.
+  int filter_threads, column_threads, row_threads;
+  int passes;
+};
+
+struct DirectLayout {
+  bool channels_last;                  ///< Of the input and the weights.
+  int filter_lanes;                    ///< The filters that the epilogue takes at once.
+  bool stores_filters, stores_pixels;  ///< As vectors: that many filters, or four pixels.
+  bool constant_weights;
+};
+
+template <class Result, int Channels, Slide Y, Slide X, DirectTile Tile, DirectLayout Layout>
+struct Direct {
+  Planes<f32, Result> planes;
+  Box<4> blocks;  ///< Images, tiles down, tiles across, and tiles of filters.
+  i64 backward;
+
+  static constexpr int quad = 4;
+  static constexpr int lanes = Layout.filter_lanes;
+  static constexpr int threads = Tile.filter_threads * Tile.column_threads * Tile.row_threads;
+  static constexpr int depth = Channels * Y.taps * X.taps;
+  static constexpr int columns = Tile.column_threads * Tile.pixels;
+  static constexpr int pass_filters = Tile.filter_threads * Tile.filters;
+  static constexpr int block_filters = Tile.passes * pass_filters;
+
+  // Shared memory holds the patch as [channel][row][column], and then the weights as [tap][filter].
+  static constexpr int patch_rows = (Tile.row_threads - 1) * Y.stride + (Y.taps - 1) * Y.dilation + 1;
+  static constexpr int patch_columns = (columns - 1) * X.stride + (X.taps - 1) * X.dilation + 1;
+  static constexpr int patch_pitch = (patch_columns + quad - 1) / quad * quad;
+  static constexpr int patch_size = Channels * patch_rows * patch_pitch;
+  static constexpr int window = patch_pitch - (columns - Tile.pixels) * X.stride;
+  static constexpr int weight_pitch = block_filters + quad;  // spreads a filter's taps over the banks
+
+  /// For each pixel, the thread's filters.
+  using Sums = Pack<Pack<Pack<f32, lanes>, Tile.filters / lanes>, Tile.pixels>;
+
+  template <class Bias, class Finish>
+  RABBET_INLINE void operator()(Bias bias, Finish finish) const {
+    extern __shared__ __align__(16) char shared[];
+    const f32* const patch = reinterpret_cast<const f32*>(shared);
+    const u32 patch_address = __cvta_generic_to_shared(shared);
+    const Coords<4> block = blocks.coords(backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const Index image = block[0], first_row = block[1] * Tile.row_threads, first_column = block[2] * columns;
+
+    if (!Layout.constant_weights) await_previous_kernel();
+    fetch_weights(block[3] * block_filters, patch_address + patch_size * sizeof(f32));
+    if (Layout.constant_weights) await_previous_kernel();
+    fetch_patch(image, first_row, first_column, patch_address);
+    close_copies();
+
+    // Neighbouring threads store to neighbouring addresses.
+    constexpr int places = Tile.column_threads * Tile.row_threads;
+    const int place = Layout.channels_last ? threadIdx.x / Tile.filter_threads : threadIdx.x % places;
+    const int own_filter = (Layout.channels_last ? threadIdx.x % Tile.filter_threads : threadIdx.x / places) * quad;
+    const int own_row = place / Tile.column_threads, own_column = place % Tile.column_threads * Tile.pixels;
+    const f32* inputs = patch + own_row * Y.stride * patch_pitch + own_column * X.stride;
+
+    NO_UNROLL for (int pass = 0; pass < Tile.passes; ++pass) {
+      const Index filter = block[3] * block_filters + pass * pass_filters + own_filter;
+      Sums sums;
+      UNROLL for (int group = 0; group < Tile.filters / lanes; ++group) sums[0][group] = bias(existing(filter, group));
+      if (pass == 0) await_copies_except<0>();
+      UNROLL for (int i = 1; i < Tile.pixels; ++i) sums[i] = sums[0];
+      add_taps(sums, inputs, patch + patch_size + pass * pass_filters + own_filter);
+      write(sums, finish, image, first_row + own_row, first_column + own_column, filter);
+    }
+  }
+
+  /// From a thread's first filter to its i-th. The threads' quads are interleaved.
+  RABBET_INLINE static constexpr int filter_offset(int i) { return i / quad * quad * Tile.filter_threads + i % quad; }
+
+  /// The first filter of a group of lanes, or another in place of one that is beyond the last.
+  RABBET_INLINE Index existing(Index filter, int group) const {
+    return lesser(filter + filter_offset(group * lanes), Index(planes.filters) - lanes);
+  }
+
+  RABBET_INLINE void fetch_weights(Index first_filter, u32 to) const {
+    const f32* from = planes.weights + first_filter * depth + threadIdx.x;
+    const Index left = (Index(planes.filters) - first_filter) * depth;
+#pragma unroll 16
+    for (int round = 0; round < block_filters * depth; round += threads) {
+      const u32 i = round + threadIdx.x;
+      start_copy<4>(to + (i % depth * weight_pitch + i / depth) * 4, from + round, Index(i) < left,
+                    i < block_filters * depth);
+    }
+  }
+
+  RABBET_INLINE void fetch_patch(Index image, Index first_row, Index first_column, u32 to) const {
+    constexpr int area = patch_rows * patch_columns;
+#pragma unroll 8
+    for (int round = 0; round < Channels * area; round += threads) {
+      const u32 i = round + threadIdx.x;
+      const u32 channel = Layout.channels_last ? i % Channels : i / area;
+      const u32 place = Layout.channels_last ? i / Channels : i % area;
+      const u32 row = place / patch_columns, column = place % patch_columns;
+      const Index y = first_row * Y.stride - Index(planes.rows_before) + Index(row);
+      const Index x = first_column * X.stride - Index(planes.columns_before) + Index(column);
+      start_copy<4>(to + ((channel * patch_rows + row) * patch_pitch + column) * 4,
+                    planes.input.address({image, y, x, Index(channel)}),
+                    is_below(y, Index(planes.height)) && is_below(x, Index(planes.width)), i < Channels * area);
+    }
+  }
+
+  RABBET_INLINE static void add_taps(Sums& sums, const f32* inputs, const f32* weights) {
+    // A loop's body stays within the instruction cache.
+    constexpr int longest_body = 1000, row_work = X.taps * Tile.pixels * Tile.filters;
+    constexpr int rows_at_once = Y.taps * row_work <= longest_body ? Y.taps : 1;
+    constexpr int channels_at_once = Channels * Y.taps * row_work <= longest_body ? Channels : 1;
+#pragma unroll channels_at_once
+    for (int channel = 0; channel < Channels; ++channel) {
+#pragma unroll rows_at_once
+      for (int y = 0; y < Y.taps; ++y) {
+        const auto row = load_vector<window>(inputs + (channel * patch_rows + y * Y.dilation) * patch_pitch);
+        UNROLL for (int x = 0; x < X.taps; ++x) {
+          const int tap =
+              Layout.channels_last ? (y * X.taps + x) * Channels + channel : (channel * Y.taps + y) * X.taps + x;
+          UNROLL for (int first = 0; first < Tile.filters; first += quad) {
+            const auto factors = load_vector<quad>(weights + tap * weight_pitch + filter_offset(first));
+            UNROLL for (int i = 0; i < Tile.pixels; ++i) {
+              UNROLL for (int filter = first; filter < first + quad; ++filter) {
+                f32& sum = sums[i][filter / lanes][filter % lanes];
+                sum = fmaf(row[i * X.stride + x * X.dilation], factors[filter - first], sum);
+              }
+            }
+          }
+        }
+      }
+    }
+  }
+
+  template <class Finish>
+  RABBET_INLINE void write(const Sums& sums, Finish finish, Index image, Index row, Index column, Index filter) const {
+    // With no store in between, the epilogue loads only once what all pixels share.
+    Pack<Result, lanes> results[Tile.filters / lanes][Tile.pixels];
+    UNROLL for (int group = 0; group < Tile.filters / lanes; ++group) {
+      UNROLL for (int i = 0; i < Tile.pixels; ++i) {
+        results[group][i] = finish(sums[i][group], planes.pixel(image, row, column + i), existing(filter, group));
+      }
+    }
+
+    const auto& result = planes.result;
+    Result* const first = result.address({image, row, column, filter});
+    UNROLL for (int group = 0; group < Tile.filters / lanes; ++group) {
+      const int offset = filter_offset(group * lanes);
+      const bool exists = row < Index(planes.result_height) && filter + offset < Index(planes.filters);
+      const Index columns_left = exists ? Index(planes.result_width) - column : 0;
+      UNROLL for (int i = 0; i < Tile.pixels; i += Layout.stores_pixels ? quad : 1) {
+        if (i >= columns_left) continue;
+        if constexpr (Layout.stores_pixels) {
+          UNROLL for (int lane = 0; lane < lanes; ++lane) {
+            Pack<Result, quad> pixels;
+            UNROLL for (int j = 0; j < quad; ++j) pixels[j] = results[group][i + j][lane];
+            store_vector(first + (offset + lane) * result.stride(3) + i, pixels);
+          }
+        } else if constexpr (Layout.stores_filters) {
+          store_vector(first + i * result.stride(2) + offset, results[group][i]);
+        } else {
+          store_lanes<Access::strided>(first + i * result.stride(2) + offset * result.stride(3), result.stride(3),
+                                       lanes, results[group][i]);
+        }
+      }
+    }
+  }
+};

@@ -1,0 +1,93 @@
+#include "backends/cuda/generated/planar_conv.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+
+namespace rabbet::detail::cuda {
+
+std::optional<PlanarConv> PlanarConv::of(const Group& group) {
+  const Graph& graph = group.graph;
+  const Node& conv = *group.anchor();
+  const size_t rank = conv.shape.size();
+  if (conv.as<Conv>().transposed || rank > 4 || graph.outputs.size() != 1) return std::nullopt;
+  std::optional<Epilogue> epilogue = Epilogue::of(group, graph.outputs[0]);
+  if (!epilogue) return std::nullopt;
+
+  const Window& window = conv.as<Conv>().window;
+  const auto slide = [&](size_t axis) {
+    return Slide{graph.operand(conv, 0).shape[axis], conv.shape[axis],
+                 graph.operand(conv, 1).shape[axis], window.stride[axis - 2],
+                 window.dilation[axis - 2],          window.before[axis - 2]};
+  };
+  const int64_t batch = conv.shape[0];
+  return PlanarConv{.graph = &graph,
+                    .input_id = conv.operands[0],
+                    .weight_id = conv.operands[1],
+                    .epilogue = std::move(*epilogue),
+                    .images = rank == 4 ? batch : 1,
+                    .rows = rank == 4 ? slide(2) : Slide{batch, batch},
+                    .columns = slide(rank - 1)};
+}
+
+OperandLayout PlanarConv::layout_of(NodeId id) const {
+  const Node& node = (*graph)[id];
+  const Strides s = broadcast_strides(node.shape, node.strides, node.shape.size());
+  return {&node, s.size() == 4 ? Strides{s[0], s[2], s[3], s[1]} : Strides{0, s[0], s[2], s[1]}};
+}
+
+void PlanarConv::write_planes(Writer& writer) const {
+  writer.operand(input_id, layout_of(input_id).strides);
+  writer.operand(weight_id, {});
+  writer.operand(epilogue.result, layout_of(epilogue.result).strides);
+  writer.words(
+      {rows.size, columns.size, rows.result_size, columns.result_size, rows.before, columns.before, filters()});
+}
+
+void PlanarConv::write_call(Writer& writer, const std::string& kernel, int64_t lanes) const {
+  writer.define_immediates();
+  const std::string values = epilogue.bias == no_node
+                                 ? cat("Pack<f32, ", lanes, ">{}")
+                                 : cat("widen(load_vector<", lanes, ">(",
+                                       writer.operand_field(epilogue.bias, {1}, "_bias"), ".data + filter))");
+  writer.line("const auto bias = [&](Index filter) { return ", values, "; };");
+  writer.line(kernel, "(bias, ", epilogue.write(writer, lanes), ");");
+}
+
+int64_t BlockCost::most_resident(const DeviceProperties& device) const {
+  constexpr int64_t register_file = 65536;
+  constexpr int64_t most_blocks = 32;
+  return std::max<int64_t>(
+      1, std::min({register_file / (round_up(registers, 8) * threads), device.max_threads_per_processor / threads,
+                   shared_bytes_of_processor(device) / (shared_bytes + reserved_shared_bytes), most_blocks}));
+}
+
+double BlockCost::cycles(const DeviceProperties& device) const {
+  constexpr int64_t threads_a_cycle = 128;
+  constexpr double bytes_a_cycle = 28;
+  const int64_t share = ceil_div(blocks, device.processors);
+  const double unevenness = threads % threads_a_cycle == 0 ? 1 : 1.05;  // among the four schedulers
+  const double issuing = unevenness * instructions * static_cast<double>(ceil_div(share * threads, threads_a_cycle));
+  const double moving = bytes * static_cast<double>(share) / bytes_a_cycle;
+  const double waiting =
+      (stall_cycles + 1.5 * instructions) * static_cast<double>(ceil_div(share, most_resident(device)));
+  // The three overlap, but never perfectly.
+  return std::hypot(issuing, moving, waiting);
+}
+
+std::vector<int64_t> numbers_in(const std::string& candidate, size_t count) {
+  constexpr int64_t most = 1'000'000;
+  std::vector<int64_t> numbers;
+  bool is_within_number = false;
+  for (const unsigned char letter : candidate) {
+    const bool is_digit = std::isdigit(letter) != 0;
+    if (is_digit && !is_within_number) numbers.push_back(0);
+    if (is_digit) numbers.back() = std::min(10 * numbers.back() + (letter - '0'), most + 1);
+    is_within_number = is_digit;
+  }
+  if (numbers.size() != count || std::ranges::any_of(numbers, [](int64_t n) { return n < 1 || n > most; }))
+    fail("it has no candidate named ", candidate);
+  return numbers;
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,78 @@
+// What the convolutions that run without tensor cores share. See device/planar_conv.cuh.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "backends/cuda/generated/epilogue.h"
+
+namespace rabbet::detail::cuda {
+
+/// How a filter slides along one axis.
+struct Slide {
+  int64_t size;
+  int64_t result_size;
+  int64_t taps = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t before = 0;
+
+  /// The inputs from the first that these neighbouring results read to the last.
+  int64_t reach(int64_t results) const { return (results - 1) * stride + (taps - 1) * dilation + 1; }
+  /// The part that a kernel is compiled for.
+  std::string spelled() const { return cat('{', taps, ", ", stride, ", ", dilation, '}'); }
+};
+
+/// A convolution over images, and its epilogue. A batch of sequences is one image, with a row for each.
+struct PlanarConv {
+  static constexpr const char* requirement = "it takes a forward convolution in 1D or 2D, with one result";
+  /// For a group that a convolution anchors. Nothing unless it meets the requirement.
+  static std::optional<PlanarConv> of(const Group& group);
+
+  const Node& input() const { return (*graph)[input_id]; }
+  const Node& weight() const { return (*graph)[weight_id]; }
+  int64_t channels() const { return input().shape[1]; }
+  int64_t filters() const { return weight().shape[0]; }
+  int64_t taps() const { return rows.taps * columns.taps; }
+  /// Over images, rows, columns and channels.
+  OperandLayout layout_of(NodeId id) const;
+
+  /// The words of a `Planes`.
+  void write_planes(Writer& writer) const;
+  /// Calls the kernel with two lambdas over `lanes` filters: one gives the bias, and the other is the epilogue.
+  void write_call(Writer& writer, const std::string& kernel, int64_t lanes) const;
+
+  const Graph* graph;
+  NodeId input_id;
+  NodeId weight_id;
+  Epilogue epilogue;
+  int64_t images;
+  Slide rows;
+  Slide columns;
+};
+
+/// A rough picture of an SM, to rank a kernel's tiles before they are timed.
+struct BlockCost {
+  int64_t blocks;
+  int64_t threads;
+  int64_t registers;
+  int64_t shared_bytes;
+  double instructions;  ///< Of one thread.
+  double bytes;         ///< That a block reads and writes.
+  double stall_cycles;  ///< That a block alone would wait.
+
+  int64_t most_resident(const DeviceProperties& device) const;
+  double cycles(const DeviceProperties& device) const;
+};
+
+/// What the system takes for each block.
+constexpr int64_t reserved_shared_bytes = 1024;
+
+inline int64_t shared_bytes_of_processor(const DeviceProperties& device) {
+  return static_cast<int64_t>(device.max_shared_bytes_per_block) + reserved_shared_bytes;
+}
+
+/// The numbers in a candidate's name. Throws unless there are `count` of them, from 1 to a million.
+std::vector<int64_t> numbers_in(const std::string& candidate, size_t count);
+
+}  // namespace rabbet::detail::cuda
