@@ -1,5 +1,7 @@
 // The wgmma kernels, over seeded random shapes.
+#include <cmath>
 #include <cstdlib>
+#include <limits>
 
 #include "api/backends.h"
 #include "backends/cuda/backend.h"
@@ -185,6 +187,38 @@ TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
                           {weights(dice, {8 * dice.between(2, 12), 24, 3, 3}, dtype, 216),
                            weights(dice, {8 * dice.between(2, 12), 24, 1, 1}, dtype, 24)}};
     EXPECT_EQ(check_kernels(item, device, dice), "conv+relu, conv+silu");
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, Attention) {
+  for_seeds(shape_count(16) / 2, [&](Dice& dice, DType dtype) {
+    const auto length = [&] { return dice.one_in(6) ? 1 : dice.between(2, dice.one_in(2) ? 70 : 210); };
+    const int64_t batch = dice.between(1, 2);
+    const int64_t heads = dice.between(1, 2);
+    const int64_t sharers = dice.between(1, 2);
+    const int64_t queries = length();
+    const int64_t keys = std::max<int64_t>(length(), 2);
+    const int64_t size = dice.one_in(2) ? 64 : 8 * dice.between(4, 16);
+    const int64_t masking = dice.between(0, 3);  // none, by key, a random bias, or that with rows that see no key
+    Tensor mask = dice.normal({batch, 1, 1, masking == 1 ? 1 : queries, keys}, DType::f32);
+    const double masked =
+        dice.one_in(2) ? std::numeric_limits<float>::lowest() : -std::numeric_limits<double>::infinity();
+    mask = where(mask > 1, masked, mask);
+    if (masking == 3) mask = where(dice.normal({queries, 1}, DType::f32) > 1, masked, mask);
+    const auto body = [&](const Tensors& in) {
+      const Tensor q = permute(in[0], {0, 2, 3, 1, 4});
+      const Tensor kv = permute(in[1], {2, 0, 3, 4, 1, 5});
+      const Tensor scores = matmul(q, transpose(select(kv, 0, 0))) / std::sqrt(size);
+      return Tensors{matmul(softmax(masking > 0 ? scores + in[2] : scores), select(kv, 0, 1))};
+    };
+    // Values that the narrow type holds exactly, so that the reference can stay in f32.
+    const auto values = [&](const Shape& shape) { return cast(dice.normal(shape, dtype), DType::f32); };
+    KernelCase item{"hopper",
+                    body,
+                    {values({batch, queries, heads, sharers, size}), values({batch, keys, 2, heads, 1, size}), mask}};
+    item.precision = dtype == DType::f16 ? Precision::f16 : Precision::bf16;
+    item.has_f32_reference = true;
+    EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("attention"));
   });
 }
 

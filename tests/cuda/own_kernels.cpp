@@ -61,7 +61,7 @@ Tensors run(const KernelCase& item, Device device, PlanSettings settings, Explan
   };
   settings.device = &Access::impl(device);
   settings.target = settings.device->target();
-  settings.options.precision = item.precision;
+  settings.options.precision = item.has_f32_reference && settings.device->is_cpu() ? Precision::f32 : item.precision;
   settings.options.tune = Tune::off;
   settings.persistent = true;
   const auto plan = plan_of(body, arguments, settings);

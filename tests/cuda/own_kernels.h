@@ -37,6 +37,7 @@ struct KernelCase {
   /// How many of the provider's candidates to try for each of its steps, from a random place in its full list on.
   size_t candidates = 1;
   std::string candidate;  ///< If not empty, the one to try in their place.
+  bool has_f32_reference = false;  ///< For a kernel that rounds less than the steps which it replaces.
 };
 
 /// Compares each result with that of `reference` on the CPU: NaN where that has it, and otherwise within the rounding

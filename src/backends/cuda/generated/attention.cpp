@@ -1,7 +1,23 @@
 // Sets up the kernel of device/attention.cuh.
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/generated/attention.h"
 
 namespace rabbet::detail::cuda {
+
+std::vector<NodeId> attention_operands(const Group& group) {
+  const std::vector<NodeId>& operands = group.anchor()->operands;
+  return {operands[0], operands[1], operands[2], group.graph.outputs[0], operands.back()};
+}
+
+std::string bias_arguments(const Group& group) {
+  const Node& node = *group.anchor();
+  if (node.operands.size() == 3) return "void, Access::strided, true";
+  const Node& bias = group.graph.operand(node, 3);
+  const size_t rank = node.shape.size();
+  const OperandLayout layout{&bias, broadcast_strides(bias.shape, bias.strides, rank)};
+  const bool has_pairs = bias.shape.back() % 2 == 0 && layout.is_vector(rank - 1, 2);
+  return cat(bias.dtype, has_pairs ? ", Access::vector, " : ", Access::strided, ",
+             spelled(layout.strides[rank - 2] == 0));
+}
 
 Program generate_attention(const Group& group) {
   constexpr int threads = 128;
@@ -10,9 +26,8 @@ Program generate_attention(const Group& group) {
   const Node& node = *group.anchor();
   const auto& op = node.as<Attention>();
   const size_t rank = node.shape.size();
-  const bool has_bias = node.operands.size() > 3;
 
-  const std::vector ids{node.operands[0], node.operands[1], node.operands[2], graph.outputs[0], node.operands.back()};
+  const std::vector ids = attention_operands(group);
   std::vector<Strides> strides;
   strides.reserve(ids.size());
   for (const NodeId id : ids) strides.push_back(broadcast_strides(graph[id].shape, graph[id].strides, rank));
@@ -24,8 +39,8 @@ Program generate_attention(const Group& group) {
 
   Writer writer(group);
   const std::string attention =
-      writer.field(cat("Attention<", node.dtype, ", ", has_bias ? to_string(graph[ids.back()].dtype) : "void", ", ",
-                       rank - 2, ", ", key_size, ", ", node.shape.back(), ", ", spelled(op.zero_for_nan), '>'),
+      writer.field(cat("Attention<", node.dtype, ", ", rank - 2, ", ", key_size, ", ", node.shape.back(), ", ",
+                       spelled(op.zero_for_nan), ", ", bias_arguments(group), '>'),
                    "attention");
   writer.box(blocks);
   for (size_t i = 0; i < ids.size(); ++i) writer.operand(ids[i], strides[i]);

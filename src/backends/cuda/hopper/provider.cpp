@@ -1,7 +1,8 @@
-// Convolutions and matrix products on Hopper's tensor cores, with any elementwise epilogue.
+// Convolutions and matrix products on Hopper's tensor cores, with any elementwise epilogue, and attention.
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/hopper/attention.h"
 #include "backends/cuda/hopper/program.h"
 #include "backends/cuda/runtime/compiler.h"
 
@@ -29,9 +30,11 @@ class HopperProvider final : public Provider {
   std::string version() const override { return compiler_version(); }
 
   Fit accepts(const Group& group, const Target& target) const override {
-    if (group.anchor() == nullptr || group.anchor()->role() != Role::contraction) return Fit::declined();
+    const Node* anchor = group.anchor();
+    if (anchor == nullptr || (anchor->role() != Role::contraction && !anchor->is<Attention>())) return Fit::declined();
     if (target.compute_capability != 90) return Fit::declined("it runs only on sm_90");
-    if (!is_narrow(group.anchor()->dtype)) return Fit::declined("it multiplies only f16 and bf16");
+    if (anchor->is<Attention>()) return attention_fit(group);
+    if (!is_narrow(anchor->dtype)) return Fit::declined("it multiplies only f16 and bf16");
     try {
       return schedules_for(problem_of(group), group, target.processors).empty() ? Fit::declined("no tile fits") : Fit{};
     } catch (const Error& error) {
@@ -53,8 +56,9 @@ class HopperProvider final : public Provider {
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
-    std::vector<Schedule> chosen;
     const int processors = device.properties().processors;
+    if (group.anchored_by<Attention>()) return attention_candidates(group, processors);
+    std::vector<Schedule> chosen;
     for (const Schedule& schedule : schedules_for(problem_of(group), group, processors)) {
       if (!is_one_wave(schedule, processors)) continue;
       const auto is_alike = [&](const Schedule& other) { return are_alike(schedule, other); };
@@ -69,8 +73,10 @@ class HopperProvider final : public Provider {
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
+    const int processors = device.properties().processors;
+    if (group.anchored_by<Attention>()) return load(attention_program(group, processors, candidate), device);
     const Problem problem = problem_of(group);
-    for (const Schedule& schedule : schedules_for(problem, group, device.properties().processors)) {
+    for (const Schedule& schedule : schedules_for(problem, group, processors)) {
       if (schedule.tiling.name() == candidate) return load(program_for(group, problem, schedule), device);
     }
     fail("that tile does not suit these sizes");

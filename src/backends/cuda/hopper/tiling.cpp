@@ -6,10 +6,6 @@
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
-constexpr int64_t processor_bytes = 228 << 10;
-constexpr int64_t block_overhead_bytes = 1024;  ///< Of shared memory, which the system takes.
-constexpr int64_t barrier_bytes = 1024;
-constexpr int64_t row_bytes = 128;
 constexpr int64_t chunk_bytes = 16 * row_bytes;
 constexpr int64_t most_stages = 16;
 
@@ -88,8 +84,8 @@ Schedule::Outlet outlet_for(const Layer& layer, const Group& group, const Tiling
 double predicted_cycles(const Problem& problem, const Schedule& schedule, int processors) {
   const Tiling& tiling = schedule.tiling;
   const auto area = static_cast<double>(tiling.rows() * tiling.columns);
-  const auto loaded = static_cast<double>(row_bytes * (tiling.rows() + tiling.columns / (tiling.paired ? 2 : 1)));
-  const double step = std::max(area / 32, loaded / 50);
+  const int64_t loaded = row_bytes * (tiling.rows() + tiling.columns / (tiling.paired ? 2 : 1));
+  const double step = std::max(area / 32, static_cast<double>(loaded) / 50);
   const double epilogue = area * static_cast<double>(3 + problem.epilogue_instructions) / 100;
   const auto turns = [&](int64_t blocks) { return static_cast<double>(ceil_div(blocks, processors)); };
   if (tiling.parts > 0) {
@@ -156,7 +152,7 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
   const int64_t stage_bytes = (tiling.rows() + tiling.columns) * row_bytes;
   const int64_t other_bytes = barrier_bytes + inbox_bytes +
                               tiling.warps() * (schedule.outlet.buffers + schedule.sequel_outlet.buffers) * chunk_bytes;
-  const int64_t room = (processor_bytes / tiling.share - block_overhead_bytes - other_bytes) / stage_bytes;
+  const int64_t room = (shared_bytes_for(tiling.share) - other_bytes) / stage_bytes;
   if (room < std::min(fewest_stages, useful_stages)) return std::nullopt;
   schedule.stages = std::min({room, useful_stages, most_stages});
   schedule.shared_bytes = other_bytes + schedule.stages * stage_bytes;

@@ -8,6 +8,12 @@
 
 namespace rabbet::detail::cuda::hopper {
 
+constexpr int64_t row_bytes = 128;  ///< Of a box.
+constexpr int64_t barrier_bytes = 1024;
+
+/// For each of so many blocks on an SM. The system takes 1 KB for each.
+constexpr int64_t shared_bytes_for(int64_t blocks) { return (228 << 10) / blocks - 1024; }
+
 /// See device/pipeline.cuh.
 struct Tiling {
   int64_t groups;

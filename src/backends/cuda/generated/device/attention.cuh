@@ -1,19 +1,12 @@
 // softmax(q k^T * scale + bias) v in one pass, for sm_80 and later. The scores never leave the registers.
 //
 // A block takes 64 queries of one head, 16 a warp, and walks the keys in tiles of 64, loading the next while it works
-// on this one. Each row keeps a running maximum and sum, and its output is rescaled when the maximum grows.
+// on this one.
 #pragma once
 
-#include "backends/cuda/generated/device/warp_mma.cuh"
+#include "backends/cuda/generated/device/softmax.cuh"
 
-constexpr int attention_threads = 128, tile_rows = 64;
-
-/// Over the four lanes that share a row.
-template <class Op>
-RABBET_INLINE f32 across_row(f32 x) {
-  x = Op::apply(x, __shfl_xor_sync(~0u, x, 1));
-  return Op::apply(x, __shfl_xor_sync(~0u, x, 2));
-}
+constexpr int attention_threads = 128, tile_rows = tile_keys;
 
 /// 64 rows in shared memory, padded with zeros to a multiple of 16 columns. 16 more bytes a row spread them over the
 /// banks.
@@ -36,7 +29,8 @@ struct SharedTile {
 };
 
 /// `Bias` is void if there is none. Operands have `Rank` leading axes, and then rows and columns.
-template <class T, class Bias, int Rank, int KeySize, int ValueSize, bool ZeroForNan>
+template <class T, int Rank, int KeySize, int ValueSize, bool ZeroForNan, class Bias, Access BiasAccess,
+          bool BiasIsAlike>
 struct Attention {
   Box<Rank + 1> blocks;
   Operand<const T, Rank + 2> q, k, v;
@@ -47,12 +41,10 @@ struct Attention {
 
   using KeyTile = SharedTile<KeySize>;
   using ValueTile = SharedTile<ValueSize>;
-  using Scores = Pack<Fragment, tile_rows / 8>;
 
   struct Rows {
     Pack<Fragment, ValueTile::chunks> output{};
-    f32 largest[2] = {lowest<f32>(), lowest<f32>()};
-    f32 total[2] = {};  ///< Of this lane's columns.
+    RunningSoftmax<ZeroForNan> softmax;
   };
 
   RABBET_INLINE void operator()() const {
@@ -90,9 +82,11 @@ struct Attention {
       if (first + tile_rows < Index(keys)) load_keys(stage ^ 1, first + tile_rows);
       if (first_query + warp_row >= Index(queries)) continue;
       const auto attend = [&](int count) {
+        TileBias<Bias, BiasAccess, BiasIsAlike> addends;
+        addends.load(bias_lines(bias, bias.offset(at), row, queries, first), bias.stride(Rank + 1), count);
         Scores scores = multiply_keys(query, key_tile(stage), count);
-        finish_scores(scores, at, row, first, count);
-        update_softmax(rows, scores);
+        const Pack<f32, 2> decay = rows.softmax.update(scores, scale.value, addends, count);
+        UNROLL for (int i = 0; i < 4 * ValueTile::chunks; ++i) rows.output[i / 4][i % 4] *= decay[i % 4 / 2];
         multiply_values(rows, scores, value_tile(stage), count);
       };
       // Two calls, so that a whole tile knows its count and has no branches.
@@ -119,48 +113,11 @@ struct Attention {
     return scores;
   }
 
-  /// Scales them, adds the bias, and masks the keys that do not exist.
-  RABBET_INLINE void finish_scores(Scores& scores, const Coords<Rank + 1>& at, Index row, Index first,
-                                   int count) const {
-    UNROLL for (int i = 0; i < tile_rows / 2; ++i) {
-      const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      f32& score = scores[i / 4][i % 4];
-      score *= scale.value;
-      if constexpr (!is_same<Bias, void>) {
-        const Bias* line =
-            bias.data + bias.offset(at) + min(row + i % 4 / 2 * 8, Index(queries) - 1) * bias.stride(Rank);
-        if (count == tile_rows || column < count) score += widen(line[(first + column) * bias.stride(Rank + 1)]);
-      }
-      if (count < tile_rows && column >= count) score = lowest<f32>();
-    }
-  }
-
-  /// Turns scores into weights, relative to each row's largest score so far.
-  RABBET_INLINE static void update_softmax(Rows& rows, Scores& scores) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      f32 largest = rows.largest[half];
-      UNROLL for (Fragment& part : scores.lanes) largest =
-          greater(largest, greater(part[2 * half], part[2 * half + 1]));
-      largest = across_row<maximum_op>(largest);
-      const f32 shift = largest == lowest<f32>() ? 0 : largest;  // all masked so far is not yet NaN
-      const f32 decay = quick_exp2(log2_e * (rows.largest[half] - shift));
-      rows.largest[half] = largest;
-      rows.total[half] *= decay;
-      UNROLL for (int i = 2 * half; i < 2 * half + 2; ++i) {
-        UNROLL for (Fragment& part : rows.output.lanes) part[i] *= decay;
-        UNROLL for (Fragment& part : scores.lanes) rows.total[half] += part[i] = quick_exp2(log2_e * (part[i] - shift));
-      }
-    }
-  }
-
-  /// Two result fragments side by side have just the layout of a left operand.
   RABBET_INLINE static void multiply_values(Rows& rows, const Scores& weights, ValueTile tile, int count) {
     const int lane = threadIdx.x % warp_size;
     UNROLL for (int part = 0; part < tile_rows / 16; ++part) {
       if (16 * part >= count) break;
-      Pack<u32, 4> a;
-      UNROLL for (int i = 0; i < 4; ++i) a[i] =
-          narrow_pair<T>(weights[2 * part + i / 2][i % 2 * 2], weights[2 * part + i / 2][i % 2 * 2 + 1]);
+      const Pack<u32, 4> a = as_left_operand<T>(weights, part);
       UNROLL for (int step = 0; step < ValueTile::steps; ++step) {
         const auto b = load_matrices<true>(tile.at(16 * part + lane % 16, 2 * step + lane / 16));
         multiply<T>(rows.output[2 * step], a, b[0], b[1]);
@@ -171,12 +128,11 @@ struct Attention {
 
   RABBET_INLINE void store(const Rows& rows, const Coords<Rank + 1>& at, Index row) const {
     UNROLL for (int half = 0; half < 2; ++half, row += 8) {
-      const f32 total = across_row<add_op>(rows.total[half]), inverse = 1 / total;
+      const auto norm = rows.softmax.norm(half);
       if (row >= Index(queries)) continue;
       u32* line = reinterpret_cast<u32*>(out.data + out.offset(at) + row * out.stride(Rank)) + threadIdx.x % 4;
       UNROLL for (int i = 0; i < ValueSize / 8; ++i) {
-        const u32 pair = narrow_pair<T>(rows.output[i][2 * half] * inverse, rows.output[i][2 * half + 1] * inverse);
-        line[4 * i] = ZeroForNan && !(total > 0) ? 0 : pair;
+        line[4 * i] = narrow_pair<T>(norm(rows.output[i][2 * half]), norm(rows.output[i][2 * half + 1]));
       }
     }
   }

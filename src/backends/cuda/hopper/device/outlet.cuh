@@ -127,12 +127,9 @@ class Drain {
   template <class Epilogue>
   RABBET_INLINE Chunk finish_chunk(Epilogue epilogue, const f32* sums, Corner at, u32 c) const {
     const u32 lane = lane_index();
-    const auto matrix_row = [&](u32 j) {
-      return buffer(c) + lane % 16 * box_row_bytes + ((2 * j + lane / 16) ^ lane % 8) * 16;
-    };
     Chunk chunk{};
     if constexpr (Out::has_residual) {
-      UNROLL for (u32 j = 0; j < 4; ++j) chunk[j] = load_matrices<false>(matrix_row(j));
+      UNROLL for (u32 j = 0; j < 4; ++j) chunk[j] = load_matrices<false>(matrix_row(buffer(c), j));
     } else if constexpr (Out::how == Exit::boxes) {
       if (elect()) await_store_reads<Buffers - 1>();
       __syncwarp();
@@ -145,7 +142,7 @@ class Drain {
         if constexpr (sizeof values == sizeof(u32)) chunk[j][i] = bits_as<u32>(values);
         if constexpr (Out::how == Exit::vectors || Out::how == Exit::scalars) outlet_.store(spot, values);
       }
-      if constexpr (Out::how == Exit::boxes) store_matrices(matrix_row(j), chunk[j]);
+      if constexpr (Out::how == Exit::boxes) store_matrices(matrix_row(buffer(c), j), chunk[j]);
     }
     if constexpr (Out::how == Exit::boxes) {
       show_writes_to_copies();

@@ -74,8 +74,8 @@ class Pipeline {
   }
 
   /// Adds the next stages' products to a warp's sums. `on_last_issued` runs while the last are still in flight.
-  template <class Callback>
-  RABBET_INLINE void multiply(typename Tiles::Tile& sums, u32 warp, u32 steps, Callback on_last_issued) {
+  template <class Tile, class Callback>
+  RABBET_INLINE void multiply(Tile& sums, u32 warp, u32 steps, Callback on_last_issued) {
     constexpr u32 slab_bytes = slab_rows * box_row_bytes;
     const u32 first_slab = warp / group_warps % Tiles::groups * Tiles::slabs;
     Barrier previous{};

@@ -23,18 +23,11 @@ struct Units {
     return {first[0], first[1], first[4], first[5]};
   }
 
-  /// Neighbouring lanes swap a pair, so that each has four adjacent columns and a row fills a whole sector.
-  RABBET_INLINE static Pack<f32, 4> made_adjacent(const Pack<f32, 4>& v) {
-    const bool odd = lane_index() % 2;
-    const f32 a = __shfl_xor_sync(~0u, odd ? v[0] : v[2], 1), b = __shfl_xor_sync(~0u, odd ? v[1] : v[3], 1);
-    return odd ? Pack<f32, 4>{a, b, v[2], v[3]} : Pack<f32, 4>{v[0], v[1], a, b};
-  }
-
-  /// Of those four columns. A unit that does not exist lies outside any tensor.
+  /// Of a lane's four adjacent columns. A unit that does not exist lies outside any tensor.
   RABBET_INLINE static Corner place(u32 unit, Corner tile) {
     const u32 lane = lane_index(), i = unit % of_warp;
     const u32 row = tile.row + Tiles::first_row(unit / of_warp) + i % 2 * 8 + lane / 4;
-    return {tile.plane, unit < count ? row : ~0u, tile.column + i / 2 * 16 + (lane & 1) * 8 + (lane & 2) * 2};
+    return {tile.plane, unit < count ? row : ~0u, tile.column + i / 2 * 16 + adjacent_column()};
   }
 };
 
@@ -91,10 +84,12 @@ RABBET_INLINE void run_split(const Product<Terms>& product, const Out& outlet, E
     const u32 unit = Unit::in_slot(slot, warp, rank);
     Pack<f32, 4> total = Parts == 1 ? Unit::share_of(sums, slot) : Pack<f32, 4>{};
     UNROLL for (u32 from = 0; Parts > 1 && from < Parts; ++from) {
-      const Pack<f32, 4> part = load_vector<4>(static_cast<f32*>(__cvta_shared_to_generic(inbox(unit < Unit::count ? unit : rank, from))));
+      const Pack<f32, 4> part =
+          load_vector<4>(static_cast<f32*>(__cvta_shared_to_generic(inbox(unit < Unit::count ? unit : rank, from))));
       UNROLL for (int i = 0; i < 4; ++i) total[i] += part[i];
     }
+    total = bits_as<Pack<f32, 4>>(made_adjacent(float2{total[0], total[1]}, float2{total[2], total[3]}));
     const auto residual = bits_as<Pack<typename Tiles::T, 4>>(residuals[slot]);
-    outlet.store(places[slot], outlet.finish(epilogue, Unit::made_adjacent(total), places[slot], residual));
+    outlet.store(places[slot], outlet.finish(epilogue, total, places[slot], residual));
   }
 }

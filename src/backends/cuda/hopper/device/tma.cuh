@@ -37,6 +37,16 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
+  /// From a stack of matrices that has three axes, the outermost first.
+  RABBET_INLINE void load(u32 to, Barrier landed, const Pack<u32, 3>& plane, u32 row, u32 column) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+        "[%2];"
+        :
+        : "r"(to), "l"(this), "r"(landed.address), "r"(column), "r"(row), "r"(plane[2]), "r"(plane[1]), "r"(plane[0])
+        : "memory");
+  }
+
   /// To the same place in both blocks of a pair.
   RABBET_INLINE void load_for_pair(u32 to, Barrier landed, Corner at) const {
     asm volatile(
@@ -73,6 +83,12 @@ RABBET_INLINE void close_store_group() { asm volatile("cp.async.bulk.commit_grou
 template <int Pending>
 RABBET_INLINE void await_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+/// The address that a lane gives to move the `part`-th 16 columns of a box of 16 rows, as a left operand.
+RABBET_INLINE u32 matrix_row(u32 box, u32 part) {
+  const u32 lane = lane_index();
+  return box + lane % 16 * box_row_bytes + ((2 * part + lane / 16) ^ lane % 8) * 16;
 }
 
 /// The inverse of `load_matrices`.

@@ -10,6 +10,18 @@ constexpr u32 group_warps = 4, slab_rows = 64, warp_rows = 16, mma_depth = 16;
 template <int N>
 using Sums = Pack<f32, N / 2>;
 
+/// Of one row's 16 columns, a lane has a `left` and a `right` pair. Neighbouring lanes swap one, so that each has four
+/// adjacent columns and the row fills a whole sector.
+template <class Pair>
+RABBET_INLINE Pack<Pair, 2> made_adjacent(Pair left, Pair right) {
+  const bool odd = lane_index() % 2;
+  const Pair other = shuffled(odd ? left : right, [](u32 word) { return __shfl_xor_sync(~0u, word, 1); });
+  return {odd ? other : left, odd ? right : other};
+}
+
+/// The first of those four.
+RABBET_INLINE u32 adjacent_column() { return (lane_index() & 1) * 8 + (lane_index() & 2) * 2; }
+
 /// An operand in boxes that the copy engine wrote. Their rows run along the depth or, if `Across`, along the result.
 template <bool Across>
 struct SharedOperand {

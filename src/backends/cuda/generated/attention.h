@@ -1,0 +1,14 @@
+// What the attention kernels' set-ups share.
+#pragma once
+
+#include "backends/cuda/generated/writer.h"
+
+namespace rabbet::detail::cuda {
+
+/// q, k, v, the result, and the bias. Where there is no bias, v stands in for it and is not read.
+std::vector<NodeId> attention_operands(const Group& group);
+
+/// The template arguments of device/softmax.cuh's TileBias.
+std::string bias_arguments(const Group& group);
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,124 @@
+// Attention's softmax, over scores that arrive 64 keys at a time in the registers of a warp with 16 queries. Each row
+// keeps a running maximum and sum, and its output is rescaled when the maximum grows.
+#pragma once
+
+#include "backends/cuda/generated/device/warp_mma.cuh"
+
+constexpr int tile_keys = 64;
+using Scores = Pack<Fragment, tile_keys / 8>;
+
+/// The column of a lane's score within the tile.
+RABBET_INLINE int key_of(int fragment, int i) { return fragment * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+/// A lane's part of the bias for one tile. It has one row if that is `AlikeForQueries`.
+template <class Bias, Access How, bool AlikeForQueries>
+struct TileBias {
+  static constexpr int rows = AlikeForQueries ? 1 : 2;
+  Pack<Bias, 2> pairs[tile_keys / 8][rows];
+
+  /// `lines` point at the tile's first key. Keys from `count` on repeat the last.
+  RABBET_INLINE void load(const Pack<const Bias*, 2>& lines, Index stride, int count) {
+    UNROLL for (int i = 0; i < tile_keys / 8 * rows; ++i) {
+      const Bias* line = lines[i % rows];
+      const int key = key_of(i / rows, 0);
+      pairs[i / rows][i % rows] =
+          How == Access::vector
+              ? load_vector<2>(line + (count == tile_keys ? key : min(key, count - 2)))
+              : Pack<Bias, 2>{line[min(key, count - 1) * stride], line[min(key + 1, count - 1) * stride]};
+    }
+  }
+
+  RABBET_INLINE f32 added_to(f32 score, int fragment, int i) const {
+    return score + widen(pairs[fragment][i / 2 % rows][i % 2]);
+  }
+};
+
+template <Access How, bool AlikeForQueries>
+struct TileBias<void, How, AlikeForQueries> {
+  RABBET_INLINE void load(const Pack<const void*, 2>&, Index, int) {}
+};
+
+template <bool ZeroForNan>
+class RunningSoftmax {
+ public:
+  /// Turns the products with `count` keys into weights, relative to each row's largest score so far. Returns the factor
+  /// for the two rows' earlier output.
+  template <class Bias, Access How, bool Alike>
+  RABBET_INLINE Pack<f32, 2> update(Scores& scores, f32 scale, const TileBias<Bias, How, Alike>& bias, int count) {
+    // A bias may be the lowest float, which would overflow in base 2.
+    constexpr f32 early = is_same<Bias, void> ? log2_e : 1, late = is_same<Bias, void> ? 1 : log2_e;
+    Pack<f32, 2> largest = largest_, shift, decay;
+    UNROLL for (int f = 0; f < tile_keys / 8; ++f) {
+      if (f / 2 * 16 >= count) break;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        f32& score = scores[f][i];
+        score *= scale * early;
+        if constexpr (!is_same<Bias, void>) score = bias.added_to(score, f, i);
+        if (count < tile_keys && key_of(f, i) >= count) score = lowest<f32>();
+        largest[i / 2] = greater(largest[i / 2], score);
+      }
+    }
+    UNROLL for (int row = 0; row < 2; ++row) {
+      largest[row] = across_row<maximum_op>(largest[row]);
+      shift[row] = largest[row] == lowest<f32>() ? 0 : largest[row];  // all masked so far is not yet NaN
+      decay[row] = quick_exp2(late * (largest_[row] - shift[row]));
+      total_[row] *= decay[row];
+    }
+    largest_ = largest;
+    UNROLL for (int f = 0; f < tile_keys / 8; ++f) {
+      if (f / 2 * 16 >= count) {
+        scores[f] = {};
+        continue;
+      }
+      UNROLL for (int i = 0; i < 4; ++i) total_[i / 2] += scores[f][i] =
+          quick_exp2(late * (scores[f][i] - shift[i / 2]));
+    }
+    return decay;
+  }
+
+  /// What turns a row's output into its result.
+  struct Norm {
+    f32 factor;
+    bool is_void;
+    RABBET_INLINE f32 operator()(f32 value) const { return ZeroForNan && is_void ? 0 : value * factor; }
+  };
+
+  RABBET_INLINE Norm norm(int row) const {
+    const f32 total = across_row<add_op>(total_[row]);
+    return {__frcp_rn(total), !(total > 0)};
+  }
+
+ private:
+  /// Over the four lanes that share a row.
+  template <class Op>
+  RABBET_INLINE static f32 across_row(f32 x) {
+    x = Op::apply(x, __shfl_xor_sync(~0u, x, 1));
+    return Op::apply(x, __shfl_xor_sync(~0u, x, 2));
+  }
+
+  Pack<f32, 2> largest_{lowest<f32>(), lowest<f32>()};
+  Pack<f32, 2> total_{};  ///< Of this lane's keys.
+};
+
+/// Two result fragments side by side have just the layout of a left operand: that for 16 keys.
+template <class T>
+RABBET_INLINE Pack<u32, 4> as_left_operand(const Scores& weights, int part) {
+  Pack<u32, 4> a;
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const Fragment& from = weights[2 * part + i / 2];
+    a[i] = narrow_pair<T>(from[i % 2 * 2], from[i % 2 * 2 + 1]);
+  }
+  return a;
+}
+
+/// For the rows `row` and `row + 8` of a bias, or the last row where they do not exist.
+template <class Bias, int Rank>
+RABBET_INLINE Pack<const Bias*, 2> bias_lines(const Operand<const Bias, Rank>& bias, Index offset, Index row,
+                                              Index rows, Index key) {
+  if constexpr (is_same<Bias, void>) {
+    return {};
+  } else {
+    const Bias* first = bias.data + offset + key * bias.stride(Rank - 1);
+    return {first + min(row, rows - 1) * bias.stride(Rank - 2), first + min(row + 8, rows - 1) * bias.stride(Rank - 2)};
+  }
+}
