@@ -36,6 +36,9 @@ Graph recognize_activations(Graph graph);
 /// Restates an exported group norm over axes that are views in any layout. The other norms fuse as they are spelled.
 Graph recognize_group_norms(Graph graph);
 
+/// Keeps masks as small as they are before they are broadcast.
+Graph shrink_masks(Graph graph);
+
 /// Replaces attention that will be narrow by one operation. Other attention stays two products and a softmax.
 Graph recognize_attention(Graph graph, const CompileOptions& options);
 
@@ -50,6 +53,11 @@ Graph pad_channels(Graph graph, Precision precision);
 
 /// Stores f32 weights, and the activations that come from them, as `narrow`, except under the labels in `kept`.
 Graph lower_precision(const Graph& graph, DType narrow, const std::vector<std::string>& kept);
+
+/// A convolution that cuts an image of a few channels into large patches, as a vision transformer's first does.
+bool is_patch_embedding(const Graph& graph, const Node& node);
+/// Turns each narrow one into a copy and a matmul.
+Graph unfold_patches(Graph graph);
 
 /// Gives each scatter the sorted order of its indices.
 Graph sort_scatters(Graph graph);

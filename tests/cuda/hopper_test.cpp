@@ -190,6 +190,21 @@ TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, PatchesAreEmbeddedByAProduct) {
+  Dice dice(1);
+  for (const int64_t side : {8, 14}) {
+    const auto body = [&](const Tensors& in) { return Tensors{conv(in[0], in[1], {.stride = side}) + in[2]}; };
+    const KernelCase item{
+        "hopper",
+        body,
+        {with_nan(dice.normal({2, 3, 3 * side, 5 * side}, DType::f32), dice)},
+        {weights(dice, {40, 3, side, side}, DType::f32, 3 * side * side), dice.normal({40, 1, 1}, DType::f32)},
+        Precision::f16};
+    EXPECT_THAT(check_kernels(item, device, dice),
+                testing::AllOf(testing::StartsWith("cast+copy, "), HasSubstr("matmul+add")));
+  }
+}
+
 TEST_F(CudaOwnKernelsHopper, Attention) {
   for_seeds(shape_count(16) / 2, [&](Dice& dice, DType dtype) {
     const auto length = [&] { return dice.one_in(6) ? 1 : dice.between(2, dice.one_in(2) ? 70 : 210); };

@@ -12,6 +12,7 @@
 namespace rabbet::test {
 namespace {
 
+using detail::element_count;
 using std::int64_t;
 using testing::HasSubstr;
 using testing::Not;
@@ -76,6 +77,23 @@ TEST(Transformer, ABertBaseLayerIsEightStepsOnHopper) {
       EXPECT_THAT(steps_of(steps(2)), HasSubstr("matmul+add, attention, matmul+add+add"));
     }
   }
+}
+
+TEST(Transformer, APaddingMaskIsNotSpreadOverTheQueries) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "this build has no CUDA back end";
+  const auto bias_of = [](int64_t first_position) {
+    const auto body = [=](const Tensors& in) {
+      const Tensor seen = reshape(arange(first_position, first_position + 40), {40, 1}) >= 0;
+      const Tensor mask = broadcast_to(logical_and(seen, in[1]), {2, 1, 40, 40});
+      return Tensors{matmul(softmax(matmul(in[0], transpose(in[0])) + as_bias(mask)), in[0])};
+    };
+    const Explanation plan = Function(body, {.precision = Precision::f16})
+                                 .predict({{{2, 3, 40, 64}}, {{2, 1, 1, 40}, DType::boolean}}, "sm_90");
+    const auto makes_it = [](const Step& step) { return step.operations.back() == "where"; };
+    return std::ranges::find_if(plan.steps, makes_it)->outputs.at(0).shape;
+  };
+  EXPECT_EQ(element_count(bias_of(0)), 2 * 40);
+  EXPECT_EQ(element_count(bias_of(-1)), 2 * 40 * 40);
 }
 
 template <class F>

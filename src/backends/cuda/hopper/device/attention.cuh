@@ -102,9 +102,9 @@ struct Attention {
   /// Loads the next tile of keys and values, if there is one.
   RABBET_INLINE void feed(Feeder& next) const {
     if (next.job >= u32(jobs.count)) return;
+    next.ring.await_empty();  // the whole warp: a loop in one lane would have ptxas serialize every wgmma
     if (elect()) {
       const Coords<4> at = jobs.coords(next.job);
-      next.ring.await_empty();
       next.ring.full().arrive_and_expect(Shape::stage_bytes);
       k.load<key_boxes>(next.ring.stage(), box_bytes, next.ring.full(), at, next.key);
       v.load<value_boxes>(next.ring.stage() + key_boxes * box_bytes, box_bytes, next.ring.full(), at, next.key);

@@ -1,0 +1,64 @@
+// Exporters spread a padding mask over every query before they work on it, and join it to a causal mask that hides
+// nothing. Left small, it costs attention a few loads a tile.
+#include <algorithm>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace rabbet::detail {
+namespace {
+
+/// A bound on i64 positions, such as those of `arange`, that are known not to be negative.
+std::optional<double> largest_position(const Graph& out, NodeId id, int depth = 4) {
+  const Node& node = out[out.root_of(id)];
+  if (node.dtype != DType::i64 || depth == 0) return std::nullopt;
+  if (node.is<Iota>()) return static_cast<double>(node.size());
+  if (const auto number = out.literal_value(id)) return *number >= 0 ? number : std::nullopt;
+  if (!node.is(Fn::add) && !node.is(Fn::multiply)) return std::nullopt;
+  const auto a = largest_position(out, node.operands[0], depth - 1);
+  const auto b = largest_position(out, node.operands[1], depth - 1);
+  if (!a || !b) return std::nullopt;
+  const double bound = node.is(Fn::add) ? *a + *b : *a * *b;
+  return bound < 0x1p62 ? std::optional(bound) : std::nullopt;
+}
+
+NodeId spread(Graph& out, NodeId value, const Shape& shape) {
+  return out[value].shape == shape ? value : out.add(Broadcast{shape}, {value});
+}
+
+NodeId without_truisms(Graph& out, const Node& node) {
+  if (node.is(Fn::greater_equal) && out.literal_value(node.operands[1]) == 0.0 &&
+      largest_position(out, node.operands[0]))
+    return spread(out, out.add_literal({.whole = 1}, DType::boolean), node.shape);
+  for (size_t side = 0; side < 2 && node.is(Fn::logical_and); ++side) {
+    if (out.literal_value(node.operands[side]).value_or(0) != 0)
+      return spread(out, out.add_cast(node.operands[1 - side], DType::boolean, node.label), node.shape);
+  }
+  return no_node;
+}
+
+/// Does the work before its operands are broadcast, if that leaves far less of it.
+NodeId broadcast_last(Graph& out, const Node& node) {
+  std::vector<NodeId> operands = node.operands;
+  Shape shape;
+  for (NodeId& id : operands) {
+    while (out[id].is<Broadcast>()) id = out[id].operands[0];
+    shape = broadcast_shapes(shape, out[id].shape).value_or(node.shape);
+  }
+  if (8 * element_count(shape) > node.size()) return no_node;
+  return spread(out, out.append({node.op, operands, node.dtype, shape, {}, vector_bytes, node.label}), node.shape);
+}
+
+}  // namespace
+
+Graph shrink_masks(Graph graph) {
+  return rewrite(std::move(graph), [](Graph& out, Node& node, NodeId /*old*/) {
+    if (node.is<Elementwise>() && node.strides.empty() && node.size() > 0) {
+      if (const NodeId result = without_truisms(out, node); result != no_node) return result;
+      if (const NodeId result = broadcast_last(out, node); result != no_node) return result;
+    }
+    return out.append(std::move(node));
+  });
+}
+
+}  // namespace rabbet::detail
