@@ -52,10 +52,19 @@ class Gpt2(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
 
+def mobilenet_v2() -> nn.Module:
+    """With the ends of its residual branches marked, as a ResNet's are."""
+    model = torchvision.models.mobilenet_v2()
+    for block in model.features:
+        if getattr(block, "use_res_connect", False):
+            nn.init.zeros_(block.conv[-1].weight)
+    return model
+
+
 RECIPES = {
     "resnet18": Recipe(partial(torchvision.models.resnet18, zero_init_residual=True), random_images),
     "resnet50": Recipe(partial(torchvision.models.resnet50, zero_init_residual=True), random_images),
-    "mobilenet_v2": Recipe(torchvision.models.mobilenet_v2, random_images),
+    "mobilenet_v2": Recipe(mobilenet_v2, random_images),
     # A new ConvNeXt scales its branches by 1e-6, which would hide any error in them.
     "convnext_tiny": Recipe(partial(timm.create_model, "convnext_tiny", ls_init_value=0.5), random_images),
     "vgg16": Recipe(torchvision.models.vgg16_bn, random_images),
