@@ -132,6 +132,29 @@ TEST_F(CudaOwnKernelsDepthwise, LayersFollowEachOtherInBothDirections) {
   EXPECT_EQ(check_kernels(item, device, dice), "conv+add+relu, conv+add+relu, conv+add+relu");
 }
 
+TEST_F(CudaOwnKernelsDepthwise, ANormOverTheChannelsIsMerged) {
+  for (int seed = 0; seed < shape_count(3); ++seed) {
+    Dice dice(seed);
+    const int64_t channels = any_of(dice, {24, 40, 64, 80, 96, 192});
+    const DType dtype = any_of(dice, {DType::f16, DType::bf16, DType::f32});
+    Layer layer(dice.between(1, 2), channels, channels, channels);
+    const int64_t taps = any_of(dice, {3, 5, 7});
+    for (int axis = 0; axis < 2; ++axis)
+      layer.add_axis(dice, taps, any_of(dice, {1, 1, 2}), dice.one_in(5) ? 2 : 1, 16);
+    SCOPED_TRACE(cat("seed ", seed, ": ", layer.text()));
+    const auto body = [&](const Tensors& all) {
+      const Tensor y = permute(conv(all[0], all[1], layer.options) + all[2], {0, 2, 3, 1});
+      return Tensors{seed % 2 == 0 ? layer_norm(y, {all[3], all[4]}) : silu(rms_norm(y, {all[3]}))};
+    };
+    const KernelCase item{"depthwise",
+                          body,
+                          {channels_last(with_nan(dice.normal(layer.input, dtype), dice))},
+                          {dice.normal(layer.weight, dtype, 0.3), dice.normal({channels, 1, 1}, dtype),
+                           dice.normal({channels}, dtype), dice.normal({channels}, dtype)}};
+    EXPECT_THAT(check_kernels(item, device, dice), testing::MatchesRegex("conv[^,]*sum[^,]*"));
+  }
+}
+
 TEST_F(CudaOwnKernelsDirect, RandomShapesMatchTheReference) {
   for (int seed = 0; seed < shape_count(8); ++seed) {
     Dice dice(seed);

@@ -8,11 +8,12 @@ namespace {
 using Tiling = DepthwiseTiling;
 
 constexpr int64_t warp_size = 32;
-constexpr int64_t most_threads = 256;
-constexpr int64_t most_shared_bytes = 96 << 10;
+constexpr size_t usual_shared_bytes = 96 << 10;
 constexpr int64_t most_held_values = 224;  ///< With its addresses, a thread then has 255 registers.
 constexpr int64_t most_open_rows = 31;
 constexpr std::string_view even_suffix = "-even";
+
+int64_t most_threads(const Tiling& tiling) { return tiling.normalizes ? 512 : 256; }
 
 int64_t element_bytes(const PlanarConv& conv) { return static_cast<int64_t>(size_of(conv.input().dtype)); }
 
@@ -27,13 +28,18 @@ int64_t held_values(const Tiling& tiling, const PlanarConv& conv) {
   return tiling.lanes * (conv.taps() + open_rows(conv) * tiling.columns + inputs_for(conv.columns, tiling.columns));
 }
 
+int64_t registers_of(const Tiling& tiling, const PlanarConv& conv) {
+  return std::clamp<int64_t>(held_values(tiling, conv) * 9 / 8 + 10, tiling.normalizes ? 128 : 0, 255);
+}
+
 int64_t stage_bytes(const Tiling& tiling, const PlanarConv& conv) {
   return rows_a_step(conv) * inputs_for(conv.columns, tiling.teams * tiling.columns) * tiling.channels *
          element_bytes(conv);
 }
 
 int64_t needed_shared_bytes(const Tiling& tiling, const PlanarConv& conv) {
-  return tiling.stages * stage_bytes(tiling, conv) + tiling.channels * conv.taps() * element_bytes(conv);
+  const int64_t gathered = tiling.normalizes ? tiling.strip_rows * tiling.teams * tiling.columns : 0;
+  return tiling.stages * stage_bytes(tiling, conv) + tiling.channels * (conv.taps() + gathered) * element_bytes(conv);
 }
 
 /// The constants are counts from the kernel's SASS for sm_90.
@@ -45,7 +51,7 @@ BlockCost cost_of(const Tiling& tiling, const PlanarConv& conv) {
       ceil_div(stage_bytes(tiling, conv), tiling.threads() * channels_in_a_copy(conv) * element_bytes(conv));
   const int64_t step = 35 + 3 * open_rows(conv) + 6 * copies +
                        rows_a_step(conv) * inputs_for(conv.columns, tiling.columns) * (1 + tiling.lanes);
-  const int64_t row = tiling.columns * (5 + tiling.lanes * (conv.taps() + 2));
+  const int64_t row = tiling.columns * (5 + tiling.lanes * (conv.taps() + (tiling.normalizes ? 10 : 2)));
 
   const int64_t run = std::min(tiling.channels, conv.channels()) * element_bytes(conv);
   const int64_t columns = std::min(tiling.teams * tiling.columns, results_of(conv.columns));
@@ -55,7 +61,7 @@ BlockCost cost_of(const Tiling& tiling, const PlanarConv& conv) {
   const int64_t price_of_a_gap = tiling.channels >= conv.channels() || run % 128 == 0 ? 0 : run < 64 ? 64 : 32;
   return {.blocks = element_count(tiling.blocks(conv)),
           .threads = tiling.threads(),
-          .registers = std::min<int64_t>(held_values(tiling, conv) * 9 / 8 + 10, 255),
+          .registers = registers_of(tiling, conv),
           .shared_bytes = needed_shared_bytes(tiling, conv),
           .instructions = static_cast<double>(setup + steps * step + tiling.strip_rows * row),
           .bytes = static_cast<double>(pixels * (run + price_of_a_gap)),
@@ -69,17 +75,20 @@ int64_t evened_out(int64_t strip_rows, const PlanarConv& conv) {
 }
 
 /// For each tile of a thread and each width in channels, the block and the strip that promise most. Best first.
-std::vector<Tiling> ranked_tilings(const PlanarConv& conv, const DeviceProperties& device) {
+std::vector<Tiling> ranked_tilings(const PlanarConv& conv, bool normalizes, const DeviceProperties& device) {
+  const size_t most_shared_bytes = normalizes ? device.max_shared_bytes_per_block : usual_shared_bytes;
   std::vector<std::pair<double, Tiling>> scored;
   const auto add_best_of = [&](Tiling tiling) {
     const size_t place = scored.size();
-    for (tiling.teams = 1; tiling.threads() <= most_threads; tiling.teams *= 2) {
+    for (tiling.teams = 1; tiling.threads() <= most_threads(tiling); tiling.teams *= 2) {
       // About 300 bytes in flight for each thread hide the memory's latency.
       const int64_t thread_bytes = stage_bytes(tiling, conv) / tiling.threads();
       tiling.stages = thread_bytes <= 56 ? 8 : thread_bytes <= 128 ? 4 : 3;
-      if (!tiling.fits(conv)) continue;
       for (const int64_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 28, 40, 56}) {
         tiling.strip_rows = evened_out(rows, conv);
+        // Long strips that gather their results need the room.
+        if (tiling.stages > 4 && !tiling.fits(conv, most_shared_bytes)) tiling.stages = 4;
+        if (!tiling.fits(conv, most_shared_bytes)) break;
         const double cycles = cost_of(tiling, conv).cycles(device);
         if (scored.size() == place) scored.emplace_back(cycles, tiling);
         if (cycles < scored[place].first) scored[place] = {cycles, tiling};
@@ -88,7 +97,8 @@ std::vector<Tiling> ranked_tilings(const PlanarConv& conv, const DevicePropertie
   };
   for (const int64_t lanes : {1, 2, 4}) {
     for (const int64_t columns : {1, 2, 4, 7, 8, 14}) {
-      for (const int64_t channels : {8, 16, 32, 48, 64, 96, 128, 256}) add_best_of({lanes, columns, channels});
+      for (const int64_t channels : normalizes ? Shape{conv.channels()} : Shape{8, 16, 32, 48, 64, 96, 128, 256})
+        add_best_of({.lanes = lanes, .columns = columns, .channels = channels, .normalizes = normalizes});
     }
   }
   std::ranges::stable_sort(scored, {}, &std::pair<double, Tiling>::first);
@@ -100,7 +110,7 @@ std::vector<Tiling> ranked_tilings(const PlanarConv& conv, const DevicePropertie
 }  // namespace
 
 int64_t channels_in_a_copy(const PlanarConv& conv) {
-  const OperandLayout input = conv.layout_of(conv.input_id);
+  const OperandLayout& input = conv.input_layout;
   if (input.strides.back() != 1 || !is_row_major(conv.weight().shape, conv.weight().strides)) return 0;
   for (const int64_t bytes : {16, 8, 4}) {
     const int64_t channels = bytes / element_bytes(conv);
@@ -110,9 +120,17 @@ int64_t channels_in_a_copy(const PlanarConv& conv) {
   return 0;
 }
 
-Tiling Tiling::named(const std::string& name) {
+int64_t pixel_team_members(const PlanarConv& conv) {
+  constexpr int64_t most_lanes = 40;
+  int64_t members = lanes_dividing(conv.channels() / channels_in_a_copy(conv), warp_size);
+  // Fewer members take fewer shuffles.
+  while (members > 4 && conv.channels() / members < 16) members /= 2;
+  return conv.channels() / members <= most_lanes ? members : 0;
+}
+
+Tiling Tiling::named(const std::string& name, bool normalizes) {
   const std::vector<int64_t> n = numbers_in(name, 6);
-  return {n[0], n[1], n[2], n[3], n[4], n[5], name.ends_with(even_suffix)};
+  return {n[0], n[1], n[2], n[3], n[4], n[5], name.ends_with(even_suffix), normalizes};
 }
 
 std::string Tiling::name() const {
@@ -120,11 +138,14 @@ std::string Tiling::name() const {
              even ? even_suffix : "");
 }
 
-bool Tiling::fits(const PlanarConv& conv) const {
+bool Tiling::fits(const PlanarConv& conv, size_t most_shared_bytes) const {
   const int64_t vector = channels_in_a_copy(conv);
-  return vector % lanes == 0 && channels % vector == 0 && conv.layout_of(conv.epilogue.result).is_vector(3, lanes) &&
-         threads() % warp_size == 0 && threads() <= most_threads && stages >= 2 && open_rows(conv) <= most_open_rows &&
-         held_values(*this, conv) <= most_held_values && needed_shared_bytes(*this, conv) <= most_shared_bytes;
+  const bool divides = vector % lanes == 0 && channels % vector == 0 && (!normalizes || channels == conv.channels()) &&
+                       conv.output_layout.is_vector(3, lanes) && threads() % warp_size == 0;
+  return divides && threads() <= most_threads(*this) && stages >= 2 && open_rows(conv) <= most_open_rows &&
+         held_values(*this, conv) <= most_held_values &&
+         round_up(threads(), 4 * warp_size) * registers_of(*this, conv) <= register_file &&
+         needed_shared_bytes(*this, conv) <= most_shared_bytes;
 }
 
 Shape Tiling::blocks(const PlanarConv& conv) const {
@@ -139,11 +160,19 @@ int64_t Tiling::shared_bytes(const PlanarConv& conv, const DeviceProperties& dev
   return std::max(needed_shared_bytes(*this, conv), even ? crowding_out : 0);
 }
 
-std::vector<Tiling> depthwise_tilings(const PlanarConv& conv, const DeviceProperties& device, Tune effort) {
-  const std::vector<Tiling> ranked = ranked_tilings(conv, device);
+bool can_be_tiled(const PlanarConv& conv, bool normalizes) {
+  Tiling smallest{.channels = normalizes ? conv.channels() : warp_size, .stages = 4, .normalizes = normalizes};
+  while (smallest.threads() % warp_size != 0) smallest.teams *= 2;
+  return smallest.fits(conv, usual_shared_bytes);
+}
+
+std::vector<Tiling> depthwise_tilings(const PlanarConv& conv, bool normalizes, const DeviceProperties& device,
+                                      Tune effort) {
+  const std::vector<Tiling> ranked = ranked_tilings(conv, normalizes, device);
   std::vector<Tiling> chosen;
   const auto add = [&](const Tiling& tiling) {
-    if (std::ranges::count(chosen, tiling) == 0) chosen.push_back(tiling);
+    if (std::ranges::count(chosen, tiling) == 0 && tiling.fits(conv, device.max_shared_bytes_per_block))
+      chosen.push_back(tiling);
   };
   const auto add_best_with_new = [&](const auto& trait) {
     const auto found = std::ranges::find_if(

@@ -18,7 +18,7 @@ int64_t depth_of(const PlanarConv& conv) { return conv.channels() * conv.taps();
 bool has_channels_last(const PlanarConv& conv) {
   const Node& weight = conv.weight();
   if (!is_channels_last(weight.shape, weight.strides)) return false;
-  return !is_row_major(weight.shape, weight.strides) || conv.layout_of(conv.epilogue.result).strides[3] == 1;
+  return !is_row_major(weight.shape, weight.strides) || conv.output_layout.strides[3] == 1;
 }
 
 /// As DirectTile in device/direct.cuh.
@@ -112,7 +112,7 @@ std::vector<Tile> ranked_tiles(const PlanarConv& conv, const DeviceProperties& d
 
 Program write_program(const Group& group, const PlanarConv& conv, const Tile& tile) {
   const int64_t lanes = lanes_dividing(conv.filters(), quad);
-  const OperandLayout result = conv.layout_of(conv.epilogue.result);
+  const OperandLayout& result = conv.output_layout;
   const bool stores_filters = result.strides[3] == 1 && result.is_vector(3, lanes);
   const bool stores_pixels = conv.columns.result_size % quad == 0 && result.is_vector(2, quad);
 
@@ -130,7 +130,7 @@ Program write_program(const Group& group, const PlanarConv& conv, const Tile& ti
   conv.write_planes(writer);
   writer.box(blocks);
   writer.slot(Program::Slot::backward);
-  conv.write_call(writer, kernel, lanes);
+  writer.line(kernel, '(', conv.write_lambdas(writer, lanes), ");");
   return writer.finish({"direct/device/direct.cuh"}, {.most_threads = tile.threads(), .awaits_by_itself = true},
                        {{element_count(blocks), 1, tile.threads(), static_cast<size_t>(tile.shared_bytes(conv))}});
 }

@@ -6,13 +6,13 @@
 
 namespace rabbet::detail::cuda {
 
-std::optional<PlanarConv> PlanarConv::of(const Group& group) {
+std::optional<PlanarConv> PlanarConv::of(const Group& group, NodeId last, const Strides& output_strides) {
   const Graph& graph = group.graph;
   const Node& conv = *group.anchor();
   const size_t rank = conv.shape.size();
   if (conv.as<Conv>().transposed || rank > 4 || graph.outputs.size() != 1) return std::nullopt;
-  std::optional<Epilogue> epilogue = Epilogue::of(group, graph.outputs[0]);
-  if (!epilogue) return std::nullopt;
+  std::optional<Epilogue> epilogue = Epilogue::of(group, last);
+  if (!epilogue || epilogue->products.size() != 1 || &graph[epilogue->products[0]] != &conv) return std::nullopt;
 
   const Window& window = conv.as<Conv>().window;
   const auto slide = [&](size_t axis) {
@@ -20,42 +20,42 @@ std::optional<PlanarConv> PlanarConv::of(const Group& group) {
                  graph.operand(conv, 1).shape[axis], window.stride[axis - 2],
                  window.dilation[axis - 2],          window.before[axis - 2]};
   };
+  const auto planar = [&](const Shape& shape, const Strides& strides) {
+    const Strides s = broadcast_strides(shape, strides, rank);
+    return rank == 4 ? Strides{s[0], s[2], s[3], s[1]} : Strides{0, s[0], s[2], s[1]};
+  };
+  const Node& input = graph.operand(conv, 0);
   const int64_t batch = conv.shape[0];
   return PlanarConv{.graph = &graph,
                     .input_id = conv.operands[0],
                     .weight_id = conv.operands[1],
+                    .input_layout = {&input, planar(input.shape, input.strides)},
+                    .output_layout = {&group.output(0), planar(conv.shape, output_strides)},
                     .epilogue = std::move(*epilogue),
                     .images = rank == 4 ? batch : 1,
                     .rows = rank == 4 ? slide(2) : Slide{batch, batch},
                     .columns = slide(rank - 1)};
 }
 
-OperandLayout PlanarConv::layout_of(NodeId id) const {
-  const Node& node = (*graph)[id];
-  const Strides s = broadcast_strides(node.shape, node.strides, node.shape.size());
-  return {&node, s.size() == 4 ? Strides{s[0], s[2], s[3], s[1]} : Strides{0, s[0], s[2], s[1]}};
-}
-
 void PlanarConv::write_planes(Writer& writer) const {
-  writer.operand(input_id, layout_of(input_id).strides);
+  writer.operand(input_id, input_layout.strides);
   writer.operand(weight_id, {});
-  writer.operand(epilogue.result, layout_of(epilogue.result).strides);
+  writer.operand(graph->outputs[0], output_layout.strides);
   writer.words(
       {rows.size, columns.size, rows.result_size, columns.result_size, rows.before, columns.before, filters()});
 }
 
-void PlanarConv::write_call(Writer& writer, const std::string& kernel, int64_t lanes) const {
+std::string PlanarConv::write_lambdas(Writer& writer, int64_t lanes) const {
   writer.define_immediates();
   const std::string values = epilogue.bias == no_node
                                  ? cat("Pack<f32, ", lanes, ">{}")
                                  : cat("widen(load_vector<", lanes, ">(",
                                        writer.operand_field(epilogue.bias, {1}, "_bias"), ".data + filter))");
   writer.line("const auto bias = [&](Index filter) { return ", values, "; };");
-  writer.line(kernel, "(bias, ", epilogue.write(writer, lanes), ");");
+  return "bias, " + epilogue.write(writer, lanes);
 }
 
 int64_t BlockCost::most_resident(const DeviceProperties& device) const {
-  constexpr int64_t register_file = 65536;
   constexpr int64_t most_blocks = 32;
   return std::max<int64_t>(
       1, std::min({register_file / (round_up(registers, 8) * threads), device.max_threads_per_processor / threads,

@@ -27,24 +27,31 @@ struct Slide {
 struct PlanarConv {
   static constexpr const char* requirement = "it takes a forward convolution in 1D or 2D, with one result";
   /// For a group that a convolution anchors. Nothing unless it meets the requirement.
-  static std::optional<PlanarConv> of(const Group& group);
+  static std::optional<PlanarConv> of(const Group& group) {
+    return of(group, group.graph.outputs[0], group.output(0).strides);
+  }
+  /// For a kernel that does more between the end of the epilogue and its output. The strides are the output's, over the
+  /// convolution's axes.
+  static std::optional<PlanarConv> of(const Group& group, NodeId last, const Strides& output_strides);
 
   const Node& input() const { return (*graph)[input_id]; }
   const Node& weight() const { return (*graph)[weight_id]; }
   int64_t channels() const { return input().shape[1]; }
   int64_t filters() const { return weight().shape[0]; }
   int64_t taps() const { return rows.taps * columns.taps; }
-  /// Over images, rows, columns and channels.
-  OperandLayout layout_of(NodeId id) const;
 
   /// The words of a `Planes`.
   void write_planes(Writer& writer) const;
-  /// Calls the kernel with two lambdas over `lanes` filters: one gives the bias, and the other is the epilogue.
-  void write_call(Writer& writer, const std::string& kernel, int64_t lanes) const;
+  /// Declares the immediates, and two lambdas over `lanes` filters: one gives the bias, and the other is the epilogue.
+  /// Returns them as a list of arguments.
+  std::string write_lambdas(Writer& writer, int64_t lanes) const;
 
   const Graph* graph;
   NodeId input_id;
   NodeId weight_id;
+  /// Both over images, rows, columns and channels.
+  OperandLayout input_layout;
+  OperandLayout output_layout;
   Epilogue epilogue;
   int64_t images;
   Slide rows;
@@ -65,6 +72,7 @@ struct BlockCost {
   double cycles(const DeviceProperties& device) const;
 };
 
+constexpr int64_t register_file = 65536;
 /// What the system takes for each block.
 constexpr int64_t reserved_shared_bytes = 1024;
 

@@ -5,8 +5,11 @@
 // widens each input once, and uses it for a whole column of taps.
 //
 // A dilated convolution is several plain ones over interleaved pixels. Each block takes one of those.
+//
+// A block that has all the channels can normalize over them. It then gathers its strip in shared memory first.
 #pragma once
 
+#include "backends/cuda/depthwise/device/pixel_team.cuh"
 #include "backends/cuda/generated/device/planar_conv.cuh"
 
 struct DepthwiseTile {
@@ -16,6 +19,7 @@ struct DepthwiseTile {
   int teams;     ///< A block's threads across the image.
   int stages;    ///< Of the ring.
   int vector;    ///< The channels in one copy.
+  int members;   ///< Of a PixelTeam, or 0 where nothing is normalized.
 };
 
 template <class T, class Result, Slide Y, Slide X, DepthwiseTile Tile, bool ConstantWeights>
@@ -32,7 +36,8 @@ struct Depthwise {
   static constexpr int open_rows = (Y.taps + Y.stride - 1) / Y.stride;
   static constexpr int rows_a_step = Y.stride < Y.taps ? Y.stride : Y.taps;
   static constexpr int window = (Tile.columns - 1) * X.stride + X.taps;
-  static constexpr int row_pixels = (Tile.teams * Tile.columns - 1) * X.stride + X.taps;
+  static constexpr int strip_columns = Tile.teams * Tile.columns;
+  static constexpr int row_pixels = (strip_columns - 1) * X.stride + X.taps;
   static constexpr int row_size = row_pixels * Tile.channels;
   static constexpr int stage_size = rows_a_step * row_size;
   static constexpr int ring_size = Tile.stages * stage_size;
@@ -100,8 +105,8 @@ struct Depthwise {
     }
   };
 
-  template <class Bias, class Finish>
-  RABBET_INLINE void operator()(Bias bias, Finish finish) const {
+  template <class Bias, class Finish, class Normalize = int>
+  RABBET_INLINE void operator()(Bias bias, Finish finish, Normalize normalize = {}) const {
     extern __shared__ __align__(16) char shared[];
     const u32 ring = __cvta_generic_to_shared(shared);
     const Strip strip = own_strip();
@@ -117,17 +122,24 @@ struct Depthwise {
     i64 to = planes.result.offset(Coords<4>{strip.image, row, column, channel}) * i64(sizeof(Result));
     i64 column_bytes = planes.result.strides[2] * (X.dilation * sizeof(Result));
     settle(columns_left), settle(to), settle(column_bytes);
+    T* const gathered = reinterpret_cast<T*>(shared) + ring_size + Tile.channels * taps;
+    T* own_pixels = gathered + own_column * Tile.channels + own_channel;
     const auto write_row = [&](const Sums& sums) {
-      Pack<Result, lanes> results[Tile.columns];
+      decltype(finish(sums[0], 0, 0)) results[Tile.columns];
       UNROLL for (int i = 0; i < Tile.columns; ++i) {
         results[i] = finish(sums[i], planes.pixel(strip.image, row, column + i * X.dilation), channel);
       }
-      Result* place = bytes_after(planes.result.data, to);
-      UNROLL for (int i = 0; i < Tile.columns; ++i, place = bytes_after(place, column_bytes)) {
-        if (i * X.dilation < columns_left) store_vector(place, results[i]);
+      if constexpr (Tile.members > 0) {
+        UNROLL for (int i = 0; i < Tile.columns; ++i) store_vector(own_pixels + i * Tile.channels, results[i]);
+        own_pixels += strip_columns * Tile.channels;
+      } else {
+        Result* place = bytes_after(planes.result.data, to);
+        UNROLL for (int i = 0; i < Tile.columns; ++i, place = bytes_after(place, column_bytes)) {
+          if (i * X.dilation < columns_left) store_vector(place, results[i]);
+        }
+        to += planes.result.strides[1] * (Y.dilation * sizeof(Result));
       }
       row += Y.dilation;
-      to += planes.result.strides[1] * (Y.dilation * sizeof(Result));
     };
 
     Feed feed(planes, strip, ring);
@@ -163,12 +175,23 @@ struct Depthwise {
       sums[0] = repeated(start);
       if (step >= open_rows - 1) write_row(sums[open_rows - 1]);
     }
+    if constexpr (Tile.members > 0) normalize(team_for(strip, gathered));
+  }
+
+  RABBET_INLINE auto team_for(const Strip& strip, const T* gathered) const {
+    const auto place = [&](u32 pixel) {
+      const Index row = strip.row + pixel / strip_columns * Y.dilation;
+      const Index column = strip.column + pixel % strip_columns * X.dilation;
+      return column < Index(planes.result_width) ? planes.result.address({strip.image, row, column, 0}) : nullptr;
+    };
+    return PixelTeam<T, Tile.channels, Tile.vector, Tile.members, threads, decltype(place)>{
+        gathered, strip.rows * strip_columns, place};
   }
 
   RABBET_INLINE Strip own_strip() const {
     const Coords<4> block = blocks.coords(backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     Strip strip{block[0], start_of<Y.dilation>(block[1], Index(strip_rows)),
-                start_of<X.dilation>(block[2], Tile.teams * Tile.columns), block[3] * Tile.channels};
+                start_of<X.dilation>(block[2], strip_columns), block[3] * Tile.channels};
     strip.input_row = strip.row * Y.stride - Index(planes.rows_before);
     strip.rows = lesser(Index(strip_rows), (Index(planes.result_height) - strip.row + Y.dilation - 1) / Y.dilation);
     strip.steps = strip.rows + open_rows - 1;
