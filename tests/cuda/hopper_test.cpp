@@ -114,6 +114,17 @@ TEST_F(CudaOwnKernelsHopper, ProductsWithWeights) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, NarrowResultsLeaveInWholeRows) {
+  Dice dice(1);
+  for (const auto& [width, tile] : {std::pair(144, "192x192"), {96, "256x128-slabs2"}, {16, "64x64-teams"}}) {
+    const auto body = [](const Tensors& in) { return Tensors{relu(matmul(in[0], in[1]))}; };
+    KernelCase item{
+        "hopper", body, {dice.normal({2, 1001, 24}, DType::f16), weights(dice, {2, 24, width}, DType::f16, 24)}};
+    item.candidate = tile;
+    check_kernels(item, device, dice);
+  }
+}
+
 TEST_F(CudaOwnKernelsHopper, ProductsOfActivations) {
   for_seeds(shape_count(6), [&](Dice& dice, DType dtype) {
     const int64_t planes = dice.between(1, 4);
@@ -234,6 +245,24 @@ TEST_F(CudaOwnKernelsHopper, Attention) {
     item.precision = dtype == DType::f16 ? Precision::f16 : Precision::bf16;
     item.has_f32_reference = true;
     EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("attention"));
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, NormsSweepTheirRows) {
+  for_seeds(shape_count(16) / 4, [&](Dice& dice, DType dtype) {
+    const Shape x{dice.between(2, 3), dice.between(1, 300), 8 * dice.between(1, dice.one_in(2) ? 128 : 24)};
+    const int64_t kind = dice.between(0, 2);
+    const auto body = [&](const Tensors& in) {
+      const Tensor total = in[0] + in[1];
+      if (kind == 0) return Tensors{layer_norm(in[0], {in[2], in[3]})};
+      return kind == 1 ? Tensors{total, rms_norm(total, {in[2]})} : Tensors{softmax(total * in[2])};
+    };
+    KernelCase item{"generated",
+                    body,
+                    {with_nan(dice.normal(x, dtype), dice), dice.normal({x[1], x[2]}, dtype)},
+                    {dice.normal({x[2]}, dtype, 0.2), dice.normal({x[2]}, dtype)}};
+    item.candidate = "sweep2";
+    check_kernels(item, device, dice);
   });
 }
 

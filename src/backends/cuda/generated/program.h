@@ -55,6 +55,9 @@ Program generate(const Group& group, int processors);
 
 Program generate_map(const Group& group);
 Program generate_reduction(const Group& group, int processors);
+/// For norms and softmaxes of short rows. Its source depends on their length.
+bool can_sweep(const Group& group);
+Program generate_sweep(const Group& group, int64_t most_blocks);
 Program generate_scan(const Group& group, int processors);
 Program generate_sort(const Group& group);
 Program generate_attention(const Group& group);

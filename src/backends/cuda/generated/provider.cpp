@@ -1,14 +1,24 @@
 // Kernels that are written for each group, and compiled by NVRTC.
 #include <algorithm>
+#include <array>
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/generated/program.h"
 #include "backends/cuda/runtime/compiler.h"
+#include "core/text.h"
 
 namespace rabbet::detail::cuda {
 namespace {
 
-constexpr std::string_view beside_tensor_cores = "small-cache";
+struct Variant {
+  std::string_view name;
+  int64_t sweeping_blocks = 0;  ///< For an SM, or 0 for the general kernel.
+  bool takes_most_shared_memory = false;
+};
+
+constexpr std::array variants{Variant{"default"},         Variant{"small-cache", 0, true},
+                              Variant{"sweep4", 4, true}, Variant{"sweep2", 2, true},
+                              Variant{"sweep8", 8, true}, Variant{"sweep4-large-cache", 4}};
 
 class GeneratedProvider final : public Provider {
  public:
@@ -24,12 +34,21 @@ class GeneratedProvider final : public Provider {
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {
     const bool is_narrow_work = std::ranges::any_of(group.graph.nodes, is_narrow, &Node::dtype);
     if (!is_narrow_work || device.properties().compute_capability != 90) return {"default"};
-    return {"default", std::string(beside_tensor_cores)};
+    const bool sweeps = can_sweep(group);
+    std::vector<std::string> names;
+    for (const Variant& variant : variants) {
+      if (variant.sweeping_blocks == 0 || sweeps) names.emplace_back(variant.name);
+    }
+    return names;
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
-    Program program = generate(group, device.properties().processors);
-    program.takes_most_shared_memory = candidate == beside_tensor_cores;
+    const auto* variant = std::ranges::find(variants, candidate, &Variant::name);
+    if (variant == variants.end() || (variant->sweeping_blocks > 0 && !can_sweep(group))) fail("it has no such kernel");
+    const int processors = device.properties().processors;
+    Program program = variant->sweeping_blocks > 0 ? generate_sweep(group, variant->sweeping_blocks * processors)
+                                                   : generate(group, processors);
+    program.takes_most_shared_memory = variant->takes_most_shared_memory;
     return load(std::move(program), device);
   }
 };

@@ -1,4 +1,5 @@
-// Generates the kernels of device/reduce.cuh. A reduction that needs another's result takes a later pass over the row.
+// Generates the kernels of device/reduce.cuh and device/sweep.cuh.
+// A reduction that needs another's result takes a later pass over the row.
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -49,30 +50,15 @@ class ReductionGenerator {
   }
 
   Program generate() {
-    const std::string rows = writer_.field(cat("Rows<", kept_.size(), ", ", reduced_.size(), '>'), "rows");
-    writer_.words({0, 0});
-    writer_.slot(Program::Slot::backward);
-    writer_.box(kept_);
-    writer_.box(reduced_);
-    writer_.words({length_, parts_});
-    for (const auto& [id, operand] : operands_) fields_[id] = writer_.operand_field(id, operand.strides);
-
+    const std::string rows = write_fields();
     writer_.line("using Members = Team<", kept_.size(), ", ", reduced_.size(), ", ", lanes_, ", ",
                  spelled(across_rows_), ", ", spelled(resident_), ", ", spelled(ragged_), ">;");
     writer_.line("const Members team(", rows, ");");
     writer_.define_immediates();
     for (const NodeId id : graph_.inputs) {
-      if (is_held(id)) writer_.line("const auto held", id, " = team.hold<", access(id), ">(", fields_[id], ");");
+      if (is_held(id)) writer_.line("const auto held", id, " = team.", hold(id));
     }
-    for (int level = 0; level <= std::ranges::max(levels_); ++level) {
-      write_row_values(level);
-      if (level < std::ssize(passes_)) write_pass(passes_[level]);
-    }
-    for (const NodeId id : graph_.outputs) {
-      if (is_row_value(id))
-        writer_.line("team.store<", row_access(id), ">(", fields_[id], ", narrow_all<", graph_[id].dtype, ">(row", id,
-                     "));");
-    }
+    write_row();
 
     std::vector launches{grid(parts_ > 1 ? parts_of_rows : whole_rows, team_, parts_)};
     if (parts_ > 1)
@@ -80,6 +66,46 @@ class ReductionGenerator {
           grid(merging_parts, std::min(power_of_two_above(parts_), across_rows_ ? 32 : usual_threads), 1));
     return writer_.finish({"generated/device/reduce.cuh"},
                           {passes_.size() > 1 && !across_rows_ ? most_threads : usual_threads}, std::move(launches));
+  }
+
+  bool can_sweep() const { return resident_ && !ragged_ && reduced_.size() == 1 && team_ <= 32; }
+
+  /// The kernel of device/sweep.cuh, in at most so many blocks.
+  Program generate_sweep(int64_t most_blocks) {
+    if (!can_sweep()) fail("its rows are too long for a warp");
+    sweeps_ = true;
+    const std::string rows = write_fields();
+    writer_.line("using Members = Sweep<", kept_.size(), ", ", lanes_, ", ", team_, ", ", ceil_div(reduced_[0], team_),
+                 ", ", spelled(reduced_[0] % team_ == 0), ">;");
+    writer_.line("Members team(", rows, ");");
+    writer_.define_immediates();
+    std::vector<NodeId> streamed;
+    for (const NodeId id : graph_.inputs) {
+      if (!is_held(id)) continue;
+      const bool is_alike_for_rows =
+          std::ranges::count(std::span(operands_.at(id).strides).first(kept_.size()), 0) == kept_.size();
+      if (is_alike_for_rows && graph_[id].as<Input>().constant) {
+        writer_.line("const auto held", id, " = team.", hold(id));
+      } else {
+        streamed.push_back(id);
+      }
+    }
+    writer_.line("await_previous_kernel();");
+    for (const NodeId id : streamed) writer_.line("auto next", id, " = team.", hold(id));
+    writer_.line("NO_UNROLL while (team.has_rows()) {");
+    writer_.line("const Members following = team.following();");
+    for (const NodeId id : streamed) {
+      writer_.line("const auto held", id, " = next", id, ';');
+      writer_.line("if (following.has_rows()) next", id, " = following.", hold(id));
+    }
+    write_row();
+    writer_.line("team = following;");
+    writer_.line('}');
+
+    constexpr int64_t threads = 128;
+    const int64_t needed = ceil_div(element_count(kept_), threads / team_);
+    const int64_t blocks = ceil_div(needed, ceil_div(needed, most_blocks));  // each with as many turns
+    return writer_.finish({"generated/device/sweep.cuh"}, {threads, 0, true}, {{blocks, 1, threads}});
   }
 
  private:
@@ -90,12 +116,38 @@ class ReductionGenerator {
     std::set<NodeId> nodes;  ///< All that they need for one element.
   };
 
+  std::string write_fields() {
+    std::string rows = writer_.field(cat("Rows<", kept_.size(), ", ", reduced_.size(), '>'), "rows");
+    writer_.words({0, 0});
+    writer_.slot(Program::Slot::backward);
+    writer_.box(kept_);
+    writer_.box(reduced_);
+    writer_.words({length_, parts_});
+    for (const auto& [id, operand] : operands_) fields_[id] = writer_.operand_field(id, operand.strides);
+    return rows;
+  }
+
+  std::string hold(NodeId id) const { return cat("hold<", access(id), ">(", fields_.at(id), ");"); }
+
+  void write_row() {
+    for (int level = 0; level <= std::ranges::max(levels_); ++level) {
+      write_row_values(level);
+      if (level < std::ssize(passes_)) write_pass(passes_[level]);
+    }
+    for (const NodeId id : graph_.outputs) {
+      if (is_row_value(id))
+        writer_.line("team.store<", row_access(id), ">(", fields_[id], ", narrow_all<", graph_[id].dtype, ">(row", id,
+                     "));");
+    }
+  }
+
   bool is_row_value(NodeId id) const { return graph_[id].role() != Role::source && graph_[id].shape != shape_; }
   bool is_loaded(NodeId id) const { return graph_[id].is<Input>() && !graph_[id].is_immediate(); }
 
   bool is_held(NodeId id) const {
-    return resident_ && is_loaded(id) &&
-           std::ranges::count_if(passes_, [&](const Pass& pass) { return pass.nodes.contains(id); }) > 1;
+    return resident_ && is_loaded(id) && std::ranges::count_if(passes_, [&](const Pass& pass) {
+                                           return pass.nodes.contains(id);
+                                         }) > (sweeps_ ? 0 : 1);
   }
 
   Pass pass_at(int level) const {
@@ -301,12 +353,19 @@ class ReductionGenerator {
   bool across_rows_ = false;
   bool resident_ = false;
   bool ragged_ = false;
+  bool sweeps_ = false;
 };
 
 }  // namespace
 
 Program generate_reduction(const Group& group, int processors) {
   return ReductionGenerator(group, processors).generate();
+}
+
+bool can_sweep(const Group& group) { return group.anchored_by<Reduce>() && ReductionGenerator(group, 1).can_sweep(); }
+
+Program generate_sweep(const Group& group, int64_t most_blocks) {
+  return ReductionGenerator(group, 1).generate_sweep(most_blocks);
 }
 
 }  // namespace rabbet::detail::cuda

@@ -40,8 +40,9 @@ class ProgramWriter {
     const std::string kernel = problem_.sequel ? "chained" : tiling_.parts > 0 ? "split" : "persistent";
     if (problem_.sequel) {
       const std::string epilogue = problem_.sequel->epilogue.write(writer_, 2);
-      writer_.line("run_chained<Tiles, ", tiling_.chained_registers(), ", ", schedule_.sequel_columns, ", ", schedule_.outlet.buffers, ", ",
-                   schedule_.sequel_outlet.buffers, ">(", arguments, ", ", sequel, ", ", epilogue, ");");
+      writer_.line("run_chained<Tiles, ", tiling_.chained_registers(), ", ", schedule_.sequel_columns, ", ",
+                   schedule_.outlet.buffers, ", ", schedule_.sequel_outlet.buffers, ">(", arguments, ", ", sequel, ", ",
+                   epilogue, ");");
     } else {
       writer_.line("run_", kernel, "<Tiles, ", tiling_.parts > 0 ? tiling_.parts : schedule_.outlet.buffers, ">(",
                    arguments, ");");
@@ -90,7 +91,7 @@ class ProgramWriter {
   }
 
   std::string write_outlet(const Layer& layer, Exit exit) {
-    constexpr std::array exits{"boxes", "vectors", "scalars", "nowhere"};
+    constexpr std::array exits{"boxes", "runs", "vectors", "scalars", "nowhere"};
     const Epilogue& epilogue = layer.epilogue;
     const auto type_of = [&](NodeId id) { return id != no_node ? to_string(group_.graph[id].dtype) : "void"; };
     std::string name =

@@ -36,7 +36,10 @@ const std::vector<Tiling>& plain_tilings() {
                                             {2, 2, 64},
                                             {2, 2, 128},
                                             {3, 1, 64},
-                                            usual({3, 1, 128})};
+                                            usual({3, 1, 128}),
+                                            usual({3, 1, 192}),
+                                            {1, 1, 192, 1, 2},
+                                            {1, 1, 192, 2}};
     for (Tiling tiling : std::vector(*tilings)) {
       tiling.paired = true;
       tiling.usual = tiling.usual && tiling.teams == 2;
@@ -77,6 +80,8 @@ Schedule::Outlet outlet_for(const Layer& layer, const Group& group, const Tiling
                                                                       : direct;
   const int64_t chunks = tiling.slabs * columns / TensorMapSpec::box_columns;
   if (layer.epilogue.residual != no_node) return {exit, chunks};
+  const bool is_one_run = layer.columns() <= columns && row_stride == layer.columns() && row_stride % 16 == 0;
+  if (exit == Exit::boxes && is_one_run && row_stride % TensorMapSpec::box_columns != 0) return {Exit::runs, chunks};
   return {exit, exit != Exit::boxes ? 0 : chunks < 3 ? chunks : 2 - chunks % 2};
 }
 
@@ -97,7 +102,10 @@ double predicted_cycles(const Problem& problem, const Schedule& schedule, int pr
   const double count = turns(schedule.tiles * (tiling.paired ? 2 : 1)) *
                        static_cast<double>(problem.sequel ? problem.layer.columns() / tiling.columns : 1);
   const double multiplying = static_cast<double>(problem.layer.steps()) * step;
-  const double finishing = epilogue + 400;
+  // Boxes whose rows straddle cache lines are several times slower to store.
+  const bool straddles =
+      schedule.outlet.exit == Exit::boxes && problem.layer.columns() % TensorMapSpec::box_columns != 0;
+  const double finishing = epilogue + 400 + (straddles ? area / 8 : 0);
   const bool overlaps = tiling.teams * tiling.share > 1;
   return 300 + (overlaps ? count * std::max(multiplying, finishing) + std::min(multiplying, finishing)
                          : count * (multiplying + finishing));

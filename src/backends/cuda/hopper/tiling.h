@@ -35,7 +35,7 @@ struct Tiling {
 };
 
 /// How a layer's results leave the registers: device/outlet.cuh's Exit.
-enum class Exit : std::uint8_t { boxes, vectors, scalars, nowhere };
+enum class Exit : std::uint8_t { boxes, runs, vectors, scalars, nowhere };
 
 /// A tiling, applied to a problem.
 struct Schedule {

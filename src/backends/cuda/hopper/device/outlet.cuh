@@ -6,6 +6,7 @@
 
 enum class Exit {
   boxes,    ///< Through shared memory and the copy engine: narrow results with aligned rows.
+  runs,     ///< The same for a tile as wide as a dense result: 16 rows at once, since boxes would split cache lines.
   vectors,  ///< Straight from registers.
   scalars,  ///< The same, where rows are not aligned or have an odd length.
   nowhere,  ///< The result only feeds the next product.
@@ -81,7 +82,7 @@ class Drain {
 
   /// Shared memory must outlive the stores that read it.
   RABBET_INLINE ~Drain() {
-    if (Out::how == Exit::boxes && elect()) await_store_reads<0>();
+    if ((Out::how == Exit::boxes || Out::how == Exit::runs) && elect()) await_store_reads<0>();
   }
 
   /// `first` is the warp's first element of a tile, here and below.
@@ -108,12 +109,17 @@ class Drain {
   RABBET_INLINE Pack<Chunk, chunks> finish(Epilogue epilogue, const Pack<Sums<Columns>, Slabs>& sums, Corner first) {
     if (Out::has_residual) landed_.wait(parity_);
     parity_ ^= 1;
+    if constexpr (Out::how == Exit::runs) {
+      if (elect()) await_store_reads<0>();
+      __syncwarp();
+    }
     Pack<Chunk, chunks> results{};
     UNROLL for (u32 c = 0; c < chunks; ++c) {
       const Corner at = corner(first, c);
       if (outlet_.holds(at))
         results[c] = finish_chunk(epilogue, &sums[c / across][c % across * box_columns / 2], at, c);
       if (Out::how == Exit::boxes && elect()) close_store_group();  // even an empty one, since they are counted
+      if (Out::how == Exit::runs && c % across == across - 1) store_run(c / across, corner(first, c / across * across));
     }
     return results;
   }
@@ -122,6 +128,17 @@ class Drain {
   RABBET_INLINE u32 buffer(u32 c) const { return buffers_ + c % (Buffers > 0 ? Buffers : 1) * chunk_bytes; }
   RABBET_INLINE static Corner corner(Corner first, u32 c) {
     return {first.plane, first.row + c / across * slab_rows, first.column + c % across * box_columns};
+  }
+
+  /// A slab's rows lie in its chunks' buffers as they do in memory.
+  RABBET_INLINE void store_run(u32 slab, Corner at) const {
+    show_writes_to_copies();
+    __syncwarp();
+    if (!outlet_.holds(at) || !elect()) return;
+    const u32 columns = outlet_.columns, rows = min(u32(outlet_.rows) - at.row, warp_rows);
+    store_bytes(outlet_.result.data + outlet_.flat_row(at) * columns, buffer(slab * across),
+                rows * columns * sizeof(T));
+    close_store_group();
   }
 
   template <class Epilogue>
@@ -143,6 +160,10 @@ class Drain {
         if constexpr (Out::how == Exit::vectors || Out::how == Exit::scalars) outlet_.store(spot, values);
       }
       if constexpr (Out::how == Exit::boxes) store_matrices(matrix_row(buffer(c), j), chunk[j]);
+      if (Out::how == Exit::runs && at.column + 16 * j < u32(outlet_.columns)) {
+        const u32 element = lane % 16 * u32(outlet_.columns) + at.column + 16 * j + lane / 16 * 8;
+        store_matrices(buffer(c / across * across) + element * sizeof(T), chunk[j]);
+      }
     }
     if constexpr (Out::how == Exit::boxes) {
       show_writes_to_copies();

@@ -74,6 +74,13 @@ struct alignas(64) TensorMap {
   }
 };
 
+/// A plain run from shared memory. Both addresses and its length are multiples of 16.
+RABBET_INLINE void store_bytes(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(__cvta_generic_to_global(to)),
+               "r"(from), "r"(bytes)
+               : "memory");
+}
+
 /// Between a thread's writes to shared memory and a copy that reads them.
 RABBET_INLINE void show_writes_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -1,0 +1,89 @@
+// A norm between tensor-core kernels is over in microseconds, so its waits for memory must overlap. Here a team is a
+// part of a warp that takes one short row after another. It holds the gains and biases throughout, from before the
+// previous kernel has ended, and loads the next row while it works on this one.
+#pragma once
+
+#include "backends/cuda/generated/device/reduce.cuh"
+
+/// A Team of `Size` threads with `Depth` chunks each. A row is `Full` if it has that many.
+template <int Kept, int Lanes, int Size, int Depth, bool Full>
+class Sweep {
+ public:
+  static constexpr int lanes = Lanes, width = 1;
+  template <class T>
+  using Tensor = Operand<T, Kept + 1>;
+
+  struct Chunk {
+    int slot;
+    Index index;
+    int count;
+
+    RABBET_INLINE Index position(int lane) const { return index * Lanes + lane; }
+  };
+
+  RABBET_INLINE explicit Sweep(const Rows<Kept, 1>& rows, Index turn = 0) : rows_(&rows), turn_(turn) {
+    const Index count = rows.rows.count, row = first_row() + threadIdx.x / Size;
+    // Spare teams redo the last row and store nothing, so that every lane reaches every shuffle.
+    stores_ = row < count;
+    at_ = rows.rows.coords(rows.backward ? max(count - 1 - row, Index(0)) : min(row, count - 1));
+  }
+
+  RABBET_INLINE Sweep following() const { return Sweep(*rows_, turn_ + 1); }
+  /// The same for the whole block.
+  RABBET_INLINE bool has_rows() const { return first_row() < Index(rows_->rows.count); }
+  RABBET_INLINE static int row_of(int /*lane*/) { return 0; }
+
+  template <class Body>
+  RABBET_INLINE void for_each_chunk(Body body) const {
+    UNROLL for (int slot = 0; slot < Depth; ++slot) {
+      const Index index = threadIdx.x % Size + slot * Size;
+      body(Chunk{slot, index, Full || slot < Depth - 1 || index < Index(rows_->row.count) ? Lanes : 0});
+    }
+  }
+
+  /// A chunk past the end repeats the last.
+  template <Access How, class T>
+  RABBET_INLINE Pack<Pack<T, Lanes>, Depth> hold(const Tensor<const T>& from) const {
+    Pack<Pack<T, Lanes>, Depth> held;
+    for_each_chunk([&](const Chunk& chunk) {
+      const Index index = chunk.count > 0 ? chunk.index : Index(rows_->row.count) - 1;
+      held[chunk.slot] = load_lanes<How, Lanes>(address<How>(from, index), from.stride(Kept), Lanes);
+    });
+    return held;
+  }
+
+  template <Access How, class T>
+  RABBET_INLINE void store(const Tensor<T>& to, const Chunk& chunk, const Pack<T, Lanes>& values) const {
+    if (stores_ && chunk.count > 0) store_lanes<How>(address<How>(to, chunk.index), to.stride(Kept), Lanes, values);
+  }
+
+  /// For tensors with one value a row.
+  template <Access How, class T>
+  RABBET_INLINE Pack<T, 1> load(const Tensor<const T>& from) const {
+    return {from.data[from.offset(at_)]};
+  }
+
+  template <Access How, class T>
+  RABBET_INLINE void store(const Tensor<T>& to, const Pack<T, 1>& value) const {
+    if (stores_ && threadIdx.x % Size == 0) to.data[to.offset(at_)] = value[0];
+  }
+
+  template <class Total>
+  RABBET_INLINE static void merge(Pack<Total, 1>& total, Partial* /*partials*/) {
+    UNROLL for (int distance = 1; distance < Size; distance *= 2) total[0].merge(
+        shuffled(total[0], [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
+  }
+
+ private:
+  RABBET_INLINE Index first_row() const { return (turn_ * Index(gridDim.x) + blockIdx.x) * (blockDim.x / Size); }
+
+  template <Access How, class T>
+  RABBET_INLINE T* address(const Tensor<T>& tensor, Index chunk) const {
+    return tensor.data + tensor.offset(at_) + chunk * Lanes * (How == Access::vector ? 1 : tensor.stride(Kept));
+  }
+
+  const Rows<Kept, 1>* rows_;
+  Index turn_;
+  Coords<Kept> at_;
+  bool stores_;
+};
