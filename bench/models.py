@@ -13,7 +13,6 @@ import transformers
 from torch import Tensor, nn
 
 Inputs = dict[str, Tensor]
-TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -28,10 +27,10 @@ def random_images(batch: int) -> Inputs:
     return {"images": torch.randn(batch, 3, 224, 224) + 0.5 * tint}
 
 
-def random_padded_tokens(batch: int) -> Inputs:
-    lengths = torch.randint(TOKENS // 2, TOKENS, (batch, 1))
-    tokens = torch.randint(1000, 30000, (batch, TOKENS))
-    return {"input_ids": tokens, "attention_mask": (torch.arange(TOKENS) < lengths).long()}
+def random_padded_tokens(batch: int, count: int = 128) -> Inputs:
+    lengths = torch.randint(count // 2, count, (batch, 1))
+    tokens = torch.randint(1000, 30000, (batch, count))
+    return {"input_ids": tokens, "attention_mask": (torch.arange(count) < lengths).long()}
 
 
 class Bert(nn.Module):
@@ -67,11 +66,14 @@ RECIPES = {
     "mobilenet_v2": Recipe(mobilenet_v2, random_images),
     # A new ConvNeXt scales its branches by 1e-6, which would hide any error in them.
     "convnext_tiny": Recipe(partial(timm.create_model, "convnext_tiny", ls_init_value=0.5), random_images),
-    "vgg16": Recipe(torchvision.models.vgg16_bn, random_images),
     "googlenet": Recipe(partial(torchvision.models.googlenet, aux_logits=False, init_weights=False), random_images),
     "efficientnet_b0": Recipe(torchvision.models.efficientnet_b0, random_images),
     "vit_b16": Recipe(partial(timm.create_model, "vit_base_patch16_224"), random_images),
     "bert_base": Recipe(Bert, random_padded_tokens),
+    "minilm": Recipe(
+        partial(Bert, hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
+        partial(random_padded_tokens, count=37),
+    ),
     "gpt2": Recipe(Gpt2, random_padded_tokens),
 }
 

@@ -8,10 +8,12 @@ import onnxruntime
 import torch
 import torch._inductor.config
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.models import ResNet
 
 from case import Case, Measurement
+from models import Bert
 from timing import cuda_clock, host_clock, median_ms
 
 DTYPES = {"f32": torch.float32, "tf32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -48,9 +50,42 @@ class FusedBlock(nn.Module):
         return self.last(self.first(x), self.shortcut(x))
 
 
+class FusedEncoderLayer(nn.Module):
+    """A BERT layer with one product for Q, K and V, and PyTorch's fused attention."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        parts = [getattr(layer.attention.self, name) for name in ("query", "key", "value")]
+        self.qkv = nn.Linear(parts[0].in_features, 3 * parts[0].out_features)
+        self.qkv.load_state_dict({key: torch.cat([getattr(part, key) for part in parts]) for key in ("weight", "bias")})
+        self.heads = layer.attention.self.num_attention_heads
+        self.mix, self.up, self.down = layer.attention.output, layer.intermediate.dense, layer.output
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = self.mix(functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), x)
+        return self.down(functional.gelu(self.up(x)), x)
+
+
+class FusedBert(nn.Module):
+    def __init__(self, bert: Bert) -> None:
+        super().__init__()
+        self.embeddings = bert.model.embeddings
+        self.layers = nn.ModuleList(map(FusedEncoderLayer, bert.model.encoder.layer))
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        x = self.embeddings(input_ids=input_ids)
+        mask = torch.where(attention_mask.bool(), 0, -torch.inf).to(x.dtype)[:, None, None, :]
+        for layer in self.layers:
+            x = layer(x, mask)
+        return x
+
+
 def fused_by_hand(model: nn.Module) -> nn.Module:
+    if isinstance(model, Bert):
+        return FusedBert(model).eval()
     if not isinstance(model, ResNet):
-        raise TypeError("this peer is written for ResNets only")
+        raise TypeError("this peer is written for ResNets and BERT only")
     blocks = [FusedBlock(block) for block in (*model.layer1, *model.layer2, *model.layer3, *model.layer4)]
     return nn.Sequential(
         FusedConv(model.conv1, model.bn1), model.maxpool, *blocks, model.avgpool, nn.Flatten(), model.fc
@@ -61,6 +96,10 @@ def compiled_with_freezing(model: nn.Module) -> nn.Module:
     torch.compiler.reset()
     torch._inductor.config.freezing = True
     return torch.compile(model, dynamic=False, fullgraph=True)
+
+
+def compiled_if_transformer(model: nn.Module) -> nn.Module:
+    return compiled_with_freezing(model) if isinstance(model, FusedBert) else model
 
 
 def unchanged(model: nn.Module) -> nn.Module:
@@ -122,6 +161,6 @@ def measure_onnxruntime(case: Case) -> Measurement:
 PEERS: dict[str, Callable[[Case], Measurement]] = {
     "torch-eager": measure_torch,
     "torch-compile": partial(measure_torch, after_cast=compiled_with_freezing),
-    "torch-fused": partial(measure_torch, before_cast=fused_by_hand),
+    "torch-fused": partial(measure_torch, before_cast=fused_by_hand, after_cast=compiled_if_transformer),
     "onnxruntime": measure_onnxruntime,
 }

@@ -4,9 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from case import Failure, Measurement
+from floors import Floors
 from subject import RabbetMeasurement
 
-DETAILS = ["Rabbet / best peer", "Error", "Cold build (s)", "Warm build (s)", "Activations (MB)", "Peak (MB)"]
+DETAILS = [
+    "Best peer / Rabbet",
+    "Floors: arithmetic, memory (ms)",
+    "Error",
+    "Cold build (s)",
+    "Warm build (s)",
+    "Activations (MB)",
+    "Peak (MB)",
+]
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,7 @@ class Row:
     precision: str
     rabbet: RabbetMeasurement | Failure
     peers: dict[str, Measurement | Failure]
+    floors: Floors | None
 
     def rabbet_is_right(self) -> bool:
         return isinstance(self.rabbet, Measurement) and self.rabbet.is_right(self.precision)
@@ -41,7 +51,8 @@ def detail_cells(row: Row) -> list[str]:
         return ["-"] * len(DETAILS)
     peer_times = [peer.median_ms for peer in row.peers.values() if isinstance(peer, Measurement)]
     return [
-        f"{row.rabbet.median_ms / min(peer_times):.2f}" if peer_times else "-",
+        f"{min(peer_times) / row.rabbet.median_ms:.2f}" if peer_times else "-",
+        f"{row.floors.arithmetic_ms:.3f}, {row.floors.memory_ms:.3f}" if row.floors else "-",
         f"{row.rabbet.error:.1e}",
         f"{row.rabbet.cold_build_s:.1f}",
         f"{row.rabbet.warm_build_s:.1f}",

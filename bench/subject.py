@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from case import Case, Measurement
+from floors import bytes_moved
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class RabbetMeasurement(Measurement):
     warm_build_s: float
     activation_bytes: int
     peak_device_bytes: int
+    moved_bytes: int
 
 
 def measure_rabbet(program: Path, case: Case, tune: str) -> RabbetMeasurement:
@@ -48,4 +50,5 @@ def measure_rabbet(program: Path, case: Case, tune: str) -> RabbetMeasurement:
             warm_build_s=warm["build_s"],
             activation_bytes=warm["activation_bytes"],
             peak_device_bytes=warm["peak_device_bytes"],
+            moved_bytes=bytes_moved(json.loads(rabbet("explain", *shapes, "--json"))),
         )

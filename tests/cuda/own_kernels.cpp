@@ -15,6 +15,11 @@ using namespace detail;
 
 namespace {
 
+int setting(const char* variable, int usual) {
+  const char* chosen = std::getenv(variable);
+  return chosen != nullptr ? std::stoi(chosen) : usual;
+}
+
 /// Offers one candidate of a provider, and nothing else.
 class Picker final : public Provider {
  public:
@@ -99,10 +104,9 @@ std::string difference(const Tensor& got, const Tensor& want, double tolerance) 
 
 }  // namespace
 
-int shape_count(int usual) {
-  const char* chosen = std::getenv("RABBET_TEST_SHAPES");
-  return chosen != nullptr ? std::stoi(chosen) : usual;
-}
+int shape_count(int usual) { return setting("RABBET_TEST_SHAPES", usual); }
+
+Dice::Dice(unsigned seed) : engine_(seed + setting("RABBET_TEST_SEED", 0)) {}
 
 Tensor Dice::normal(const Shape& shape, DType dtype, double deviation) {
   return cast(rabbet::normal(shape, engine_()) * deviation, dtype);

@@ -12,7 +12,8 @@ int shape_count(int usual);
 
 class Dice {
  public:
-  explicit Dice(unsigned seed) : engine_(seed) {}
+  /// $RABBET_TEST_SEED is added to the seed.
+  explicit Dice(unsigned seed);
 
   /// Both ends included.
   std::int64_t between(std::int64_t low, std::int64_t high) { return low + engine_() % (high - low + 1); }
@@ -36,7 +37,7 @@ struct KernelCase {
   Precision precision = Precision::f32;
   /// How many of the provider's candidates to try for each of its steps, from a random place in its full list on.
   size_t candidates = 1;
-  std::string candidate;  ///< If not empty, the one to try in their place.
+  std::string candidate;           ///< If not empty, the one to try in their place.
   bool has_f32_reference = false;  ///< For a kernel that rounds less than the steps which it replaces.
 };
 
