@@ -9,15 +9,16 @@
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
-constexpr int64_t tile = 64;  ///< Queries for a group of warps, keys for a stage, and columns for a box.
+constexpr int64_t tile = 64;  ///< Queries for a group of warps, and columns for a box.
 constexpr int64_t box_bytes = tile * row_bytes;
 constexpr size_t head_axes = 3;
 
 struct Blocking {
   int64_t groups;
   int64_t share;  ///< Blocks for an SM.
+  int64_t keys = tile;
 
-  std::string name() const { return cat("queries", groups * tile, "-share", share); }
+  std::string name() const { return cat(groups * tile, 'x', keys, "-share", share); }
 };
 
 /// The operands with exactly three leading axes: q, k, v, the result, and the bias.
@@ -51,10 +52,12 @@ struct Layout {
 };
 
 std::vector<Blocking> blockings(const Layout& layout, int processors) {
-  // Four groups of warps on an SM have 128 registers a thread, which only the narrower heads can do with.
-  std::vector<Blocking> list{{2, 2}, {4, 1}, {1, 4}, {1, 3}, {3, 1}, {2, 1}, {1, 2}};
+  std::vector<Blocking> list{{2, 2}, {4, 1}, {1, 3}, {2, 1, 128}, {1, 2, 128}, {2, 1}, {1, 2}};
+  // The groups of warps on an SM share its registers, of which wide heads need the most.
   const bool is_wide = std::max(layout.key_size, layout.node.shape.back()) > tile;
-  std::erase_if(list, [&](const Blocking& one) { return one.groups * one.share > (is_wide ? 2 : 4); });
+  std::erase_if(list, [&](const Blocking& one) {
+    return is_wide ? one.groups * one.share > 2 || one.keys > tile : one.keys > tile && one.keys >= 2 * layout.keys;
+  });
   std::ranges::stable_partition(list, [&](const Blocking& one) {
     return one.groups == 1 || (layout.jobs(one) >= processors && layout.queries > tile * (one.groups - 1));
   });
@@ -101,20 +104,21 @@ Program attention_program(const Group& group, int processors, const std::string&
   const auto& op = layout.node.as<Attention>();
   const int64_t value_size = layout.node.shape.back();
   const int64_t blocks = std::min(layout.jobs(*blocking), processors * blocking->share);
-  const int64_t stage_bytes = (ceil_div(layout.key_size, tile) + ceil_div(value_size, tile)) * box_bytes;
+  const int64_t stage_bytes =
+      (ceil_div(layout.key_size, tile) + ceil_div(value_size, tile)) * blocking->keys * row_bytes;
   const int64_t other_bytes = barrier_bytes + blocking->groups * ceil_div(layout.key_size, tile) * box_bytes;
-  const int64_t tiles = ceil_div(layout.keys, tile) * ceil_div(layout.jobs(*blocking), blocks);
+  const int64_t tiles = ceil_div(layout.keys, blocking->keys) * ceil_div(layout.jobs(*blocking), blocks);
   const int64_t stages =
-      std::min({(shared_bytes_for(blocking->share) - other_bytes) / stage_bytes, tiles + 1, int64_t{8}});
+      std::min({(shared_bytes_for(blocking->share) - other_bytes) / stage_bytes, tiles + 2, int64_t{8}});
 
   Writer writer(group);
-  const std::string attention =
-      writer.field(cat("Attention<", layout.node.dtype, ", ", blocking->groups, ", ", layout.key_size, ", ", value_size,
-                       ", ", spelled(op.zero_for_nan), ", ", bias_arguments(group), '>'),
-                   "attention");
+  const std::string attention = writer.field(
+      cat("Attention<", layout.node.dtype, ", ", blocking->groups, ", ", blocking->keys, ", ", layout.key_size, ", ",
+          value_size, ", ", spelled(op.zero_for_nan), ", ", bias_arguments(group), '>'),
+      "attention");
   write_heads(writer, layout, 0, layout.queries, layout.key_size, 16);
-  write_heads(writer, layout, 1, layout.keys, layout.key_size, tile);
-  write_heads(writer, layout, 2, layout.keys, value_size, tile);
+  write_heads(writer, layout, 1, layout.keys, layout.key_size, blocking->keys);
+  write_heads(writer, layout, 2, layout.keys, value_size, blocking->keys);
   Shape jobs = layout.heads;
   jobs.push_back(ceil_div(layout.queries, tile * blocking->groups));
   writer.box(jobs);

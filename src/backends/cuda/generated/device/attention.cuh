@@ -6,7 +6,7 @@
 
 #include "backends/cuda/generated/device/softmax.cuh"
 
-constexpr int attention_threads = 128, tile_rows = tile_keys;
+constexpr int attention_threads = 128, tile_rows = 64;
 
 /// 64 rows in shared memory, padded with zeros to a multiple of 16 columns. 16 more bytes a row spread them over the
 /// banks.
@@ -82,9 +82,9 @@ struct Attention {
       if (first + tile_rows < Index(keys)) load_keys(stage ^ 1, first + tile_rows);
       if (first_query + warp_row >= Index(queries)) continue;
       const auto attend = [&](int count) {
-        TileBias<Bias, BiasAccess, BiasIsAlike> addends;
+        TileBias<tile_rows, Bias, BiasAccess, BiasIsAlike> addends;
         addends.load(bias_lines(bias, bias.offset(at), row, queries, first), bias.stride(Rank + 1), count);
-        Scores scores = multiply_keys(query, key_tile(stage), count);
+        Scores<tile_rows> scores = multiply_keys(query, key_tile(stage), count);
         const Pack<f32, 2> decay = rows.softmax.update(scores, scale.value, addends, count);
         UNROLL for (int i = 0; i < 4 * ValueTile::chunks; ++i) rows.output[i / 4][i % 4] *= decay[i % 4 / 2];
         multiply_values(rows, scores, value_tile(stage), count);
@@ -99,9 +99,10 @@ struct Attention {
   }
 
  private:
-  RABBET_INLINE static Scores multiply_keys(const Pack<Pack<u32, 4>, KeyTile::steps>& query, KeyTile tile, int count) {
+  RABBET_INLINE static Scores<tile_rows> multiply_keys(const Pack<Pack<u32, 4>, KeyTile::steps>& query, KeyTile tile,
+                                                       int count) {
     const int lane = threadIdx.x % warp_size;
-    Scores scores{};
+    Scores<tile_rows> scores{};
     UNROLL for (int part = 0; part < tile_rows / 16; ++part) {
       if (16 * part >= count) break;
       UNROLL for (int step = 0; step < KeyTile::steps; ++step) {
@@ -113,7 +114,7 @@ struct Attention {
     return scores;
   }
 
-  RABBET_INLINE static void multiply_values(Rows& rows, const Scores& weights, ValueTile tile, int count) {
+  RABBET_INLINE static void multiply_values(Rows& rows, const Scores<tile_rows>& weights, ValueTile tile, int count) {
     const int lane = threadIdx.x % warp_size;
     UNROLL for (int part = 0; part < tile_rows / 16; ++part) {
       if (16 * part >= count) break;

@@ -1,29 +1,29 @@
-// Attention's softmax, over scores that arrive 64 keys at a time in the registers of a warp with 16 queries. Each row
-// keeps a running maximum and sum, and its output is rescaled when the maximum grows.
+// Attention's softmax, over scores that arrive a tile of keys at a time in the registers of a warp with 16 queries.
+// Each row keeps a running maximum and sum, and its output is rescaled when the maximum grows.
 #pragma once
 
 #include "backends/cuda/generated/device/warp_mma.cuh"
 
-constexpr int tile_keys = 64;
-using Scores = Pack<Fragment, tile_keys / 8>;
+template <int Keys>
+using Scores = Pack<Fragment, Keys / 8>;
 
 /// The column of a lane's score within the tile.
 RABBET_INLINE int key_of(int fragment, int i) { return fragment * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 /// A lane's part of the bias for one tile. It has one row if that is `AlikeForQueries`.
-template <class Bias, Access How, bool AlikeForQueries>
+template <int Keys, class Bias, Access How, bool AlikeForQueries>
 struct TileBias {
   static constexpr int rows = AlikeForQueries ? 1 : 2;
-  Pack<Bias, 2> pairs[tile_keys / 8][rows];
+  Pack<Bias, 2> pairs[Keys / 8][rows];
 
   /// `lines` point at the tile's first key. Keys from `count` on repeat the last.
   RABBET_INLINE void load(const Pack<const Bias*, 2>& lines, Index stride, int count) {
-    UNROLL for (int i = 0; i < tile_keys / 8 * rows; ++i) {
+    UNROLL for (int i = 0; i < Keys / 8 * rows; ++i) {
       const Bias* line = lines[i % rows];
       const int key = key_of(i / rows, 0);
       pairs[i / rows][i % rows] =
           How == Access::vector
-              ? load_vector<2>(line + (count == tile_keys ? key : min(key, count - 2)))
+              ? load_vector<2>(line + (count == Keys ? key : min(key, count - 2)))
               : Pack<Bias, 2>{line[min(key, count - 1) * stride], line[min(key + 1, count - 1) * stride]};
     }
   }
@@ -33,8 +33,8 @@ struct TileBias {
   }
 };
 
-template <Access How, bool AlikeForQueries>
-struct TileBias<void, How, AlikeForQueries> {
+template <int Keys, Access How, bool AlikeForQueries>
+struct TileBias<Keys, void, How, AlikeForQueries> {
   RABBET_INLINE void load(const Pack<const void*, 2>&, Index, int) {}
 };
 
@@ -43,18 +43,19 @@ class RunningSoftmax {
  public:
   /// Turns the products with `count` keys into weights, relative to each row's largest score so far. Returns the factor
   /// for the two rows' earlier output.
-  template <class Bias, Access How, bool Alike>
-  RABBET_INLINE Pack<f32, 2> update(Scores& scores, f32 scale, const TileBias<Bias, How, Alike>& bias, int count) {
+  template <int Keys, class Bias, Access How, bool Alike>
+  RABBET_INLINE Pack<f32, 2> update(Scores<Keys>& scores, f32 scale, const TileBias<Keys, Bias, How, Alike>& bias,
+                                    int count) {
     // A bias may be the lowest float, which would overflow in base 2.
     constexpr f32 early = is_same<Bias, void> ? log2_e : 1, late = is_same<Bias, void> ? 1 : log2_e;
     Pack<f32, 2> largest = largest_, shift, decay;
-    UNROLL for (int f = 0; f < tile_keys / 8; ++f) {
+    UNROLL for (int f = 0; f < Keys / 8; ++f) {
       if (f / 2 * 16 >= count) break;
       UNROLL for (int i = 0; i < 4; ++i) {
         f32& score = scores[f][i];
         score *= scale * early;
         if constexpr (!is_same<Bias, void>) score = bias.added_to(score, f, i);
-        if (count < tile_keys && key_of(f, i) >= count) score = lowest<f32>();
+        if (count < Keys && key_of(f, i) >= count) score = lowest<f32>();
         largest[i / 2] = greater(largest[i / 2], score);
       }
     }
@@ -65,7 +66,7 @@ class RunningSoftmax {
       total_[row] *= decay[row];
     }
     largest_ = largest;
-    UNROLL for (int f = 0; f < tile_keys / 8; ++f) {
+    UNROLL for (int f = 0; f < Keys / 8; ++f) {
       if (f / 2 * 16 >= count) {
         scores[f] = {};
         continue;
@@ -101,8 +102,8 @@ class RunningSoftmax {
 };
 
 /// Two result fragments side by side have just the layout of a left operand: that for 16 keys.
-template <class T>
-RABBET_INLINE Pack<u32, 4> as_left_operand(const Scores& weights, int part) {
+template <class T, int Fragments>
+RABBET_INLINE Pack<u32, 4> as_left_operand(const Pack<Fragment, Fragments>& weights, int part) {
   Pack<u32, 4> a;
   UNROLL for (int i = 0; i < 4; ++i) {
     const Fragment& from = weights[2 * part + i / 2];

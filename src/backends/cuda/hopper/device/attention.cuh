@@ -2,8 +2,8 @@
 // registers.
 //
 // A block takes one job after another: 64 queries of one head for each of its groups of warps. The keys and values pass
-// through a ring, 64 at a time, and it runs ahead into the next job. The exponentials are the limit, so every register
-// goes to warps that compute them: the first of those does the loading too.
+// through a ring, `Keys` at a time, and it runs ahead into the next job. The exponentials are the limit, so every
+// register goes to warps that compute them: the first of those does the loading too.
 #pragma once
 
 #include "backends/cuda/generated/device/softmax.cuh"
@@ -22,7 +22,7 @@ struct Heads {
 };
 
 /// `Bias` is void if there is none.
-template <class T, u32 Groups, u32 KeySize, u32 ValueSize, bool ZeroForNan, class Bias, Access BiasAccess,
+template <class T, u32 Groups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, class Bias, Access BiasAccess,
           bool BiasIsAlike>
 struct Attention {
   Heads q, k, v;
@@ -34,12 +34,13 @@ struct Attention {
 
   static constexpr u32 key_boxes = (KeySize + 63) / 64, value_boxes = (ValueSize + 63) / 64;
   static constexpr u32 key_steps = (KeySize + mma_depth - 1) / mma_depth, width = value_boxes * box_columns;
-  static constexpr u32 box_bytes = tile_keys * box_row_bytes, query_box_bytes = warp_rows * box_row_bytes;
+  static constexpr u32 box_bytes = Keys * box_row_bytes, query_box_bytes = warp_rows * box_row_bytes;
   struct Shape {
     static constexpr u32 warps = Groups * group_warps, team_warps = warps, teams = 1;
     static constexpr u32 stage_bytes = (key_boxes + value_boxes) * box_bytes;
     static constexpr bool paired = false;
   };
+  static_assert(value_boxes == 1 || Keys == 64, "a SharedOperand's boxes have 64 rows");
   using Query = Pack<Pack<u32, 4>, key_steps>;
 
   RABBET_INLINE void operator()() const {
@@ -61,8 +62,12 @@ struct Attention {
 
     await_previous_kernel();
     request_query(blockIdx.x);
-    // One stage short, so that a refill never waits for the tile that other groups are still on.
-    NO_UNROLL for (u32 i = 1; warp == 0 && i < u32(stages); ++i) feed(feeder);
+    // The ring is not quite filled, so that a refill seldom waits for a tile that another group is still on.
+    const u32 slack = Groups > 1 && u32(stages) > 2 ? 2 : 1;
+    NO_UNROLL for (u32 i = slack; warp == 0 && i < u32(stages); ++i) feed(feeder);
+    const auto refill = [&] {
+      if (warp == 0) feed(feeder);
+    };
     for (u32 job = blockIdx.x, parity = 0; job < u32(jobs.count); job += gridDim.x, parity ^= 1) {
       Coords<4> at = jobs.coords(job);
       const u32 first = first_row(at), row = first + lane_index() / 4;
@@ -77,17 +82,16 @@ struct Attention {
 
       RunningSoftmax<ZeroForNan> softmax;
       Sums<width> output{};
-      NO_UNROLL for (u32 key = 0; key < u32(keys); key += tile_keys, ring.advance()) {
+      NO_UNROLL for (u32 key = 0; key < u32(keys); key += Keys, ring.advance()) {
         const auto lines = bias_lines(bias, bias.offset(at), row, queries, key);
         __syncwarp();
         ring.await_full();
         // Two calls, so that a whole tile knows its count and has no branches.
-        if (group_has_rows && key + tile_keys <= u32(keys))
-          attend(output, softmax, query, ring.stage(), lines, tile_keys, has_rows);
+        if (group_has_rows && key + Keys <= u32(keys))
+          attend(output, softmax, query, ring.stage(), lines, Keys, has_rows, refill);
         else if (group_has_rows)
-          attend(output, softmax, query, ring.stage(), lines, u32(keys) - key, has_rows);
+          attend(output, softmax, query, ring.stage(), lines, u32(keys) - key, has_rows, refill);
         ring.release(ring.empty());
-        if (warp == 0) feed(feeder);
       }
       if (has_rows) store(output, softmax, out.data + out.offset(at), row);
     }
@@ -110,7 +114,7 @@ struct Attention {
       v.load<value_boxes>(next.ring.stage() + key_boxes * box_bytes, box_bytes, next.ring.full(), at, next.key);
     }
     next.ring.advance();
-    if ((next.key += tile_keys) >= u32(keys)) next.key = 0, next.job += gridDim.x;
+    if ((next.key += Keys) >= u32(keys)) next.key = 0, next.job += gridDim.x;
   }
 
   RABBET_INLINE static Query read_query(u32 buffer) {
@@ -120,31 +124,36 @@ struct Attention {
     return query;
   }
 
+  /// `meanwhile` runs while the tensor cores work out the scores.
+  template <class Callback>
   RABBET_INLINE void attend(Sums<width>& output, RunningSoftmax<ZeroForNan>& softmax, const Query& query, u32 stage,
-                            const Pack<const Bias*, 2>& lines, int count, bool has_rows) const {
-    Sums<tile_keys> products{};
+                            const Pack<const Bias*, 2>& lines, int count, bool has_rows, Callback meanwhile) const {
+    Sums<Keys> products{};
     pin(products);
     open_mma_group();
     UNROLL for (u32 step = 0; step < key_steps; ++step) {
       const auto box = SharedOperand<false>::at(stage).after(step / 4 * box_bytes);
-      Wgmma<T, tile_keys>::add(products, query[step], box.step(step % 4));
+      Wgmma<T, Keys>::add(products, query[step], box.step(step % 4));
     }
     close_mma_group();
-    TileBias<Bias, BiasAccess, BiasIsAlike> addends;
-    addends.load(lines, bias.stride(4), count);
+    TileBias<Keys, Bias, BiasAccess, BiasIsAlike> addends;
+    constexpr bool has_room = sizeof addends <= 128;  // to hold all of it through the wait
+    if (has_room) addends.load(lines, bias.stride(4), count);
+    meanwhile();
     await_mma_groups<0>();
     pin(products);
+    if (!has_room) addends.load(lines, bias.stride(4), count);
 
-    Pack<Pack<u32, 4>, tile_keys / mma_depth> weights{};
+    Pack<Pack<u32, 4>, Keys / mma_depth> weights{};
     if (has_rows) {
-      Scores scores = bits_as<Scores>(products);
+      auto scores = bits_as<Scores<Keys>>(products);
       const Pack<f32, 2> decay = softmax.update(scores, scale.value, addends, count);
       UNROLL for (u32 i = 0; i < width / 2; ++i) output[i] *= decay[i % 4 / 2];
-      UNROLL for (u32 part = 0; part < tile_keys / mma_depth; ++part) weights[part] = as_left_operand<T>(scores, part);
+      UNROLL for (u32 part = 0; part < Keys / mma_depth; ++part) weights[part] = as_left_operand<T>(scores, part);
     }
     pin(weights), pin(output);
     open_mma_group();
-    UNROLL for (u32 part = 0; part < tile_keys / mma_depth; ++part) Wgmma<T, width>::add(
+    UNROLL for (u32 part = 0; part < Keys / mma_depth; ++part) Wgmma<T, width>::add(
         output, weights[part], SharedOperand<true>::at(stage).after(key_boxes * box_bytes).step(part));
     close_mma_group();
     await_mma_groups<0>();
