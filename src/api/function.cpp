@@ -13,10 +13,15 @@ namespace {
 constexpr size_t most_plans = 64;
 constexpr size_t most_segments = 1024;
 
-void check_provider_names(const std::vector<std::string>& names) {
+void check_providers(const CompileOptions& options) {
+  const std::vector<std::string>& names = options.providers;
   std::vector<std::string_view> known;
   for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::cpu}) {
-    for (const Provider* provider : providers_for(kind)) known.push_back(provider->name());
+    for (const Provider* provider : providers_for(kind)) {
+      known.push_back(provider->name());
+      if (!options.libraries && provider->is_library() && std::ranges::count(names, provider->name()) > 0)
+        fail("compile: the provider '", provider->name(), "' is a library, but libraries are turned off");
+    }
   }
   for (const std::string& name : names) {
     if (std::ranges::count(known, name) == 0)
@@ -66,7 +71,7 @@ FunctionImpl::FunctionImpl(Function::Body body, CompileOptions options)
       plans_(most_plans),
       segments_(most_segments) {
   if (!body_) fail("compile: the function is empty");
-  check_provider_names(options_.providers);
+  check_providers(options_);
 }
 
 std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& arguments) const {

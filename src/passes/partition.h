@@ -16,6 +16,8 @@ struct Piece {
   std::vector<NodeId> nodes;
   std::vector<NodeId> inputs;  ///< For each input of the group, the value or view that it is.
   std::vector<NodeId> outputs;
+
+  bool is_contraction() const { return group.anchor() != nullptr && group.anchor()->role() == Role::contraction; }
 };
 
 /// Cuts a graph that has its layouts into groups.

@@ -211,7 +211,11 @@ Plan::Parts assemble(Graph graph, const PlanSettings& settings) {
   if (settings.device == nullptr) return {.explanation = assembler.prediction()};
   Plan::Parts parts = assembler.parts();
   // A kernel may read constants before it waits for the kernel ahead of it, so they must be complete.
-  if (!parts.constants.empty()) settings.device->current_stream().synchronize();
+  if (!parts.constants.empty()) {
+    StreamImpl& stream = settings.device->current_stream();
+    for (const BufferPtr& constant : parts.constants) constant->read_on(stream);  // another stream may be writing it
+    stream.synchronize();
+  }
   return parts;
 }
 

@@ -89,7 +89,6 @@ void tune_in_chain(const Graph& graph, std::vector<Assignment>& assignments, con
   };
   const int repeats = std::clamp(static_cast<int>(round_microseconds / std::max(estimate, 1.0)), 1, 8);
 
-  const std::scoped_lock lock(settings.device->tuning_mutex());
   const PrivateStream stream(*settings.device);
   try {
     const Group whole{graph};
@@ -101,11 +100,14 @@ void tune_in_chain(const Graph& graph, std::vector<Assignment>& assignments, con
         if (is_out_of_time()) break;
         assign(contest, finalist);
         Trial challenger(assemble(assignments), addresses);
+        // Only now: deriving a trial's constants may check a library's kernel, which takes this lock too.
+        const std::scoped_lock lock(settings.device->tuning_mutex());
         if (beats(challenger, holder, repeats) && contest->promote(finalist)) holder = std::move(challenger);
       }
       assign(contest, contest->kernel());
     }
-  } catch (const OutOfMemory&) {
+  } catch (const Error&) {
+    // No room for two plans, or a finalist that fails among others. The winners so far stand.
     for (const Contest* contest : undecided) assign(contest, contest->kernel());
   }
 }

@@ -77,6 +77,7 @@ Stored Constants::packed(NodeId view, int64_t offset, const Packing& packing) co
 BufferPtr Constants::derive(NodeId root) const {
   PlanSettings once{settings_.device, settings_.target, settings_.providers};
   once.options.tune = Tune::off;
+  once.options.libraries = settings_.options.libraries;
   BufferPtr buffer = settings_.device->allocate(byte_count(graph_[root].spec()));
   assemble_plan(ancestry(graph_, root), once)->run(std::array{buffer->data()}, settings_.device->current_stream());
   return buffer;

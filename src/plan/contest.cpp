@@ -1,6 +1,7 @@
 #include "plan/contest.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <limits>
 #include <utility>
@@ -62,6 +63,11 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
   return offers;
 }
 
+bool Offers::are_wanted(const PlanSettings& settings) const {
+  const std::vector<std::string>& preferred = settings.options.providers;
+  return !regular.empty() && (preferred.empty() || std::ranges::count(preferred, regular[0]->name()) > 0);
+}
+
 Contest::Contest(Group group, const PlanSettings& settings)
     : group_(std::move(group)), settings_(settings), id_(step_id(group_)), offers_(Offers::of(group_, settings)) {
   for (const Provider* provider : offers_.regular) names_ += cat(provider->name(), ';');
@@ -103,8 +109,13 @@ bool Contest::take_cached(const std::string& versions) {
 bool Contest::take_nearest() {
   for (const Tune enough : {Tune::full, Tune::quick}) {
     const std::optional<Ranking> nearest = nearest_ranking(group_, context(enough));
-    if (!nearest || std::ranges::count(offers_.slow_to_build, nearest->front().provider, &Provider::name) > 0) continue;
-    if (take_known({{nearest->front().provider, nearest->front().name}}, Decision::borrowed)) return true;
+    if (!nearest) continue;
+    const Candidate& best = nearest->front();
+    if (std::ranges::count(offers_.slow_to_build, best.provider, &Provider::name) > 0) continue;
+    // Where every candidate was wrong, this size does without them too, if it can.
+    if (!best.rejection.empty() && offers_.last_resort.empty()) continue;
+    if (take_known({{.provider = best.provider, .name = best.name, .rejection = best.rejection}}, Decision::borrowed))
+      return true;
   }
   return false;
 }
@@ -292,10 +303,14 @@ bool Contest::promote(const std::shared_ptr<const Kernel>& finalist) {
   return true;
 }
 
-std::optional<double> Contest::microseconds_saved() const {
-  const auto parts = std::ranges::find(ranking_, split_provider, &Candidate::provider);
-  if (parts == ranking_.end() || !parts->microseconds || !microseconds()) return std::nullopt;
-  return *parts->microseconds - *microseconds();
+int64_t Contest::nanoseconds_saved() const {
+  double whole = never;
+  double parts = never;
+  for (const Candidate& candidate : ranking_) {
+    double& best = candidate.provider == split_provider ? parts : whole;
+    if (candidate.rejection.empty()) best = std::min(best, candidate.microseconds.value_or(never));
+  }
+  return whole < parts && parts < never ? std::llround(parts * 1e3) - std::llround(whole * 1e3) : 0;
 }
 
 void Contest::take_last_resort() {
@@ -304,6 +319,7 @@ void Contest::take_last_resort() {
   for (const auto* failures : {&ranking_, &offers_.declined}) {
     for (const Candidate& failure : *failures) reasons.push_back(cat(failure.provider, ": ", failure.rejection));
   }
+  if (!settings_.options.libraries) reasons.emplace_back("libraries are turned off");
   const Node* anchor = group_.anchor();
   fail(name_of((anchor != nullptr ? *anchor : group_.output(0)).op), ": nothing on ", settings_.device->name(),
        " can run it (", join(reasons, "; "), ')');

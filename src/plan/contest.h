@@ -19,6 +19,8 @@ struct Offers {
 
   /// Pure, and loads nothing.
   static Offers of(const Group& group, const PlanSettings& settings);
+  /// Whether there is a regular one, from a provider that the user prefers if there are such.
+  bool are_wanted(const PlanSettings& settings) const;
 };
 
 /// The choice among one group's candidates. Its stages are separate so that many groups can compile side by side, and
@@ -52,8 +54,10 @@ class Contest {
   /// The number of nodes in the first part, if a split was the best candidate. Otherwise 0.
   size_t best_split() const;
   std::optional<double> microseconds() const { return kernel_ ? ranking_[0].microseconds : std::nullopt; }
-  /// How much faster the winner is than the group's parts, if both were timed.
-  std::optional<double> microseconds_saved() const;
+  /// How much faster the fastest candidate is than the group's parts, or 0. A warm cache gives the same number, even
+  /// after a promotion.
+  int64_t nanoseconds_saved() const;
+  bool is_pinned() const { return decision_ == Decision::pinned; }
   const Ranking& ranking() const { return ranking_; }
   /// Fills in the id, the decision and the candidates.
   void describe(Step& step) const;

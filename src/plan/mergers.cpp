@@ -8,19 +8,12 @@ namespace {
 
 constexpr size_t longest_run = 4;
 
-bool has_contraction(const Piece* piece) {
-  return piece->group.anchor() != nullptr && piece->group.anchor()->role() == Role::contraction;
-}
-
-bool is_wanted(const Group& group, const PlanSettings& settings) {
-  const Providers offers = Offers::of(group, settings).regular;
-  const std::vector<std::string>& preferred = settings.options.providers;
-  return !offers.empty() && (preferred.empty() || std::ranges::count(preferred, offers[0]->name()) > 0);
-}
-
-double worth(const Merger& merger) {
-  const std::optional<double> saved = merger.contest != nullptr ? merger.contest->microseconds_saved() : std::nullopt;
-  return std::max(saved.value_or(0), 0.0) + 1e-3 * static_cast<double>(merger.end - merger.begin - 1);
+/// In nanoseconds, and one for each launch that it saves. A pin outweighs any time.
+int64_t worth(const Merger& merger) {
+  constexpr int64_t an_hour = 3'600'000'000'000;
+  const auto launches = static_cast<int64_t>(merger.end - merger.begin - 1);
+  if (merger.contest == nullptr) return launches;
+  return merger.contest->is_pinned() ? an_hour : merger.contest->nanoseconds_saved() + launches;
 }
 
 }  // namespace
@@ -34,9 +27,10 @@ std::vector<Merger> propose_mergers(const Partition& partition, const std::vecto
     for (size_t last = begin; last < std::min(begin + longest_run, pieces.size()); ++last) {
       if (!settings.pins.empty() && settings.pins.contains(step_id(pieces[last].group))) break;
       run.push_back(&pieces[last]);
-      if (run.size() == 1 || std::ranges::none_of(run, has_contraction)) continue;
+      if (run.size() == 1 || std::ranges::none_of(run, &Piece::is_contraction)) continue;
       std::optional<Piece> piece = partition.merged(run);
-      if (piece && is_wanted(piece->group, settings)) mergers.push_back({std::move(*piece), begin, last + 1});
+      if (piece && Offers::of(piece->group, settings).are_wanted(settings))
+        mergers.push_back({std::move(*piece), begin, last + 1});
     }
   }
   return mergers;
@@ -44,7 +38,7 @@ std::vector<Merger> propose_mergers(const Partition& partition, const std::vecto
 
 std::vector<Merger> best_mergers(std::vector<Merger> mergers) {
   struct Selection {
-    double worth = 0;
+    int64_t worth = 0;
     Merger* last = nullptr;
   };
   std::map<size_t, Selection> improvements{{0, {}}};  // by the number of pieces that they reach over

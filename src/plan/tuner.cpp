@@ -22,10 +22,6 @@ constexpr auto quick_build_budget = std::chrono::seconds(8);
 constexpr auto quick_judge_budget = std::chrono::seconds(12);
 constexpr auto quick_total_budget = std::chrono::seconds(13);
 
-bool is_contraction(const Piece& piece) {
-  return piece.group.anchor() != nullptr && piece.group.anchor()->role() == Role::contraction;
-}
-
 bool can_be_split(const Piece& piece) {
   return piece.nodes.size() > 1 && (piece.group.anchor() == nullptr || !has_several_results(piece.group.anchor()->op));
 }
@@ -92,10 +88,8 @@ class Tuner {
     size_t longest = 0;
     for (size_t count = most; count > 0; --count) {
       const Offers offers = Offers::of(partition_.piece_of(std::span(piece.nodes).first(count)).group, settings_);
-      if (offers.regular.empty()) continue;
-      const auto& preferred = settings_.options.providers;
-      if (preferred.empty() || std::ranges::count(preferred, offers.regular[0]->name()) > 0) return count;
-      longest = std::max(longest, count);
+      if (offers.are_wanted(settings_)) return count;
+      if (!offers.regular.empty()) longest = std::max(longest, count);
     }
     return std::max<size_t>(longest, 1);
   }
@@ -220,7 +214,7 @@ class Tuner {
     std::vector<Rivalry> rivalries;
     for (const Slot& slot : slots_) {
       const Piece& piece = slot.assignment.piece;
-      if (slot.assignment.kernel || !slot.contest->is_open() || !is_contraction(piece) || !can_be_split(piece))
+      if (slot.assignment.kernel || !slot.contest->is_open() || !piece.is_contraction() || !can_be_split(piece))
         continue;
       if (settings_.target.is_gpu() && slot.contest->has_own_offer()) continue;
       const std::span nodes(piece.nodes);

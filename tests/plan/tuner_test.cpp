@@ -6,6 +6,7 @@
 #include <fstream>
 #include <thread>
 
+#include "api/backends.h"
 #include "core/disk_cache.h"
 #include "core/fake_device.h"
 #include "plan/choices.h"
@@ -271,6 +272,41 @@ TEST_F(TunerTest, TheBestKernelAloneCanLoseInAChain) {
     EXPECT_EQ(step.others.at(0).microseconds, 19);
     forget_rankings();
   }
+}
+
+TEST_F(TunerTest, AChainIsTunedBesideConstantsThatALibraryDerives) {
+  actor.roles = {"loner", "fast"};
+  actor.library = true;
+  settings.target.kind = DeviceKind::cuda;
+  const Tensor table = normal({12, 4}, 2);
+  const auto body = [&](const Tensors& in) { return Tensors{three_layers(in)[0] * relu(table)}; };
+  EXPECT_EQ(explain(body).steps.at(1).winner.name, "fast");
+}
+
+TEST_F(TunerTest, APinnedMergerBeatsThoseThatOverlapIt) {
+  settings.target.kind = DeviceKind::cuda;
+  actor.merged_microseconds = {0, 0, 30, 45};
+  const Step merged = explain(three_layers).steps.at(0);
+  settings.pins[merged.id] = *std::ranges::find(merged.others, "actor", &Candidate::provider);
+  const Explanation pinned = explain(three_layers);
+  EXPECT_EQ(steps_of(pinned), "matmul+matmul+matmul");
+  EXPECT_EQ(pinned.steps.at(0).decision, Decision::pinned);
+}
+
+TEST_F(TunerTest, ALaterShapeDoesNotBorrowACandidateThatWasWrong) {
+  actor.roles = {"lying", "short"};
+  explain();
+  settings.may_tune = false;
+  for (const Step& step : explain(rectify, 13).steps) EXPECT_EQ(step.winner.provider, "reference");
+}
+
+TEST_F(TunerTest, AnErrorSaysThatLibrariesAreOff) {
+  settings.providers = {};
+  settings.options.libraries = false;
+  EXPECT_EQ(error_of([&] { explain(); }), "add: nothing on cpu can run it (libraries are turned off)");
+  if (providers_for(DeviceKind::cuda).empty()) return;
+  EXPECT_EQ(error_of([] { Function(rectify, {.providers = {"cusolver"}, .libraries = false}); }),
+            "compile: the provider 'cusolver' is a library, but libraries are turned off");
 }
 
 TEST_F(TunerTest, FusedIsTimedAgainstSplit) {

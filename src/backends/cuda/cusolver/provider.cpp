@@ -134,6 +134,7 @@ class SvdKernel final : public Kernel {
 class SolverProvider final : public Provider {
  public:
   std::string_view name() const override { return "cusolver"; }
+  bool is_library() const override { return true; }
 
   std::string version() const override {
     std::array<int, 3> version{};
