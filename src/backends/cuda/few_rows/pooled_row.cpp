@@ -65,16 +65,14 @@ std::optional<PooledRow> PooledRow::of(const Group& group, int processors) {
 Program PooledRow::write(const Group& group) const {
   const Graph& graph = group.graph;
   const Node& product = graph[epilogue.products[0]];
-  const bool has_bias = epilogue.bias != no_node;
   Writer writer(group);
-  const std::string kernel =
-      writer.field(cat("PooledRow<", product.dtype, ", ", has_bias ? to_string(graph[epilogue.bias].dtype) : "void",
-                       ", ", group.output(0).dtype, ", ", ceil_div(gemm.k, 32 * parts), '>'),
-                   "kernel");
+  const std::string kernel = writer.field(cat("PooledRow<", product.dtype, ", ", epilogue.bias_type(), ", ",
+                                              group.output(0).dtype, ", ", ceil_div(gemm.k, 32 * parts), '>'),
+                                          "kernel");
   writer.operand(features, {image_stride, pixel_stride});
   writer.operand(product.operands[1], {gemm.b.column_stride});
   writer.operand(graph.outputs[0], {gemm.c.row_stride, gemm.c.column_stride});
-  has_bias ? writer.operand(epilogue.bias, {}) : writer.words({0});
+  epilogue.write_bias(writer);
   writer.words({pixels, gemm.n, gemm.k});
   writer.define_immediates();
   const std::string scale = scaling.write(writer, graph, {DType::f32, 1}, {product.dtype, 1});

@@ -76,18 +76,16 @@ struct Problem {
   Program write(const Group& group, const Config& config) const {
     const Graph& graph = group.graph;
     const Node& product = *group.anchor();
-    const bool has_bias = epilogue.bias != no_node;
     const bool has_residual = epilogue.residual != no_node;
     Writer writer(group);
     const std::string kernel =
-        writer.field(cat("FewRows<", product.dtype, ", ", has_bias ? to_string(graph[epilogue.bias].dtype) : "void",
-                         ", ", group.output(0).dtype, ", ", spelled(has_residual), ", ", block_rows(), ", ",
-                         config.columns / 8, ", ", config.depth, '>'),
+        writer.field(cat("FewRows<", product.dtype, ", ", epilogue.bias_type(), ", ", group.output(0).dtype, ", ",
+                         spelled(has_residual), ", ", block_rows(), ", ", config.columns / 8, ", ", config.depth, '>'),
                      "product");
     writer.operand(product.operands[0], {gemm.a.row_stride});
     writer.operand(product.operands[1], {gemm.b.column_stride});
     writer.operand(graph.outputs[0], {gemm.c.row_stride, gemm.c.column_stride});
-    has_bias ? writer.operand(epilogue.bias, {}) : writer.words({0});
+    epilogue.write_bias(writer);
     has_residual ? writer.operand(epilogue.residual, {epilogue.row_stride(epilogue.residual).value_or(0)})
                  : writer.words({0, 0});
     writer.words({gemm.m, gemm.n, gemm.k});

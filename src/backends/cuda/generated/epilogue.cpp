@@ -110,6 +110,10 @@ std::optional<int64_t> Epilogue::row_stride(NodeId id) const {
   return nest.strides[0][0];
 }
 
+std::string Epilogue::bias_type() const { return bias != no_node ? cat((*graph_)[bias].dtype) : "void"; }
+
+void Epilogue::write_bias(Writer& writer) const { bias != no_node ? writer.operand(bias, {}) : writer.words({0}); }
+
 std::string Epilogue::write(Writer& writer, int64_t lanes) const {
   const Graph& graph = *graph_;
   const std::string name = cat("finish", result);

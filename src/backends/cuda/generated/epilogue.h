@@ -35,6 +35,11 @@ class Epilogue {
   /// Whether the lambda reads memory. If so, it must be given only rows and columns that exist.
   bool has_loads() const { return !loads_.empty(); }
 
+  /// The bias's element type as a kernel spells it, or "void".
+  std::string bias_type() const;
+  /// Adds the word that holds the bias's address, or null.
+  void write_bias(Writer& writer) const;
+
   /// Declares its parameters, and a lambda over `lanes` neighbouring columns, from a multiple of that:
   ///   Pack<Result, lanes> name(Pack<f32, lanes> sums, Index row, Index column, Pack<T, lanes> residual = {})
   /// The immediates must be defined already. Returns the name.

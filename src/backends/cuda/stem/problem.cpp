@@ -96,18 +96,17 @@ void StemProblem::declare(Writer& writer, const Group& group, std::string_view k
   const OperandLayout image = by_pixel(graph[before.source], image_order);
   const OperandLayout result = by_pixel(group.output(0), row_major_order(4));
   const int64_t image_channels = image.node->shape[image_order[1]];
-  const bool has_bias = epilogue.bias != no_node;
-  std::string type = cat(
-      kernel, "<Stem<", graph[filters].dtype, ", ", image.node->dtype, ", ",
-      has_bias ? to_string(graph[epilogue.bias].dtype) : "void", ", ", result.node->dtype, ", StemForm{",
-      image_channels, ", ", y.filter, ", ", x.filter, ", ", after_pool ? y.pool : 0, ", ", after_pool ? x.pool : 0,
-      ", ", image_channels == 4 ? image.access(3, 4) : "Access::strided", ", ", result.access(3, stored_lanes), "}>");
+  std::string type =
+      cat(kernel, "<Stem<", graph[filters].dtype, ", ", image.node->dtype, ", ", epilogue.bias_type(), ", ",
+          result.node->dtype, ", StemForm{", image_channels, ", ", y.filter, ", ", x.filter, ", ",
+          after_pool ? y.pool : 0, ", ", after_pool ? x.pool : 0, ", ",
+          image_channels == 4 ? image.access(3, 4) : "Access::strided", ", ", result.access(3, stored_lanes), "}>");
   for (const int64_t setting : settings) type += cat(", ", setting);
   writer.field(type + '>', "kernel");
   writer.operand(before.source, image.strides);
   writer.operand(graph.outputs[0], result.strides);
   writer.operand(filters, {});
-  has_bias ? writer.operand(epilogue.bias, {}) : writer.words({0});
+  epilogue.write_bias(writer);
   for (const Axis& axis : {y, x}) {
     writer.words({axis.image, axis.convolved, axis.result, axis.stride, axis.dilation, axis.padding, axis.pool_stride,
                   axis.pool_padding});
