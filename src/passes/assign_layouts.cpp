@@ -20,6 +20,17 @@ Strides strides_like(const Node& model, const Shape& shape) {
   return dense_strides(shape, memory_order(model.shape, model.strides));
 }
 
+/// Whether the copy engine can walk a convolution's input where it lies. The limits are well within its own.
+bool can_walk_in_place(const Graph& graph, const Node& conv) {
+  const Node& image = graph.operand(conv, 0);
+  const Window& window = conv.as<Conv>().window;
+  const auto are_small = [](std::span<const int64_t> values) { return std::ranges::max(values) <= 8; };
+  return pixel_stride(image).value_or(1) % 8 == 0 && image.shape[1] % 8 == 0 && image.alignment == vector_bytes &&
+         std::max(extent_of(image.shape, image.strides).size(), conv.size()) < 1 << 30 &&
+         are_small(std::span(graph.operand(conv, 1).shape).subspan(2)) && are_small(window.stride) &&
+         are_small(window.dilation) && are_small(window.before) && are_small(window.after);
+}
+
 class Layouts {
  public:
   Layouts(const Graph& graph, const Target& target, Precision precision)
@@ -103,7 +114,8 @@ class Layouts {
     const bool channels_last = prefers_channels_last_ || is_only_channels_last(out.operand(node, 0)) ||
                                (target_.is_gpu() && is_narrow(node.dtype));
     const auto strides_for = channels_last ? channels_last_strides : row_major_strides;
-    for (NodeId& operand : node.operands) {
+    const bool keeps_input = takes_channel_slices(node, target_) && can_walk_in_place(out, node);
+    for (NodeId& operand : std::span(node.operands).subspan(keeps_input ? 1 : 0)) {
       const Strides strides = strides_for(out[operand].shape);
       const bool misaligned = target_.is_gpu() && out[operand].alignment < vector_bytes;
       operand = misaligned ? copy(out, operand, strides, node.label) : with_strides(out, operand, strides, node.label);
@@ -182,6 +194,21 @@ class Layouts {
 };
 
 }  // namespace
+
+bool takes_channel_slices(const Node& conv, const Target& target) {
+  return target.compute_capability == 90 && is_narrow(conv.dtype) && conv.as<Conv>().groups == 1 &&
+         !conv.as<Conv>().transposed && conv.shape.size() <= 4;
+}
+
+std::optional<int64_t> pixel_stride(const Node& image) {
+  const int64_t channels = image.shape[1];
+  if (is_channels_last(image.shape, image.strides)) return channels;
+  Axes pixel_axes = channels_last_order(image.shape.size());
+  pixel_axes.pop_back();
+  const LoopNest pixels = coalesce(image.shape, pixel_axes, {image.strides});
+  if (image.strides[1] != 1 || pixels.sizes.size() > 1 || pixels.strides[0][0] < channels) return std::nullopt;
+  return pixels.strides[0][0];
+}
 
 Graph assign_layouts(const Graph& graph, const Target& target, Precision precision,
                      const std::vector<Destination>& destinations) {

@@ -32,8 +32,7 @@ class Folder {
         constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
-    // Narrow weights would be rounded a second time.
-    if (constant_[old] || (node.dtype != DType::f32 && node.dtype != DType::f64)) return out.append(std::move(node));
+    if (constant_[old] || !is_floating(node.dtype)) return out.append(std::move(node));
     if (node.role() == Role::contraction && constant_[graph_[old].operands[1]]) {
       return remember(out, {out.append(std::move(node))}, {}, old);
     }
@@ -56,6 +55,8 @@ class Folder {
     if (!varies_only_by_channel(out[other], out[affine.product])) return no_node;
 
     const Fn fn = node.as<Elementwise>().fn;
+    // Narrow weights would be rounded a second time.
+    if (is_narrow(node.dtype) && (fn != Fn::add || affine.bias != no_node)) return no_node;
     if (fn == Fn::add || (fn == Fn::subtract && side == 0)) {
       const NodeId shift = fn == Fn::add ? other : out.add(Fn::negative, {other});
       const NodeId bias = affine.bias == no_node ? shift : out.add(Fn::add, {affine.bias, shift});

@@ -5,17 +5,12 @@
 namespace rabbet::detail {
 namespace {
 
-/// The kind that Rabbet's own kernels run on Hopper.
-bool is_plain_and_narrow(const Node& conv) {
-  return is_narrow(conv.dtype) && conv.as<Conv>().groups == 1 && !conv.as<Conv>().transposed && conv.shape.size() <= 4;
-}
-
 /// For each node, whether it may end up in a library's convolution. Libraries write those only to dense memory.
 std::vector<bool> convolution_results(const Graph& graph, const Target& target) {
   std::vector<bool> result(graph.nodes.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    result[id] = (node.is<Conv>() && (target.compute_capability != 90 || !is_plain_and_narrow(node))) ||
+    result[id] = (node.is<Conv>() && !takes_channel_slices(node, target)) ||
                  (node.is<Elementwise>() &&
                   std::ranges::any_of(node.operands, [&](NodeId from) -> bool { return result[from]; }));
   }

@@ -65,6 +65,12 @@ Graph sort_scatters(Graph graph);
 /// Moves reshapes and permutations below elementwise work, so that it can fuse with what they stood between.
 Graph sink_views(Graph graph);
 
+/// Whether Rabbet's own tensor-core kernels run this convolution. Unlike the libraries, they take some of the channels
+/// of a wider image where they lie.
+bool takes_channel_slices(const Node& conv, const Target& target);
+/// The distance between an image's pixels, if it is channels last or some of the channels of such an image.
+std::optional<int64_t> pixel_stride(const Node& image);
+
 /// Gives every value strides, and adds a copy wherever a reader needs others. Each output ends up as the whole of a
 /// computed value of its own.
 Graph assign_layouts(const Graph& graph, const Target& target, Precision precision,

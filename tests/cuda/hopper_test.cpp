@@ -149,7 +149,7 @@ TEST_F(CudaOwnKernelsHopper, AShortcutFoldsIntoTheLastConvolution) {
     const Shape inner{dice.between(1, 3), 8 * dice.between(1, 20), dice.between(1, 12), dice.between(1, 12)};
     const Shape outer{inner[0], 8 * dice.between(1, 20), inner[2] * stride, inner[3] * stride};
     const auto body = [&](const Tensors& in) {
-      const Tensor shortcut = conv(in[1], in[3], {.stride = stride});
+      const Tensor shortcut = conv(in[1], in[3], {.stride = stride}) + in[4] * 2;
       return Tensors{relu(conv(in[0], in[2], {.padding = taps / 2}) + in[4] + shortcut)};
     };
     const KernelCase item{
@@ -198,6 +198,23 @@ TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
                           {weights(dice, {8 * dice.between(2, 12), 24, 3, 3}, dtype, 216),
                            weights(dice, {8 * dice.between(2, 12), 24, 1, 1}, dtype, 24)}};
     EXPECT_EQ(check_kernels(item, device, dice), "conv+relu, conv+silu");
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, SomeOfAnImagesChannelsAreReadWhereTheyLie) {
+  for_seeds(shape_count(32) / 16, [&](Dice& dice, DType dtype) {
+    const int64_t half = 8 * dice.between(1, 10);
+    const int64_t stride = dice.between(1, 2);
+    const auto body = [&](const Tensors& in) {
+      const Tensors halves = split(in[0], {half, half}, 1);
+      return Tensors{conv(halves[0], in[1], {.stride = stride, .padding = 1}), conv(halves[1], in[2]) + halves[0]};
+    };
+    const KernelCase item{
+        "hopper",
+        body,
+        {image(dice, {dice.between(1, 3), 2 * half, dice.between(1, 12), 11}, dtype)},
+        {weights(dice, {40, half, 3, 3}, dtype, 9 * half), weights(dice, {half, half, 1, 1}, dtype, half)}};
+    EXPECT_EQ(check_kernels(item, device, dice), "conv, conv+add");
   });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/contraction.h"
+#include "passes/passes.h"
 
 namespace rabbet::detail::cuda::hopper {
 namespace {
@@ -43,8 +44,8 @@ Term term_of(const Conv& conv, const Graph& graph, const Node& product) {
   const Node& w = graph.operand(product, 1);
   if (conv.transposed || conv.groups > 1 || x.shape.size() > 4)
     fail("it has no transposed, grouped or three-dimensional convolution");
-  if (!is_channels_last(x.shape, x.strides) || !is_channels_last(w.shape, w.strides))
-    fail("its operands must be channels last");
+  const int64_t pitch = pixel_stride(x).value_or(0);
+  if (pitch == 0 || !is_channels_last(w.shape, w.strides)) fail("its operands must be channels last");
   const int64_t channels = x.shape[1];
   if (channels % vector_elements != 0) fail("the input's channels must be a multiple of 8");
 
@@ -60,13 +61,12 @@ Term term_of(const Conv& conv, const Graph& graph, const Node& product) {
   const int64_t taps = element_count(term.filter);
   term.right_map = map_of(w, {channels, w.shape[0], taps}, {taps * channels, channels});
   if (taps * element_count(term.stride) == 1 && term.padding == Shape{0, 0} && after == Shape{0, 0}) {
-    term.left_map = map_of(x, {channels, x.size() / channels, 1}, {channels, 0});
+    term.left_map = map_of(x, {channels, x.size() / channels, 1}, {pitch, 0});
     return term;
   }
 
-  term.left_map = {{channels, image[1], image[0], x.shape[0]},
-                   {channels, image[1] * channels, element_count(image) * channels}};
-  if (x.alignment < vector_bytes) fail("its operands need 16-byte alignment");
+  term.left_map = {{channels, image[1], image[0], x.shape[0]}, {pitch, image[1] * pitch, element_count(image) * pitch}};
+  if (x.alignment < vector_bytes || pitch % vector_elements != 0) fail("its operands need 16-byte alignment");
   TensorMapSpec::Walk& walk = term.left_map.walk.emplace();
   for (const size_t axis : {1, 0}) {
     const int64_t reach = (term.filter[axis] - 1) * term.dilation[axis];
