@@ -1,6 +1,7 @@
 #include "backends/cuda/generated/epilogue.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 namespace rabbet::detail::cuda {
@@ -47,13 +48,13 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
   const std::vector<int> uses = graph.use_counts();
   for (NodeId id = 0; id < graph.size(); ++id) is_free[id] = !is_free[id] && uses[id] == 1;
 
-  for (auto sum = all.rbegin(); sum != all.rend(); ++sum) {
+  for (const NodeId sum : std::views::reverse(all)) {
     Epilogue epilogue(graph, result);
-    epilogue.sum_ = *sum;
+    epilogue.sum_ = sum;
     epilogue.products = products;
-    if (!epilogue.gather_sum(*sum, is_free)) continue;
-    const std::set<NodeId> rest = leading_to(graph, result, *sum);
-    if (std::ranges::any_of(products, [&](NodeId id) { return id != *sum && rest.contains(id); })) continue;
+    if (!epilogue.gather_sum(sum, is_free)) continue;
+    const std::set<NodeId> rest = leading_to(graph, result, sum);
+    if (std::ranges::any_of(products, [&](NodeId id) { return id != sum && rest.contains(id); })) continue;
     for (const NodeId id : rest) {
       const Node& node = graph[id];
       if (node.is_immediate()) continue;
