@@ -42,6 +42,9 @@ Graph shrink_masks(Graph graph);
 /// Replaces attention that will be narrow by one operation. Other attention stays two products and a softmax.
 Graph recognize_attention(Graph graph, const CompileOptions& options);
 
+/// Computes only those rows of a product, and of the work after it, that a slice keeps.
+Graph hoist_slices(Graph graph);
+
 /// Folds constant scales into the weights before them and constant shifts into one bias, which absorbs batch norm.
 Graph fold_scales(const Graph& graph, Precision precision);
 

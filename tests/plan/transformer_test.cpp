@@ -256,6 +256,37 @@ TEST_P(TransformerOnDevice, HeadsAreReadWhereTheyLie) {
   EXPECT_EQ(check(grouped, {normal({3, 4, 5, 16}, 2, DType::f16), normal({3, 2, 5, 16}, 3, DType::f16)}), "attention");
 }
 
+TEST_P(TransformerOnDevice, OnlyTheRowsThatAreReadAreComputed) {
+  const Tensors arguments{normal({2, 12, 32}, 1), uniform({2, 12}, 2) < 0.8};
+  const Function::Body layer = encoder({32, 2, false}, 1);
+  const auto wide_rows = [&](const Function::Body& body, Precision precision) {
+    const Function function(body, {.precision = precision, .tune = Tune::off, .device = device});
+    const Tensors expected = body(arguments);
+    const Tensors results = function.run(arguments);
+    for (size_t i = 0; i < results.size(); ++i)
+      EXPECT_LT(relative_error(results[i].to(Device::cpu()), expected[i]), precision == Precision::f32 ? 1e-5 : 1e-2);
+    const Explanation plan = function.explain(arguments);
+    const auto is_wide = [](const Step& step) { return step.outputs[0].shape.back() == 4 * 32; };
+    return std::ranges::find_if(plan.steps, is_wide)->outputs[0].shape[1];
+  };
+  const auto first = [&](const Tensors& in) { return Tensors{select(layer(in)[0], 1, 0)}; };
+  const auto every_fifth = [&](const Tensors& in) { return Tensors{slice(layer(in)[0], 1, 11, 0, -5)}; };
+  const auto both_ends = [&](const Tensors& in) {
+    const Tensor y = layer(in)[0];
+    return Tensors{select(y, 1, 0), select(y, 1, -1)};
+  };
+  const auto centred = [&](const Tensors& in) {
+    const Tensor y = layer(in)[0];
+    return Tensors{select(y - mean(y, {1}, {.keep_dims = true}), 1, 0)};
+  };
+  for (const Precision precision : {Precision::f32, Precision::f16}) {
+    EXPECT_EQ(wide_rows(first, precision), 1);
+    EXPECT_EQ(wide_rows(every_fifth, precision), 3);
+    EXPECT_EQ(wide_rows(both_ends, precision), 12);
+    EXPECT_EQ(wide_rows(centred, precision), 12);
+  }
+}
+
 TEST_P(TransformerOnDevice, KeptOperationsStayF32) {
   const Tensor x = full({8, 8}, 1 + 0x1p-12, DType::f32, device);
   const auto body = [](const Tensor& a) {

@@ -37,12 +37,18 @@ def test_minilm_gives_onnxruntimes_embeddings(save, outputs_of):
     inputs = {name: np.array([getattr(each, field) for each in encodings]) for name, field in fields.items()}
 
     (expected,) = onnxruntime.InferenceSession(path).run(None, inputs)
-    (states,) = outputs_of(path, *(f"{name}={save(f'{name}.npy', value)}" for name, value in inputs.items()))
+    files = [f"{name}={save(f'{name}.npy', value)}" for name, value in inputs.items()]
+    (states,) = outputs_of(path, *files)
     assert relative_error(states, expected) < 1e-4
 
-    sums = (states * inputs["attention_mask"][..., None]).sum(axis=1)
-    cat, kitten, rates = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    def embeddings(tokens):
+        sums = (tokens * inputs["attention_mask"][..., None]).sum(axis=1)
+        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+    cat, kitten, rates = embeddings(states)
     assert cat @ kitten > 0.5 > cat @ rates
+    (narrow,) = outputs_of(path, *files, "--precision", "f16")
+    assert (embeddings(narrow) * embeddings(expected)).sum(axis=1).min() > 0.9999
 
 
 def gpt2_and_prompt():
