@@ -6,22 +6,10 @@
 #include <vector>
 
 #include "plan/choices.h"
+#include "plan/offers.h"
 #include "plan/settings.h"
 
 namespace rabbet::detail {
-
-/// The providers' answers to one group.
-struct Offers {
-  Providers regular;
-  Providers slow_to_build;  ///< Those of `regular` that are, which come last in it.
-  Providers last_resort;
-  std::vector<Candidate> declined;
-
-  /// Pure, and loads nothing.
-  static Offers of(const Group& group, const PlanSettings& settings);
-  /// Whether there is a regular one, from a provider that the user prefers if there are such.
-  bool are_wanted(const PlanSettings& settings) const;
-};
 
 /// The choice among one group's candidates. Its stages are separate so that many groups can compile side by side, and
 /// still be timed one at a time.

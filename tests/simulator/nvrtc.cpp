@@ -1,9 +1,6 @@
-// A stand-in for NVRTC that has the real one stop at PTX, and hands that out as the cubin.
+// A stand-in for NVRTC that has the real one compile and assemble, and hands out the PTX as the cubin.
 #include <dlfcn.h>
 #include <nvrtc.h>
-
-#include <string>
-#include <vector>
 
 namespace {
 
@@ -36,12 +33,6 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
-  std::vector<std::string> texts(options, options + count);
-  std::vector<const char*> changed;
-  for (std::string& text : texts) {
-    if (const size_t at = text.find("=sm_"); at != std::string::npos) text.replace(at, 4, "=compute_");
-    changed.push_back(text.c_str());
-  }
-  return REAL(nvrtcCompileProgram)(program, count, changed.data());
+  return REAL(nvrtcCompileProgram)(program, count, options);
 }
 // NOLINTEND(readability-identifier-naming)
