@@ -6,7 +6,8 @@
 #include "backends/cuda/hopper/device/outlet.cuh"
 
 /// The second product is at most `Columns` wide. Its constant `weights` pass through the same ring, 64 rows a stage.
-/// The first one's `column_tiles` is 1, and its width is a whole number of tiles. The loader has a whole group of warps, which hand their registers to the others.
+/// The first one's `column_tiles` is 1, and its width is a whole number of tiles.
+/// The loader has a whole group of warps, which hand their registers to the others.
 template <class Tiles, u32 Registers, u32 Columns, u32 MiddleBuffers, u32 Buffers, int Terms, class Middle, class Out,
           class FirstEpilogue, class Epilogue>
 RABBET_INLINE void run_chained(const Product<Terms>& product, const Middle& middle, FirstEpilogue first_epilogue,
