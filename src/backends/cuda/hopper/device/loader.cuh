@@ -116,7 +116,8 @@ class Loader {
   RABBET_INLINE void load_steps(const Term& term, Cursor& at, Corner tile, int count, LoadLeft load_left) {
     NO_UNROLL for (; count > 0 && primed_ > 0; --count, --primed_, at.advance(term), ring_.advance()) {
       // Only inside the loop does the wait stay behind the arithmetic that leads up to it.
-      asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p griddepcontrol.wait; mov.u32 %0, 1;}" : "+r"(has_waited_)::"memory");
+      asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p griddepcontrol.wait; mov.u32 %0, 1;}"
+                   : "+r"(has_waited_)::"memory");
       load_left();
     }
     NO_UNROLL for (; count > 0; --count, at.advance(term), ring_.advance()) {
