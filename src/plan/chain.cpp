@@ -35,11 +35,10 @@ class Trial {
 
   double microseconds(int repeats) const {
     run();  // keeps the device busy while the timed ones are queued
-    const EventPtr start = stream().record(StreamImpl::Timing::on);
-    for (int i = 0; i < repeats; ++i) run();
-    const EventPtr end = stream().record(StreamImpl::Timing::on);
-    end->synchronize();
-    return 1e3 * end->milliseconds_since(*start) / repeats;
+    const auto run_all = [&] {
+      for (int i = 0; i < repeats; ++i) run();
+    };
+    return microseconds_of(run_all, stream()) / repeats;
   }
 
  private:

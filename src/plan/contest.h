@@ -46,7 +46,6 @@ class Contest {
   /// after a promotion.
   int64_t nanoseconds_saved() const;
   bool is_pinned() const { return decision_ == Decision::pinned; }
-  const Ranking& ranking() const { return ranking_; }
   /// Fills in the id, the decision and the candidates.
   void describe(Step& step) const;
 

@@ -64,6 +64,14 @@ std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_sam
 
 }  // namespace
 
+double microseconds_of(const std::function<void()>& work, StreamImpl& stream) {
+  const EventPtr start = stream.record(StreamImpl::Timing::on);
+  work();
+  const EventPtr end = stream.record(StreamImpl::Timing::on);
+  end->synchronize();
+  return 1e3 * end->milliseconds_since(*start);
+}
+
 Rig::Rig(const Group& group, DeviceImpl& device) : group_(group), device_(device), stream_(device.current_stream()) {
   const bool indexes =
       std::ranges::any_of(group.graph.nodes, [](const Node& n) { return n.is<Gather>() || n.is<Scatter>(); });
@@ -126,20 +134,13 @@ double Rig::time(const Kernel& kernel, double to_beat) {
   const auto launch = [&](StreamImpl& stream) {
     kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream});
   };
-  const auto microseconds = [&](const auto& work) {
-    const EventPtr start = stream_.record(StreamImpl::Timing::on);
-    work();
-    const EventPtr end = stream_.record(StreamImpl::Timing::on);
-    end->synchronize();
-    return 1e3 * end->milliseconds_since(*start);
-  };
   launch(stream_);  // loads its code
-  double estimate = microseconds([&] { launch(stream_); });
+  double estimate = microseconds_of([&] { launch(stream_); }, stream_);
   constexpr double launch_noise = 50;
   const auto looks_slow = [&] { return estimate > 2 * to_beat + launch_noise; };
   // On the host, one try may have lost its core for a few milliseconds.
   for (int retry = 0; retry < 2 && !stream_.asynchronous() && looks_slow() && estimate < 2 * to_beat + 1e4; ++retry) {
-    estimate = std::min(estimate, microseconds([&] { launch(stream_); }));
+    estimate = std::min(estimate, microseconds_of([&] { launch(stream_); }, stream_));
   }
   if (looks_slow() || !kernel.capturable) return estimate;
 
@@ -151,19 +152,19 @@ double Rig::time(const Kernel& kernel, double to_beat) {
   double best = std::numeric_limits<double>::infinity();
   for (int round = 0; round < (estimate > 2e4 ? 1 : 3); ++round) {
     if (stream_.asynchronous()) recording->replay(stream_);  // keeps the device busy while the timed one is queued
-    best = std::min(best, microseconds([&] { recording->replay(stream_); }) / repeats);
+    best = std::min(best, microseconds_of([&] { recording->replay(stream_); }, stream_) / repeats);
   }
   return best;
 }
 
 void Rig::choose_samples() {
-  has_planted_nan_ = !inputs_.empty() && is_floating(group_.input(0).dtype) && inputs_[0].extent.size() > 1;
-  if (has_planted_nan_) {
+  const bool has_planted_nan = !inputs_.empty() && is_floating(group_.input(0).dtype) && inputs_[0].extent.size() > 1;
+  if (has_planted_nan) {
     const Word nan = Word::of({.real = not_a_number}, group_.input(0).dtype);
     stream_.upload(inputs_[0].first, &nan, size_of(group_.input(0).dtype));
   }
   Evaluator evaluator(group_, [&](size_t input, int64_t offset) -> Value {
-    if (has_planted_nan_ && input == 0 && offset == 0) return {.real = not_a_number};
+    if (has_planted_nan && input == 0 && offset == 0) return {.real = not_a_number};
     const DType dtype = group_.input(input).dtype;
     return load_value(dtype, &inputs_[input].pattern[(offset - inputs_[input].extent.begin) % period * size_of(dtype)]);
   });

@@ -1,11 +1,15 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "plan/provider.h"
 
 namespace rabbet::detail {
+
+/// Between events around the work, which it queues on the stream. Waits for it.
+double microseconds_of(const std::function<void()>& work, StreamImpl& stream);
 
 /// Runs candidates for one group on made-up operands, so that tuning never touches the caller's data.
 class Rig {
@@ -15,7 +19,7 @@ class Rig {
   /// The time of one launch among others, in microseconds. A kernel that is clearly slower than `to_beat` gets one try.
   double time(const Kernel& kernel, double to_beat);
 
-  /// Compares a few hundred positions of each output, corners and last tiles among them, with the evaluator. The
+  /// Compares a sample of each output, corners and last tiles among them, with the evaluator. The
   /// outputs are poisoned first, and one input element is NaN. Returns what is wrong, or nothing.
   std::string check(const Kernel& kernel);
 
@@ -55,7 +59,6 @@ class Rig {
   std::vector<Operand> inputs_;
   std::vector<Operand> outputs_;
   std::vector<void*> output_addresses_;
-  bool has_planted_nan_ = false;
   std::vector<std::vector<Sample>> samples_;
 };
 
