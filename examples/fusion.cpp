@@ -27,7 +27,7 @@ int main() {
   const rb::Tensor weight = rb::from_host(weights, {filters, channels, 1, 1}, device);
   const rb::Tensor bias = rb::from_host(biases, {filters, 1, 1}, device);
 
-  // With tuning on, the fused step is timed against its parts too, and the faster way is kept.
+  // With tuning on, the step could be split where its parts run faster.
   const auto layer = [&](const rb::Tensor& in) { return rb::relu(rb::conv(in, weight) + bias); };
   const rb::Function block = rb::compile(layer, {.tune = rb::Tune::off});
   const rb::Tensor y = block(x);
