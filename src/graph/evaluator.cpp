@@ -112,7 +112,7 @@ int64_t Evaluator::position_along(const Node& reader, const Index& index, int64_
 Value Evaluator::compute(NodeId id, const Index& index) {
   const Node& node = graph_[id];
   if (node.is<Literal>()) return node.as<Literal>().word.value(node.dtype);
-  if (node.is<Iota>()) return {.whole = index[0]};
+  if (node.is<Iota>()) return {.whole = offset_of(index, states_[id].strides)};
   if (node.is<Elementwise>()) return elementwise(node, index);
   if (node.is<Gather>()) {
     Index source = index;
@@ -122,6 +122,12 @@ Value Evaluator::compute(NodeId id, const Index& index) {
   if (node.is<Reshape>())
     return at(node.operands[0], index_at(offset_of(index, states_[id].strides), graph_.operand(node, 0).shape));
   if (node.is<Permute>()) return permute(node, index);
+  if (node.is<Broadcast>()) return operand(node, 0, index, node.dtype);
+  if (const auto* slice = std::get_if<Slice>(&node.op)) {
+    Index source = index;
+    source[slice->axis] = slice->start + (slice->count > 1 ? slice->step * index[slice->axis] : 0);
+    return at(node.operands[0], source);
+  }
   if (node.is<Scatter>()) return scatter(node, index);
   if (node.is<Concat>()) return concat(node, index);
   if (node.is<Pad>()) return pad(node, index);

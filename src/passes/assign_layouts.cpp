@@ -31,10 +31,16 @@ bool can_walk_in_place(const Graph& graph, const Node& conv) {
          are_small(window.dilation) && are_small(window.before) && are_small(window.after);
 }
 
+/// Whether its rows are dense, but not evenly spaced: as when the batch and the tokens have changed places.
+bool has_shuffled_rows(const Node& node) {
+  return node.strides.back() == 1 &&
+         coalesce(node.shape, row_major_order(node.shape.size() - 1), {node.strides}).sizes.size() > 1;
+}
+
 class Layouts {
  public:
   Layouts(const Graph& graph, const Target& target, Precision precision)
-      : target_(target), graph_(graph), constant_(graph.constant_nodes()) {
+      : target_(target), graph_(graph), constant_(graph.constant_nodes()), uses_(graph.use_counts()) {
     // One convolution in f32 gains less from channels last than transposing its input and its result costs.
     const auto convolutions = std::ranges::count_if(graph.nodes, &Node::is<Conv>);
     prefers_channels_last_ = convolutions > 1 || (target.is_gpu() && precision != Precision::f32);
@@ -55,7 +61,14 @@ class Layouts {
     }
     if (node.is<MatMul>() && target_.is_gpu() && is_narrow(node.dtype) && constant_[graph_[old].operands[1]])
       node.operands[1] = depth_innermost(out, node.operands[1], node.label);
+    if (node.is<MatMul>() && out.operand(node, 1).shape.size() == 2)
+      node.operands[0] = as_one_matrix(out, node.operands[0], node.label);
+    const bool joins_product = node.is<Elementwise>() && std::ranges::any_of(node.operands, [&](NodeId id) {
+                                 return products_.contains(id) && out[id].shape == node.shape;
+                               });
     if (node.strides.empty()) node.strides = choose(out, node);
+    if (joins_product) read_existing_copies(node);
+    if ((node.is<MatMul>() || joins_product) && uses_[old] == 1) products_.insert(out.size());
     return out.append(std::move(node));
   }
 
@@ -104,6 +117,7 @@ class Layouts {
     const auto weight = [&](NodeId id) {
       const Node& operand = out[id];
       if (operand.shape != node.shape || may_overlap_itself(operand.shape, operand.strides)) return 0;
+      if (products_.contains(id)) return 3;
       return operand.role() == Role::source || operand.role() == Role::view ? 1 : 2;
     };
     const NodeId model = *std::ranges::max_element(node.operands, {}, weight);
@@ -135,6 +149,20 @@ class Layouts {
     }
     // In the order of the queries, the heads can be joined again with no copy.
     return dense_strides(node.shape, memory_order(out.operand(node, 0).shape, out.operand(node, 0).strides));
+  }
+
+  /// Shuffled rows would make a batch of small products. The step that computes them can write them in order instead.
+  NodeId as_one_matrix(Graph& out, NodeId rows, const std::string& label) {
+    const NodeId source = out[rows].is<Permute>() ? out[rows].operands[0] : rows;
+    const bool is_free = out[source].is<Elementwise>() && !products_.contains(source);
+    return is_free && has_shuffled_rows(out[rows]) ? row_major(out, rows, label) : rows;
+  }
+
+  /// The originals may then never need to be stored.
+  void read_existing_copies(Node& node) const {
+    for (NodeId& id : node.operands) {
+      if (const auto found = copies_.find({id, node.strides}); found != copies_.end()) id = found->second;
+    }
   }
 
   /// Tensor cores read weights best along the sum, and then any width leaves their rows aligned.
@@ -187,7 +215,9 @@ class Layouts {
   Target target_;
   const Graph& graph_;
   std::vector<bool> constant_;
+  std::vector<int> uses_;
   bool prefers_channels_last_;
+  std::set<NodeId> products_;  ///< Matmuls, and their epilogues so far, with one reader.
   std::map<std::pair<NodeId, Strides>, NodeId> copies_;
   std::set<NodeId> forced_;  ///< Values whose layout the user asked for.
   std::set<NodeId> outputs_;

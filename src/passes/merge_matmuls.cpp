@@ -9,6 +9,8 @@ namespace rabbet::detail {
 namespace {
 
 constexpr size_t most_siblings = 16;
+/// About one large tile for each SM.
+constexpr int64_t fills_a_gpu = 1 << 21;
 
 /// A product with a constant matrix, and the bias that is added to it, if that is all that reads it.
 struct Sibling {
@@ -34,16 +36,36 @@ Graph constants_first(const Graph& graph) {
   return out;
 }
 
+/// Products that are multiplied together, as in a gated SiLU. Merged, they need a pass over both results. Apart, one's
+/// epilogue does that work, which is better if each is large.
+std::vector<bool> large_gates(const Graph& graph) {
+  std::vector<bool> gates(graph.nodes.size());
+  std::vector<NodeId> product(graph.nodes.size(), no_node);  // in whose epilogue a value could be
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.is<MatMul>() && node.size() >= fills_a_gpu) product[id] = id;
+    if (!node.is<Elementwise>()) continue;
+    for (const NodeId operand : node.operands) {
+      if (product[operand] == no_node || product[operand] == product[id] || graph[operand].shape != node.shape)
+        continue;
+      if (product[id] != no_node && node.is(Fn::multiply)) gates[product[id]] = gates[product[operand]] = true;
+      product[id] = product[operand];
+    }
+  }
+  return gates;
+}
+
 /// By the operand that they share. Only those that have a sibling.
 std::map<NodeId, std::vector<Sibling>> families_in(const Graph& graph, const std::vector<std::string>& kept) {
   const std::vector<bool> constant = graph.constant_nodes();
   const std::vector<int> uses = graph.use_counts();
+  const std::vector<bool> gates = large_gates(graph);
   std::map<NodeId, std::vector<Sibling>> families;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     // Widths that are multiples of 8 keep every part aligned.
     if (node.is<MatMul>() && !constant[id] && constant[node.operands[1]] && graph.operand(node, 1).shape.size() == 2 &&
-        node.shape.back() % 8 == 0 && std::ranges::count(kept, node.label) == 0 &&
+        node.shape.back() % 8 == 0 && !gates[id] && std::ranges::count(kept, node.label) == 0 &&
         families[node.operands[0]].size() < most_siblings) {
       families[node.operands[0]].push_back({id, no_node, id});
     }

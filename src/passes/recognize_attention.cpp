@@ -21,7 +21,10 @@ Permute last_two_swapped(size_t rank) {
 }
 
 /// Any narrow score plus this rounds to it, so adding it does what filling with it does.
-constexpr double highest_fill = -1e30;
+constexpr double deep_fill = -1e30;
+/// A fill from here down, such as -1e9, gives its keys no weight beside any score that f16 can hold, and equal weights
+/// in a row that has no others. So does a deep one, as long as no other mask competes with it.
+constexpr double highest_fill = -65504;
 
 /// A product times a number, plus a bias.
 struct Scores {
@@ -29,6 +32,7 @@ struct Scores {
   Shape shape;  ///< The product's, with the leading axes grouped as the bias needs.
   double scale = 1;
   NodeId bias = no_node;
+  std::optional<double> shallow_fill;  ///< What the bias, which then holds nothing else, has a deep fill for.
 };
 
 class Matcher {
@@ -49,17 +53,22 @@ class Matcher {
     const NodeId q = unscaled(product.operands[0], op_.scale);
     const NodeId k = unscaled(transposed(unscaled(product.operands[1], op_.scale)), op_.scale);
     const Shape shape = with_heads_apart(scores->shape, q);
+    // PyTorch's exporter gives a narrow model an f32 mask, and so casts the values up.
+    NodeId v = weighted_sum.operands[1];
+    if (graph_[v].is(Fn::cast) && is_narrow(product.dtype) && graph_.operand(graph_[v], 0).dtype == product.dtype)
+      v = graph_[v].operands[0];
     std::vector operands{regrouped(q, product.shape, shape), regrouped(k, product.shape, shape),
-                         regrouped(weighted_sum.operands[1], weights, shape)};
+                         regrouped(v, weights, shape)};
     const auto fits = [&](NodeId id) {
       const Node& node = graph_[id];
-      return node.dtype == weighted_sum.dtype && node.shape.size() == shape.size() && node.shape.back() % 8 == 0 &&
+      return node.dtype == product.dtype && node.shape.size() == shape.size() && node.shape.back() % 8 == 0 &&
              node.shape.back() <= Attention::widest_head;
     };
     if (!std::ranges::all_of(operands, fits) || !std::isfinite(op_.scale)) return no_node;
     if (scores->bias != no_node) operands.push_back(regrouped(scores->bias, scores->shape, shape));
     share_heads(operands);
-    return graph_.add_reshape(graph_.add(op_, operands, weighted_sum.label), weighted_sum.shape);
+    const NodeId result = graph_.add(op_, operands, weighted_sum.label);
+    return graph_.add_reshape(graph_.add_cast(result, weighted_sum.dtype, weighted_sum.label), weighted_sum.shape);
   }
 
  private:
@@ -92,6 +101,8 @@ class Matcher {
     }
     if (!scores || scale == 1) return scores;
     scores->scale *= scale;
+    if (scores->shallow_fill) *scores->shallow_fill *= scale;
+    if (scores->shallow_fill > highest_fill) return std::nullopt;
     if (scores->bias != no_node) scores->bias = graph_.add(Fn::multiply, {wide(scores->bias), number(scale)});
     return scores;
   }
@@ -109,7 +120,7 @@ class Matcher {
   std::optional<Scores> with_term(const Node& sum, size_t side, int depth) {
     if (!computes_in_f32(graph_.operand(sum, 1 - side))) return std::nullopt;
     std::optional<Scores> scores = operand_scores(sum, side, depth);
-    if (!scores) return std::nullopt;
+    if (!scores || scores->shallow_fill) return std::nullopt;
     const NodeId term = compact(sum.operands[1 - side], sum.shape.size());
     scores->bias = scores->bias == no_node ? term : graph_.add(Fn::add, {wide(scores->bias), term}, sum.label);
     return scores;
@@ -119,7 +130,11 @@ class Matcher {
     const double fill = graph_.literal_value(choice.operands[3 - side]).value_or(0);
     std::optional<Scores> scores = fill <= highest_fill ? operand_scores(choice, side, depth) : std::nullopt;
     if (!scores) return std::nullopt;
-    std::vector operands{compact(choice.operands[0], choice.shape.size()), number(fill), number(fill)};
+    const std::optional<double> shallow_fill = fill > deep_fill ? std::optional(fill) : std::nullopt;
+    if (scores->bias != no_node && scores->shallow_fill != shallow_fill) return std::nullopt;
+    scores->shallow_fill = shallow_fill;
+    const NodeId hidden = number(std::min(fill, deep_fill));
+    std::vector operands{compact(choice.operands[0], choice.shape.size()), hidden, hidden};
     operands[side] = scores->bias == no_node ? number(0) : scores->bias;
     scores->bias = graph_.add(Fn::where, operands, choice.label);
     return scores;

@@ -1,7 +1,8 @@
-// Exporters spread a padding mask over every query before they work on it, and join it to a causal mask that hides
-// nothing. Left small, it costs attention a few loads a tile.
+// Exporters look a padding mask up at every position in turn, spread it over every query before they work on it, and
+// join it to a causal mask that hides nothing. Left small, it is one step, and costs attention a few loads a tile.
 #include <algorithm>
 
+#include "graph/evaluator.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -49,10 +50,34 @@ NodeId broadcast_last(Graph& out, const Node& node) {
   return spread(out, out.append({node.op, operands, node.dtype, shape, {}, vector_bytes, node.label}), node.shape);
 }
 
+/// Whether a gather with constant indices takes each element from where it is.
+bool moves_nothing(const Graph& out, const Node& gather) {
+  constexpr int64_t most_indices = 1 << 14;  // with more, one step is lost among the work on that many tokens
+  const Node& indices = out.operand(gather, 1);
+  const int64_t count = indices.size();
+  if (out.operand(gather, 0).shape != gather.shape || indices.dtype != DType::i64 || count > most_indices ||
+      indices.shape[gather.as<Gather>().axis] != count) {
+    return false;
+  }
+  const Group formula{ancestry(out, gather.operands[1])};
+  const auto is_arithmetic = [](const Node& node) {
+    return !is_floating(node.dtype) && (node.is<Literal>() || node.is<Iota>() || node.is<Elementwise>() ||
+                                        node.is<Concat>() || node.role() == Role::view);
+  };
+  if (!std::ranges::all_of(formula.graph.nodes, is_arithmetic)) return false;
+  Evaluator evaluator(formula, {});
+  for (int64_t i = 0; i < count; ++i) {
+    if (evaluator.at(formula.graph.outputs[0], Evaluator::index_at(i, indices.shape)).whole != i) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Graph shrink_masks(Graph graph) {
-  return rewrite(std::move(graph), [](Graph& out, Node& node, NodeId /*old*/) {
+  const std::vector<bool> constant = graph.constant_nodes();
+  return rewrite(graph, [&](Graph& out, Node& node, NodeId old) {
+    if (node.is<Gather>() && constant[graph[old].operands[1]] && moves_nothing(out, node)) return node.operands[0];
     if (node.is<Elementwise>() && node.strides.empty() && node.size() > 0) {
       if (const NodeId result = without_truisms(out, node); result != no_node) return result;
       if (const NodeId result = broadcast_last(out, node); result != no_node) return result;

@@ -55,18 +55,32 @@ void merge_views(Graph& out, Node& node) {
   }
 }
 
+std::optional<Value> host_element(const Node& node, int64_t offset) {
+  const auto* constant = std::get_if<Constant>(&node.op);
+  if (constant == nullptr || !constant->buffer->device().is_cpu()) return std::nullopt;
+  constant->buffer->read_on(constant->buffer->device().current_stream());
+  const int64_t bytes = constant->byte_offset + offset * static_cast<int64_t>(size_of(node.dtype));
+  return load_value(node.dtype, constant->buffer->data() + bytes);
+}
+
+/// Where a view or a gather finds its one element, if that is known.
+std::optional<int64_t> offset_picked(const Graph& out, const Node& node) {
+  const Node& source = out.operand(node, 0);
+  if (!node.is<Gather>()) return view_layout(node.op, source.shape, source.strides).value_or(ViewLayout{}).offset;
+  const int64_t axis = node.as<Gather>().axis;
+  const Node& given = out[out.root_of(node.operands[1])];
+  if (given.size() != 1) return std::nullopt;
+  const auto index = given.is<Literal>() ? given.as<Literal>().word.value(given.dtype) : host_element(given, 0);
+  if (!index || index->whole < 0 || index->whole >= source.shape[axis]) return std::nullopt;
+  return index->whole * source.strides[axis];
+}
+
 /// One element of a constant in host memory, such as one size of a shape, is as good as a literal.
-NodeId as_element(Graph& out, const Node& view) {
-  const Node& source = out.operand(view, 0);
-  if (view.size() != 1 || !source.is<Constant>()) return no_node;
-  const auto& constant = source.as<Constant>();
-  DeviceImpl& device = constant.buffer->device();
-  if (!device.is_cpu()) return no_node;
-  constant.buffer->read_on(device.current_stream());
-  const int64_t offset = view_layout(view.op, source.shape, source.strides).value_or(ViewLayout{}).offset;
-  const Value value = load_value(
-      view.dtype, constant.buffer->data() + constant.byte_offset + offset * static_cast<int64_t>(size_of(view.dtype)));
-  return out.add_reshape(out.add_literal(value, view.dtype), view.shape);
+NodeId as_element(Graph& out, const Node& node) {
+  if (node.size() != 1 || !out.operand(node, 0).is<Constant>()) return no_node;
+  const std::optional<int64_t> offset = offset_picked(out, node);
+  const std::optional<Value> value = offset ? host_element(out.operand(node, 0), *offset) : std::nullopt;
+  return value ? out.add_reshape(out.add_literal(*value, node.dtype), node.shape) : no_node;
 }
 
 /// Arithmetic on literals, such as the scale of attention, gives a literal that later passes can read.
@@ -108,14 +122,22 @@ bool does_nothing(const Graph& out, const Node& node) {
          (node.is(Fn::copy) && node.strides.empty());
 }
 
+/// Whether a narrow value is cast to f32 and straight back.
+bool is_round_trip(const Graph& out, const Node& node) {
+  if (!node.is(Fn::cast) || !is_narrow(node.dtype)) return false;
+  const Node& wide = out.operand(node, 0);
+  return wide.is(Fn::cast) && wide.dtype == DType::f32 && out.operand(wide, 0).spec() == node.spec();
+}
+
 /// An equal value that costs less, or no_node.
 NodeId cheaper(Graph& out, Node& node) {
   if (const NodeId result = without_empty_operands(out, node); result != no_node) return result;
-  if (node.role() == Role::view) {
+  if (node.role() == Role::view || node.is<Gather>()) {
     if (const NodeId result = as_element(out, node); result != no_node) return result;
-    merge_views(out, node);
   }
+  if (node.role() == Role::view) merge_views(out, node);
   if (does_nothing(out, node)) return node.operands[0];
+  if (is_round_trip(out, node)) return out.operand(node, 0).operands[0];
   if (node.is<Concat>()) return with_signs_last(out, node);
   if (node.is<Elementwise>() && node.strides.empty()) {
     if (const NodeId result = as_literal(out, node); result != no_node) return result;

@@ -96,6 +96,20 @@ TEST(Transformer, APaddingMaskIsNotSpreadOverTheQueries) {
   EXPECT_EQ(element_count(bias_of(-1)), 2 * 40 * 40);
 }
 
+TEST(Transformer, AGateJoinsTheEpilogueOfALargeProduct) {
+  if (!has_cuda_back_end()) GTEST_SKIP() << "this build has no CUDA back end";
+  const auto body = [](const Tensors& in) {
+    Encoder model{64, 1, false};
+    const Tensor gate = silu(model.linear(in[0], 2048));
+    return Tensors{gate * model.linear(in[0], 2048)};
+  };
+  const auto steps = [&](int64_t rows) {
+    return steps_of(Function(body, {.precision = Precision::f16}).predict({{{rows, 64}}}, "sm_90"));
+  };
+  EXPECT_EQ(steps(128), "cast, matmul+add, silu+multiply");
+  EXPECT_EQ(steps(4096), "cast, matmul+add, matmul+add+silu+multiply");
+}
+
 template <class F>
 std::string steps_for(const F& body, const Tensor& x) {
   const Function function = compile(body, {.tune = Tune::off});
@@ -216,6 +230,64 @@ TEST_P(TransformerOnDevice, AttentionTakesAnyRunOfTermsAndFills) {
   EXPECT_FALSE(fuses([&](const Tensor& s) { return where(but_one_row, s, -1e4); }));  // the scores would show through
   EXPECT_FALSE(fuses([&](const Tensor& s) { return regrouped(s, {12, 25}, normal({25}, 7)); }));
   EXPECT_FALSE(fuses([&](const Tensor& s) { return s * by_head; }));
+}
+
+TEST_P(TransformerOnDevice, AFillOfMinusABillionIsAMaskIfItIsTheOnlyOne) {
+  const Tensor but_one_row = arange(0, 5) < reshape(arange(0, 5), {5, 1});
+  const Tensor padding = arange(0, 5) > 1;
+  const auto filled = [&](const Tensor& s) { return where(but_one_row, s * 40, -1e9); };
+  EXPECT_TRUE(fuses([&](const Tensor& s) { return filled(s) / 40; }));
+  EXPECT_TRUE(fuses([&](const Tensor& s) { return where(padding, where(but_one_row, s, -65504), -65504); }));
+
+  EXPECT_FALSE(fuses([&](const Tensor& s) { return filled(s) / 1e9; }));
+  EXPECT_FALSE(fuses([&](const Tensor& s) { return where(padding, where(but_one_row, s, -1e9), -1e12); }));
+  EXPECT_FALSE(fuses([&](const Tensor& s) { return where(but_one_row, s + as_bias(padding), -1e9); }));
+  EXPECT_FALSE(fuses([&](const Tensor& s) { return where(but_one_row, s, -1e9) + where(padding, zeros({1}), -1e12); }));
+}
+
+TEST_P(TransformerOnDevice, AttentionOfANarrowModelMayGoThroughF32) {
+  const Tensor bias = normal({5, 5}, 1);
+  const auto body = [&](const Tensors& in) {
+    const Tensor weights = softmax(cast(matmul(in[0], transpose(in[0])), DType::f32) / 4 + bias);
+    return Tensors{cast(matmul(guarded(weights), cast(in[1], DType::f32)), DType::f16)};
+  };
+  EXPECT_EQ(check(body, {normal({2, 5, 16}, 2, DType::f16), normal({2, 5, 16}, 3, DType::f16)}), "attention");
+}
+
+TEST_P(TransformerOnDevice, AGatherThatMovesNothingIsDropped) {
+  const Tensor sizes = from_host<int64_t>({3, 5}, {2});
+  const Tensor second = from_host<int64_t>({1}, {1});
+  const auto steps = [&](const std::function<Tensor(const Tensor&)>& shuffle) {
+    const auto body = [&](const Tensors& in) {
+      const Tensor rows = broadcast_to(reshape(arange(0, 3), {3, 1}), {3, 5});
+      const Tensor pairs = stack({rows, broadcast_to(shuffle(arange(0, 5)), {3, 5})}, -1);
+      const Tensor length = take(sizes, second, 0);
+      return Tensors{exp(take(reshape(in[0], {15}), select(pairs, -1, 0) * length + select(pairs, -1, 1), 0))};
+    };
+    return check(body, {normal({3, 5}, 1)});
+  };
+  EXPECT_EQ(steps([](const Tensor& i) { return i; }), "exp");
+  EXPECT_EQ(steps([](const Tensor& i) { return slice(4 - i, 0, 4, {}, -1); }), "exp");
+  EXPECT_THAT(steps([](const Tensor& i) { return minimum(i, 3); }), HasSubstr("gather"));
+}
+
+TEST_P(TransformerOnDevice, TokensAndBatchChangePlacesInTheNorms) {
+  // As nn.TransformerEncoder has it: the tokens come first in attention, and the batch elsewhere.
+  const auto body = [](const Tensors& in) {
+    Encoder model{32, 1, false};
+    Tensor x = model.norm(in[0]);
+    for (int i = 0; i < 2; ++i) {
+      x = model.norm(x + transpose(model.linear(relu(model.linear(transpose(x, 0, 1), 32)), 32), 0, 1));
+      x = model.norm(x + model.linear(relu(model.linear(x, 64)), 32));
+    }
+    return Tensors{x};
+  };
+  check(body, {normal({3, 40, 32}, 1)});
+  if (!has_cuda_back_end()) return;
+  const Explanation plan = Function(body, {.precision = Precision::f16}).predict({{{3, 40, 32}}}, "sm_90");
+  for (const Step& step : plan.steps)
+    EXPECT_EQ(step.winner.provider, step.operations[0] == "matmul" ? "hopper" : "generated") << plan;
+  EXPECT_THAT(steps_of(plan), Not(HasSubstr(", copy")));
 }
 
 TEST_P(TransformerOnDevice, AMaskAddedToAComputedBiasStaysFinite) {
