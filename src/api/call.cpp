@@ -42,18 +42,19 @@ bool& checks_finite() {
 }
 
 void add_device(Key& key, const DeviceImpl& device) {
-  key.add(device.kind(), device.index(), device.target().processors);
+  key.add(device.kind(), device.index(), device.is_cpu() ? device.target().processors : 0);
 }
 
 void add_layout(Key& key, const TensorImpl& tensor) {
   if (tensor.is_traced()) fail_outside_trace();
-  key.add(tensor.dtype, tensor.is_number(), static_cast<std::uint8_t>(tensor.alignment()), tensor.shape);
-  for (size_t axis = 0; axis < tensor.shape.size(); ++axis) key.add(tensor.shape[axis] == 1 ? 0 : tensor.strides[axis]);
+  key.add(tensor.dtype, tensor.is_number(), static_cast<std::uint8_t>(tensor.alignment()), tensor.shape.size());
+  for (size_t axis = 0; axis < tensor.shape.size(); ++axis)
+    key.add(tensor.shape[axis], tensor.shape[axis] == 1 ? 0 : tensor.strides[axis]);
 }
 
 PlanSettings eager_settings(DeviceImpl& device) { return {&device, device.target(), providers_for(device.kind())}; }
 
-void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> results, StreamImpl& stream,
+void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> outputs, StreamImpl& stream,
                       std::vector<std::byte*>& addresses) {
   addresses.clear();
   for (const Tensor& argument : arguments) {
@@ -61,22 +62,27 @@ void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor>
     if (!impl.is_number()) impl.buffer->read_on(stream);
     addresses.push_back(impl.is_number() ? reinterpret_cast<std::byte*>(&impl.number) : impl.data);
   }
-  for (const Tensor& result : results) {
-    impl_of(result).buffer->write_on(stream);
-    addresses.push_back(impl_of(result).data);
+  for (const Tensor& output : outputs) {
+    impl_of(output).buffer->write_on(stream);
+    addresses.push_back(impl_of(output).data);
   }
 }
 
-std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments, const Tensor* destination) {
+std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments) {
+  std::vector<Tensor> results(plan.results().size());
+  call(plan, arguments, results);
+  return results;
+}
+
+void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor> results) {
   DeviceImpl& device = plan.device();
-  std::vector<Tensor> results;
-  results.reserve(plan.results().size());
-  for (const ValueLayout& layout : plan.results()) {
-    results.push_back(destination != nullptr ? *destination : allocate_tensor(layout.spec, layout.strides, device));
-  }
   StreamImpl& stream = device.current_stream();
+  const bool are_new = results.empty() || !results[0].defined();  // and so ready on this stream
+  for (size_t i = 0; are_new && i < results.size(); ++i)
+    results[i] = allocate_tensor(plan.results()[i].spec, plan.results()[i].strides, device);
   auto& addresses = per_thread<std::vector<std::byte*>, Plan>();
-  gather_addresses(arguments, results, stream, addresses);
+  gather_addresses(arguments, are_new ? results.first(0) : results, stream, addresses);
+  for (size_t i = 0; are_new && i < results.size(); ++i) addresses.push_back(impl_of(results[i]).data);
   if (checks_finite()) {
     plan.run(std::vector(addresses), stream, [&](const Step& step, const ValueLayout& layout, std::byte* address) {
       check_finite(step, layout, address, device);
@@ -84,7 +90,6 @@ std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments, co
   } else {
     plan.run(addresses, stream);
   }
-  return results;
 }
 
 }  // namespace detail

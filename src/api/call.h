@@ -10,11 +10,12 @@
 
 namespace rabbet::detail {
 
-/// Runs on the current stream, into new tensors or into `destination`.
-std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments, const Tensor* destination = nullptr);
+/// Runs on the current stream. It writes to the `results`, or makes them if they are undefined.
+void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor> results);
+std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments);
 
 /// Announces a call to the tensors' buffers, and lists their addresses.
-void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> results, StreamImpl& stream,
+void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> outputs, StreamImpl& stream,
                       std::vector<std::byte*>& addresses);
 
 /// All about a device that a plan is specialised to. CPU kernels are built for a number of threads.

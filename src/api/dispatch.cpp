@@ -1,7 +1,11 @@
 #include "api/dispatch.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "api/backends.h"
 #include "api/call.h"
@@ -43,6 +47,22 @@ class EagerPlans {
   LruCache<std::shared_ptr<const Plan>> plans_{4096};
 };
 
+/// A thread's own memory of a plan, which it finds with no lock and no shared count.
+struct RecentPlan {
+  std::string key;
+  std::shared_ptr<const Plan> plan;
+
+  static RecentPlan& slot_for(std::string_view key) {
+    std::uint64_t hash = 0;  // a collision costs only a lookup, so it can be cruder than std::hash
+    for (std::uint64_t word = 0; key.size() >= sizeof word; key.remove_suffix(sizeof word)) {
+      std::memcpy(&word, key.end() - sizeof word, sizeof word);
+      hash = (std::rotl(hash, 32) + word) * 0x9e3779b97f4a7c15;
+    }
+    for (const char byte : key) hash = (hash + byte) * 0x9e3779b97f4a7c15;
+    return per_thread<std::array<RecentPlan, 256>, RecentPlan>()[hash >> 56];
+  }
+};
+
 /// Kept between calls: an eager operation has no time to allocate.
 Key& fresh_key(KeyKind kind) {
   Key& key = per_thread<Key, EagerPlans>();
@@ -78,10 +98,10 @@ DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* 
   return plan;
 }
 
-/// `key` says what `body` does; the operands' layouts complete it.
-template <class F>
-std::vector<Tensor> run_eagerly(std::string_view name, Key& key, Operands operands, DeviceImpl* wanted,
-                                const Tensor* out, const F& body) {
+/// `key` says what `body` does; the operands' layouts complete it. `Results` is one Tensor, or a vector of them.
+template <class Results = Tensor, class F>
+Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceImpl* wanted, const Tensor* out,
+                    const F& body) {
   ProgramCall* const program = ProgramCall::current();
   std::vector<Tensor> placed;
   if (program != nullptr && out == nullptr) {
@@ -95,10 +115,22 @@ std::vector<Tensor> run_eagerly(std::string_view name, Key& key, Operands operan
   add_device(key.add(operands.size()), device);
   for (const Tensor& operand : operands) add_layout(key, impl_of(operand));
   if (out != nullptr) add_layout(key, impl_of(*out));
-  std::shared_ptr<const Plan> plan = EagerPlans::instance().find(key.bytes());
-  if (!plan) plan = plan_eagerly(std::string(key.bytes()), device, operands, out, body);
-  if (program != nullptr) program->note_plan(plan, true);
-  return call(*plan, operands, out);
+  RecentPlan& slot = RecentPlan::slot_for(key.bytes());
+  RecentPlan recent = std::exchange(slot, {});  // planning and checking may run other operations
+  if (recent.key != key.bytes()) {
+    recent = {key.bytes(), EagerPlans::instance().find(key.bytes())};
+    if (!recent.plan) recent.plan = plan_eagerly(recent.key, device, operands, out, body);
+  }
+  if (program != nullptr) program->note_plan(recent.plan, true);
+  Results results;
+  if constexpr (std::is_same_v<Results, Tensor>) {
+    if (out != nullptr) results = *out;
+    call(*recent.plan, operands, {&results, 1});
+  } else {
+    results = call(*recent.plan, operands);
+  }
+  slot = std::move(recent);
+  return results;
 }
 
 Key& key_for(const Op& op) {
@@ -144,13 +176,13 @@ Tensor dispatch(const Op& op, Operands operands) {
   if (Trace* trace = Trace::current()) return trace->record(op, operands);
   if (role_of(op) == Role::view) return view_of(operands[0], op);
   const auto body = [&](Trace& trace, Operands inputs) { return std::vector{trace.record(op, inputs)}; };
-  return std::move(run_eagerly(name_of(op), key_for(op), operands, nullptr, nullptr, body)[0]);
+  return run_eagerly(name_of(op), key_for(op), operands, nullptr, nullptr, body);
 }
 
 std::vector<Tensor> dispatch_several(const Op& op, Operands operands, DeviceImpl* device) {
   if (Trace* trace = Trace::current()) return trace->record_several(op, operands);
   const auto body = [&](Trace& trace, Operands inputs) { return trace.record_several(op, inputs); };
-  return run_eagerly(name_of(op), key_for(op), operands, device, nullptr, body);
+  return run_eagerly<std::vector<Tensor>>(name_of(op), key_for(op), operands, device, nullptr, body);
 }
 
 void dispatch_into(const Tensor& out, const Elementwise& op, Operands operands) {
@@ -199,7 +231,7 @@ Tensor dispatch(const Composite& composite, std::initializer_list<Tensor> operan
     auto next = inputs.begin();
     for (const Tensor& operand : operands) all.push_back(operand.defined() ? *next++ : Tensor());
     return std::vector{labelled_body(all)};
-  })[0];
+  });
 }
 
 }  // namespace rabbet::detail

@@ -36,11 +36,12 @@ Tensor map_as(const Elementwise& op, std::initializer_list<Operand> operands, co
   // Rounding 0.1 to f16 would only lose accuracy, except where it is compared with an f16.
   const DType number_type =
       info_of(op.fn).result == ResultKind::smooth ? compute_type(op.operand_type) : op.operand_type;
-  std::array<Tensor, 3> tensors;
+  std::array<Tensor, 3> tensors;  // neither a trace nor a plan keeps an operand of an elementwise operation
   size_t count = 0;
   for (const Operand& operand : operands) {
     const Tensor* tensor = Access::tensor_in(operand);
-    tensors.at(count++) = tensor != nullptr ? *tensor : number_tensor(Access::scalar_in(operand), number_type);
+    tensors.at(count++) =
+        tensor != nullptr ? Access::borrowed(*tensor) : number_tensor(Access::scalar_in(operand), number_type);
   }
   if (!out.defined()) return dispatch(op, Operands(tensors.data(), count));
   dispatch_into(out, op, {tensors.data(), count});

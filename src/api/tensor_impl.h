@@ -41,7 +41,9 @@ struct Access {
     return *tensor.impl_;
   }
   static const std::shared_ptr<TensorImpl>& shared_impl(const Tensor& tensor) { return tensor.impl_; }
-  static Tensor tensor(TensorImpl impl) { return Tensor(std::make_shared<TensorImpl>(std::move(impl))); }
+  /// A copy that does not keep the tensor alive, and so spares its shared count.
+  static Tensor borrowed(const Tensor& tensor) { return Tensor({std::shared_ptr<TensorImpl>(), tensor.impl_.get()}); }
+  static Tensor tensor(TensorImpl&& impl) { return Tensor(std::make_shared<TensorImpl>(std::move(impl))); }
 
   static DeviceImpl& impl(Device device) { return *device.impl_; }
   static Device device(DeviceImpl& impl) { return Device(&impl); }

@@ -1,6 +1,7 @@
 #include "core/arena.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/shapes.h"
 #include "core/text.h"
@@ -35,6 +36,8 @@ Arena::~Arena() { trim(); }
 Arena::Chunk* Arena::allocate(size_t bytes, StreamImpl& stream) {
   const std::scoped_lock lock(mutex_);
   const size_t size = round_up(std::clamp(bytes, size_t{1}, size_t{1} << 62), alignment);
+  if (unmerged_ != nullptr && unmerged_->size == size && unmerged_->bin->stream == &stream)
+    return std::exchange(unmerged_, nullptr);
   collect_finished();
   Bin& bin = bin_for(size, stream);
   Chunk* chunk = take(bin, size);
@@ -61,7 +64,8 @@ void Arena::free(Chunk* chunk, std::span<StreamImpl* const> users) noexcept {
     }
     const std::scoped_lock lock(mutex_);
     if (events.empty()) {
-      merge_back(chunk);
+      merge_last_freed();
+      unmerged_ = chunk;
     } else {
       pending_.push_back({chunk, std::move(events)});
     }
@@ -72,17 +76,20 @@ void Arena::free(Chunk* chunk, std::span<StreamImpl* const> users) noexcept {
 void Arena::set_limit(size_t bytes) {
   const std::scoped_lock lock(mutex_);
   stats_.limit = bytes;
+  merge_last_freed();
   if (stats_.reserved > bytes) release_free_regions();
 }
 
 void Arena::trim() {
   const std::scoped_lock lock(mutex_);
+  merge_last_freed();
   while (!pending_.empty()) wait_for_oldest();
   release_free_regions();
 }
 
 void Arena::reset_peak() {
   const std::scoped_lock lock(mutex_);
+  merge_last_freed();
   stats_.peak = stats_.in_use;
 }
 
@@ -167,7 +174,12 @@ void Arena::merge_back(Chunk* chunk) {
   }
 }
 
+void Arena::merge_last_freed() {
+  if (unmerged_ != nullptr) merge_back(std::exchange(unmerged_, nullptr));
+}
+
 void Arena::collect_finished() {
+  merge_last_freed();
   // Stopping at the first busy one keeps an allocation's cost constant.
   while (!pending_.empty() && std::ranges::all_of(pending_.front().events, &EventImpl::done)) {
     merge_back(pending_.front().chunk);

@@ -85,6 +85,7 @@ class Arena : Pinned {
   Chunk* take_under_pressure(Bin& bin, std::size_t bytes, StreamImpl& stream);
   bool grow(Bin& bin, std::size_t bytes);
   void merge_back(Chunk* chunk);
+  void merge_last_freed();
   void collect_finished();
   void wait_for_oldest();
   void release_free_regions();
@@ -96,6 +97,8 @@ class Arena : Pinned {
   /// Small and large chunks come from separate regions, so that a long-lived small one pins no large region.
   std::map<StreamImpl*, std::array<Bin, 2>> bins_;
   std::deque<Pending> pending_;
+  /// The last chunk freed, still counted as in use. A loop is likely to ask for its size next.
+  Chunk* unmerged_ = nullptr;
   MemoryStats stats_{.limit = std::numeric_limits<std::size_t>::max()};
 };
 

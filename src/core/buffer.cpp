@@ -22,6 +22,7 @@ Buffer::Buffer(Arena& arena, std::size_t bytes, StreamImpl& stream, bool pinned)
       data_(chunk_->data),
       pinned_(pinned),
       id_(next_id()),
+      last_user_(&stream),
       writer_(&stream) {}
 
 Buffer::Buffer(DeviceImpl& device, void* data, std::shared_ptr<const void> owner, bool read_only)
@@ -42,11 +43,14 @@ Buffer::~Buffer() {
 }
 
 void Buffer::read_on(StreamImpl& stream) {
+  if (last_user_.load(std::memory_order_acquire) == &stream) return;
   const std::scoped_lock lock(mutex_);
-  if (writer_ == &stream || std::ranges::find(readers_, &stream) != readers_.end()) return;
-  if (writer_ != nullptr) stream.follow(*writer_);
-  readers_.reserve(readers_.size() + 2);
-  readers_.push_back(&stream);
+  if (writer_ != &stream && std::ranges::find(readers_, &stream) == readers_.end()) {
+    if (writer_ != nullptr) stream.follow(*writer_);
+    readers_.reserve(readers_.size() + 2);
+    readers_.push_back(&stream);
+  }
+  last_user_.store(&stream, std::memory_order_release);
 }
 
 void Buffer::write_on(StreamImpl& stream) {
@@ -56,6 +60,7 @@ void Buffer::write_on(StreamImpl& stream) {
   for (StreamImpl* reader : readers_) stream.follow(*reader);
   readers_.clear();
   writer_ = &stream;
+  last_user_.store(&stream, std::memory_order_release);
   version_.store(version() + 1, std::memory_order_relaxed);
 }
 

@@ -46,6 +46,7 @@ class Buffer : Pinned {
   std::uint64_t id_;
   std::atomic<std::uint64_t> version_ = 0;
 
+  std::atomic<StreamImpl*> last_user_ = nullptr;  ///< Which may read again without taking the lock.
   std::mutex mutex_;
   StreamImpl* writer_ = nullptr;
   std::vector<StreamImpl*> readers_;  ///< The other streams that have used it since the last write.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstring>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -13,7 +15,14 @@ class Key {
  public:
   template <class... Parts>
   Key& add(const Parts&... parts) {
-    (add_one(parts), ...);
+    if constexpr (sizeof...(Parts) > 1 && (is_plain<Parts> && ...)) {
+      std::array<char, (sizeof(Parts) + ...)> packed;  // one append is much cheaper than several
+      char* next = packed.data();
+      ((std::memcpy(next, &parts, sizeof parts), next += sizeof parts), ...);
+      append(packed.data(), packed.size());
+    } else {
+      (add_one(parts), ...);
+    }
     return *this;
   }
 
@@ -22,8 +31,11 @@ class Key {
 
  private:
   template <class T>
+  static constexpr bool is_plain = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+  template <class T>
   void add_one(const T& part) {
-    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+    if constexpr (is_plain<T>) {
       append(&part, sizeof part);
     } else if constexpr (requires { part.fields(); }) {
       std::apply([this](const auto&... fields) { this->add(fields...); }, part.fields());
@@ -33,7 +45,11 @@ class Key {
       bytes_ += text;
     } else {
       add_one(static_cast<unsigned>(part.size()));
-      for (const auto& item : part) add_one(item);
+      if constexpr (requires { requires std::is_arithmetic_v<std::remove_cvref_t<decltype(*part.data())>>; }) {
+        append(part.data(), part.size() * sizeof *part.data());
+      } else {
+        for (const auto& item : part) add_one(item);
+      }
     }
   }
 
