@@ -72,11 +72,13 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& before, const std::vecto
 
 Tensor take(const Tensor& x, const Tensor& indices, int64_t axis) {
   axis = normalize_axis("take", axis, x.rank());
-  Shape along(x.rank(), 1);
-  along[axis] = indices.size();
-  Shape shape = x.shape();
-  shape.insert(shape.erase(shape.begin() + axis), indices.shape().begin(), indices.shape().end());
-  return reshape(dispatch(Gather{axis}, {x, reshape(indices, along)}), shape);
+  if (indices.rank() == 0) return squeeze(take(x, unsqueeze(indices, 0), axis), axis);
+  // Both operands get the result's rank, so that no reshape stands between the gather and what it could fuse with.
+  Shape table = x.shape();
+  table.insert(table.begin() + axis, indices.rank() - 1, 1);
+  Shape along(table.size(), 1);
+  std::ranges::copy(indices.shape(), along.begin() + axis);
+  return dispatch(Gather{axis + indices.rank() - 1}, {reshape(x, table), reshape(indices, along)});
 }
 
 Tensor gather(const Tensor& x, const Tensor& indices, int64_t axis) {

@@ -19,7 +19,10 @@ size_t Group::input_index(NodeId id) const { return std::ranges::find(graph.inpu
 
 const Node* Group::anchor() const {
   for (const Node& node : graph.nodes) {
-    if (node.role() != Role::source && node.role() != Role::elementwise) return &node;
+    if (node.role() == Role::source || node.role() == Role::elementwise) continue;
+    if (merged || !node.is<Gather>()) return &node;
+    const auto reduction = std::ranges::find(graph.nodes, Role::reduction, &Node::role);
+    return reduction != graph.nodes.end() ? &*reduction : &node;
   }
   return nullptr;
 }

@@ -13,7 +13,8 @@ namespace rabbet::detail {
 /// It has one of four forms:
 ///  - a map: elementwise and fetch nodes of one shape;
 ///  - a conv or matmul, and then elementwise nodes of its shape;
-///  - reductions over the same axes of one shape, and elementwise nodes of that shape or of the reduced one;
+///  - reductions over the same axes of one shape, and elementwise nodes of that shape or of the reduced one.
+///    On a GPU, those over the last axis may also hold gathers of whole rows, such as an embedding before its norm;
 ///  - one standalone node, with its Picks.
 /// Only elementwise nodes and reductions read inner values. Only elementwise nodes, and a pad for its fill value, read
 /// literals and host inputs.
@@ -30,7 +31,7 @@ struct Group {
   /// The position of a node among the inputs.
   size_t input_index(NodeId id) const;
 
-  /// The first node that is neither a source nor elementwise, or null.
+  /// The first node that is neither a source, nor elementwise, nor a gather that a reduction holds. It may be null.
   const Node* anchor() const;
   template <class T>
   bool anchored_by() const {

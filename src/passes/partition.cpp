@@ -18,6 +18,7 @@ struct Cluster {
   Shape shape;
   const Node* reduce = nullptr;
   bool open = true;
+  bool fetches_only_rows = true;  ///< See `Clustering::looks_up_rows`.
 
   bool is_map() const { return role == Role::elementwise || role == Role::fetch; }
 };
@@ -28,18 +29,25 @@ bool rows_fill_a_device(const Cluster& cluster) {
   return rows >= 128 || element_count(cluster.shape) / rows <= 65536;
 }
 
+bool reduces_last_axis(const Cluster& cluster) {
+  return cluster.shape.back() > 1 && cluster.reduce->shape.back() == 1 &&
+         cluster.reduce->size() * cluster.shape.back() == element_count(cluster.shape);
+}
+
 bool forms_match(const Cluster& a, const Cluster& b) {
   if (a.role > b.role) return forms_match(b, a);
   if (b.is_map()) return a.shape == b.shape;
   if (b.role == Role::contraction) return a.role == Role::elementwise && a.shape == b.shape;
   if (b.role != Role::reduction) return false;
   if (a.role == Role::reduction) return a.shape == b.shape && a.reduce->shape == b.reduce->shape;
-  return a.role == Role::elementwise && (a.shape == b.shape || a.shape == b.reduce->shape);
+  if (a.role == Role::fetch) return a.fetches_only_rows && a.shape == b.shape && reduces_last_axis(b);
+  return a.shape == b.shape || a.shape == b.reduce->shape;
 }
 
 class Clustering {
  public:
-  explicit Clustering(const Graph& graph) : graph_(graph), cluster_of_(graph.nodes.size(), none) {}
+  Clustering(const Graph& graph, const Target& target)
+      : graph_(graph), target_(target), cluster_of_(graph.nodes.size(), none) {}
 
   void add(NodeId id, bool fuse, bool joins_contractions) {
     const Node& node = graph_[id];
@@ -52,6 +60,7 @@ class Clustering {
     const size_t own = cluster_of_[id] = clusters_.size();
     clusters_.push_back(
         {{id}, node.role(), reduces ? graph_.operand(node, 0).shape : node.shape, reduces ? &node : nullptr});
+    clusters_.back().fetches_only_rows = node.role() != Role::fetch || looks_up_rows(node);
 
     std::vector<size_t> sources;
     for (const NodeId operand : node.operands) {
@@ -90,6 +99,12 @@ class Clustering {
  private:
   static constexpr size_t none = SIZE_MAX;
 
+  /// A reduction can read such a gather like any other operand, once it has found its row.
+  bool looks_up_rows(const Node& node) const {
+    return target_.is_gpu() && node.is<Gather>() && node.as<Gather>().axis + 1 < std::ssize(node.shape) &&
+           graph_.operand(node, 1).shape.back() == 1;
+  }
+
   bool can_merge(const Cluster& own, const Cluster& source) const {
     // An epilogue holds only what follows from its product.
     if (!source.open || own.role == Role::contraction || !forms_match(own, source)) return false;
@@ -111,20 +126,28 @@ class Clustering {
     Cluster& from = clusters_[source];
     if (from.role > into.role)
       std::tie(into.role, into.shape, into.reduce) = std::tie(from.role, from.shape, from.reduce);
+    into.fetches_only_rows = into.fetches_only_rows && from.fetches_only_rows;
     for (const NodeId id : from.nodes) cluster_of_[id] = own;
     into.nodes.insert(into.nodes.end(), from.nodes.begin(), from.nodes.end());
     from.nodes = {};
   }
 
   const Graph& graph_;
+  const Target& target_;
   std::vector<size_t> cluster_of_;
   std::vector<Cluster> clusters_;  ///< In the order of their last nodes: a merge keeps the newer place.
 };
 
 }  // namespace
 
-Partition::Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, bool allow_tf32)
-    : graph_(graph), given_(std::move(given)), joins_(joins), uses_(graph.use_counts()), allow_tf32_(allow_tf32) {}
+Partition::Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, const Target& target,
+                     bool allow_tf32)
+    : graph_(graph),
+      given_(std::move(given)),
+      joins_(joins),
+      uses_(graph.use_counts()),
+      target_(target),
+      allow_tf32_(allow_tf32) {}
 
 std::vector<Piece> Partition::fused(const EpilogueLimit& limit) const {
   std::vector<bool> cut_off(graph_.nodes.size());
@@ -139,7 +162,7 @@ std::vector<Piece> Partition::fused(const EpilogueLimit& limit) const {
 std::vector<Piece> Partition::unfused() const { return pieces(std::vector<bool>(graph_.nodes.size()), false); }
 
 std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse) const {
-  Clustering clustering(graph_);
+  Clustering clustering(graph_, target_);
   for (NodeId id = 0; id < graph_.size(); ++id) {
     const Node& node = graph_[id];
     if (node.is<Concat>() && joins_.contains(node.operands[0])) {

@@ -24,7 +24,7 @@ struct Piece {
 class Partition {
  public:
   /// Values marked in `given` are there before the run, and get no group.
-  Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, bool allow_tf32);
+  Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, const Target& target, bool allow_tf32);
 
   /// How many of a conv's or matmul's nodes, its own included, should stay together.
   using EpilogueLimit = std::function<size_t(const Piece&)>;
@@ -46,6 +46,7 @@ class Partition {
   std::vector<bool> given_;
   const Joins& joins_;
   std::vector<int> uses_;
+  Target target_;
   bool allow_tf32_;
 };
 

@@ -50,14 +50,17 @@ NodeId broadcast_last(Graph& out, const Node& node) {
   return spread(out, out.append({node.op, operands, node.dtype, shape, {}, vector_bytes, node.label}), node.shape);
 }
 
-/// Whether a gather with constant indices takes each element from where it is.
+/// Whether a gather with constant indices takes the elements in their order.
 bool moves_nothing(const Graph& out, const Node& gather) {
   constexpr int64_t most_indices = 1 << 14;  // with more, one step is lost among the work on that many tokens
   const Node& indices = out.operand(gather, 1);
   const int64_t count = indices.size();
-  if (out.operand(gather, 0).shape != gather.shape || indices.dtype != DType::i64 || count > most_indices ||
-      indices.shape[gather.as<Gather>().axis] != count) {
-    return false;
+  const Shape& table = out.operand(gather, 0).shape;
+  if (indices.dtype != DType::i64 || count > most_indices || table[gather.as<Gather>().axis] != count) return false;
+  // The indices must fill the axes that stand for the table's gathered one, and no others.
+  int64_t covered = 1;
+  for (int64_t axis = gather.as<Gather>().axis; covered != count; covered *= indices.shape[axis--]) {
+    if (axis < 0 || (axis != gather.as<Gather>().axis && table[axis] != 1)) return false;
   }
   const Group formula{ancestry(out, gather.operands[1])};
   const auto is_arithmetic = [](const Node& node) {
@@ -77,7 +80,8 @@ bool moves_nothing(const Graph& out, const Node& gather) {
 Graph shrink_masks(Graph graph) {
   const std::vector<bool> constant = graph.constant_nodes();
   return rewrite(graph, [&](Graph& out, Node& node, NodeId old) {
-    if (node.is<Gather>() && constant[graph[old].operands[1]] && moves_nothing(out, node)) return node.operands[0];
+    if (node.is<Gather>() && constant[graph[old].operands[1]] && moves_nothing(out, node))
+      return out.add_reshape(node.operands[0], node.shape);
     if (node.is<Elementwise>() && node.strides.empty() && node.size() > 0) {
       if (const NodeId result = without_truisms(out, node); result != no_node) return result;
       if (const NodeId result = broadcast_last(out, node); result != no_node) return result;

@@ -199,7 +199,8 @@ class Assembler {
 /// Tunes a graph that has its layouts. For a prediction, only the explanation is filled in.
 Plan::Parts assemble(Graph graph, const PlanSettings& settings) {
   const Values values(std::move(graph), settings);
-  const Partition partition(values.graph, values.given, values.joins, settings.options.precision == Precision::tf32);
+  const Partition partition(values.graph, values.given, values.joins, settings.target,
+                            settings.options.precision == Precision::tf32);
   std::vector<BufferPtr> constants;  // so that the next plan finds them in the pool
   const std::vector<Assignment> assignments =
       assign_kernels(values.graph, partition, settings, [&](const std::vector<Assignment>& trial) {

@@ -283,6 +283,44 @@ TEST_F(CudaOwnKernelsHopper, NormsSweepTheirRows) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, EmbeddingsAreLookedUpByTheirNorm) {
+  for_seeds(shape_count(24) / 2, [&](Dice& dice, DType dtype) {
+    const bool sweeps = dice.one_in(2);
+    const Shape tokens{dice.between(1, 3), dice.between(2, 40)};
+    const int64_t width = sweeps ? 8 * dice.between(1, 128) : dice.between(2, dice.one_in(4) ? 40'000 : 2000);
+    const int64_t words = dice.between(1, 30);
+    const auto ids = [&](int64_t size, DType type) {  // negative ones count from the end
+      return cast(floor((uniform(tokens, dice.between(0, 1000)) * 2 - 1) * size), type);
+    };
+    const int64_t kind = dice.between(0, sweeps ? 2 : 3);
+    const auto body = [&](const Tensors& in) {
+      const Tensor word = take(kind == 2 ? transpose(in[0]) : in[0], in[1], 0);
+      if (kind == 0) return Tensors{layer_norm(word + take(in[3], in[2], 0) + in[4], {in[5], in[5]})};
+      return kind == 3 ? Tensors{sum(word * in[4], {-1})} : Tensors{word, rms_norm(word, {in[5]})};
+    };
+    KernelCase item{
+        "generated",
+        body,
+        {with_nan(dice.normal(kind == 2 ? Shape{width, words} : Shape{words, width}, dtype), dice),
+         ids(words, DType::i64), ids(2, DType::i32)},
+        {dice.normal({2, width}, dtype), dice.normal({tokens[1], width}, dtype), dice.normal({width}, dtype)}};
+    item.candidate = sweeps ? "sweep2" : "default";
+    item.has_f32_reference = true;
+    EXPECT_THAT(check_kernels(item, device, dice), testing::Not(HasSubstr(",")));
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, ANormReportsABadTokenAndTheNextCallWorks) {
+  const Tensor table = from_host(std::vector<float>{1, 3, 4, 0}, {2, 2}, device);
+  const Function embed =
+      compile([&](const Tensor& ids) { return layer_norm(take(table, ids, 0)); }, {.tune = Tune::off});
+  const auto result = [&](int64_t id) {
+    return embed(from_host(std::vector<int64_t>{0, id}, {2}, device)).to_vector<float>();
+  };
+  for (const int64_t id : {2, -3}) EXPECT_THAT(error_of([&] { result(id); }), HasSubstr("out of range"));
+  EXPECT_THAT(result(1), testing::Pointwise(testing::FloatNear(1e-4), {-1, 1, 1, -1}));
+}
+
 TEST_F(CudaOwnKernelsHopper, DependentLaunchChangesNoBit) {
   Dice dice(1);
   const Tensor x = image(dice, {2, 64, 9, 9}, DType::f16).to(device);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "backends/cuda/generated/writer.h"
 
@@ -55,8 +56,8 @@ class ReductionGenerator {
                  spelled(across_rows_), ", ", spelled(resident_), ", ", spelled(ragged_), ">;");
     writer_.line("const Members team(", rows, ");");
     writer_.define_immediates();
-    for (const NodeId id : graph_.inputs) {
-      if (is_held(id)) writer_.line("const auto held", id, " = team.", hold(id));
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (is_held(id)) writer_.line("const auto held", id, " = ", hold(id));
     }
     write_row();
 
@@ -80,23 +81,22 @@ class ReductionGenerator {
     writer_.line("Members team(", rows, ");");
     writer_.define_immediates();
     std::vector<NodeId> streamed;
-    for (const NodeId id : graph_.inputs) {
+    for (NodeId id = 0; id < graph_.size(); ++id) {
       if (!is_held(id)) continue;
-      const bool is_alike_for_rows =
-          std::ranges::count(std::span(operands_.at(id).strides).first(kept_.size()), 0) == kept_.size();
-      if (is_alike_for_rows && graph_[id].as<Input>().constant) {
-        writer_.line("const auto held", id, " = team.", hold(id));
+      if (graph_[id].is<Input>() && graph_[id].as<Input>().constant &&
+          std::ranges::count(std::span(operands_.at(id).strides).first(kept_.size()), 0) == kept_.size()) {
+        writer_.line("const auto held", id, " = ", hold(id));
       } else {
         streamed.push_back(id);
       }
     }
     writer_.line("await_previous_kernel();");
-    for (const NodeId id : streamed) writer_.line("auto next", id, " = team.", hold(id));
+    for (const NodeId id : streamed) writer_.line("auto next", id, " = ", hold(id));
     writer_.line("NO_UNROLL while (team.has_rows()) {");
     writer_.line("const Members following = team.following();");
     for (const NodeId id : streamed) {
       writer_.line("const auto held", id, " = next", id, ';');
-      writer_.line("if (following.has_rows()) next", id, " = following.", hold(id));
+      writer_.line("if (following.has_rows()) next", id, " = ", hold(id, "following"));
     }
     write_row();
     writer_.line("team = following;");
@@ -116,6 +116,12 @@ class ReductionGenerator {
     std::set<NodeId> nodes;  ///< All that they need for one element.
   };
 
+  /// A gather of whole rows.
+  struct Lookup {
+    OperandLayout table;  ///< Its last stride is the one that an index counts.
+    Strides indices;
+  };
+
   std::string write_fields() {
     std::string rows = writer_.field(cat("Rows<", kept_.size(), ", ", reduced_.size(), '>'), "rows");
     writer_.words({0, 0});
@@ -124,10 +130,25 @@ class ReductionGenerator {
     writer_.box(reduced_);
     writer_.words({length_, parts_});
     for (const auto& [id, operand] : operands_) fields_[id] = writer_.operand_field(id, operand.strides);
+    for (const auto& [id, lookup] : lookups_) {
+      const Node& gather = graph_[id];
+      writer_.field(cat("Lookup<", gather.dtype, ", ", graph_.operand(gather, 1).dtype, ", ", kept_.size(), '>'),
+                    cat("lookup", id));
+      writer_.operand(gather.operands[0], lookup.table.strides);
+      writer_.operand(gather.operands[1], lookup.indices);
+      writer_.words({lookup.table.node->shape[gather.as<Gather>().axis]});
+      writer_.slot(Program::Slot::fault);
+    }
     return rows;
   }
 
-  std::string hold(NodeId id) const { return cat("hold<", access(id), ">(", fields_.at(id), ");"); }
+  /// The start of a call that reads a loaded node's row, up to the end of its first argument.
+  std::string read(std::string_view team, std::string_view method, NodeId id) const {
+    if (!lookups_.contains(id)) return cat(team, '.', method, '<', access(operands_.at(id)), ">(", fields_.at(id));
+    return cat(team, '.', method, '<', access(lookups_.at(id).table), ">(p.lookup", id, ".row_for(", team, ".at())");
+  }
+
+  std::string hold(NodeId id, std::string_view team = "team") const { return read(team, "hold", id) + ");"; }
 
   void write_row() {
     for (int level = 0; level <= std::ranges::max(levels_); ++level) {
@@ -142,7 +163,9 @@ class ReductionGenerator {
   }
 
   bool is_row_value(NodeId id) const { return graph_[id].role() != Role::source && graph_[id].shape != shape_; }
-  bool is_loaded(NodeId id) const { return graph_[id].is<Input>() && !graph_[id].is_immediate(); }
+  bool is_loaded(NodeId id) const {
+    return graph_[id].is<Gather>() || (graph_[id].is<Input>() && !graph_[id].is_immediate());
+  }
 
   bool is_held(NodeId id) const {
     return resident_ && is_loaded(id) && std::ranges::count_if(passes_, [&](const Pass& pass) {
@@ -162,15 +185,28 @@ class ReductionGenerator {
         pass.stores.push_back(id);
         pass.nodes.insert(id);
       }
-      if (pass.nodes.contains(id) && !is_row_value(id)) pass.nodes.insert(node.operands.begin(), node.operands.end());
+      if (pass.nodes.contains(id) && !is_row_value(id) && !is_loaded(id))
+        pass.nodes.insert(node.operands.begin(), node.operands.end());
     }
     return pass;
   }
 
+  /// The inputs that are read element by element, and then the outputs.
+  std::vector<NodeId> plain_operands() const {
+    std::set<NodeId> inputs;
+    for (const Node& node : graph_.nodes) {
+      if (node.is<Gather>()) continue;
+      std::ranges::copy_if(node.operands, std::inserter(inputs, inputs.end()),
+                           [&](NodeId id) { return graph_[id].is<Input>() && is_loaded(id); });
+    }
+    std::vector<NodeId> ids(inputs.begin(), inputs.end());
+    ids.insert(ids.end(), graph_.outputs.begin(), graph_.outputs.end());
+    return ids;
+  }
+
   /// Follows the memory of the largest tensor.
   void choose_axes() {
-    std::vector<NodeId> ids = graph_.outputs;
-    std::ranges::copy_if(graph_.inputs, std::inserter(ids, ids.begin()), [&](NodeId id) { return is_loaded(id); });
+    const std::vector<NodeId> ids = plain_operands();
     std::vector<Strides> strides;
     strides.reserve(ids.size());
     for (const NodeId id : ids)
@@ -183,18 +219,19 @@ class ReductionGenerator {
     Axes kept;
     Axes reduced;
     for (const int64_t axis : order) (row_shape_[axis] == 1 ? reduced : kept).push_back(axis);
-    across_rows_ = !kept.empty() && kept.back() == order.back();
+    across_rows_ =
+        !kept.empty() && kept.back() == order.back() && std::ranges::none_of(graph_.nodes, &Node::is<Gather>);
     // Positions are counted row-major.
     if (std::ranges::any_of(graph_.nodes,
                             [](const Node& node) { return node.is<Reduce>() && finds_position(node.as<Reduce>()); })) {
       std::ranges::sort(reduced);
     }
-    const LoopNest outer = coalesce(shape_, kept, strides);
-    const LoopNest inner = coalesce(shape_, reduced, strides);
+    const auto [outer, inner] = coalesce_with_lookups(kept, reduced, std::move(strides));
     kept_ = outer.sizes;
     reduced_ = inner.sizes;
     length_ = element_count(reduced_);
     std::vector<OperandLayout> streamed;
+    for (const auto& [id, lookup] : lookups_) streamed.push_back(lookup.table);
     for (size_t i = 0; i < ids.size(); ++i) {
       OperandLayout& operand = operands_[ids[i]] = {&graph_[ids[i]], outer.strides[i]};
       operand.strides.insert(operand.strides.end(), inner.strides[i].begin(), inner.strides[i].end());
@@ -207,6 +244,29 @@ class ReductionGenerator {
     ragged_ = !across_rows_ && reduced_.size() == 1 && (kept.empty() || lane_size % lanes_ != 0);
     if (!ragged_) lanes_ = lanes_dividing(lane_size, lanes_);
     lane_size = ceil_div(lane_size, lanes_);
+  }
+
+  /// Merges the kept axes and the reduced ones, and notes the lookups' strides over them.
+  std::pair<LoopNest, LoopNest> coalesce_with_lookups(const Axes& kept, const Axes& reduced,
+                                                      std::vector<Strides> strides) {
+    size_t next = strides.size();
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (!graph_[id].is<Gather>()) continue;
+      for (const NodeId operand : graph_[id].operands)
+        strides.push_back(broadcast_strides(graph_[operand].shape, graph_[operand].strides, shape_.size()));
+      int64_t& stride = strides[strides.size() - 2][graph_[id].as<Gather>().axis];
+      lookups_[id].table = {&graph_.operand(graph_[id], 0), {std::exchange(stride, 0)}};
+    }
+    LoopNest outer = coalesce(shape_, kept, strides);
+    LoopNest inner = coalesce(shape_, reduced, strides);
+    for (auto& [id, lookup] : lookups_) {
+      for (const LoopNest* nest : {&inner, &outer})
+        lookup.table.strides.insert(lookup.table.strides.begin(), nest->strides[next].begin(),
+                                    nest->strides[next].end());
+      lookup.indices = outer.strides[next + 1];
+      next += 2;
+    }
+    return {std::move(outer), std::move(inner)};
   }
 
   void choose_teams(int processors) {
@@ -254,8 +314,8 @@ class ReductionGenerator {
             {phase, std::countr_zero(static_cast<std::uint64_t>(team))}};
   }
 
-  std::string access(NodeId id) const {
-    return operands_.at(id).access(kept_.size() - 1 + (across_rows_ ? 0 : reduced_.size()), lanes_);
+  std::string access(const OperandLayout& operand) const {
+    return operand.access(kept_.size() - 1 + (across_rows_ ? 0 : reduced_.size()), lanes_);
   }
   std::string row_access(NodeId id) const {
     return operands_.at(id).access(kept_.size() - 1, across_rows_ ? lanes_ : 1);
@@ -292,17 +352,15 @@ class ReductionGenerator {
     writer_.line("team.for_each_chunk([&](const Members::Chunk& chunk) {");
     for (const NodeId id : pass.nodes) {
       if (!is_loaded(id)) continue;
-      writer_.line(
-          "const auto x", id, " = ",
-          is_held(id) ? cat("held", id, "[chunk.slot]") : cat("team.load<", access(id), ">(", fields_[id], ", chunk)"),
-          ';');
+      writer_.line("const auto x", id, " = ",
+                   is_held(id) ? cat("held", id, "[chunk.slot]") : read("team", "load", id) + ", chunk)", ';');
     }
     for (const NodeId id : pass.stores) writer_.line("Pack<", graph_[id].dtype, ", Members::lanes> y", id, ';');
     writer_.line("UNROLL for (int i = 0; i < Members::lanes; ++i) {");
     write_element(pass);
     writer_.line('}');
     for (const NodeId id : pass.stores)
-      writer_.line("team.store<", access(id), ">(", fields_[id], ", chunk, y", id, ");");
+      writer_.line("team.store<", access(operands_.at(id)), ">(", fields_[id], ", chunk, y", id, ");");
     writer_.line("});");
 
     for (const NodeId id : pass.reductions) {
@@ -343,6 +401,7 @@ class ReductionGenerator {
   std::vector<Pass> passes_;
   std::map<NodeId, OperandLayout> operands_;
   std::map<NodeId, std::string> fields_;
+  std::map<NodeId, Lookup> lookups_;
 
   Shape kept_;  ///< In chunks, as is `reduced_`.
   Shape reduced_;

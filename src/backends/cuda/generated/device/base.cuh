@@ -320,6 +320,15 @@ struct Operand {
   RABBET_INLINE T* address(const Coords<Rank>& at) const { return data + offset(at); }
 };
 
+/// Negative indices count from the end. One out of range is reported, and read as 0: an illegal access would end CUDA
+/// for the whole process.
+template <class I>
+RABBET_INLINE Index checked_index(I given, i64 size, int* fault) {
+  const u64 index = is_negative(given) ? given + size : i64(given);
+  if (index >= size) *fault = 1;
+  return index < size ? Index(index) : 0;
+}
+
 /// Exchanges any value within a warp. `move` shuffles one 32-bit word.
 template <class T, class Move>
 RABBET_INLINE T shuffled(T value, Move move) {

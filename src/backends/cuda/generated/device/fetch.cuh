@@ -25,10 +25,7 @@ struct Gather {
 
   template <int N>
   RABBET_INLINE Pack<Result, N> fetch(Coords<Rank> at) const {
-    const I given = *indices.address(at);
-    const u64 index = is_negative(given) ? given + size : i64(given);
-    if (index >= size) *fault = 1;
-    at[Axis] = index < size ? Index(index) : 0;  // an illegal access would end CUDA for the whole process
+    at[Axis] = checked_index(*indices.address(at), size, fault);
     return widen(load_vector<N>(data.address(at)));
   }
 };

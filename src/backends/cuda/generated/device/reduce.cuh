@@ -54,6 +54,22 @@ struct Rows {
   i64 parts;
 };
 
+/// A gather that gives each row one whole row of a table.
+template <class T, class I, int Kept>
+struct Lookup {
+  Operand<const T, Kept + 1> table;
+  i64 stride;
+  Operand<const I, Kept> indices;
+  i64 size;
+  int* fault;
+
+  RABBET_INLINE Operand<const T, Kept + 1> row_for(const Coords<Kept>& at) const {
+    Operand<const T, Kept + 1> row = table;
+    row.data += checked_index(*indices.address(at), size, fault) * Index(stride);
+    return row;
+  }
+};
+
 /// A chunk's `Lanes` elements are neighbours in memory: within one row, or in as many rows if `AcrossRows`.
 /// A `Resident` row is short enough for its team to hold in registers, however many passes it takes.
 /// A `Ragged` row may end inside a chunk.
@@ -87,6 +103,7 @@ class Team {
     at_[Kept - 1] *= width;
   }
 
+  RABBET_INLINE const Coords<Kept>& at() const { return at_; }
   RABBET_INLINE static int row_of(int lane) { return AcrossRows ? lane : 0; }
   RABBET_INLINE bool has_results() const { return rows_.phase != parts_of_rows; }
 

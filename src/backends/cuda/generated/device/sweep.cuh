@@ -31,6 +31,7 @@ class Sweep {
   RABBET_INLINE Sweep following() const { return Sweep(*rows_, turn_ + 1); }
   /// The same for the whole block.
   RABBET_INLINE bool has_rows() const { return first_row() < Index(rows_->rows.count); }
+  RABBET_INLINE const Coords<Kept>& at() const { return at_; }
   RABBET_INLINE static int row_of(int /*lane*/) { return 0; }
 
   template <class Body>
