@@ -65,6 +65,12 @@ RABBET_INLINE void publish_barriers() {
   if (InCluster) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+/// `__syncthreads` for a block's first warps alone.
+template <u32 Warps>
+RABBET_INLINE void await_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Warps * warp_size) : "memory");
+}
+
 /// Stores into any block of the cluster, and counts the bytes on a barrier there. See `in_block` for both addresses.
 RABBET_INLINE void send(u32 to, Barrier landed, const Pack<f32, 4>& v) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"

@@ -46,7 +46,7 @@ RABBET_INLINE void run_split(const Product<Terms>& product, const Out& outlet, E
 
   if (warp == Tiles::warps) {
     if (!elect()) return;
-    if (Parts > 1) landed.arrive_and_expect((Unit::count - rank + Parts - 1) / Parts * Parts * Unit::bytes);
+    if (Parts > 1) landed.arrive_and_expect((Unit::count - rank + Parts - 1) / Parts * (Parts - 1) * Unit::bytes);
     return Loader<Tiles, Terms>(product, ring, tile, begin, end).load(tile);
   }
 
@@ -77,7 +77,14 @@ RABBET_INLINE void run_split(const Product<Terms>& product, const Out& outlet, E
   ring.multiply(sums, warp, end - begin, [] {});
 
   if constexpr (Parts > 1) {
-    UNROLL for (u32 i = 0; i < Unit::of_warp; ++i) send(destinations[i], {doorbells[i]}, Unit::share_of(sums, i));
+    UNROLL for (u32 i = 0; i < Unit::of_warp; ++i) {
+      const u32 unit = warp * Unit::of_warp + i;
+      if (unit % Parts == rank)
+        store_vector(static_cast<f32*>(__cvta_shared_to_generic(inbox(unit, rank))), Unit::share_of(sums, i));
+      else
+        send(destinations[i], {doorbells[i]}, Unit::share_of(sums, i));
+    }
+    await_warps<Tiles::warps>();  // for the block's own parts, which take the short way
     landed.template wait<true>(0);
   }
   UNROLL for (u32 slot = 0; slot < Unit::slots; ++slot) {
