@@ -12,6 +12,7 @@ namespace {
 constexpr double longest_plan_microseconds = 3000;
 constexpr double round_microseconds = 600;
 constexpr int rounds = 6;
+constexpr int most_laps = 3;
 
 /// Made-up data may hold a bad index, and that must not be reported to the caller.
 class PrivateStream : Pinned {
@@ -94,16 +95,22 @@ void tune_in_chain(const Graph& graph, std::vector<Assignment>& assignments, con
     const Rig rig(whole, *settings.device);
     const std::vector<std::byte*> addresses = rig.addresses();
     Trial holder(assemble(assignments), addresses);
-    for (Contest* contest : undecided) {
-      for (const auto& finalist : contest->finalists()) {
-        if (is_out_of_time()) break;
-        assign(contest, finalist);
-        Trial challenger(assemble(assignments), addresses);
-        // Only now: deriving a trial's constants may check a library's kernel, which takes this lock too.
-        const std::scoped_lock lock(settings.device->tuning_mutex());
-        if (beats(challenger, holder, repeats) && contest->promote(finalist)) holder = std::move(challenger);
+    // A new winner changes what suits its neighbours, so a full tuning goes round again.
+    int laps = settings.options.tune == Tune::full ? most_laps : 1;
+    for (bool improved = true; std::exchange(improved, false) && laps > 0; --laps) {
+      for (Contest* contest : undecided) {
+        for (const auto& finalist : contest->finalists()) {
+          if (is_out_of_time()) break;
+          assign(contest, finalist);
+          Trial challenger(assemble(assignments), addresses);
+          // Only now: deriving a trial's constants may check a library's kernel, which takes this lock too.
+          const std::scoped_lock lock(settings.device->tuning_mutex());
+          if (!beats(challenger, holder, repeats) || !contest->promote(finalist)) continue;
+          holder = std::move(challenger);
+          improved = true;
+        }
+        assign(contest, contest->kernel());
       }
-      assign(contest, contest->kernel());
     }
   } catch (const Error&) {
     // No room for two plans, or a finalist that fails among others. The winners so far stand.

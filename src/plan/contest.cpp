@@ -14,7 +14,6 @@ namespace rabbet::detail {
 namespace {
 
 constexpr double never = std::numeric_limits<double>::infinity();
-constexpr size_t most_finalists = 6;
 constexpr double overlap_microseconds = 1.5;  ///< What a kernel can gain or lose by how it meets its neighbours.
 
 /// Usable and timed first, fastest first.
@@ -210,8 +209,9 @@ void Contest::judge(bool in_a_hurry) {
         if (entry.kernel || !entry.candidate.rejection.empty()) ranking_.push_back(entry.candidate);
       }
       std::ranges::stable_sort(ranking_, {}, standing);
+      const size_t most_finalists = settings_.options.tune == Tune::full ? 24 : 7;
       std::ranges::copy_if(entries, std::back_inserter(finalists_), [&](const Entry& entry) {
-        return kernel_ && entry.kernel != kernel_ && finalists_.size() < most_finalists &&
+        return kernel_ && finalists_.size() < most_finalists &&
                standing(entry.candidate) < std::pair(false, 1.15 * microseconds().value_or(0) + overlap_microseconds);
       });
       decision_ = Decision::tuned;
@@ -255,7 +255,9 @@ void Contest::store() const {
 
 std::vector<std::shared_ptr<const Kernel>> Contest::finalists() const {
   std::vector<std::shared_ptr<const Kernel>> kernels;
-  for (const Entry& entry : finalists_) kernels.push_back(entry.kernel);
+  for (const Entry& entry : finalists_) {
+    if (entry.kernel != kernel_ && entry.candidate.rejection.empty()) kernels.push_back(entry.kernel);
+  }
   return kernels;
 }
 
