@@ -45,10 +45,21 @@ class Plan : Pinned {
     Explanation explanation;  ///< The block holds its activation bytes, and then its workspace.
   };
 
+  using Recordings = std::vector<std::unique_ptr<Recording>>;  ///< For each segment. Null if it is launched directly.
+
+  /// Addresses that calls keep coming with, as those of a loop do.
+  struct Habit {
+    std::vector<std::byte*> addresses;
+    int64_t calls = 0;
+    Recordings recordings;  ///< Of every step, once there have been enough calls.
+  };
+
   /// The memory of one call, and the graphs that were recorded for it.
   struct Instance {
     BufferPtr block;
-    std::vector<std::unique_ptr<Recording>> recordings;
+    Recordings recordings;
+    std::vector<Habit> habits;  ///< The most recent first.
+    int64_t patience = 16;      ///< The calls that make a habit. It doubles, so that recording never dominates.
   };
 
   /// A persistent plan keeps its instances between calls.
@@ -80,8 +91,10 @@ class Plan : Pinned {
 
   std::vector<Segment> segments(bool record_caller_buffers) const;
   Instance new_instance(StreamImpl& stream) const;
-  void record(Instance& instance, const std::vector<Segment>& segments, Addresses addresses, StreamImpl& stream) const;
-  void play(const Instance& instance, const std::vector<Segment>& segments, Addresses addresses,
+  const Recordings* recordings_for_habit(Instance& instance, Addresses addresses, StreamImpl& stream) const;
+  Recordings record(const std::vector<Segment>& segments, Addresses addresses, std::byte* block,
+                    StreamImpl& stream) const;
+  void play(const std::vector<Segment>& segments, const Recordings& recordings, Addresses addresses, std::byte* block,
             StreamImpl& stream) const;
   void launch(size_t begin, size_t end, Addresses addresses, std::byte* block, StreamImpl& stream) const;
   std::byte* address_of(const Place& place, Addresses addresses, std::byte* block) const;
@@ -91,6 +104,7 @@ class Plan : Pinned {
   std::vector<Segment> segments_;
   std::vector<Segment> bound_segments_;
   bool keeps_instances_;
+  bool forms_habits_;
   mutable std::atomic<bool> has_run_ = false;
 };
 

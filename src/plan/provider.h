@@ -44,6 +44,8 @@ class Kernel : Pinned {
   std::vector<size_t> overwritable;
   /// False for a launch that waits for the device after all, and so stays outside CUDA graphs.
   bool capturable = true;
+  /// Whether it is known to queue kernels and nothing else.
+  bool only_launches = false;
   /// Whether it can walk its rows from the last to the first, with the same result.
   bool reversible = false;
 };

@@ -240,6 +240,21 @@ TEST_P(CompileTest, APlanSurvivesTheDeathOfAnotherAndATrim) {
   for (const Tensor& block : litter) EXPECT_THAT(values_of(block), Each(-1));
 }
 
+TEST_P(CompileTest, ALoopOverTheSameAddressesSeesNewValuesAndLeavesOldResults) {
+  const Function function = scans(1);
+  const std::vector<Tensor> buffers{floats({0, 0, 0}), floats({0, 0, 0})};
+  std::vector<std::pair<float, Tensor>> kept;
+  for (int call = 0; call < 300; ++call) {
+    const auto value = static_cast<float>(call);
+    const Tensor& x = buffers[call % 2];
+    x.copy_from(floats({value, value, value}));
+    const Tensor y = function(x);
+    ASSERT_THAT(values_of(y), ElementsAre(value, 7 * value, 28 * value));
+    if (call % 100 == 99) kept.emplace_back(value, y);  // which moves the later ones
+  }
+  for (const auto& [value, y] : kept) EXPECT_THAT(values_of(y), ElementsAre(value, 7 * value, 28 * value));
+}
+
 TEST_P(CompileTest, PlansAreCapturedWhileAnotherThreadWorks) {
   std::atomic<int> rounds = 0;
   const std::jthread other([&](const std::stop_token& stop) {

@@ -27,7 +27,7 @@ class ProgramKernel final : public Kernel {
         launches_(std::move(program.launches)) {
     workspace_bytes = program.workspace_bytes;
     overwritable = std::move(program.overwritable);
-    packings = std::move(program.packings);
+    only_launches = true;
     reversible = std::ranges::count(slots_, Slot::backward, &Slot::kind) > 0;
     if (launches_early(device))
       add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;

@@ -41,7 +41,6 @@ struct Program {
   int64_t cluster = 1;
   size_t workspace_bytes = 0;
   std::vector<size_t> overwritable;
-  std::vector<Packing> packings;
   /// Kernels that divide an SM's memory differently between shared memory and the cache cannot be on it together.
   /// The tensor-core kernels all take the most shared memory.
   bool takes_most_shared_memory = false;
