@@ -1,0 +1,24 @@
+# The `rabbet` Python package. It is put together in build/python, from where the tests import it.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/rabbet)
+nanobind_add_module(rabbet_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN rabbet)
+rabbet_sources(rabbet_python src)
+set_target_properties(rabbet_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
+target_link_libraries(rabbet_python PRIVATE rabbet_static)
+# The engine's symbols stay inside, where they cannot meet those of another package.
+target_link_options(rabbet_python PRIVATE LINKER:--exclude-libs,ALL)
+
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rabbet rabbet/*.py rabbet/*.pyi rabbet/py.typed)
+file(MAKE_DIRECTORY ${package})
+foreach(source IN LISTS sources)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/rabbet/${source} ${package}/${source} SYMBOLIC)
+endforeach()
+
+if(SKBUILD)
+  install(TARGETS rabbet_python LIBRARY DESTINATION rabbet COMPONENT python)
+  install(TARGETS rabbet_cli RUNTIME DESTINATION rabbet/bin COMPONENT python)
+endif()
