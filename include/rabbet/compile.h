@@ -60,6 +60,8 @@ class Function {
   Explanation explain(const Tensors&... arguments) const {
     return explain(std::vector<Tensor>{arguments...});
   }
+  /// The same, with each step timed alone on the values that these arguments give it. They are left as they are.
+  Explanation profile(const std::vector<Tensor>& arguments) const;
   /// The likely plan on "cpu" or a GPU such as "sm_90", which need not be present. Nothing is run or loaded.
   Explanation predict(const std::vector<TensorSpec>& arguments, std::string_view target) const;
 

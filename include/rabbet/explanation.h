@@ -34,6 +34,22 @@ enum class Decision : std::uint8_t {
 
 std::string to_string(Decision decision);
 
+/// What a step has to do, whichever kernel runs it.
+struct Work {
+  double operations = 0;     ///< The multiplications and additions of its convolutions, products and attention.
+  DType dtype = DType::f32;  ///< Of their operands.
+  bool tf32 = false;         ///< Whether those may be rounded to TF32.
+  /// Its inputs read once and its outputs written once. Of a gather's table, only what is picked counts.
+  std::size_t bytes = 0;
+};
+
+/// Where a value lies in a plan's block of activations, and for how long.
+struct Placement {
+  std::size_t offset = 0;
+  std::size_t bytes = 0;
+  std::size_t steps = 0;  ///< From the first that writes it to the last that reads it, both included.
+};
+
 /// One launch of a plan.
 struct Step {
   std::string id;                       ///< Equal for steps that do the same work on the same layouts.
@@ -45,6 +61,10 @@ struct Step {
   Candidate winner;
   std::vector<Candidate> others;    ///< The runners-up, fastest first, and then the rejected.
   std::vector<Candidate> declined;  ///< Providers that offered nothing, each with its reason.
+  Work work;
+  std::vector<Placement> placements;   ///< Of the values that it is the first to write. Results are not in the block.
+  std::size_t runs = 1;                ///< In one call. A loop in a function that runs in segments makes it more.
+  std::optional<double> microseconds;  ///< Of one run, from `Function::profile`. The host's steps have none.
 };
 
 /// What a compiled function does for one set of argument shapes.

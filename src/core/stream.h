@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <string>
 
 namespace rabbet::detail {
 
@@ -35,15 +36,27 @@ class Recording : Pinned {
   virtual void replay(StreamImpl& stream) const = 0;
 };
 
+/// A profiler that is attached to the process, and shows launches under the names of the ranges around them.
+class Profiler : Pinned {
+ public:
+  virtual ~Profiler() = default;
+  /// Ranges nest on each thread.
+  virtual void begin_range(const std::string& name) const = 0;
+  virtual void end_range() const noexcept = 0;
+};
+
 /// Streams live as long as their device and are recycled, so a pointer to one is always safe to keep.
 class StreamImpl : Pinned {
  public:
-  StreamImpl(DeviceImpl& device, bool asynchronous) : device_(device), asynchronous_(asynchronous) {}
+  StreamImpl(DeviceImpl& device, bool asynchronous, const Profiler* profiler = nullptr)
+      : device_(device), asynchronous_(asynchronous), profiler_(profiler) {}
   virtual ~StreamImpl() = default;
 
   DeviceImpl& device() const { return device_; }
   /// If not, work is done when its call returns.
   bool asynchronous() const { return asynchronous_; }
+  /// Null if there is none.
+  const Profiler* profiler() const { return profiler_; }
 
   virtual void* native() const = 0;
   virtual void synchronize() = 0;
@@ -72,6 +85,7 @@ class StreamImpl : Pinned {
  private:
   DeviceImpl& device_;
   bool asynchronous_;
+  const Profiler* profiler_;
 };
 
 }  // namespace rabbet::detail
