@@ -5,6 +5,9 @@ include(GNUInstallDirs)
 if(RABBET_INSTALL AND RABBET_PROGRAMS)
   install(TARGETS rabbet_cli)
 endif()
+if(RABBET_NOTICES)  # the licences of the libraries that `./dev wheel` puts into the wheel
+  install(FILES ${RABBET_NOTICES} DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python)
+endif()
 if(RABBET_STATIC_CODECS)
   return()  # the codecs' archives are not position-independent, so no shared library can hold them
 endif()

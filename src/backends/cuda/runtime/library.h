@@ -9,8 +9,9 @@ namespace rabbet::detail::cuda {
 /// One of NVIDIA's shared libraries. It is never unloaded.
 class Library {
  public:
-  /// Looks where the system does, and then beside the headers that Rabbet was built with. `needs` are libraries that it
-  /// loads by name itself, and that it would not find there.
+  /// Takes a copy that is loaded already. Otherwise it looks under $RABBET_CUDA_ROOTS, where the system does, and
+  /// beside the headers that Rabbet was built with. `needs` are libraries that it loads by name itself, and would not
+  /// find there.
   explicit Library(std::string soname, const std::vector<std::string>& needs = {});
 
   /// Throws, with the reason, if the library or the symbol is missing.
