@@ -7,8 +7,12 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/rabbet)
 nanobind_add_module(rabbet_python STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN rabbet)
 rabbet_sources(rabbet_python src)
+get_target_property(nanobind_library rabbet_python LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+target_compile_options(${nanobind_library} PRIVATE -Wno-shadow)
 set_target_properties(rabbet_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(rabbet_python PRIVATE rabbet_static)
+target_include_directories(rabbet_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # The engine's symbols stay inside, where they cannot meet those of another package.
 target_link_options(rabbet_python PRIVATE LINKER:--exclude-libs,ALL)
 

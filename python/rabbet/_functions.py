@@ -1,0 +1,200 @@
+"""Compiled functions and models."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
+
+from . import _core
+from ._arrays import ArrayLike, PathLike
+from ._core import Candidate, Device, Error, Explanation, Port, Tensor, TensorSpec
+
+Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `compile` and `load`."""
+
+    device: Device | str | None
+    precision: Literal["f32", "tf32", "f16", "bf16"] | str
+    tune: Literal["off", "quick", "full"] | str
+    workspace_limit: int | None
+    providers: Sequence[str]
+    libraries: bool
+    keep_f32: Sequence[str]
+    on_progress: Callable[[int, int], object] | None
+
+
+DEFAULTS: Options = {
+    "device": None,
+    "precision": "f32",
+    "tune": "quick",
+    "workspace_limit": None,
+    "providers": (),
+    "libraries": True,
+    "keep_f32": (),
+    "on_progress": None,
+}
+
+
+def weakly(method: Callable[..., object]) -> Callable[..., object]:
+    """For the engine to hold: the collector cannot see its references, so a cycle through one would never go."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*arguments: object) -> object:
+        if (alive := reference()) is None:
+            raise Error("the compiled function was deleted before it ran")
+        return alive(*arguments)
+
+    return call
+
+
+class Binding:
+    """A plan recorded for the caller's own buffers. A call reads the inputs as they are and overwrites the outputs."""
+
+    def __init__(self, function: "Function", binding: _core.Binding) -> None:
+        self._function = function
+        self._binding = binding
+
+    def __call__(self) -> None:
+        self._binding.run()
+
+
+class Function:
+    """The first call with new shapes, layouts or another device builds a plan, and later calls replay that."""
+
+    _compiled: _core.Compiled
+    _count: int | None = None  # of arguments that need no second look
+    _gives_tuple = False
+
+    def __init__(self, body: Body, **options: Unpack[Options]) -> None:
+        if not callable(body):
+            raise TypeError(f"compile needs a function, but got a {type(body).__name__}")
+        functools.update_wrapper(self, body, updated=())
+        self._body = body
+        self._compiled = _core.Compiled.from_body(weakly(self._trace), self._configure(options))
+
+    def __call__(self, /, *arguments: ArrayLike, **named: ArrayLike) -> Any:
+        """One result comes alone, and several as a tuple. They are new tensors, which no later call changes."""
+        if named or len(arguments) != self._count:
+            arguments = self._in_order(arguments, named)
+        return self._packed(self._compiled.run(arguments))
+
+    def warm_up(self, /, *arguments: ArrayLike, **named: ArrayLike) -> None:
+        """Builds and tunes the plan for such arguments."""
+        self._compiled.warm_up(self._in_order(arguments, named))
+
+    def explain(self, /, *arguments: ArrayLike, **named: ArrayLike) -> Explanation:
+        """The plan that a call would use."""
+        return self._compiled.explain(self._in_order(arguments, named))
+
+    def predict(self, /, *arguments: TensorSpec, target: str) -> Explanation:
+        """The likely plan on "cpu" or a GPU such as "sm_90", which need not be present."""
+        return self._compiled.predict(arguments, target)
+
+    def bind(self, inputs: Sequence[ArrayLike], outputs: Sequence[ArrayLike]) -> Binding:
+        return Binding(self, self._compiled.bind(inputs, outputs))
+
+    def pin(self, candidate: Candidate) -> None:
+        """From now on, uses this candidate from `explain` for its step."""
+        self._compiled.pin(candidate)
+
+    def _configure(self, options: Options) -> _core.Options:
+        if unknown := sorted(options.keys() - DEFAULTS.keys()):
+            raise TypeError(f"unknown option '{unknown[0]}': expected one of {', '.join(DEFAULTS)}")
+        settings: dict[str, Any] = {**DEFAULTS, **options}
+        self._on_progress = settings.pop("on_progress")
+        return _core.Options(weakly(self._report), **settings)
+
+    def _report(self, done: int, total: int) -> None:
+        """Running any Python at all lets Ctrl-C end the tuning."""
+        if self._on_progress is not None:
+            self._on_progress(done, total)
+
+    def _trace(self, arguments: list[Tensor]) -> Sequence[Tensor]:
+        returned = self._body(*arguments)
+        self._gives_tuple = isinstance(returned, tuple | list)
+        results = returned if isinstance(returned, tuple | list) else () if returned is None else (returned,)
+        for result in results:
+            if not isinstance(result, Tensor):
+                raise TypeError(f"a compiled function must return tensors, but gave a {type(result).__name__}")
+        return results
+
+    def _in_order(self, arguments: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
+        if not named:
+            return arguments
+        bound = inspect.signature(self._body).bind(*arguments, **named)
+        if bound.kwargs:
+            raise TypeError(f"'{next(iter(bound.kwargs))}' has no position among the arguments that were given")
+        return bound.args
+
+    def _packed(self, results: list[Tensor]) -> Any:
+        if self._gives_tuple or len(results) > 1:
+            return tuple(results)
+        return results[0] if results else None
+
+
+class Model(Function):
+    """An ONNX model, compiled for one device. It takes its inputs in order or by name."""
+
+    def __init__(self, path: PathLike, **options: Unpack[Options]) -> None:
+        self.device = Device(options.get("device") or "auto")
+        options["device"] = self.device
+        settings = self._configure(options)
+        graph = _core.Graph.load(path)
+        self.inputs: tuple[Port, ...] = tuple(graph.inputs)
+        self.outputs: tuple[Port, ...] = tuple(graph.outputs)
+        self._names = [port.name for port in self.inputs]
+        self._count = len(self.inputs)
+        self._compiled = _core.Compiled.from_graph(graph, settings)
+
+    def __repr__(self) -> str:
+        return f"<Model on {self.device}: {list(self.inputs)} -> {list(self.outputs)}>"
+
+    def _in_order(self, arguments: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
+        rest = self._names[len(arguments) :]
+        if len(arguments) > len(self._names):
+            fault = f"{len(arguments)} inputs were given"
+        elif extra := [name for name in named if name not in rest]:
+            fault = f"input '{extra[0]}' " + ("was given twice" if extra[0] in self._names else "is unknown")
+        elif missing := [name for name in rest if name not in named]:
+            fault = f"input '{missing[0]}' is missing"
+        else:
+            return (*arguments, *[named[name] for name in rest])
+        raise Error(f"{fault}: the model takes {', '.join(self._names) or 'none'}")
+
+
+def load(path: PathLike, **options: Unpack[Options]) -> Model:
+    """Compiles an ONNX file, by default with device="auto", precision="f32" and tune="quick"."""
+    return Model(path, **options)
+
+
+@overload
+def compile(body: Body, /, **options: Unpack[Options]) -> Function: ...
+@overload
+def compile(**options: Unpack[Options]) -> Callable[[Body], Function]: ...
+def compile(body: Body | None = None, /, **options: Unpack[Options]) -> Function | Callable[[Body], Function]:
+    """Compiles a function of tensors that returns a tensor, a tuple of them, or nothing. Use it as a decorator."""
+    return functools.partial(Function, **options) if body is None else Function(body, **options)
+
+
+@contextlib.contextmanager
+def label(name: str) -> Iterator[None]:
+    """Names this thread's operations, for `explain` and `finite_check`."""
+    _core.enter_label(name)
+    try:
+        yield
+    finally:
+        _core.leave_scope()
+
+
+@contextlib.contextmanager
+def finite_check() -> Iterator[None]:
+    """The first operation on this thread that gives NaN or an infinity raises an Error that names it."""
+    _core.enter_finite_check()
+    try:
+        yield
+    finally:
+        _core.leave_scope()

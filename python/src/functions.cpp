@@ -1,0 +1,303 @@
+// Compiled functions, models, workers and custom kernels. Classes written in Python give these their public form.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/variant.h>
+
+#include <thread>
+
+#include "call.h"
+#include "rabbet/kernel.h"
+#include "rabbet/onnx.h"
+#include "rabbet/reductions.h"
+#include "rabbet/workers.h"
+
+namespace rabbet::python {
+namespace {
+
+RABBET_NAMED_OBJECT(Callback, "collections.abc.Callable[..., object]", is_anything);
+
+thread_local int callbacks = 0;  ///< Those that this thread is in.
+
+/// Sets a variable until the end of the scope.
+template <class T>
+class Setting {
+ public:
+  Setting(T& variable, T value) : variable_(variable), previous_(std::exchange(variable, value)) {}
+  ~Setting() { variable_ = previous_; }
+  Setting(const Setting&) = delete;
+  Setting& operator=(const Setting&) = delete;
+
+ private:
+  T& variable_;
+  T previous_;
+};
+
+/// A Python function that the engine may call, copy and drop on any thread.
+template <class Result>
+auto callable(const Callback& callback) {
+  return [owner = deferred_owner(callback)](auto... arguments) -> Result {
+    const nb::gil_scoped_acquire gil;
+    const Setting inside(callbacks, callbacks + 1);
+    const nb::object result = nb::handle(static_cast<PyObject*>(owner.get()))(std::move(arguments)...);
+    if constexpr (!std::is_void_v<Result>) return Call().take_all(result);
+  };
+}
+
+/// NumPy makes f64 and i64 unless told otherwise. Rounding a float is harmless; changing a number is not.
+Tensor converted(const Tensor& values, const Port& port) {
+  Tensor result = cast(values, port.dtype);
+  if (is_tracing()) return result;
+  if (is_floating(port.dtype) == is_floating(values.dtype()) && promote(values.dtype(), port.dtype) == port.dtype)
+    return result;
+  const Tensor kept = is_floating(port.dtype) ? equal(isfinite(result), isfinite(values)) : equal(result, values);
+  if (all(kept).item<bool>()) return result;
+  throw Error("input '" + port.name + "' is " + to_string(port) + ", which cannot hold these " +
+              to_string(values.dtype()) + " values");
+}
+
+struct Compiled {
+  Function function;
+  std::vector<Port> inputs;  ///< Of a model.
+
+  Tensors fitted(Tensors arguments) const {
+    for (std::size_t i = 0; i < std::min(inputs.size(), arguments.size()); ++i) {
+      if (arguments[i].dtype() != inputs[i].dtype) arguments[i] = converted(arguments[i], inputs[i]);
+    }
+    return arguments;
+  }
+};
+
+template <auto method>
+auto with_arguments(const Compiled& self, const ArraysLike& arrays) {
+  Call call;
+  Tensors arguments = call.take_all(arrays);
+  const Unlocked unlocked;
+  return (self.function.*method)(self.fitted(std::move(arguments)));
+}
+
+void bind_explanation(nb::module_& module) {
+  nb::class_<Candidate>(module, "Candidate", "One way to run a step.")
+      .def_ro("provider", &Candidate::provider)
+      .def_ro("name", &Candidate::name)
+      .def_ro("microseconds", &Candidate::microseconds)
+      .def_ro("workspace_bytes", &Candidate::workspace_bytes)
+      .def_ro("rejection", &Candidate::rejection)
+      .def_ro("step", &Candidate::step);
+  nb::class_<Work>(module, "Work", "What a step has to do, whichever kernel runs it.")
+      .def_ro("operations", &Work::operations)
+      .def_ro("dtype", &Work::dtype)
+      .def_ro("tf32", &Work::tf32)
+      .def_ro("bytes", &Work::bytes);
+  nb::class_<Placement>(module, "Placement", "Where a value lies in a plan's block, and for how many steps.")
+      .def_ro("offset", &Placement::offset)
+      .def_ro("bytes", &Placement::bytes)
+      .def_ro("steps", &Placement::steps);
+  nb::class_<Step>(module, "Step", "One launch of a plan.")
+      .def_ro("id", &Step::id)
+      .def_ro("operations", &Step::operations)
+      .def_ro("labels", &Step::labels)
+      .def_ro("inputs", &Step::inputs)
+      .def_ro("outputs", &Step::outputs)
+      .def_prop_ro("decision", [](const Step& self) { return to_string(self.decision); })
+      .def_ro("winner", &Step::winner)
+      .def_ro("others", &Step::others)
+      .def_ro("declined", &Step::declined)
+      .def_ro("work", &Step::work)
+      .def_ro("placements", &Step::placements)
+      .def_ro("runs", &Step::runs)
+      .def_ro("microseconds", &Step::microseconds);
+  nb::class_<Explanation>(module, "Explanation", "What a compiled function does for one set of argument shapes.")
+      .def_ro("device", &Explanation::device)
+      .def_ro("predicted", &Explanation::predicted)
+      .def_ro("steps", &Explanation::steps)
+      .def_ro("activation_bytes", &Explanation::activation_bytes)
+      .def_ro("workspace_bytes", &Explanation::workspace_bytes)
+      .def_ro("constant_bytes", &Explanation::constant_bytes)
+      .def_ro("build_seconds", &Explanation::build_seconds)
+      .def("__repr__", [](const Explanation& self) { return to_string(self); });
+}
+
+void bind_model(nb::module_& module) {
+  using Size = std::optional<std::variant<std::int64_t, std::string>>;
+  using Sizes = nb::typed<nb::tuple, Size, nb::ellipsis>;
+  nb::class_<Port>(module, "Port", "One of a model's inputs or outputs.")
+      .def_ro("name", &Port::name)
+      .def_ro("dtype", &Port::dtype)
+      .def_prop_ro(
+          "shape",
+          [](const Port& self) -> std::optional<Sizes> {
+            if (!self.dims) return {};
+            nb::list sizes;
+            for (const auto& [size, name] : *self.dims)
+              sizes.append(size ? nb::cast(*size) : name.empty() ? nb::none() : nb::cast(name));
+            return Sizes(nb::tuple(sizes));
+          },
+          "A free size is its name, or None. The whole is None if even the rank is unknown.")
+      .def("__repr__", [](const Port& self) { return self.name + ": " + to_string(self); });
+  nb::class_<Model>(module, "Graph")
+      .def_static("load", converting(+[](const Path& path) { return load_onnx(path.text); }), "path"_a)
+      .def_prop_ro("inputs", &Model::inputs)
+      .def_prop_ro("outputs", &Model::outputs);
+}
+
+void bind_compiled(nb::module_& module) {
+  nb::class_<CompileOptions>(module, "Options")
+      .def(
+          "__init__",
+          [](CompileOptions* self, const Callback& on_progress, const DeviceLike& device, const std::string& precision,
+             const std::string& tune, std::optional<std::size_t> workspace_limit,
+             const std::vector<std::string>& providers, bool libraries, const std::vector<std::string>& keep_f32) {
+            new (self) CompileOptions{choice<Precision>("precision", precision, {"f32", "tf32", "f16", "bf16"}),
+                                      choice<Tune>("tune", tune, {"off", "quick", "full"}),
+                                      device.is_none() ? std::nullopt : std::optional(to_device(device)),
+                                      workspace_limit.value_or(SIZE_MAX),
+                                      providers,
+                                      libraries,
+                                      keep_f32,
+                                      callable<void>(on_progress)};
+          },
+          "on_progress"_a, "device"_a.none(), "precision"_a, "tune"_a, "workspace_limit"_a.none(), "providers"_a,
+          "libraries"_a, "keep_f32"_a);
+  nb::class_<Binding>(module, "Binding").def("run", &Binding::operator(), WithoutGil());
+  using Explain = Explanation (Function::*)(const Tensors&) const;
+  nb::class_<Compiled>(module, "Compiled")
+      .def_static(
+          "from_body",
+          [](const Callback& body, const CompileOptions& options) {
+            const auto traced = [run = callable<Tensors>(body)](const Tensors& arguments) {
+              const Setting tracing(is_tracing(), true);
+              return run(arguments);
+            };
+            return Compiled{Function(traced, options), {}};
+          },
+          "body"_a, "options"_a)
+      .def_static("from_graph", converting(+[](const Model& graph, const CompileOptions& options) {
+                    return Compiled{compile(graph, options), graph.inputs()};
+                  }),
+                  "graph"_a, "options"_a)
+      .def("run", with_arguments<&Function::run>)
+      .def("warm_up", with_arguments<&Function::warm_up>)
+      .def("explain", with_arguments<static_cast<Explain>(&Function::explain)>)
+      .def("bind", converting(+[](const Compiled& self, const Tensors& inputs, const Tensors& outputs) {
+             return self.function.bind(inputs, outputs);
+           }))
+      .def("predict", converting(+[](const Compiled& self, const std::vector<TensorSpec>& specs,
+                                     const std::string& target) { return self.function.predict(specs, target); }))
+      .def("pin", converting(+[](const Compiled& self, const Candidate& candidate) { self.function.pin(candidate); }));
+}
+
+/// Owns threads that may need the GIL to finish.
+template <class Threads>
+class Crew {
+ public:
+  template <class... Arguments>
+  explicit Crew(const Arguments&... arguments) : threads_(new Threads(arguments...), retire) {}
+
+  /// Hold the result, and drop it, with the GIL.
+  std::shared_ptr<Threads> open() const {
+    if (threads_ == nullptr) throw Error("the workers were closed");
+    return threads_;
+  }
+  void close() { threads_.reset(); }
+
+ private:
+  static void retire(Threads* threads) {
+    if (callbacks > 0) {  // this may be one of them, or hold a lock that they wait for
+      std::thread([threads] { delete threads; }).detach();
+    } else {
+      const Unlocked unlocked;
+      delete threads;
+    }
+  }
+
+  std::shared_ptr<Threads> threads_;
+};
+
+void post(const Worker& worker, const Callback& task) { worker.submit(callable<void>(task)); }
+
+void bind_workers(nb::module_& module) {
+  using Batch = std::shared_future<Tensors>;
+  nb::class_<Batch>(module, "Batch")
+      .def(
+          "wait",
+          [](const Batch& self, double seconds) {
+            return self.wait_for(std::chrono::duration<double>(seconds)) == std::future_status::ready;
+          },
+          WithoutGil())
+      .def("results", [](const Batch& self) { return Tensors(self.get()); });
+  nb::class_<Crew<Worker>>(module, "Worker")
+      .def(nb::init<Device, int>())
+      .def("post", [](const Crew<Worker>& self, const Callback& task) { post(*self.open(), task); })
+      .def("close", &Crew<Worker>::close);
+  using Group = Crew<DeviceGroup>;
+  const auto on_group = []<class Work>(Work work) {
+    return [work](const Group& self, const Compiled& compiled, const ArraysLike& arrays) {
+      Call call;
+      const auto group = self.open();
+      const Tensors arguments = call.take_all(arrays);
+      const Unlocked unlocked;
+      return work(*group, compiled.function, compiled.fitted(arguments));
+    };
+  };
+  nb::class_<Group>(module, "DeviceGroup")
+      .def(nb::init<const std::vector<Device>&>())
+      .def("run", on_group([](const DeviceGroup& group, const Function& function, const Tensors& arguments) {
+             return group.run(function, arguments);
+           }))
+      .def("submit", on_group([](const DeviceGroup& group, const Function& function, const Tensors& arguments) {
+             return group.submit(function, arguments).share();
+           }))
+      .def("close", &Group::close);
+}
+
+KernelArgument kernel_argument(Call& call, nb::handle argument) {
+  if (nb::isinstance<TensorSpec>(argument)) return nb::cast<TensorSpec>(argument);
+  if (nb::isinstance<InOut>(argument)) return nb::cast<InOut>(argument);
+  if (!nb::isinstance<nb::bytes>(argument)) return call.take(argument);
+  const auto bytes = nb::borrow<nb::bytes>(argument);
+  const auto as = [&](auto bits) {
+    std::memcpy(&bits, bytes.data(), sizeof bits);
+    return KernelArgument(bits);
+  };
+  if (bytes.size() == 1) return as(std::uint8_t{});
+  if (bytes.size() == 2) return as(std::uint16_t{});
+  if (bytes.size() == 4) return as(std::uint32_t{});
+  if (bytes.size() == 8) return as(std::uint64_t{});
+  throw Error("launch: a value must have 1, 2, 4 or 8 bytes");
+}
+
+void bind_kernels(nb::module_& module) {
+  using Dimensions = std::array<std::uint32_t, 3>;
+  nb::class_<InOut>(module, "InOut", "Marks a tensor that a kernel reads and changes.")
+      .def(nb::init<Tensor>(), "tensor"_a);
+  nb::class_<Module>(module, "Module")
+      .def_static("from_source", converting(Module::from_source))
+      .def_static("from_ptx", converting(Module::from_ptx))
+      .def_static("from_cubin",
+                  [](const nb::bytes& cubin, Device device) {
+                    const std::span bytes(static_cast<const std::byte*>(cubin.data()), cubin.size());
+                    const Unlocked unlocked;
+                    return Module::from_cubin(bytes, device);
+                  })
+      .def("has_function", [](const Module& self, const std::string& name) { return self.has_function(name); })
+      .def("launch", [](const Module& self, const std::string& name, Dimensions grid, Dimensions block,
+                        std::size_t shared_bytes, const std::vector<nb::object>& objects) {
+        Call call;
+        std::vector<KernelArgument> arguments;
+        arguments.reserve(objects.size());
+        for (const nb::object& object : objects) arguments.push_back(kernel_argument(call, object));
+        const Unlocked unlocked;
+        return self.launch(name, {grid, block, shared_bytes}, arguments);
+      });
+}
+
+}  // namespace
+
+void bind_functions(nb::module_& module) {
+  bind_explanation(module);
+  bind_model(module);
+  bind_compiled(module);
+  bind_workers(module);
+  bind_kernels(module);
+}
+
+}  // namespace rabbet::python
