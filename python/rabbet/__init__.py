@@ -170,6 +170,10 @@ from ._kernels import Module as Module
 from ._workers import Batch as Batch
 from ._workers import DeviceGroup as DeviceGroup
 from ._workers import Worker as Worker
+from .session import GraphOptimizationLevel as GraphOptimizationLevel
+from .session import InferenceSession as InferenceSession
+from .session import SessionOptions as SessionOptions
+from .session import get_available_providers as get_available_providers
 
 _nvidia.announce_wheels()
 

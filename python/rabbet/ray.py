@@ -1,0 +1,104 @@
+"""Batch scoring on Ray Data: `dataset.map_batches(Predictor, fn_constructor_args=["model.onnx"], ...)`."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+import numpy as np
+
+from ._core import Device
+from ._loading import Array, Source, load_source, positions, run_on_arrays
+
+
+class Predictor:
+    """Adds a model's outputs to each batch as new columns, on the device that Ray gave this actor.
+
+    `model` is a path that every node can read, or the model's bytes. `inputs` and `outputs` map the model's names to
+    those of columns. An input that is left out reads the column of its own name; with `outputs`, only those are kept.
+    The model must treat the rows of its first axis independently.
+    """
+
+    def __init__(
+        self,
+        model: Source,
+        *,
+        inputs: Mapping[str, str] | None = None,
+        outputs: Mapping[str, str] | None = None,
+        batch_size: int | None = None,
+        precision: str = "f32",
+        tune: str = "quick",
+    ) -> None:
+        self.device = _assigned_device()
+        self.model = load_source(model, self.device, precision, tune)
+
+        inputs = inputs or {}
+        positions(list(inputs), [port.name for port in self.model.inputs], "input")
+        self._sources = [(port.name, inputs.get(port.name, port.name)) for port in self.model.inputs]
+        if not self._sources:
+            raise ValueError("the model has no input to read a column")
+
+        names = [port.name for port in self.model.outputs]
+        outputs = outputs or {name: name for name in names}
+        self._wanted = positions(list(outputs), names, "output")
+        self._new_columns = list(outputs.values())
+        if len(set(self._new_columns)) < len(outputs):
+            raise ValueError(f"two outputs have the same column: {dict(outputs)}")
+
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"batch_size must be positive, not {batch_size}")
+        declared = [port.shape[0] for port in self.model.inputs if port.shape]
+        self._fixed_rows = next((size for size in declared if isinstance(size, int)), batch_size)
+        self._most_rows = 1
+
+    def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        if taken := [column for column in self._new_columns if column in batch]:
+            raise ValueError(f"the batch already has a column {taken[0]!r}; name another with outputs={{...}}")
+        arguments = [_argument(batch, column, name) for name, column in self._sources]
+        count = len(arguments[0])
+        if count == 0:
+            return {}
+        # Every call has as many rows, so that a short batch needs no plan of its own.
+        self._most_rows = max(self._most_rows, count)
+        rows = self._fixed_rows or self._most_rows
+        pieces = [self._score([x[start : start + rows] for x in arguments], rows) for start in range(0, count, rows)]
+        scores = [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*pieces, strict=True)]
+        return {**batch, **dict(zip(self._new_columns, scores, strict=True))}
+
+    def _score(self, arguments: list[Array], rows: int) -> list[Array]:
+        count = len(arguments[0])
+        if count < rows:
+            # Copies of a real row are valid input, which zeros may not be.
+            arguments = [x[np.minimum(np.arange(rows), count - 1)] for x in arguments]
+        results = run_on_arrays(self.model, arguments, self._wanted)
+        for column, result in zip(self._new_columns, results, strict=True):
+            if result.shape[:1] != (rows,):
+                raise ValueError(
+                    f"the output for column {column!r} has shape {list(result.shape)}, not a row for each of "
+                    f"{rows} rows; leave it out with outputs={{...}}"
+                )
+        return [result[:count] for result in results]
+
+
+def _assigned_device() -> Device:
+    """Outside Ray, the best one. The CPU's share needs nothing here: Ray sets OMP_NUM_THREADS to it."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return Device("auto")
+    gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+    if not gpus:
+        return Device("cpu")
+    # Ray narrows this variable to the actor's GPUs, unless it is told not to.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    index = visible.split(",").index(gpus[0]) if visible else gpus[0]
+    return Device(f"cuda:{index}")
+
+
+def _argument(batch: Mapping[str, Array], column: str, name: str) -> Array:
+    if column not in batch:
+        raise ValueError(f"input {name!r} needs a column {column!r}, but the batch has {list(batch)}")
+    values = np.asarray(batch[column])
+    if values.dtype == object and len(values):  # as Ray gives a column of lists
+        if len(shapes := {np.shape(row) for row in values}) > 1:
+            raise ValueError(f"the rows of column {column!r} differ in shape: {sorted(shapes)[:4]}")
+        values = np.array(values.tolist())
+    return values

@@ -1,0 +1,147 @@
+"""onnxruntime's InferenceSession, so that a script switches with `import rabbet as ort`."""
+
+import enum
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._arrays import NUMPY_NAMES
+from ._core import Device, Error, Port
+from ._loading import Array, Source, load_source, positions, run_on_arrays
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+ProviderOptions = Mapping[str, Any]
+Provider = str | tuple[str, ProviderOptions]
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    """The hints that scripts commonly set. None changes what Rabbet does, and setting any other is an error."""
+
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    log_severity_level: int = -1
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output. A free size is its name, or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def get_available_providers() -> list[str]:
+    """Those that work on this machine, best first."""
+    return _providers_of(Device("auto"))
+
+
+class InferenceSession:
+    """An ONNX model, from a path or from bytes, on the first of `providers` that works."""
+
+    def __init__(
+        self,
+        path_or_bytes: Source,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[ProviderOptions] | None = None,
+        *,
+        precision: str = "f32",
+        tune: str = "quick",
+    ) -> None:
+        self._device = _first_usable(_with_options(providers, provider_options)) if providers else Device("auto")
+        if sess_options is not None and self._device.kind == "cpu":
+            _check_threads(sess_options.intra_op_num_threads)
+        self._model = load_source(path_or_bytes, self._device, precision, tune)
+        self._input_names = [port.name for port in self._model.inputs]
+        self._output_names = [port.name for port in self._model.outputs]
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
+    ) -> list[Array]:
+        """The named outputs, or all of them. The arrays are the caller's."""
+        if run_options is not None:
+            raise ValueError("run_options are not supported")
+        if missing := [name for name in self._input_names if name not in input_feed]:
+            raise ValueError(f"the feed lacks the inputs {missing}; it has {list(input_feed)}")
+        positions(list(input_feed), self._input_names, "input")
+        wanted = positions(output_names or self._output_names, self._output_names, "output")
+        arguments = [np.asarray(input_feed[name]) for name in self._input_names]
+        return run_on_arrays(self._model, arguments, wanted)
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [_describe(port) for port in self._model.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [_describe(port) for port in self._model.outputs]
+
+    def get_providers(self) -> list[str]:
+        """The whole model runs on the first. As in onnxruntime, the CPU's is always listed."""
+        return _providers_of(self._device)
+
+
+def _providers_of(device: Device) -> list[str]:
+    return [CPU] if device.kind == "cpu" else [CUDA, CPU]
+
+
+def _with_options(
+    providers: Sequence[Provider], options: Sequence[ProviderOptions] | None
+) -> list[tuple[str, ProviderOptions]]:
+    if isinstance(providers, str):
+        raise ValueError(f"providers must be a list, such as [{providers!r}]")
+    pairs = [(provider, {}) if isinstance(provider, str) else provider for provider in providers]
+    if not options:
+        return pairs
+    if len(options) != len(pairs):
+        raise ValueError(f"there are {len(pairs)} providers, but {len(options)} provider_options")
+    return [(name, {**own, **given}) for (name, own), given in zip(pairs, options, strict=True)]
+
+
+def _first_usable(providers: Sequence[tuple[str, ProviderOptions]]) -> Device:
+    """Warns of each provider that it passes over. The CPU is the last resort, listed or not."""
+    device, passed_over = Device("cpu"), []
+    for name, options in providers:
+        if name == CPU:
+            break
+        if name != CUDA:
+            passed_over.append(f"Rabbet has no {name}")
+            continue
+        try:
+            device = Device(f"cuda:{int(options.get('device_id', 0))}")
+        except Error as error:
+            passed_over.append(f"{name} is not available ({error})")
+            continue
+        if ignored := sorted(options.keys() - {"device_id"}):
+            warnings.warn(f"Rabbet ignores the options {ignored} of {name}", RuntimeWarning, stacklevel=3)
+        break
+    if passed_over:
+        warnings.warn(f"{'; '.join(passed_over)}: the model runs on {device}", RuntimeWarning, stacklevel=3)
+    return device
+
+
+def _check_threads(asked: int) -> None:
+    used = Device("cpu").properties.processors
+    if asked not in (0, used):
+        message = f"intra_op_num_threads={asked} has no effect: Rabbet uses {used}, which OMP_NUM_THREADS sets"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _describe(port: Port) -> NodeArg:
+    element = NUMPY_NAMES[port.dtype]
+    element = {"float32": "float", "float64": "double"}.get(element, element)
+    return NodeArg(port.name, f"tensor({element})", list(port.shape or ()))

@@ -1,0 +1,134 @@
+"""rabbet.InferenceSession beside onnxruntime's: the same script must see the same things."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import rabbet
+from onnx_models import TOLERANCES, identity, model, node, port, random, reference, relative_error, residual_classifier
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+HAS_GPU = rabbet.Device("auto").kind == "cuda"
+FEED = {"in/ids": np.array([2, 0, 1, 2]), "x": random(4, 3)}
+
+
+def lookup():
+    """Two inputs and three outputs, with a name that no Python keyword could have."""
+    nodes = [
+        node("Gather", "table in/ids", "rows"),
+        node("Add", "rows x", "sum"),
+        node("ArgMax", "sum", "best", axis=1, keepdims=0),
+        node("ReduceMax", "sum", "top", keepdims=0),
+    ]
+    inputs = [port("in/ids", ["batch"], np.int64), port("x", [None, 3])]
+    outputs = [port("sum", ["batch", 3]), port("best", ["batch"], np.int64), port("top", [])]
+    return model(nodes, inputs, outputs, {"table": random(3, 3)}).SerializeToString()
+
+
+def script(ort, source):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.log_severity_level = 3
+    assert CPU in ort.get_available_providers()
+    session = ort.InferenceSession(source, sess_options=options, providers=[CPU])
+    ports = [(port.name, port.shape, port.type) for port in session.get_inputs() + session.get_outputs()]
+    results = [
+        session.run(None, FEED),
+        session.run([], FEED),
+        session.run(["top", "sum"], FEED),
+        session.run(output_names=["best"], input_feed={"x": [[1, 2, 3]], "in/ids": [1]}),
+        session.run(["sum"], {"x": random(3, 4).T, "in/ids": FEED["in/ids"][::-1]}),
+    ]
+    return (ports, session.get_providers()), results
+
+
+@pytest.mark.parametrize("form", ["str", "path", "bytes"])
+def test_a_script_switches_by_its_import(save, form):
+    path = save("model.onnx", lookup())
+    source = {"str": str(path), "path": path, "bytes": lookup()}[form]
+    (facts, results), (expected_facts, expected_results) = script(rabbet, source), script(onnxruntime, source)
+    assert facts == expected_facts
+    for got, expected in zip(results, expected_results, strict=True):
+        assert type(got) is list
+        for array, expected_array in zip(got, expected, strict=True):
+            assert type(array) is np.ndarray
+            np.testing.assert_array_equal(array, expected_array, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"])
+def test_types_and_unknown_ranks_are_spelled_as_onnxruntime_does(dtype):
+    source = identity(None, dtype).SerializeToString()
+    (got,), (expected,) = (ort.InferenceSession(source, providers=[CPU]).get_inputs() for ort in (rabbet, onnxruntime))
+    assert (got.type, got.shape) == (expected.type, expected.shape)
+
+
+def test_results_are_the_callers_own():
+    nodes = [node("Identity", "x", "same"), node("Identity", "w", "weight")]
+    proto = model(nodes, [port("x", [3])], [port("same", [3]), port("weight", [3])], {"w": random(3)})
+    session, x = rabbet.InferenceSession(proto.SerializeToString()), random(3, seed=1)
+    for _ in range(2):
+        results = session.run(["same", "weight", "weight"], {"x": x})
+        for result, expected in zip(results, [random(3, seed=1), random(3), random(3)], strict=True):
+            np.testing.assert_array_equal(result, expected)
+            assert result.flags.owndata and result.flags.c_contiguous
+            result[:] = 0
+
+
+def test_precision_and_tune_reach_the_engine():
+    proto, x = residual_classifier(), random(2, 3, 16, 16)
+    (got,) = rabbet.InferenceSession(proto.SerializeToString(), precision="f16", tune="off").run(None, {"x": x})
+    assert 1e-5 < relative_error(got, reference(proto, x)[0]) < TOLERANCES["f16"]
+    with pytest.raises(rabbet.Error, match="eagerly"):
+        rabbet.InferenceSession(lookup(), tune="eagerly")
+
+
+@pytest.mark.parametrize(
+    ("providers", "options", "reason"),
+    [
+        ([(CUDA, {"device_id": 99}), CPU], None, f"{CUDA} is not available"),
+        ([CUDA], [{"device_id": "99"}], f"{CUDA} is not available"),
+        (["TensorrtExecutionProvider", CPU, CUDA], None, "has no TensorrtExecutionProvider"),
+    ],
+)
+def test_a_fall_back_is_never_silent(providers, options, reason):
+    with pytest.warns(RuntimeWarning, match=f"(?s){reason}.*runs on cpu") as caught:
+        session = rabbet.InferenceSession(lookup(), None, providers, options)
+    assert session.get_providers() == [CPU]
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_first_provider_that_works_is_used_without_a_word():
+    available = rabbet.get_available_providers()
+    assert available == ([CUDA, CPU] if HAS_GPU else [CPU])
+    for providers, expected in ((None, available), (available, available), ([CPU, CUDA], [CPU])):
+        assert rabbet.InferenceSession(lookup(), providers=providers).get_providers() == expected
+
+
+def test_an_option_that_would_do_nothing_says_so():
+    options = rabbet.SessionOptions()
+    with pytest.raises(AttributeError, match="optimized_model_filepath"):
+        options.optimized_model_filepath = "optimized.onnx"
+    options.intra_op_num_threads = 999
+    with pytest.warns(RuntimeWarning, match="OMP_NUM_THREADS"):
+        rabbet.InferenceSession(lookup(), options, [CPU])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "feed", "error", "message"),
+    [
+        (None, {"x": FEED["x"]}, ValueError, "lacks the inputs .*in/ids"),
+        (None, FEED | {"z": FEED["x"]}, ValueError, "no input 'z'"),
+        (["rows"], FEED, ValueError, "no output 'rows'; its outputs are .*'sum'"),
+        (None, FEED | {"in/ids": np.full(4, 0.5)}, rabbet.Error, "in/ids.*f64"),
+        (None, FEED | {"x": random(4, 5)}, rabbet.Error, r"\[4,5\]"),
+    ],
+)
+def test_a_bad_call_names_its_cause(outputs, feed, error, message):
+    with pytest.raises(error, match=message):
+        rabbet.InferenceSession(lookup()).run(outputs, feed)
+
+
+def test_bad_bytes_are_an_error():
+    with pytest.raises(rabbet.Error):
+        rabbet.InferenceSession(lookup()[:40])
