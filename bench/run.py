@@ -27,7 +27,7 @@ import torch
 
 import models
 from case import TOLERANCES, Case, Failure, Measurement
-from floors import Floors, measure_ceilings, operations_an_item
+from floors import Floors, measure_ceilings
 from peers import PEERS
 from report import Row, table_head, table_row
 from subject import measure_rabbet
@@ -112,8 +112,8 @@ def attempt(title: str, measure: Callable[[], Result]) -> Result | Failure:
     return result
 
 
-def prepare_cases(name: str, arguments: argparse.Namespace, folder: Path) -> Iterator[tuple[int, Case, int]]:
-    """Each batch size with its case, and the arithmetic operations that it takes."""
+def prepare_cases(name: str, arguments: argparse.Namespace, folder: Path) -> Iterator[tuple[int, Case]]:
+    """Each batch size with its case."""
     model, random_inputs = models.create(name), models.RECIPES[name].random_inputs
     models.export(model, random_inputs(2), folder / "model.onnx")
     torch.save(model, folder / "model.pt")
@@ -132,20 +132,22 @@ def prepare_cases(name: str, arguments: argparse.Namespace, folder: Path) -> Ite
             np.save(case.inputs[key], value.numpy())
         slices = zip(*(value.split(16) for value in inputs.values()), strict=True)
         np.save(case.expected, torch.cat([model(*values) for values in slices]).numpy())
-        yield batch, case, batch * operations_an_item(model, random_inputs(1))
+        yield batch, case
 
 
 def measure_rows(arguments: argparse.Namespace) -> Iterator[Row]:
     ceilings = measure_ceilings() if arguments.device == "cuda" and arguments.precision in ("f16", "bf16") else None
     with tempfile.TemporaryDirectory(prefix="rabbet-bench-") as folder, closing(PeerProcess()) as process:
         for name in arguments.models:
-            for batch, case, operations in prepare_cases(name, arguments, Path(folder)):
+            for batch, case in prepare_cases(name, arguments, Path(folder)):
                 title = f"{name}, batch {batch}"
                 rabbet = attempt(f"{title}, rabbet", partial(measure_rabbet, arguments.rabbet, case, arguments.tune))
                 peers = {p: attempt(f"{title}, {p}", partial(process.measure, p, case)) for p in arguments.peers}
                 floors = None
                 if ceilings and not isinstance(rabbet, Failure):
-                    floors = Floors(operations / ceilings.operations_a_ms, rabbet.moved_bytes / ceilings.bytes_a_ms)
+                    floors = Floors(
+                        rabbet.operations / ceilings.operations_a_ms, rabbet.moved_bytes / ceilings.bytes_a_ms
+                    )
                 yield Row(name, batch, case.precision, rabbet, peers, floors)
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from case import Case, Measurement
-from floors import bytes_moved
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class RabbetMeasurement(Measurement):
     warm_build_s: float
     activation_bytes: int
     peak_device_bytes: int
+    operations: float
     moved_bytes: int
 
 
@@ -43,6 +43,7 @@ def measure_rabbet(program: Path, case: Case, tune: str) -> RabbetMeasurement:
         cold = json.loads(rabbet("bench", *shapes, "--json", CUDA_CACHE_DISABLE="1"))
         rabbet("run", *case.inputs.values(), "--out", outputs)
         warm = json.loads(rabbet("bench", *shapes, "--json"))
+        work = [step["work"] for step in json.loads(rabbet("explain", *shapes, "--json"))["steps"]]
         return RabbetMeasurement(
             median_ms=warm["median_ms"],
             error=case.error_of(np.load(outputs / "output_0.npy")),
@@ -50,5 +51,6 @@ def measure_rabbet(program: Path, case: Case, tune: str) -> RabbetMeasurement:
             warm_build_s=warm["build_s"],
             activation_bytes=warm["activation_bytes"],
             peak_device_bytes=warm["peak_device_bytes"],
-            moved_bytes=bytes_moved(json.loads(rabbet("explain", *shapes, "--json"))),
+            operations=sum(part["operations"] for part in work),
+            moved_bytes=sum(part["bytes"] for part in work),
         )

@@ -69,12 +69,19 @@ struct CheckFlags {
   std::optional<double> atol;
 };
 
+/// The files to write. Either may be empty.
+struct ProfileFlags {
+  std::string html;
+  std::string trace;
+};
+
 int run(const Request& request, const RunFlags& flags);
 /// What `run` does if its one file is a folder.
 int run_folder(const Request& request, const RunFlags& flags);
 int bench(const Request& request, bool json);
 /// With a `target`, predicts the plan and touches no device.
 int explain(const Request& request, const std::string& target, bool json);
+int profile(const Request& request, const ProfileFlags& flags, bool json);
 int check(const Settings& settings, const CheckFlags& flags);
 /// What `check` does with --against.
 int check_against(Request request, const CheckFlags& flags);

@@ -1,5 +1,8 @@
 #include "json.h"
 
+#include <fmt/format.h>
+
+#include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -9,7 +12,9 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 /// Names in a model need not be UTF-8.
-std::string dump(const Json& json) { return json.dump(2, ' ', false, Json::error_handler_t::replace); }
+std::string dump(const Json& json, int indent = 2) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
 
 Json describe(const TensorSpec& spec) { return {{"dtype", to_string(spec.dtype)}, {"shape", spec.shape}}; }
 
@@ -30,6 +35,22 @@ Json describe(const Port& port) {
   return {{"name", port.name}, {"dtype", to_string(port.dtype)}, {"shape", shape}};
 }
 
+Json describe(const Placement& placement) {
+  return {{"offset", placement.offset}, {"bytes", placement.bytes}, {"steps", placement.steps}};
+}
+
+Json describe(const Work& work) {
+  return {{"operations", work.operations},
+          {"precision", work.operations > 0 ? Json(precision_of(work)) : Json()},
+          {"bytes", work.bytes}};
+}
+
+Json describe(const std::vector<std::pair<std::string, TensorSpec>>& named) {
+  Json object = Json::object();
+  for (const auto& [name, spec] : named) object[name] = describe(spec);
+  return object;
+}
+
 Json describe(const Step& step);
 
 template <class T>
@@ -48,19 +69,48 @@ Json describe(const Step& step) {
           {"decision", to_string(step.decision)},
           {"winner", describe(step.winner)},
           {"others", describe(step.others)},
-          {"declined", describe(step.declined)}};
+          {"declined", describe(step.declined)},
+          {"work", describe(step.work)},
+          {"placements", describe(step.placements)},
+          {"runs", step.runs}};
 }
+
+Json describe(const Profile& profile) {
+  Json steps = Json::array();
+  for (const Step& step : profile.plan.steps) {
+    const Floor floor = profile.rates.floor_of(step.work);
+    Json& entry = steps.emplace_back(describe(step));
+    entry["microseconds"] = step.microseconds ? Json(*step.microseconds) : Json();
+    entry["floor_us"] = {{"arithmetic", floor.arithmetic}, {"memory", floor.memory}};
+  }
+  return {{"model", profile.model},
+          {"device", profile.device.name()},
+          {"device_model", profile.device.properties().model},
+          {"precision", profile.precision},
+          {"inputs", describe(profile.inputs)},
+          {"call_us", profile.call_time},
+          {"steps_us", profile.steps_time()},
+          {"floor_us", profile.floor()},
+          {"bytes_a_second", profile.rates.bytes_a_second},
+          {"operations_a_second", profile.rates.operations_a_second},
+          {"activation_bytes", profile.plan.activation_bytes},
+          {"workspace_bytes", profile.plan.workspace_bytes},
+          {"constant_bytes", profile.plan.constant_bytes},
+          {"steps", steps}};
+}
+
+/// A trace counts in microseconds, and Perfetto in nanoseconds. Times in eighths are exact in both, so that neighbours
+/// never overlap.
+double in_eighths(double microseconds) { return std::round(8 * microseconds) / 8; }
 
 }  // namespace
 
 std::string json_string(const std::string& text) { return dump(text); }
 
 std::string to_json(const Measurement& measurement) {
-  Json inputs = Json::object();
-  for (const auto& [name, spec] : measurement.inputs) inputs[name] = describe(spec);
   return dump({{"device", measurement.device.name()},
                {"device_model", measurement.device.properties().model},
-               {"inputs", inputs},
+               {"inputs", describe(measurement.inputs)},
                {"median_ms", measurement.median_ms},
                {"min_ms", measurement.min_ms},
                {"max_ms", measurement.max_ms},
@@ -97,6 +147,51 @@ std::string to_json(const Model& model) {
                {"nodes", model.nodes().size()},
                {"operators", operators},
                {"unsupported", unsupported}});
+}
+
+std::string to_json(const Profile& profile) { return dump(describe(profile)); }
+
+std::string to_compact_json(const Profile& profile) { return dump(describe(profile), -1); }
+
+std::string to_trace(const Profile& profile) {
+  enum Track : std::uint8_t { call = 1, steps, floors };
+  Json events = Json::array();
+  const auto name = [&](const char* what, Track track, const std::string& text) {
+    events.push_back({{"ph", "M"}, {"name", what}, {"pid", 1}, {"tid", track}, {"args", {{"name", text}}}});
+  };
+  const auto slice = [&](Track track, const std::string& text, double start, double length, const Json& details) {
+    const double begin = in_eighths(start);
+    events.push_back({{"ph", "X"},
+                      {"name", text},
+                      {"pid", 1},
+                      {"tid", track},
+                      {"ts", begin},
+                      {"dur", in_eighths(start + length) - begin},
+                      {"args", details}});
+  };
+  name("process_name", call, fmt::format("{} on {}", profile.model, profile.device.name()));
+  name("thread_name", call, "Whole call");
+  name("thread_name", steps, "Steps, each timed alone");
+  name("thread_name", floors, "Floors");
+  slice(call, profile.model, 0, profile.call_time, {{"inputs", describe(profile.inputs)}});
+
+  double now = 0;
+  for (const Step& step : profile.plan.steps) {
+    const double time = Profile::time_of(step);
+    const Floor floor = profile.rates.floor_of(step.work);
+    slice(steps, fmt::format("{}", fmt::join(step.operations, " + ")), now, time,
+          {{"nodes", step.labels},
+           {"provider", step.winner.provider},
+           {"kernel", step.winner.name},
+           {"runs", step.runs},
+           {"work", describe(step.work)},
+           {"floor_us", floor.both()}});
+    if (time > 0)
+      slice(floors, floor.arithmetic > floor.memory ? "arithmetic" : "memory", now,
+            std::min(time, profile.floor_of(step)), Json::object());
+    now += time;
+  }
+  return dump({{"displayTimeUnit", "ns"}, {"traceEvents", events}}, -1) + '\n';
 }
 
 }  // namespace rabbet::cli

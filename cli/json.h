@@ -4,6 +4,7 @@
 #include <string>
 
 #include "measurement.h"
+#include "profile.h"
 #include "rabbet/explanation.h"
 #include "rabbet/onnx.h"
 
@@ -14,5 +15,10 @@ std::string json_string(const std::string& text);
 std::string to_json(const Measurement& measurement);
 std::string to_json(const Explanation& explanation);
 std::string to_json(const Model& model);
+std::string to_json(const Profile& profile);
+/// The same on one line.
+std::string to_compact_json(const Profile& profile);
+/// In Chrome's trace event format.
+std::string to_trace(const Profile& profile);
 
 }  // namespace rabbet::cli

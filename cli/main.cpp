@@ -184,6 +184,7 @@ struct CommandLine {
     add_run();
     add_bench();
     add_explain();
+    add_profile();
     add_check();
     add_inspect();
     app.add_subcommand("devices", "List devices and library versions, and say why a back end is off")->callback([this] {
@@ -230,6 +231,18 @@ struct CommandLine {
     add_image_flags(command, request.images);
     add_settings(command, request.settings);
     command.callback([this] { status = explain(request, target, json); });
+  }
+
+  void add_profile() {
+    CLI::App& command = add_model_command(app, "profile", "Time each step of a model, against its floor", request);
+    add_files(command, request);
+    add_shapes(command, request);
+    command.add_option("--html", profile_flags.html, "Write one self-contained page")->type_name("FILE");
+    command.add_option("--trace", profile_flags.trace, "Write a trace that Perfetto opens")->type_name("FILE");
+    command.add_flag("--json", json, "Print one JSON object");
+    add_image_flags(command, request.images);
+    add_settings(command, request.settings);
+    command.callback([this] { status = profile(request, profile_flags, json); });
   }
 
   void add_check() {
@@ -284,6 +297,7 @@ struct CommandLine {
   CLI::App app{"Rabbet runs ONNX models, fused and tuned, on NVIDIA GPUs and the CPU.", "rabbet"};
   Request request;
   RunFlags run_flags;
+  ProfileFlags profile_flags;
   CheckFlags check_flags;
   std::string target;
   bool json = false;

@@ -17,7 +17,7 @@ Output::Output(std::string path) : path_(std::move(path)), target_(path_) {
   std::error_code ignored;
   const fs::file_status old = fs::status(path_, ignored);
   if (fs::exists(old)) {
-    if (!fs::is_regular_file(old)) fail("{}: is not a regular file, so the table cannot replace it", path_);
+    if (!fs::is_regular_file(old)) fail("{}: is not a regular file, so it cannot be replaced", path_);
     target_ = fs::canonical(path_);
   }
   draft_ = fs::path(target_).replace_filename(fmt::format(".rabbet-{:08x}", std::random_device()()));

@@ -92,6 +92,13 @@ void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor>
   }
 }
 
+Explanation profile(const Plan& plan, std::span<const Tensor> arguments) {
+  StreamImpl& stream = plan.device().current_stream();
+  std::vector<std::byte*> addresses;
+  gather_addresses(arguments, {}, stream, addresses);
+  return plan.profile(addresses, stream);
+}
+
 }  // namespace detail
 
 FiniteCheck::FiniteCheck() : previous_(std::exchange(detail::checks_finite(), true)) {}

@@ -14,6 +14,9 @@ namespace rabbet::detail {
 void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor> results);
 std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments);
 
+/// Times each step, and writes to no tensor.
+Explanation profile(const Plan& plan, std::span<const Tensor> arguments);
+
 /// Announces a call to the tensors' buffers, and lists their addresses.
 void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> outputs, StreamImpl& stream,
                       std::vector<std::byte*>& addresses);

@@ -48,7 +48,7 @@ std::vector<Tensor> moved_to(DeviceImpl& device, std::vector<Tensor> tensors) {
 
 /// Builds what a call would use. A function that runs in segments has to run for that, and has no one plan to return.
 std::shared_ptr<const Plan> plan_for(FunctionImpl& function, const std::vector<Tensor>& arguments, Tuning tuning,
-                                     Explanation* segments = nullptr) {
+                                     Inquiry* segments = nullptr) {
   const Trace::Pause pause;
   DeviceImpl& device = function.device_for(arguments);
   const std::vector<Tensor> placed = moved_to(device, arguments);
@@ -133,9 +133,21 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
 }
 
 Explanation Function::explain(const std::vector<Tensor>& arguments) const {
-  Explanation segments;
+  Inquiry segments;
   const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::first_shape_only, &segments);
-  return plan ? plan->explanation() : segments;
+  return plan ? plan->explanation() : segments.explanation;
+}
+
+Explanation Function::profile(const std::vector<Tensor>& arguments) const {
+  const Trace::Pause pause;
+  DeviceImpl& device = impl_->device_for(arguments);
+  const std::vector<Tensor> placed = moved_to(device, arguments);
+  const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
+  specialization->check_captures();
+  if (specialization->plan) return detail::profile(*specialization->plan, placed);
+  Inquiry segments{.timed = true};
+  impl_->run_in_segments(device, placed, Tuning::first_shape_only, &segments);
+  return segments.explanation;
 }
 
 Explanation Function::predict(const std::vector<TensorSpec>& arguments, std::string_view target) const {

@@ -121,7 +121,7 @@ Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceIm
     recent = {key.bytes(), EagerPlans::instance().find(key.bytes())};
     if (!recent.plan) recent.plan = plan_eagerly(recent.key, device, operands, out, body);
   }
-  if (program != nullptr) program->note_plan(recent.plan, true);
+  if (program != nullptr) program->note_plan(recent.plan, operands, true);
   Results results;
   if constexpr (std::is_same_v<Results, Tensor>) {
     if (out != nullptr) results = *out;

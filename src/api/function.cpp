@@ -142,8 +142,8 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize_segment(DeviceImp
 }
 
 std::vector<Tensor> FunctionImpl::run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments,
-                                                  Tuning tuning, Explanation* explanation) {
-  ProgramCall program(*this, device, tuning == Tuning::always, explanation);
+                                                  Tuning tuning, Inquiry* inquiry) {
+  ProgramCall program(*this, device, tuning == Tuning::always, inquiry);
   return program.as_results(program_->in_segments(program, arguments));
 }
 

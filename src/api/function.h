@@ -49,9 +49,9 @@ class FunctionImpl : Pinned {
   std::shared_ptr<const Specialization> specialize_segment(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                            Tuning tuning, const void* site, std::string_view values,
                                                            const ProgramCall::SegmentBody& body);
-  /// For arguments whose specialization has no plan. `explanation` may be null.
+  /// For arguments whose specialization has no plan. `inquiry` may be null.
   std::vector<Tensor> run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning,
-                                      Explanation* explanation = nullptr);
+                                      Inquiry* inquiry = nullptr);
   Explanation predict(const std::vector<TensorSpec>& arguments, const Target& target);
   void pin(const Candidate& candidate);
 

@@ -10,13 +10,13 @@ namespace rabbet::detail {
 
 bool trace_can_be_cut() { return Trace::current() != nullptr && Trace::current()->can_be_cut(); }
 
-ProgramCall::ProgramCall(FunctionImpl& function, DeviceImpl& device, bool tune_all, Explanation* explanation)
+ProgramCall::ProgramCall(FunctionImpl& function, DeviceImpl& device, bool tune_all, Inquiry* inquiry)
     : function_(function),
       device_(device),
       tune_all_(tune_all),
-      explanation_(explanation),
+      inquiry_(inquiry),
       outer_(std::exchange(current(), this)) {
-  if (explains()) explanation_->device = device.name();
+  if (explains()) inquiry_->explanation.device = device.name();
 }
 
 ProgramCall::~ProgramCall() { current() = outer_; }
@@ -34,23 +34,24 @@ ProgramCall::Segment ProgramCall::run_segment(const void* site, std::string_view
   const auto segment = function_.specialize_segment(
       device_, placed, tune_all_ ? Tuning::always : Tuning::first_shape_only, site, key, body);
   if (!segment->plan) return {{}, segment->notes};
-  note_plan(segment->plan, false);
+  note_plan(segment->plan, placed, false);
   return {call(*segment->plan, placed), segment->notes};
 }
 
 void ProgramCall::note_host_step(std::string_view operation, std::string_view purpose, std::vector<TensorSpec> inputs,
                                  std::vector<TensorSpec> outputs) {
-  if (!explains() || !noted_.emplace(nullptr, cat(operation, ' ', current_label())).second) return;
-  explanation_->steps.push_back({.operations = {std::string(operation)},
-                                 .labels = {current_label()},
-                                 .inputs = std::move(inputs),
-                                 .outputs = std::move(outputs),
-                                 .winner = {"host", std::string(purpose)}});
+  if (!explains() || count_repeat(nullptr, cat(operation, ' ', current_label()))) return;
+  inquiry_->explanation.steps.push_back({.operations = {std::string(operation)},
+                                         .labels = {current_label()},
+                                         .inputs = std::move(inputs),
+                                         .outputs = std::move(outputs),
+                                         .winner = {"host", std::string(purpose)}});
 }
 
-void ProgramCall::note_plan(const std::shared_ptr<const Plan>& plan, bool eager) {
-  if (!explains() || !noted_.emplace(plan, eager ? current_label() : "").second) return;
-  const Explanation& part = plan->explanation();
+void ProgramCall::note_plan(const std::shared_ptr<const Plan>& plan, std::span<const Tensor> arguments, bool eager) {
+  if (!explains() || count_repeat(plan, eager ? current_label() : "")) return;
+  Explanation& whole = inquiry_->explanation;
+  const Explanation part = inquiry_->timed ? profile(*plan, arguments) : plan->explanation();
   for (Step step : part.steps) {
     if (eager) {
       // The whole process shares an eager plan, so it has no label of its own and offers nothing to pin.
@@ -58,12 +59,20 @@ void ProgramCall::note_plan(const std::shared_ptr<const Plan>& plan, bool eager)
       step.winner.step.clear();
       step.others.clear();
     }
-    explanation_->steps.push_back(std::move(step));
+    whole.steps.push_back(std::move(step));
   }
-  explanation_->activation_bytes = std::max(explanation_->activation_bytes, part.activation_bytes);
-  explanation_->workspace_bytes = std::max(explanation_->workspace_bytes, part.workspace_bytes);
-  explanation_->constant_bytes += part.constant_bytes;
-  explanation_->build_seconds += part.build_seconds;
+  whole.activation_bytes = std::max(whole.activation_bytes, part.activation_bytes);
+  whole.workspace_bytes = std::max(whole.workspace_bytes, part.workspace_bytes);
+  whole.constant_bytes += part.constant_bytes;
+  whole.build_seconds += part.build_seconds;
+}
+
+bool ProgramCall::count_repeat(const std::shared_ptr<const Plan>& plan, std::string label) {
+  std::vector<Step>& steps = inquiry_->explanation.steps;
+  const auto [first, is_new] = first_steps_.try_emplace({plan, std::move(label)}, steps.size());
+  if (is_new) return false;
+  for (Step& step : std::span(steps).subspan(first->second, plan ? plan->explanation().steps.size() : 1)) ++step.runs;
+  return true;
 }
 
 std::vector<Tensor> ProgramCall::on_device(std::span<const Tensor> tensors) const {

@@ -4,8 +4,9 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <memory>
-#include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -33,6 +34,12 @@ class NeedsValues : public Error {
 /// Whether the current trace belongs to a function that has a program to fall back on.
 bool trace_can_be_cut();
 
+/// Collects what a program runs.
+struct Inquiry {
+  bool timed = false;
+  Explanation explanation;
+};
+
 /// One call of a program. While it lasts, this thread's eager operations run on its device, wherever their operands
 /// are.
 class ProgramCall {
@@ -43,8 +50,8 @@ class ProgramCall {
   };
   using SegmentBody = std::function<Segment(const std::vector<Tensor>&)>;
 
-  /// `explanation`, unless it is null, collects what runs.
-  ProgramCall(FunctionImpl& function, DeviceImpl& device, bool tune_all, Explanation* explanation);
+  /// `inquiry` may be null.
+  ProgramCall(FunctionImpl& function, DeviceImpl& device, bool tune_all, Inquiry* inquiry);
   ~ProgramCall();
   ProgramCall(const ProgramCall&) = delete;
   ProgramCall& operator=(const ProgramCall&) = delete;
@@ -57,12 +64,12 @@ class ProgramCall {
   Segment run_segment(const void* site, std::string_view key, const std::vector<Tensor>& arguments,
                       const SegmentBody& body);
 
-  bool explains() const { return explanation_ != nullptr; }
+  bool explains() const { return inquiry_ != nullptr; }
   /// Lists work of the host's under the current label.
   void note_host_step(std::string_view operation, std::string_view purpose, std::vector<TensorSpec> inputs,
                       std::vector<TensorSpec> outputs);
   /// Lists a plan's steps, once however often it runs.
-  void note_plan(const std::shared_ptr<const Plan>& plan, bool eager);
+  void note_plan(const std::shared_ptr<const Plan>& plan, std::span<const Tensor> arguments, bool eager);
 
   DeviceImpl& device() const { return device_; }
   std::vector<Tensor> on_device(std::span<const Tensor> tensors) const;
@@ -70,11 +77,15 @@ class ProgramCall {
   std::vector<Tensor> as_results(std::vector<Tensor> tensors) const;
 
  private:
+  /// Counts one more run of the steps of a plan or, if that is null, of the host's step. False if they are not listed
+  /// yet.
+  bool count_repeat(const std::shared_ptr<const Plan>& plan, std::string label);
+
   FunctionImpl& function_;
   DeviceImpl& device_;
   bool tune_all_;
-  Explanation* explanation_;
-  std::set<std::pair<std::shared_ptr<const Plan>, std::string>> noted_;
+  Inquiry* inquiry_;
+  std::map<std::pair<std::shared_ptr<const Plan>, std::string>, std::size_t> first_steps_;
   ProgramCall* outer_;
 };
 

@@ -7,6 +7,7 @@
 #include "plan/constants.h"
 #include "plan/memory_planner.h"
 #include "plan/tuner.h"
+#include "plan/work.h"
 
 namespace rabbet::detail {
 namespace {
@@ -70,8 +71,8 @@ class Assembler {
       places_[graph_.root_of(graph_.outputs[i])] = {Place::Space::caller, graph_.inputs.size() + i};
       parts_.results.push_back({output.spec(), output.strides});
     }
-    place_activations();
     for (const Assignment& assignment : assignments_) describe(assignment);
+    place_activations();
   }
 
   Explanation prediction() {
@@ -121,6 +122,7 @@ class Assembler {
     }
     std::vector<Lifetime> lifetimes;
     std::map<NodeId, size_t> lifetime_of;
+    std::map<NodeId, size_t> first_writer;
     for (size_t step = 0; step < assignments_.size(); ++step) {
       const Assignment& assignment = assignments_[step];
       for (const NodeId written : assignment.piece.outputs) {
@@ -133,12 +135,16 @@ class Assembler {
             output == assignment.piece.outputs[0] ? overwritten_by(assignment, can_be_overwritten) : no_node;
         if (host == no_node) lifetimes.push_back({byte_count(graph_[output].spec()), step});
         lifetime_of[output] = host == no_node ? lifetimes.size() - 1 : lifetime_of[host];
-        lifetimes[lifetime_of[output]].last = std::max(step, last_reader[output]);
+        lifetimes[lifetime_of[output]].last = last_reader[output] = std::max(step, last_reader[output]);
+        first_writer[output] = step;
       }
     }
     const MemoryLayout layout = plan_memory(lifetimes);
-    for (const auto& [id, lifetime] : lifetime_of)
+    for (const auto& [id, lifetime] : lifetime_of) {
       places_[id] = {.offset = static_cast<int64_t>(layout.offsets[lifetime])};
+      parts_.explanation.steps[first_writer[id]].placements.push_back(
+          {layout.offsets[lifetime], byte_count(graph_[id].spec()), last_reader[id] - first_writer[id] + 1});
+    }
     for (const auto& [part, join] : joins_) {
       places_[part] = places_.at(join.whole);
       places_[part].offset += join.byte_offset;
@@ -173,6 +179,7 @@ class Assembler {
     }
     for (const NodeId id : assignment.piece.inputs) step.inputs.push_back(graph_[id].spec());
     for (const NodeId id : assignment.piece.outputs) step.outputs.push_back(graph_[id].spec());
+    step.work = work_of(assignment.piece.group);
     if (assignment.kernel)
       parts_.explanation.workspace_bytes =
           std::max(parts_.explanation.workspace_bytes, assignment.kernel->workspace_bytes);

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "core/per_thread.h"
+#include "core/text.h"
 #include "plan/instance_pool.h"
+#include "plan/rig.h"
 
 namespace rabbet::detail {
 namespace {
@@ -23,6 +25,22 @@ bool can_outlive_its_buffers(const Plan::Task& task) {
 }
 
 std::byte* block_of(const Plan::Instance& instance) { return instance.block ? instance.block->data() : nullptr; }
+
+class ProfilerRange : Pinned {
+ public:
+  ProfilerRange(const Profiler& profiler, const Step& step) : profiler_(profiler) {
+    profiler.begin_range(cat(join(step.operations, " + "), step.labels.empty() ? "" : ": ", join(step.labels, ", ")));
+  }
+  ~ProfilerRange() { profiler_.end_range(); }
+
+ private:
+  const Profiler& profiler_;
+};
+
+[[gnu::cold, gnu::noinline]] void launch_in_range(const Kernel& kernel, const Launch& launch, const Step& step) {
+  const ProfilerRange range(*launch.stream.profiler(), step);
+  kernel.launch(launch);
+}
 
 }  // namespace
 
@@ -103,6 +121,44 @@ void Plan::run(Addresses addresses, StreamImpl& stream, const Observer& observe)
   }
 }
 
+Explanation Plan::profile(Addresses arguments, StreamImpl& stream) const {
+  std::vector<std::byte*> addresses(arguments.begin(), arguments.end());
+  std::vector<BufferPtr> scratch;
+  for (const ValueLayout& result : parts_.results) {
+    const Extent extent = extent_of(result.spec.shape, result.strides);
+    const size_t element = size_of(result.spec.dtype);
+    const size_t lead = round_up(-extent.begin * element, vector_bytes);
+    addresses.push_back(scratch.emplace_back(device_.allocate(lead + extent.end * element))->data() + lead);
+  }
+  const Instance instance = new_instance(stream);
+  Explanation timed = parts_.explanation;
+  const std::scoped_lock lock(device_.tuning_mutex());
+  for (size_t i = 0; i < timed.steps.size(); ++i)
+    timed.steps[i].microseconds = time_step(i, addresses, block_of(instance), stream);
+  stream.synchronize();
+  stream.report_faults();
+  return timed;
+}
+
+/// Leaves the step's outputs as one launch would.
+double Plan::time_step(size_t step, Addresses addresses, std::byte* block, StreamImpl& stream) const {
+  const Task& task = parts_.tasks[step];
+  std::vector<const void*> inputs;
+  std::vector<void*> outputs;
+  for (const Place& place : task.inputs) inputs.push_back(address_of(place, addresses, block));
+  for (const Place& place : task.outputs) outputs.push_back(address_of(place, addresses, block));
+  // Repeated in place, a step would feed on its own output.
+  const bool in_place = !outputs.empty() && std::ranges::count(inputs, outputs[0]) > 0;
+  const BufferPtr aside = in_place ? device_.allocate(byte_count(task.output_layouts[0].spec)) : nullptr;
+  if (in_place) outputs[0] = aside->data();
+  const auto once = [&](StreamImpl& on) {
+    launch_step(step, {inputs, outputs, block + parts_.explanation.activation_bytes, on, task.backward});
+  };
+  const double microseconds = microseconds_a_launch(once, task.kernel->capturable, stream);
+  if (in_place) launch(step, step + 1, addresses, block, stream);
+  return microseconds;
+}
+
 void Plan::prepare(StreamImpl& stream) const {
   if (!keeps_instances_) return;
   InstancePool& pool = InstancePool::of(device_);
@@ -153,7 +209,8 @@ void Plan::play(const std::vector<Segment>& segments, const Recordings& recordin
 void Plan::launch(size_t begin, size_t end, Addresses addresses, std::byte* block, StreamImpl& stream) const {
   // Kept between calls: an eager operation has no time to allocate.
   auto& operands = per_thread<std::vector<void*>, Plan>();
-  for (const Task& task : std::span(parts_.tasks).subspan(begin, end - begin)) {
+  for (size_t step = begin; step < end; ++step) {
+    const Task& task = parts_.tasks[step];
     if (operands.size() < task.inputs.size() + task.outputs.size())
       operands.resize(task.inputs.size() + task.outputs.size());
     void** next = operands.data();
@@ -161,8 +218,14 @@ void Plan::launch(size_t begin, size_t end, Addresses addresses, std::byte* bloc
     for (const Place& place : task.outputs) *next++ = address_of(place, addresses, block);
     const std::span inputs(operands.data(), task.inputs.size());
     const std::span outputs(next - task.outputs.size(), next);
-    task.kernel->launch({inputs, outputs, block + parts_.explanation.activation_bytes, stream, task.backward});
+    launch_step(step, {inputs, outputs, block + parts_.explanation.activation_bytes, stream, task.backward});
   }
+}
+
+inline void Plan::launch_step(size_t step, const Launch& launch) const {
+  const Kernel& kernel = *parts_.tasks[step].kernel;
+  if (launch.stream.profiler() == nullptr) return kernel.launch(launch);
+  launch_in_range(kernel, launch, parts_.explanation.steps[step]);
 }
 
 std::byte* Plan::address_of(const Place& place, Addresses addresses, std::byte* block) const {

@@ -74,6 +74,8 @@ class Plan : Pinned {
   void run(Addresses addresses, StreamImpl& stream) const;
   /// Launches one step at a time, and shows each output.
   void run(Addresses addresses, StreamImpl& stream, const Observer& observe) const;
+  /// The explanation, with each step timed alone. `arguments` holds no results: those go to scratch memory.
+  Explanation profile(Addresses arguments, StreamImpl& stream) const;
   /// Records the graphs ahead of the first call on this stream.
   void prepare(StreamImpl& stream) const;
 
@@ -97,6 +99,8 @@ class Plan : Pinned {
   void play(const std::vector<Segment>& segments, const Recordings& recordings, Addresses addresses, std::byte* block,
             StreamImpl& stream) const;
   void launch(size_t begin, size_t end, Addresses addresses, std::byte* block, StreamImpl& stream) const;
+  inline void launch_step(size_t step, const Launch& launch) const;
+  double time_step(size_t step, Addresses addresses, std::byte* block, StreamImpl& stream) const;
   std::byte* address_of(const Place& place, Addresses addresses, std::byte* block) const;
 
   DeviceImpl& device_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -11,12 +12,16 @@ namespace rabbet::detail {
 /// Between events around the work, which it queues on the stream. Waits for it.
 double microseconds_of(const std::function<void()>& work, StreamImpl& stream);
 
+/// The time of one launch among others. One that is clearly slower than `to_beat` gets one try.
+double microseconds_a_launch(const std::function<void(StreamImpl&)>& launch, bool capturable, StreamImpl& stream,
+                             double to_beat = std::numeric_limits<double>::infinity());
+
 /// Runs candidates for one group on made-up operands, so that tuning never touches the caller's data.
 class Rig {
  public:
   Rig(const Group& group, DeviceImpl& device);
 
-  /// The time of one launch among others, in microseconds. A kernel that is clearly slower than `to_beat` gets one try.
+  /// See microseconds_a_launch.
   double time(const Kernel& kernel, double to_beat);
 
   /// Compares a sample of each output, corners and last tiles among them, with the evaluator. The

@@ -38,6 +38,27 @@ class CompileTest : public DeviceTest {
 };
 RABBET_ON_EVERY_DEVICE(CompileTest);
 
+TEST_P(CompileTest, ProfileTimesEachStepAndWritesToNoArgument) {
+  const Function accumulate = compile([](const Tensor& x) { x.copy_from(cumsum(cumsum(x))); }, untuned);
+  const Tensor x = floats({1, 1, 1});
+  const Explanation profile = accumulate.profile({x});
+  EXPECT_THAT(values_of(x), Each(1));
+  ASSERT_EQ(profile.steps.size(), accumulate.explain(x).steps.size());
+  for (const Step& step : profile.steps) {
+    EXPECT_GT(step.microseconds.value_or(0), 0);
+    EXPECT_EQ(step.work.bytes, 2 * 3 * sizeof(float));
+  }
+}
+
+TEST_P(CompileTest, ProfileGivesEachStepTheValuesOfARealCall) {
+  // The addition can work in place. Were it repeated there, or left out, the indices would leave the table.
+  const Function look_up = compile(
+      [table = floats({5, 6, 7})](const Tensor& x) { return take(table, cumsum(cumsum(x) + 100), 0); }, untuned);
+  const auto integers = [&](std::int64_t first) { return from_host(std::vector<std::int64_t>{first, 0}, {2}, device); };
+  EXPECT_GE(look_up.profile({integers(-99)}).steps.size(), 4);
+  EXPECT_THAT(error_of([&] { look_up.profile({integers(0)}); }), HasSubstr("out of range"));
+}
+
 TEST_P(CompileTest, TracesOnceAShapeAndNeverOverwritesAResult) {
   int traces = 0;
   const Function twice = compile(

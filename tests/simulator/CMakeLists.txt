@@ -33,6 +33,10 @@ cmake_path(REPLACE_FILENAME RABBET_NVRTC libnvrtc-builtins.so.${major}.${minor} 
 target_compile_definitions(simulated_nvrtc PRIVATE RABBET_NVRTC="${RABBET_NVRTC}" RABBET_NVRTC_BUILTINS="${builtins}")
 target_link_libraries(simulated_nvrtc PRIVATE ${CMAKE_DL_LIBS})
 
+if(EXISTS ${RABBET_cuda_h}/nvtx3)
+  stand_in(profiler libnvtx_listener.so nvtx_listener.cpp)
+endif()
+
 # The libraries whose kernels are machine code load as an empty one, which turns their providers off.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 stand_in(nothing libnothing.so ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)

@@ -24,7 +24,8 @@ list(TRANSFORM device_code PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE de
 add_custom_command(
   OUTPUT device_code.cpp
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src "-DFILES=${device_code}" -DOUTPUT=device_code.cpp
-          -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
+          -DHEADER=backends/cuda/runtime/device_code.h -DENTRY=rabbet::detail::cuda::DeviceFile
+          -DFUNCTION=rabbet::detail::cuda::device_files -P ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
   DEPENDS ${device_paths} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
   VERBATIM)
 

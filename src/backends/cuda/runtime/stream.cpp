@@ -1,6 +1,7 @@
 #include "backends/cuda/runtime/stream.h"
 
 #include "backends/cuda/runtime/device.h"
+#include "backends/cuda/runtime/nvtx.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -78,7 +79,7 @@ std::shared_ptr<int> new_fault_word(CUcontext context) {
 }  // namespace
 
 CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault)
-    : StreamImpl(device, true),
+    : StreamImpl(device, true, nvtx_profiler()),
       context_(device.context()),
       own_(new_stream(context_)),
       fault_(fault ? std::move(fault) : new_fault_word(context_)),
