@@ -22,11 +22,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Position: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = Position | tuple[Position, ...]
 
-NUMPY_NAMES = {
-    dtype: "bool" if dtype is DType.boolean else kind + dtype.name.lstrip("bfiu")
-    for dtype in DType
-    for kind in [{"b": "bfloat", "f": "float", "i": "int", "u": "uint"}[dtype.name[0]]]
-}
+KINDS = {"b": "bfloat", "f": "float", "i": "int", "u": "uint"}
+NUMPY_NAMES = {dtype: KINDS[dtype.name[0]] + dtype.name.lstrip("bfiu") for dtype in DType} | {DType.boolean: "bool"}
 DTYPES = {name: dtype for dtype in DType for name in (dtype.name, NUMPY_NAMES[dtype])}
 
 
@@ -42,13 +39,13 @@ def as_dtype(dtype: DTypeLike) -> DType:
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype is not DType.bf16:
-        native: np.dtype[Any] = np.dtype(NUMPY_NAMES[dtype])
-        return native
+        return np.dtype(NUMPY_NAMES[dtype])
     try:
         import ml_dtypes
     except ImportError:
         raise Error("NumPy has no bf16: cast the tensor to f32, or install ml_dtypes") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def snapshot(data: Any) -> NumPyArray:

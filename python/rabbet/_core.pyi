@@ -2,7 +2,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import enum
 from typing import Any
 
-
 import rabbet._arrays
 
 
@@ -802,7 +801,7 @@ class Options:
     def __init__(self, on_progress: Callable[..., object], device: Device | str | None, precision: str, tune: str, workspace_limit: int | None, providers: Sequence[str], libraries: bool, keep_f32: Sequence[str]) -> None: ...
 
 class Binding:
-    def run(self) -> None: ...
+    def run(self, arg: Sequence[rabbet._arrays.ArrayLike], /) -> None: ...
 
 class Compiled:
     @staticmethod
@@ -816,6 +815,8 @@ class Compiled:
     def warm_up(self, arg: Sequence[rabbet._arrays.ArrayLike], /) -> None: ...
 
     def explain(self, arg: Sequence[rabbet._arrays.ArrayLike], /) -> Explanation: ...
+
+    def profile(self, arg: Sequence[rabbet._arrays.ArrayLike], /) -> Explanation: ...
 
     def bind(self, arg0: Sequence[rabbet._arrays.ArrayLike], arg1: Sequence[rabbet._arrays.ArrayLike], /) -> Binding: ...
 

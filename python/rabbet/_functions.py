@@ -54,12 +54,14 @@ def weakly(method: Callable[..., object]) -> Callable[..., object]:
 class Binding:
     """A plan recorded for the caller's own buffers. A call reads the inputs as they are and overwrites the outputs."""
 
-    def __init__(self, function: "Function", binding: _core.Binding) -> None:
+    def __init__(self, function: "Function", binding: _core.Binding, arrays: Sequence[ArrayLike]) -> None:
         self._function = function
         self._binding = binding
+        # Each call takes these again, to follow their library's stream.
+        self._foreign = [array for array in arrays if not isinstance(array, Tensor)]
 
     def __call__(self) -> None:
-        self._binding.run()
+        self._binding.run(self._foreign)
 
 
 class Function:
@@ -90,12 +92,16 @@ class Function:
         """The plan that a call would use."""
         return self._compiled.explain(self._in_order(arguments, named))
 
+    def profile(self, /, *arguments: ArrayLike, **named: ArrayLike) -> Explanation:
+        """The same, with each step timed alone."""
+        return self._compiled.profile(self._in_order(arguments, named))
+
     def predict(self, /, *arguments: TensorSpec, target: str) -> Explanation:
         """The likely plan on "cpu" or a GPU such as "sm_90", which need not be present."""
         return self._compiled.predict(arguments, target)
 
     def bind(self, inputs: Sequence[ArrayLike], outputs: Sequence[ArrayLike]) -> Binding:
-        return Binding(self, self._compiled.bind(inputs, outputs))
+        return Binding(self, self._compiled.bind(inputs, outputs), [*inputs, *outputs])
 
     def pin(self, candidate: Candidate) -> None:
         """From now on, uses this candidate from `explain` for its step."""
@@ -137,11 +143,11 @@ class Function:
 
 
 class Model(Function):
-    """An ONNX model, compiled for one device. It takes its inputs in order or by name."""
+    """An ONNX model, which takes its inputs in order or by name. With no device, it runs where they are."""
 
     def __init__(self, path: PathLike, **options: Unpack[Options]) -> None:
-        self.device = Device(options.get("device") or "auto")
-        options["device"] = self.device
+        place = options.get("device", "auto")
+        self._device = options["device"] = None if place is None else Device(place)
         settings = self._configure(options)
         graph = _core.Graph.load(path)
         self.inputs: tuple[Port, ...] = tuple(graph.inputs)
@@ -150,8 +156,14 @@ class Model(Function):
         self._count = len(self.inputs)
         self._compiled = _core.Compiled.from_graph(graph, settings)
 
+    @property
+    def device(self) -> Device:
+        if self._device is None:
+            raise Error("this model was loaded with device=None, and runs wherever its arguments are")
+        return self._device
+
     def __repr__(self) -> str:
-        return f"<Model on {self.device}: {list(self.inputs)} -> {list(self.outputs)}>"
+        return f"<Model on {self._device or 'any device'}: {list(self.inputs)} -> {list(self.outputs)}>"
 
     def _in_order(self, arguments: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
         rest = self._names[len(arguments) :]

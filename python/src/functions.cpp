@@ -157,7 +157,9 @@ void bind_compiled(nb::module_& module) {
           },
           "on_progress"_a, "device"_a.none(), "precision"_a, "tune"_a, "workspace_limit"_a.none(), "providers"_a,
           "libraries"_a, "keep_f32"_a);
-  nb::class_<Binding>(module, "Binding").def("run", &Binding::operator(), WithoutGil());
+  nb::class_<Binding>(module, "Binding").def("run", converting(+[](const Binding& self, const Tensors& /*foreign*/) {
+                                               self();
+                                             }));
   using Explain = Explanation (Function::*)(const Tensors&) const;
   nb::class_<Compiled>(module, "Compiled")
       .def_static(
@@ -177,6 +179,7 @@ void bind_compiled(nb::module_& module) {
       .def("run", with_arguments<&Function::run>)
       .def("warm_up", with_arguments<&Function::warm_up>)
       .def("explain", with_arguments<static_cast<Explain>(&Function::explain)>)
+      .def("profile", with_arguments<&Function::profile>)
       .def("bind", converting(+[](const Compiled& self, const Tensors& inputs, const Tensors& outputs) {
              return self.function.bind(inputs, outputs);
            }))
@@ -214,8 +217,18 @@ class Crew {
 
 void post(const Worker& worker, const Callback& task) { worker.submit(callable<void>(task)); }
 
+using Batch = std::shared_future<Tensors>;
+
+Tensors results_of(const Batch& batch) {
+  try {
+    return batch.get();
+  } catch (const nb::python_error& error) {  // raising uses one up, and the batch may be asked again
+    PyErr_SetObject(error.type().ptr(), error.value().ptr());
+    throw nb::python_error();
+  }
+}
+
 void bind_workers(nb::module_& module) {
-  using Batch = std::shared_future<Tensors>;
   nb::class_<Batch>(module, "Batch")
       .def(
           "wait",
@@ -223,7 +236,7 @@ void bind_workers(nb::module_& module) {
             return self.wait_for(std::chrono::duration<double>(seconds)) == std::future_status::ready;
           },
           WithoutGil())
-      .def("results", [](const Batch& self) { return Tensors(self.get()); });
+      .def("results", results_of);
   nb::class_<Crew<Worker>>(module, "Worker")
       .def(nb::init<Device, int>())
       .def("post", [](const Crew<Worker>& self, const Callback& task) { post(*self.open(), task); })

@@ -1,0 +1,283 @@
+"""The package's tensors and operations, against NumPy."""
+
+import gc
+import operator
+import os
+import pickle
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
+
+import rabbet as rb
+from onnx_models import model, node, port, random, reference
+
+DEVICE = rb.Device(os.environ.get("RABBET_TEST_DEVICE", "cpu"))
+BLOCK = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+
+
+def on_device(array):
+    return rb.tensor(array, device=DEVICE)
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+ARRAYS = {
+    "strided": BLOCK[:, ::2, 1:],
+    "reversed": BLOCK[::-1, :, ::-2],
+    "column-major": BLOCK.T,
+    "broadcast": np.broadcast_to(BLOCK[0, 0], (3, 4)),
+    "read-only": read_only(BLOCK),
+    "unaligned": np.frombuffer(b"\0" + BLOCK.tobytes(), np.float32, offset=1),
+    "a record's field": np.array([(1.5, 2), (2.5, 3)], "f4,u1")["f0"],
+    "big-endian": BLOCK.astype(">f4"),
+    "no axes": np.array(2.5),
+    "empty": BLOCK[:, :0],
+    "bf16": BLOCK.astype(ml_dtypes.bfloat16)[:, ::2],
+} | {np.dtype(code).name: (BLOCK % 3).astype(code) for code in "?bhilBHILefd"}
+
+
+@pytest.mark.parametrize("array", ARRAYS.values(), ids=ARRAYS)
+def test_any_array_goes_in_and_comes_back(array):
+    for tensor in on_device(array), rb.clone(array):
+        back = np.asarray(tensor)
+        assert (back.dtype.name, back.shape, tensor.shape) == (array.dtype.name, array.shape, array.shape)
+        assert tensor.tolist() == back.tolist() == array.tolist()
+
+
+@pytest.mark.parametrize("data", [np.ones(2, complex), np.array(["a"]), np.zeros(2, "M8[s]"), object(), "text"])
+def test_data_that_holds_no_real_numbers_is_refused(data):
+    with pytest.raises(rb.Error, match="expected an array of real numbers"):
+        rb.tensor(data)
+
+
+def test_tensor_copies_and_from_dlpack_shares():
+    array = BLOCK.copy()
+    copied, shared = rb.tensor(array), rb.from_dlpack(array)
+    array += 1
+    assert_array_equal(copied, BLOCK)
+    assert np.shares_memory(shared.numpy(), array) and np.shares_memory(np.from_dlpack(shared), array)
+    assert not np.shares_memory(np.array(shared), array)
+    assert not np.shares_memory(np.from_dlpack(shared, copy=True), array)
+
+
+def test_shared_memory_lives_as_long_as_it_is_used():
+    array = BLOCK.copy()
+    alive = weakref.ref(array)
+    view = np.from_dlpack(rb.from_dlpack(array)[1])
+    rb.from_dlpack(array).__dlpack__()  # a capsule that nobody takes
+    del array
+    gc.collect()
+    assert_array_equal(view, BLOCK[1])
+    del view
+    rb.Device("cpu").synchronize()
+    assert alive() is None
+
+
+def test_copy_false_is_honoured():
+    x = on_device(BLOCK)
+    with pytest.raises(ValueError, match="without a copy"):
+        np.asarray(x, np.float64 if DEVICE.kind == "cpu" else None, copy=False)
+    with pytest.raises(BufferError, match="without a copy"):
+        x[::-1].__dlpack__(copy=False)
+
+
+@pytest.mark.parametrize("target", [read_only(BLOCK), BLOCK.astype(">f4")])
+def test_a_write_that_would_be_lost_or_forbidden_is_an_error(target):
+    with pytest.raises(rb.Error, match="read-only"):
+        rb.negative(BLOCK, out=target)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and_",
+        "or_",
+        "xor",
+        "lshift",
+        "rshift",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+    ],
+)
+def test_operators(name):
+    function = getattr(operator, name)
+    a, b = np.array([[7, 2, 5]], np.int32), np.array([[1], [2]], np.int32)
+    x, y = on_device(a), on_device(b)
+    for got, expected in (
+        (function(x, y), function(a, b)),
+        (function(x, 2), function(a, 2)),
+        (function(3, y), function(3, b)),
+    ):
+        assert_allclose(got, expected, strict=True)
+
+
+def test_other_operators():
+    x = alias = on_device(BLOCK)
+    x += 1
+    x *= np.float64(2)
+    expected = (BLOCK + 1) * 2
+    assert_array_equal(alias, expected, strict=True)
+    assert_array_equal(abs(-x) @ x[0, 0], expected @ expected[0, 0])
+    assert isinstance(BLOCK + rb.tensor(BLOCK), rb.Tensor)
+    assert (x == None, x != "text") == (False, True)  # noqa: E711
+    assert (len(x), [row.shape for row in x], x.ndim, x.size) == (2, [(3, 4)] * 2, 3, 24)
+    assert (float(x[0, 0, 0]), int(x[0, 0, 1]), bool(x[0, 0, 0])) == (2.0, 4, True)
+    assert on_device(np.uint64(2**64 - 1)).item() == 2**64 - 1
+    assert repr(x[0, 0]) == f"f32[4] on {DEVICE}: [2, 4, 6, 8]"
+
+
+S = np.s_
+
+
+@pytest.mark.parametrize(
+    "index",
+    [1, -1, (), None, S[..., 1], S[:, None, ::-1], S[1, 3:0:-2], S[5:], S[-9::-1], S[:, 2:1], S[np.int8(1), ..., -9:9]],
+)
+def test_indexing_and_assignment(index):
+    x, expected = on_device(BLOCK), BLOCK.copy()
+    assert_array_equal(x[index], BLOCK[index], strict=True)
+    x[index] = expected[index] = -1
+    assert_array_equal(x, expected)
+    x[index] = expected[index] = np.arange(expected[index].shape[-1])
+    assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("index", [2, -3, (0, 0, 0, 0), (..., ...), [0], True, 0.5, np.array([0])])
+def test_bad_indices(index):
+    with pytest.raises(IndexError):
+        on_device(BLOCK)[index]
+
+
+X = random(3, 4)
+PICKS = np.array([[2, 0, 1, 1]])
+OPERATIONS = [
+    (lambda x: rb.clip(x, -0.5, 0.25), X.clip(-0.5, 0.25)),
+    (lambda x: rb.where(x > 0, x, -1), np.where(X > 0, X, -1)),
+    (lambda x: rb.leaky_relu(x, slope=0.5), np.maximum(X, X / 2)),
+    (lambda x: rb.sum(x), X.sum()),
+    (lambda x: rb.max(x, 1, keep_dims=True), X.max(1, keepdims=True)),
+    (lambda x: rb.variance(x, [0], correction=1), X.var(0, ddof=1)),
+    (lambda x: rb.softmax(x, axis=0), np.exp(X) / np.exp(X).sum(0)),
+    (lambda x: rb.sort(x, 0, descending=True), np.sort(X, 0)[::-1]),
+    (lambda x: rb.top_k(x, 2, largest=False)[1], X.argsort()[:, :2]),
+    (lambda x: rb.stack([x, -x], axis=1), np.stack([X, -X], 1)),
+    (lambda x: rb.split(x, [1, 3], 1)[1], X[:, 1:]),
+    (lambda x: rb.pad(x, [1, 0], [0, 2], mode="wrap"), np.pad(X, [(1, 0), (0, 2)], "wrap")),
+    (lambda x: rb.pad(x, [1, 1], [1, 1], value=7), np.pad(X, 1, constant_values=7)),
+    (lambda x: rb.gather(x, on_device(PICKS), 0), np.take_along_axis(X, PICKS, 0)),
+    (lambda x: rb.scatter(x, on_device(PICKS), x[:1], 0, mode="add"), X + (np.arange(3)[:, None] == PICKS) * X[0]),
+    (lambda x: rb.svd(x)[1], np.linalg.svd(X)[1]),
+    (
+        lambda x: rb.layer_norm(x, bias=x[0], epsilon=1),
+        (X - X.mean(1)[:, None]) / np.sqrt(X.var(1)[:, None] + 1) + X[0],
+    ),
+    (lambda x: rb.arange(1, 8, 3, device=x.device), np.arange(1, 8, 3)),
+    (lambda x: rb.full((2, 1), 3, np.int16, x.device), np.full((2, 1), 3, np.int16)),
+]
+
+
+@pytest.mark.parametrize(("operation", "expected"), OPERATIONS)
+def test_keywords_reach_their_options(operation, expected):
+    assert_allclose(operation(on_device(X)), expected, rtol=1e-5, atol=1e-6, strict=True)
+
+
+def test_convolution_and_pooling():
+    x, weight = random(1, 4, 9, 8), random(6, 2, 3, 3)
+    nodes = [
+        node("Conv", "x w", "a", strides=[2, 1], pads=[1] * 4, dilations=[1, 2], group=2),
+        node("MaxPool", "a", kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1),
+    ]
+    [expected] = reference(model(nodes, [port("x", x.shape)], weights={"w": weight}), x)
+    convolved = rb.conv(on_device(x), on_device(weight), stride=(2, 1), padding=1, dilation=[1, 2], groups=2)
+    assert_allclose(rb.max_pool(convolved, 2, ceil_mode=True), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [rb.DType.f16, "f16", "float16", np.float16, np.dtype("f2")])
+def test_names_of_a_dtype(name):
+    assert rb.zeros(1, name).dtype is rb.DType.f16
+
+
+def test_errors_name_their_cause():
+    for call, message in [
+        (lambda: rb.zeros(1, "f8"), "no dtype 'f8'"),
+        (lambda: rb.zeros(1, device="tpu"), "unknown device 'tpu'"),
+        (lambda: rb.pad(X, [0, 0], [0, 0], mode="mirror"), "unknown mode 'mirror'"),
+        (lambda: rb.matmul(X, X), r"matmul.*\[3,4\]"),
+        (lambda: rb.add(X, 2**64), "does not fit 64 bits"),
+        (lambda: rb.load_npy(os.fsdecode(b"/missing/\xff")), "missing"),
+    ]:
+        with pytest.raises(rb.Error, match=message):
+            call()
+
+
+def test_memory_limit():
+    stats = DEVICE.memory()
+    DEVICE.set_memory_limit(stats.reserved)
+    try:
+        with pytest.raises(rb.OutOfMemory, match="out of memory") as raised:
+            rb.empty(1 << 40, "u8", DEVICE)
+    finally:
+        DEVICE.set_memory_limit(stats.limit)
+    assert isinstance(pickle.loads(pickle.dumps(raised.value)), rb.Error)
+
+
+def test_devices_and_streams():
+    assert DEVICE in rb.Device.all() and {DEVICE: 1}[pickle.loads(pickle.dumps(DEVICE))]
+    first = rb.Stream.current(DEVICE).native
+    with rb.Stream(DEVICE) as side:
+        assert rb.Stream.current(DEVICE).native == side.native
+        start = side.record()
+        x = rb.ones(1000, device=DEVICE)
+        assert side.record().milliseconds_since(start) >= 0
+    assert (rb.Stream.current(DEVICE).native, rb.sum(x).item(), start.done()) == (first, 1000, True)
+
+
+def test_files(tmp_path, save):
+    rb.save_npy(tmp_path / "x.npy", on_device(BLOCK)[:, ::2])
+    assert_array_equal(np.load(tmp_path / "x.npy"), BLOCK[:, ::2])
+    assert_array_equal(rb.load_npy(save("y.npy", BLOCK)), BLOCK)
+
+    rb.save_safetensors(tmp_path / "w.safetensors", {"w": BLOCK})
+    assert_array_equal(safetensors.numpy.load_file(tmp_path / "w.safetensors")["w"], BLOCK)
+    mapped = rb.load_safetensors(tmp_path / "w.safetensors")["w"][1]
+    assert_array_equal(mapped, BLOCK[1])
+    assert not mapped.numpy().flags.writeable and not np.from_dlpack(mapped).flags.writeable
+
+    pixels = (BLOCK.reshape(2, 4, 3) * 10).astype(np.uint8)
+    path = save("picture.png", Image.fromarray(pixels))
+    assert_array_equal(rb.decode_image(path.read_bytes()), pixels)
+    plain = rb.preprocess_image(rb.load_image(path), height=2, width=4, crop=1, colors="bgr", mean=[0], deviation=[2])
+    assert_allclose(plain, pixels[..., ::-1].transpose(2, 0, 1) / 510, atol=1e-6)
+
+
+@pytest.mark.skipif(DEVICE.kind != "cuda", reason="needs a GPU")
+def test_a_custom_kernel():
+    source = """extern "C" __global__ void step(float* x, float* old, float by) {
+                  old[threadIdx.x] = x[threadIdx.x];
+                  x[threadIdx.x] += by;
+                }"""
+    module, x = rb.Module.from_source(source, DEVICE), on_device(BLOCK)
+    [old] = module.launch("step", rb.InOut(x), rb.TensorSpec(x.shape), np.float32(2), block=x.size)
+    assert (old.tolist(), x.tolist()) == (BLOCK.tolist(), (BLOCK + 2).tolist())
+    with pytest.raises(rb.Error, match="NumPy scalar"):
+        module.launch("step", x, x, 2.0)
