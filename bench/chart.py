@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-WIDTH, BARS_LEFT, BARS_WIDTH, TOP, ROW_HEIGHT = 800, 230, 400, 74, 24
+WIDTH, BARS_LEFT, BARS_WIDTH, TOP, ROW_HEIGHT = 800, 230, 380, 74, 24
 
 # The card has a background of its own, since a site's theme need not be the system's.
 STYLE = """
@@ -83,7 +83,7 @@ def draw(rows: list[Row], device: str) -> str:
             BARS_LEFT + unit + 6,
             bottom + 20,
             "muted",
-            "PyTorch: the faster of torch.compile and a version fused by hand",
+            "PyTorch, compiled or fused by hand if that is faster",
         ),
         "</svg>\n",
     ]

@@ -87,19 +87,21 @@ function drawRoofline(profile, steps) {
   const bandwidth = profile.bytes_a_second;
   const roofs = Object.entries(profile.operations_a_second);
   const intensities = [...points.map(({ intensity }) => intensity), ...roofs.map(([, peak]) => peak / bandwidth)];
-  const [xLeast, xMost] = [Math.min(...intensities) / 2.5, Math.max(...intensities) * 4];
-  const rates = [...points.map(({ rate }) => rate), ...roofs.map(([, peak]) => peak), xLeast * bandwidth];
-  const yMost = Math.max(...rates) * 2.5;
-  const yLeast = Math.min(Math.min(...rates) / 1.5, yMost / 20);
+  const rates = [...points.map(({ rate }) => rate), ...roofs.map(([, peak]) => peak)];
+  // The lower left corner lies on the slope of the roof. Each axis spans more than a decade, so that it has a tick.
+  const [xMost, yMost] = [Math.max(...intensities) * 3, Math.max(...rates) * 2];
+  const yLeast = Math.min(Math.min(...rates) / 1.5, (Math.min(...intensities) / 1.5) * bandwidth, yMost / 12);
+  const xLeast = yLeast / bandwidth;
   const x = logarithmic(xLeast, xMost, plot.left, plot.right);
   const y = logarithmic(yLeast, yMost, plot.bottom, plot.top);
   plot.xAxis(powersOfTen(xLeast, xMost), x, (tick) => tick.toLocaleString("en"));
   plot.yAxis(powersOfTen(yLeast, yMost), y, (tick) => `${asFlop(tick)}/s`);
   plot.label(plot.right, plot.bottom - 4, "end", "operations a byte");
-  plot.label(plot.left, plot.top + 6, "start", roofs.map(([name, peak]) => `${name} roof: ${asFlop(peak)}/s`).join(", "));
+  const legend = roofs.map(([precision, peak]) => `${precision} roof: ${asFlop(peak)}/s`);
+  plot.label(plot.left, plot.top + 6, "start", legend.join(", "));
 
   for (const [, peak] of roofs) {
-    const corners = [[xLeast, xLeast * bandwidth], [peak / bandwidth, peak], [xMost, peak]];
+    const corners = [[xLeast, yLeast], [peak / bandwidth, peak], [xMost, peak]];
     plot.add("polyline", { class: "roof", points: corners.map(([a, b]) => `${x(a)},${y(b)}`).join(" ") });
   }
   for (const { step, intensity, rate } of points) {
@@ -119,7 +121,8 @@ function drawMemory(profile, steps) {
       const last = steps[step.index + lifetime - 1];
       const width = Math.max(1, x(last.start + last.time) - x(step.start));
       const height = Math.max(1, y(offset) - y(offset + bytes));
-      plot.add("rect", { class: "value", "data-step": step.index, x: x(step.start), y: y(offset) - height, width, height });
+      const box = { x: x(step.start), y: y(offset) - height, width, height };
+      plot.add("rect", { class: "value", "data-step": step.index, ...box });
     }
   }
 }

@@ -34,7 +34,8 @@ function showSummary() {
   document.title = `${printable(profile.model)} · Rabbet profile`;
   byId("model").textContent = printable(profile.model);
   const inputs = Object.entries(profile.inputs).map(([name, spec]) => `${printable(name)}: ${asSpec(spec)}`);
-  byId("setting").textContent = `${profile.device_model} (${profile.device}), ${profile.precision}\n${inputs.join(", ")}`;
+  const device = `${profile.device_model} (${profile.device}), ${profile.precision}`;
+  byId("setting").textContent = `${device}\n${inputs.join(", ")}`;
   const [precision, peak] = Object.entries(profile.operations_a_second).sort((a, b) => b[1] - a[1])[0] ?? [];
   const copy = `${asBytes(profile.bytes_a_second)}/s`;
   const figures = [
@@ -55,24 +56,29 @@ function barOf(step) {
   return html("div", { class: `bar ${step.bound}` }, part(step.time), part(Math.min(step.floor, step.time)));
 }
 
+function nodesOf({ nodes }) {
+  return html("bdi", { dir: "ltr" }, nodes.length > 1 ? `${nodes[0]} +${nodes.length - 1}` : (nodes[0] ?? ""));
+}
+
 // A click on a heading sorts by `rank`, largest first.
 const columns = [
   { name: "#", width: "42px", kind: "number muted", cell: (step) => step.index + 1, rank: (step) => -step.index },
   { name: "Operations", width: "22%", cell: (step) => step.title },
-  { name: "Nodes", width: "auto", kind: "code muted", cell: (step) => step.nodes.join(", ") },
+  { name: "Nodes", width: "auto", kind: "code muted tail", cell: nodesOf },
   { name: "Runs on", width: "84px", cell: (step) => step.winner.provider },
   { name: "Time", width: "70px", kind: "number", cell: timeOf, rank: (step) => step.time },
-  { name: "Floor", width: "70px", kind: "number muted", cell: (step) => asTime(step.floor), rank: (step) => step.floor },
+  { name: "Floor", width: "70px", kind: "number muted", cell: (step) => asTime(step.floor) },
   { name: "Gap to the floor", width: "130px", cell: barOf, rank: (step) => step.time - step.floor },
 ];
-const rows = steps.map((step) =>
-  html("tr", { "data-step": step.index }, ...columns.map(({ kind = "", cell }) => html("td", { class: kind }, cell(step)))),
-);
+const rows = steps.map((step) => {
+  const cells = columns.map(({ kind = "", cell }) => html("td", { class: kind }, cell(step)));
+  return html("tr", { "data-step": step.index }, ...cells);
+});
 
 function showHeadings() {
   const headings = byId("steps").tHead.rows[0];
   for (const { name, width, kind = "", rank } of columns) {
-    const heading = html("th", { class: kind.replace("code", ""), style: `width: ${width}` });
+    const heading = html("th", { class: kind.includes("number") ? "number" : "", style: `width: ${width}` });
     heading.append(rank ? html("button", { title: "Sort" }, name) : name);
     headings.append(heading);
     if (!rank) continue;
@@ -134,7 +140,9 @@ function factsOf(step) {
 function showDetails(step) {
   const ranked = [step.winner, ...step.others.filter(({ rejection }) => !rejection)];
   const refused = [...step.others, ...step.declined].filter(({ rejection }) => rejection);
-  const list = (name, lines) => (lines.length ? [html("h3", {}, name), html("p", { class: "code" }, lines.join("\n"))] : []);
+  const reasons = refused.map((candidate) => `${kernelOf(candidate)}: ${printable(candidate.rejection)}`);
+  const list = (name, lines) =>
+    lines.length > 0 ? [html("h3", {}, name), html("p", { class: "code" }, lines.join("\n"))] : [];
   byId("details").replaceChildren(
     html("h2", {}, `${step.index + 1}. ${step.title}`),
     html("dl", {}, ...factsOf(step).flatMap(([name, fact]) => [html("dt", {}, name), html("dd", {}, fact)])),
@@ -142,7 +150,7 @@ function showDetails(step) {
     html("h3", {}, `Candidates (${step.decision})`),
     html("table", {}, ...ranked.map((candidate) => candidateRow(candidate, step))),
     ...list("Nodes", step.nodes),
-    ...list("Rejected or declined", refused.map((candidate) => `${kernelOf(candidate)}: ${printable(candidate.rejection)}`)),
+    ...list("Rejected or declined", reasons),
   );
 }
 
@@ -152,9 +160,10 @@ function choose(step) {
   markSteps();
   // Only the table scrolls: the page stays where the pointer is.
   const [row, scroller] = [rows[step.index], byId("scroller")];
-  const margin = row.offsetHeight;
-  const inView = row.offsetTop >= scroller.scrollTop + margin && row.offsetTop + margin <= scroller.scrollTop + scroller.clientHeight;
-  if (row.isConnected && !inView) scroller.scrollTop = (Math.round(row.offsetTop / margin) - 4) * margin;
+  const top = row.offsetTop - byId("steps").tHead.offsetHeight;
+  const bottom = row.offsetTop + row.offsetHeight;
+  const inView = top >= scroller.scrollTop && bottom <= scroller.scrollTop + scroller.clientHeight;
+  if (row.isConnected && !inView) scroller.scrollTop = top - 4 * row.offsetHeight;
 }
 
 function drawCharts() {
@@ -168,7 +177,8 @@ function showTip(event) {
   const [tip, step] = [byId("tip"), stepAt(event)];
   tip.hidden = !step || !event.target.closest("svg");
   if (tip.hidden) return;
-  tip.textContent = `${step.index + 1}. ${step.title}\n${timeOf(step)}, floor ${asTime(step.floor)}\n${step.nodes[0] ?? ""}`;
+  const times = `${timeOf(step)}, floor ${asTime(step.floor)}`;
+  tip.textContent = [`${step.index + 1}. ${step.title}`, times, ...step.nodes.slice(0, 1)].join("\n");
   tip.style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - 440))}px`;
   tip.style.top = `${event.clientY + 16}px`;
 }

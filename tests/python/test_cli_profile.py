@@ -212,11 +212,12 @@ def test_page_in_a_browser(profile_of, tmp_path):
     assert sorted(document.steps_of("circle")) == [i for i, step in enumerate(steps) if step["work"]["operations"]]
     assert document.steps_of("rect") == [i for i, step in enumerate(steps) for _ in step["placements"]]
     shown = HOSTILE.replace("\x1b\n", r"\x1b\x0a") + "\ufffd@"
-    assert any(shown in text for text in document.texts_of("td")) and any(shown in p for p in document.texts_of("p"))
+    assert any(shown in text for text in document.texts_of("bdi")) and any(shown in p for p in document.texts_of("p"))
     assert document.texts_of("img") == [] and len(document.texts_of("script")) == 3
-    (stem,) = (step for step in steps if "conv" in step["operations"] and "stem_relu" in step["labels"])
-    for loser in stem["others"]:
-        assert any(loser["name"] in text for text in document.texts_of("td") + document.texts_of("p"))
+    clicked = next(step for step in steps if any("onerror" in label for label in step["labels"]))
+    assert f"{steps.index(clicked) + 1}. {' + '.join(clicked['operations'])}" in document.texts_of("h2")
+    for candidate in [clicked["winner"], *clicked["others"]]:
+        assert any(candidate["name"] in text for tag in ("b", "td", "p") for text in document.texts_of(tag))
 
 
 @pytest.mark.slow
