@@ -17,7 +17,10 @@ std::int64_t large_size(std::int64_t size, std::int64_t most, double growth,
   while (2 * size <= most) {
     double expected_ms = std::ranges::min(timer_for(size).latencies(0, Timer::fewest_samples));
     if (expected_ms >= long_enough_ms) break;
-    for (; expected_ms < long_enough_ms && 2 * size <= most; expected_ms *= growth) size *= 2;
+    while (expected_ms < long_enough_ms && 2 * size <= most) {
+      size *= 2;
+      expected_ms *= growth;
+    }
   }
   return size;
 }

@@ -13,7 +13,7 @@ const asTime = (microseconds, write = digits) => inUnits(microseconds, ["µs", "
 const asBytes = (bytes) => inUnits(bytes, ["B", "kB", "MB", "GB", "TB"], briefly);
 const asFlop = (count) => inUnits(count, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"], briefly);
 const asShare = (part, whole) => (whole > 0 ? `${Math.round((100 * part) / whole)}%` : "–");
-const asSpec = ({ dtype, shape }) => `${dtype} ${shape.join("×") || "scalar"}`;
+const asSpec = ({ dtype, shape }) => `${dtype}\u00a0${shape.join("×") || "scalar"}`;
 
 /** Spells out control characters, and those that would turn the text around them backwards. */
 const printable = (name) =>
