@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 MODEL = ROOT / "examples/classifier/model.onnx"
 BASE_LIBRARIES = ("ld-linux", "libc.", "libm.", "libdl.", "libpthread.", "librt.", "libstdc++.", "libgcc_s.", "libz.")
+SHARING_CCACHE = {"CXX": os.environ.get("CXX", "c++")}
 SCRIPT = """
 import sys, numpy, rabbet
 assert rabbet.__file__.startswith(sys.prefix), rabbet.__file__
@@ -37,7 +38,7 @@ def built():
 def test_pip_installs_a_package_and_a_command_that_run_a_model(source, built, tmp_path):
     environment = tmp_path / "new environment"
     output_of(sys.executable, "-m", "venv", environment)
-    output_of(environment / "bin/pip", "install", built.get(source, f"git+{ROOT.as_uri()}"))
+    output_of(environment / "bin/pip", "install", built.get(source, f"git+{ROOT.as_uri()}"), env=SHARING_CCACHE)
 
     x = np.random.default_rng(1).random((2, 3, 56, 56), np.float32)
     np.save(tmp_path / "x.npy", x)
