@@ -139,7 +139,7 @@ Tensor Call::take(nb::handle array) {
     if (is_tracing()) refuse_capture(array);
     return wrap_numpy(array);
   }
-  const Tensor imported = import_dlpack(array, *this);
+  Tensor imported = import_dlpack(array, *this);
   if (!imported.defined()) return wrap_numpy(array);
   if (is_tracing()) refuse_capture(array);
   return imported;

@@ -17,7 +17,7 @@ nb::object bind_error(nb::module_& module, const std::string& name, nb::handle b
         try {
           std::rethrow_exception(thrown);
         } catch (const Exception& error) {
-          const std::string_view what = error.what();
+          const std::string what = error.what();
           const nb::object text = nb::steal(PyUnicode_DecodeUTF8(what.data(), std::ssize(what), "backslashreplace"));
           PyErr_SetObject(static_cast<PyObject*>(python_type), text.ptr());
         }
