@@ -1,6 +1,6 @@
 """A tensor engine for NVIDIA GPUs."""
 
-from . import _core, _nvidia
+from . import _core, _nvidia, _processes
 from ._core import Candidate as Candidate
 from ._core import Device as Device
 from ._core import DType as DType
@@ -176,5 +176,7 @@ from .session import SessionOptions as SessionOptions
 from .session import get_available_providers as get_available_providers
 
 _nvidia.announce_wheels()
+_processes.rest_threads_before_forks()
+_processes.pickle_tensors()
 
 __version__ = _core.version()

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, Unpack, overload
 
 from . import _core
 from ._arrays import ArrayLike, PathLike
@@ -37,6 +38,27 @@ DEFAULTS: Options = {
     "keep_f32": (),
     "on_progress": None,
 }
+
+
+def check_options(options: Options) -> None:
+    """The extension checks the values, but would not say which one has the wrong type."""
+    if unknown := sorted(options.keys() - DEFAULTS.keys()):
+        raise TypeError(f"unknown option '{unknown[0]}': expected one of {', '.join(DEFAULTS)}")
+    for name, value in options.items():
+        match name:
+            case "precision" | "tune" if not isinstance(value, str):
+                expected = f"a string, such as {DEFAULTS.get(name)!r}"
+            case "providers" | "keep_f32" if isinstance(value, str) or not isinstance(value, Sequence):
+                expected = "a list of names"
+            case "workspace_limit" if value is not None and (not isinstance(value, SupportsIndex) or int(value) < 0):
+                expected = "a whole number of bytes"
+            case "libraries" if not isinstance(value, bool):
+                expected = "True or False"
+            case "on_progress" if value is not None and not callable(value):
+                expected = "a function"
+            case _:
+                continue
+        raise TypeError(f"{name} must be {expected}, but got {value!r}")
 
 
 def weakly(method: Callable[..., object]) -> Callable[..., object]:
@@ -84,6 +106,9 @@ class Function:
             arguments = self._in_order(arguments, named)
         return self._packed(self._compiled.run(arguments))
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a model or a compiled function cannot be pickled or copied: make one in each process")
+
     def warm_up(self, /, *arguments: ArrayLike, **named: ArrayLike) -> None:
         """Builds and tunes the plan for such arguments."""
         self._compiled.warm_up(self._in_order(arguments, named))
@@ -108,8 +133,7 @@ class Function:
         self._compiled.pin(candidate)
 
     def _configure(self, options: Options) -> _core.Options:
-        if unknown := sorted(options.keys() - DEFAULTS.keys()):
-            raise TypeError(f"unknown option '{unknown[0]}': expected one of {', '.join(DEFAULTS)}")
+        check_options(options)
         settings: dict[str, Any] = {**DEFAULTS, **options}
         self._on_progress = settings.pop("on_progress")
         return _core.Options(weakly(self._report), **settings)
@@ -146,6 +170,8 @@ class Model(Function):
     """An ONNX model, which takes its inputs in order or by name. With no device, it runs where they are."""
 
     def __init__(self, path: PathLike, **options: Unpack[Options]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"expected the path of an ONNX file, but got a {type(path).__name__}")
         place = options.get("device", "auto")
         self._device = options["device"] = None if place is None else Device(place)
         settings = self._configure(options)

@@ -18,6 +18,12 @@ SIGNAL_INTERVAL = 0.05  # seconds of waiting between two looks for Ctrl-C
 BATCHES_PER_WORKER = 3
 
 
+def compiled(function: Function) -> _core.Compiled:
+    if not isinstance(function, Function):
+        raise TypeError(f"a DeviceGroup runs what `load` or `compile` returns, but got a {type(function).__name__}")
+    return function._compiled
+
+
 class Threads:
     """They finish their work when closed, when collected, or before the interpreter ends."""
 
@@ -84,17 +90,20 @@ class DeviceGroup(Threads):
     """One worker for each device, which may repeat. Arguments may be anywhere, and results are on the CPU."""
 
     def __init__(self, devices: Iterable[Device | str]) -> None:
+        if isinstance(devices, str | Device):
+            raise TypeError(f"devices must be a list, such as [{devices!r}]")
         self.devices = tuple(Device(device) for device in devices)
         self._group = _core.DeviceGroup(self.devices)
         super().__init__(self._group.close)
 
     def run(self, function: Function, /, *arguments: ArrayLike, **named: ArrayLike) -> Any:
         """Splits every argument evenly along axis 0 among the workers, and joins the results along it."""
-        return function._packed(self._group.run(function._compiled, function._in_order(arguments, named)))
+        results = self._group.run(compiled(function), function._in_order(arguments, named))
+        return function._packed(results)
 
     def submit(self, function: Function, /, *arguments: ArrayLike, **named: ArrayLike) -> Batch:
         """Gives a whole batch to the least busy worker. Do not write to the arguments until it is done."""
-        return Batch(function, self._group.submit(function._compiled, function._in_order(arguments, named)))
+        return Batch(function, self._group.submit(compiled(function), function._in_order(arguments, named)))
 
     def stream(self, function: Function, batches: Iterable[ArrayLike | tuple[ArrayLike, ...]]) -> Iterator[Any]:
         """The results in the order of the batches, of which it reads a few ahead. A tuple holds several arguments."""

@@ -64,6 +64,8 @@ class InferenceSession:
         precision: str = "f32",
         tune: str = "quick",
     ) -> None:
+        if isinstance(sess_options, Sequence):
+            raise TypeError(f"the second argument is sess_options: write providers={sess_options!r}")
         self._device = _first_usable(_with_options(providers, provider_options)) if providers else Device("auto")
         if sess_options is not None and self._device.kind == "cpu":
             _check_threads(sess_options.intra_op_num_threads)
@@ -77,6 +79,10 @@ class InferenceSession:
         """The named outputs, or all of them. The arrays are the caller's."""
         if run_options is not None:
             raise ValueError("run_options are not supported")
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
+        if not isinstance(input_feed, Mapping):
+            raise TypeError(f"the feed must be a dict of {self._input_names}, but got a {type(input_feed).__name__}")
         if missing := [name for name in self._input_names if name not in input_feed]:
             raise ValueError(f"the feed lacks the inputs {missing}; it has {list(input_feed)}")
         positions(list(input_feed), self._input_names, "input")

@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import os
+import pickle
 import signal
 import threading
 import time
@@ -231,3 +232,42 @@ def test_a_group():
         assert_array_equal(group.submit(negate, x=X[:1]).result(timeout=60), -X[:1])
         streamed = group.stream(negate, (X * scale for scale in range(20)))
         assert_array_equal(list(streamed), [-X * scale for scale in range(20)])
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"precision": np.float16},
+        {"tune": False},
+        {"providers": "onednn"},
+        {"keep_f32": None},
+        {"workspace_limit": 1e9},
+        {"workspace_limit": -1},
+        {"libraries": "no"},
+        {"on_progress": 3},
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(option):
+    with pytest.raises(TypeError, match=f"^{next(iter(option))} must be"):
+        rb.compile(rb.relu, **option)
+
+
+def test_common_slips_are_named():
+    with pytest.raises(TypeError, match="path of an ONNX file, but got a bytes"):
+        rb.load(residual_classifier().SerializeToString())
+    with pytest.raises(TypeError, match="make one in each process"):
+        pickle.dumps(compiled(rb.relu))
+    with pytest.raises(TypeError, match="devices must be a list"):
+        rb.DeviceGroup("cpu")
+    with rb.DeviceGroup([DEVICE]) as group:
+        for call in group.run, group.submit:
+            with pytest.raises(TypeError, match="what `load` or `compile` returns"):
+                call(lambda x: x, X)
+
+
+@pytest.mark.parametrize("dtype", list(rb.DType))
+def test_a_tensor_survives_pickling(dtype):
+    tensor = rb.tensor([[1, 0, 0], [0, 1, 1]], dtype, DEVICE)
+    for view, values in (tensor[::-1, 1:], [[1, 1], [0, 0]]), (tensor[0, 0], 1), (tensor[:0], []):
+        back = pickle.loads(pickle.dumps(view))
+        assert (back.tolist(), back.shape, back.dtype, back.device) == (values, view.shape, dtype, DEVICE)

@@ -51,6 +51,21 @@ worker.submit(lambda device: print(late(x)[0, 0].item()))
     assert printed == "-1.0\n"
 
 
+@pytest.mark.parametrize("first", ["", pytest.param("import torch", marks=[pytest.mark.slow, needs_torch])])
+def test_a_forked_child_computes_after_its_parent_did(monkeypatch, request, first):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    printed = request.getfixturevalue("python")(f"""
+{first}
+import multiprocessing, numpy, rabbet
+def product(value):
+    return rabbet.matmul(rabbet.full((512, 512), value), rabbet.ones((512, 512)))[0, :2]
+product(1)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(pool.apply_async(product, [2]).get(60).tolist(), product(3).tolist())
+""")
+    assert printed == "[1024.0, 1024.0] [1536.0, 1536.0]\n"
+
+
 def examples(with_torch):
     page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

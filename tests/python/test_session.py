@@ -132,3 +132,13 @@ def test_a_bad_call_names_its_cause(outputs, feed, error, message):
 def test_bad_bytes_are_an_error():
     with pytest.raises(rabbet.Error):
         rabbet.InferenceSession(lookup()[:40])
+
+
+def test_arguments_of_the_wrong_kind_are_named():
+    with pytest.raises(TypeError, match="write providers="):
+        rabbet.InferenceSession(lookup(), [CPU])
+    session = rabbet.InferenceSession(lookup(), providers=[CPU])
+    with pytest.raises(TypeError, match="output_names must be a list"):
+        session.run("sum", FEED)
+    with pytest.raises(TypeError, match="the feed must be a dict"):
+        session.run(None, list(FEED.values()))
