@@ -41,6 +41,8 @@ class Tensor {
   const Strides& strides() const;
   /// Whether it is dense and row-major.
   bool is_contiguous() const;
+  /// Whether a write would be an error: it maps a file, or was wrapped so.
+  bool is_read_only() const;
 
   /// This tensor if it is on `device` already, else a copy there.
   Tensor to(Device device) const;

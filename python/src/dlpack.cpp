@@ -6,7 +6,6 @@
 #include <array>
 #include <map>
 
-#include "api/tensor_impl.h"
 #include "rabbet/views.h"
 
 namespace rabbet::python {
@@ -295,7 +294,7 @@ nb::object export_dlpack(const Tensor& tensor, std::optional<std::intptr_t> stre
   const bool moves = device && *device != dlpack_device(tensor);
   if (moves && device->first != host && device->first != cuda)
     throw nb::buffer_error("a tensor can be exported only to the CPU or a CUDA GPU");
-  const bool read_only = is_read_only(tensor);
+  const bool read_only = tensor.is_read_only();
   // torch cannot hold a negative stride.
   const bool is_reversed = std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; });
   const bool needs_copy = moves || is_reversed || (read_only && !versioned);
@@ -319,11 +318,6 @@ std::vector<Stream> adopted_streams(Device device) {
     if (stream.device() == device) streams.push_back(stream);
   }
   return streams;
-}
-
-bool is_read_only(const Tensor& tensor) {
-  const detail::BufferPtr& buffer = detail::impl_of(tensor).buffer;
-  return buffer != nullptr && buffer->read_only();
 }
 
 }  // namespace rabbet::python

@@ -31,6 +31,4 @@ nb::object export_dlpack(const Tensor& tensor, std::optional<std::intptr_t> stre
 /// Other libraries' streams that calls have run on.
 std::vector<Stream> adopted_streams(Device device);
 
-bool is_read_only(const Tensor& tensor);
-
 }  // namespace rabbet::python

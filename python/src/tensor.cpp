@@ -81,7 +81,7 @@ NumPyArray to_numpy(const Tensor& self) {
     host = host.to(Device::cpu());
     address = host.data();
   }
-  const bool read_only = is_tracing() || is_read_only(host);
+  const bool read_only = is_tracing() || host.is_read_only();
   return nb::borrow<NumPyArray>(helper("view")(host, reinterpret_cast<std::uintptr_t>(address), read_only));
 }
 
@@ -172,6 +172,7 @@ void bind_class(nb::module_& module) {
       .def_prop_ro("ndim", &Tensor::rank)
       .def_prop_ro("size", &Tensor::size)
       .def("is_contiguous", &Tensor::is_contiguous)
+      .def("is_read_only", &Tensor::is_read_only)
       .def("to", converting(+[](const Tensor& self, Device device) { return self.to(device); }), "device"_a,
            "This tensor if it is on the device already, else a copy there.")
       .def("numpy", to_numpy, "Shares a CPU tensor's memory, and downloads a GPU's.")

@@ -87,6 +87,8 @@ Device Tensor::device() const { return Access::device(*impl_of(*this).device); }
 
 const Strides& Tensor::strides() const { return impl_of(*this).strides; }
 
+bool Tensor::is_read_only() const { return impl_of(*this).buffer != nullptr && impl_of(*this).buffer->read_only(); }
+
 bool Tensor::is_contiguous() const { return is_row_major(shape(), strides()); }
 
 const void* Tensor::data() const {
