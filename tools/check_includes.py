@@ -18,8 +18,6 @@ API_USERS = {
 }
 # How the importer runs a model in segments. It includes only public headers.
 PROGRAM_HEADER = Path("src/api/program.h")
-# How the Python package learns that a tensor is read-only, before it lends the memory to NumPy.
-TENSOR_HEADER = Path("src/api/tensor_impl.h")
 SUFFIXES = {".cpp", ".h", ".cu", ".cuh"}
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 VENDOR_HEADER = re.compile(r"cuda|cudnn|cublas|cusolver|nvrtc|nccl|dnnl|oneapi/")
@@ -45,8 +43,6 @@ def objection(root: Path, source: Path, name: str) -> str | None:
         leaks = source.is_relative_to("include") and VENDOR_HEADER.match(name)
         return "a public header may not include a back end's library" if leaks else None
     if target.is_relative_to("include") or (target == PROGRAM_HEADER and source.is_relative_to("src/formats")):
-        return None
-    if target == TENSOR_HEADER and source == Path("python/src/dlpack.cpp"):
         return None
     for user, own_folder in API_USERS.items():
         if source.is_relative_to(user):

@@ -14,7 +14,7 @@ namespace rabbet::detail {
 using std::int64_t;
 using std::size_t;
 
-constexpr size_t max_rank = 12;
+constexpr size_t max_rank = 32;
 
 template <class T>
 constexpr T ceil_div(T a, std::type_identity_t<T> b) {
