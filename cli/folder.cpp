@@ -5,6 +5,7 @@
 
 #include "inputs.h"
 #include "listing.h"
+#include "output.h"
 #include "rabbet/views.h"
 #include "rabbet/workers.h"
 #include "session.h"
@@ -88,6 +89,9 @@ class Scorer {
         label_lines_(flags.labels.empty() ? std::vector<std::string>{} : read_lines(flags.labels)),
         table_(flags, names_of(model_.outputs())),
         group_(devices_named(request.settings.device)) {
+    std::vector<std::string> inputs = inputs_of(request, flags.labels);
+    for (const Listing::File& file : listing_.files) inputs.push_back(std::filesystem::path(folder_) / file.name);
+    refuse_overwriting({flags.out}, inputs);
     const auto even_share = static_cast<std::int64_t>((listing_.files.size() + group_.size() - 1) / group_.size());
     batch_rows_ = has_free_batch(model_) ? flags.batch.value_or(std::min(default_batch, even_share)) : 1;
     while (std::ssize(decoders_) < Device::cpu().properties().processors) decoders_.emplace_back(Device::cpu(), 1);

@@ -91,6 +91,7 @@ Json describe(const Profile& profile) {
           {"call_us", profile.call_time},
           {"steps_us", profile.steps_time()},
           {"floor_us", profile.floor()},
+          {"warning", profile.warning()},
           {"bytes_a_second", profile.rates.bytes_a_second},
           {"operations_a_second", profile.rates.operations_a_second},
           {"activation_bytes", profile.plan.activation_bytes},

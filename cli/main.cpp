@@ -127,7 +127,9 @@ void add_settings(CLI::App& command, Settings& settings) {
       ->type_name("NAME[,NAME]");
   command.add_flag_callback(
       "--no-libraries", [&options] { options.libraries = false; }, "Use only Rabbet's own kernels");
-  add_amount(command, "--workspace-limit", options.workspace_limit, "Bytes of scratch memory for a step, such as 64M");
+  add_amount(command, "--workspace-limit", options.workspace_limit,
+             "Bytes of scratch memory for a step, such as 64M; no limit by default")
+      ->default_str("");
   add_limits(command, settings.limits);
 }
 

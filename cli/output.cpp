@@ -4,13 +4,60 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <fstream>
 #include <random>
 
+#include "commands.h"
 #include "terminal.h"
 
 namespace rabbet::cli {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+/// Where a file is, or would be made.
+fs::path place_of(const std::string& path) {
+  std::error_code ignored;
+  return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
+}
+
+std::vector<std::string> mapped_files() {
+  std::vector<std::string> paths;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (const std::size_t start = line.find('/'); start != std::string::npos) paths.push_back(line.substr(start));
+  }
+  return paths;
+}
+
+}  // namespace
+
+std::vector<std::string> inputs_of(const Request& request, const std::string& labels) {
+  std::vector<std::string> inputs = request.files;
+  inputs.insert(inputs.end(), {request.model, labels});
+  return inputs;
+}
+
+void refuse_overwriting(const std::vector<std::string>& outputs, const std::vector<std::string>& inputs) {
+  std::error_code ignored;
+  std::vector<std::string> read = mapped_files();
+  for (std::string word : inputs) {
+    while (!fs::exists(word, ignored) && word.find('=') != std::string::npos) word.erase(0, word.find('=') + 1);
+    read.push_back(word);
+  }
+  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
+    if (output->empty()) continue;
+    for (const std::string& input : read) {
+      if (fs::equivalent(*output, input, ignored)) fail("{}: is also an input, so it will not be overwritten", *output);
+    }
+    const fs::path place = place_of(*output);
+    for (auto other = outputs.begin(); other != output; ++other) {
+      if (fs::equivalent(*output, *other, ignored) || (!place.empty() && place == place_of(*other)))
+        fail("{} and {}: two outputs cannot be one file", *other, *output);
+    }
+  }
+}
 
 Output::Output(std::string path) : path_(std::move(path)), target_(path_) {
   if (path_.empty()) return;

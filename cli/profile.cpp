@@ -18,14 +18,17 @@ namespace {
 constexpr double warm_up_ms = 200;
 constexpr std::int64_t most_batches = 11;
 constexpr std::size_t listed_steps = 12;
+constexpr double plausible_ratio = 10;
+constexpr double plausible_overhead_us = 1000;
 
-Profile measure(const Request& request) {
+Profile measure(const Request& request, const ProfileFlags& flags) {
   const CompileOptions& options = request.settings.compile;
   Profile result{std::filesystem::path(request.model).filename(), devices_named(request.settings.device).front()};
   for (const auto& [name, precision] : precisions) {
     if (precision == options.precision) result.precision = name;
   }
   const Session session(request.model, request.settings, result.device);
+  refuse_overwriting({flags.html, flags.trace}, inputs_of(request));
   const std::vector<Tensor> arguments = session.on_device(files_or_random(session.model, request));
   for (std::size_t i = 0; i < arguments.size(); ++i)
     result.inputs.emplace_back(session.model.inputs()[i].name, arguments[i].spec());
@@ -117,11 +120,27 @@ double Profile::floor() const {
   return sum;
 }
 
+std::string Profile::warning() const {
+  const auto says = [](std::string_view longer, double ratio, std::string_view shorter) {
+    return fmt::format(
+        "the measurements disagree: {} is {:.0f} times {}. Other programs may be keeping the device busy", longer,
+        ratio, shorter);
+  };
+  const double steps = steps_time();
+  if (steps > plausible_ratio * call_time) return says("the sum of the steps", steps / call_time, "the call");
+  if (floor() > plausible_ratio * call_time) return says("the floor", floor() / call_time, "the call");
+  const bool all_timed =
+      std::ranges::all_of(plan.steps, [](const Step& step) { return step.microseconds.has_value(); });
+  if (all_timed && steps > 0 && call_time > plausible_ratio * steps + plausible_overhead_us)
+    return says("the call", call_time / steps, "the sum of the steps");
+  return "";
+}
+
 int profile(const Request& request, const ProfileFlags& flags, bool json) {
   for (const std::string& path : {flags.html, flags.trace}) {
     const Output trial(path);  // a bad path should not cost a whole measurement
   }
-  const Profile result = measure(request);
+  const Profile result = measure(request, flags);
   if (!flags.html.empty()) write_whole(flags.html, to_page(result));
   if (!flags.trace.empty()) write_whole(flags.trace, to_trace(result));
   if (json) {
@@ -129,6 +148,7 @@ int profile(const Request& request, const ProfileFlags& flags, bool json) {
   } else if (flags.html.empty() && flags.trace.empty()) {
     print(result);
   }
+  if (const std::string warning = result.warning(); !warning.empty()) print_error("warning: " + warning);
   return exit_done;
 }
 

@@ -23,6 +23,8 @@ struct Profile {
   double floor_of(const Step& step) const { return rates.floor_of(step.work).both() * step.runs; }
   double steps_time() const;
   double floor() const;
+  /// Empty, unless the measurements disagree by more than caches can explain.
+  std::string warning() const;
 };
 
 struct PageFile {

@@ -3,6 +3,7 @@
 
 #include "classes.h"
 #include "inputs.h"
+#include "output.h"
 #include "rabbet/elementwise.h"
 #include "rabbet/views.h"
 #include "session.h"
@@ -46,6 +47,12 @@ void make_folder(const std::string& path) {
   if (error) fail("{}: cannot make the folder: {}", path, error.message());
 }
 
+std::vector<std::string> output_paths(const std::string& folder, std::size_t count) {
+  std::vector<std::string> paths(count);
+  for (std::size_t i = 0; i < count; ++i) paths[i] = std::filesystem::path(folder) / fmt::format("output_{}.npy", i);
+  return paths;
+}
+
 /// The results of several files are joined along the first axis, in the files' order.
 void save_outputs(const std::vector<Port>& ports, const std::vector<Results>& calls, const std::string& folder) {
   std::vector<Tensor> outputs;
@@ -55,10 +62,10 @@ void save_outputs(const std::vector<Port>& ports, const std::vector<Results>& ca
     const Tensor joined = parts.size() == 1 ? parts.front() : parts.front().rank() == 0 ? stack(parts) : concat(parts);
     outputs.push_back(joined.dtype() == DType::bf16 ? cast(joined, DType::f32) : joined);
   }
+  const std::vector<std::string> paths = output_paths(folder, ports.size());
   for (std::size_t i = 0; i < ports.size(); ++i) {
-    const std::string path = std::filesystem::path(folder) / fmt::format("output_{}.npy", i);
-    save_npy(path, outputs[i]);
-    fmt::print("{}: {} {}\n", printable(path), printable(ports[i].name), to_string(outputs[i].spec()));
+    save_npy(paths[i], outputs[i]);
+    fmt::print("{}: {} {}\n", printable(paths[i]), printable(ports[i].name), to_string(outputs[i].spec()));
   }
 }
 
@@ -77,7 +84,10 @@ int run(const Request& request, const RunFlags& flags) {
   const std::vector<std::string> label_lines =
       flags.labels.empty() ? std::vector<std::string>{} : read_lines(flags.labels);
   const bool saving = !flags.out.empty();
-  if (saving) make_folder(flags.out);
+  if (saving) {
+    make_folder(flags.out);
+    refuse_overwriting(output_paths(flags.out, session.model.outputs().size()), inputs_of(request, flags.labels));
+  }
 
   std::vector<Results> calls;
   for (const Sample& sample : samples) calls.push_back(run_sample(session, sample));

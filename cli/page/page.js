@@ -33,6 +33,7 @@ const matches = (step) => step.words.includes(view.filter);
 function showSummary() {
   document.title = `${printable(profile.model)} · Rabbet profile`;
   byId("model").textContent = printable(profile.model);
+  if (profile.warning) Object.assign(byId("warning"), { hidden: false, textContent: `Warning: ${profile.warning}.` });
   const inputs = Object.entries(profile.inputs).map(([name, spec]) => `${printable(name)}: ${asSpec(spec)}`);
   const device = `${profile.device_model} (${profile.device}), ${profile.precision}`;
   byId("setting").textContent = `${device}\n${inputs.join(", ")}`;

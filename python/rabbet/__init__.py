@@ -1,19 +1,24 @@
 """A tensor engine for NVIDIA GPUs."""
 
 from . import _core, _nvidia, _processes
+from ._core import BackendStatus as BackendStatus
 from ._core import Candidate as Candidate
 from ._core import Device as Device
+from ._core import DeviceProperties as DeviceProperties
 from ._core import DType as DType
 from ._core import Error as Error
 from ._core import Event as Event
 from ._core import Explanation as Explanation
 from ._core import InOut as InOut
+from ._core import MemoryStats as MemoryStats
 from ._core import OutOfMemory as OutOfMemory
+from ._core import Placement as Placement
 from ._core import Port as Port
 from ._core import Step as Step
 from ._core import Stream as Stream
 from ._core import Tensor as Tensor
 from ._core import TensorSpec as TensorSpec
+from ._core import Work as Work
 from ._core import abs as abs
 from ._core import acos as acos
 from ._core import acosh as acosh
@@ -170,10 +175,14 @@ from ._kernels import Module as Module
 from ._workers import Batch as Batch
 from ._workers import DeviceGroup as DeviceGroup
 from ._workers import Worker as Worker
+from .session import ExecutionMode as ExecutionMode
 from .session import GraphOptimizationLevel as GraphOptimizationLevel
 from .session import InferenceSession as InferenceSession
+from .session import NodeArg as NodeArg
 from .session import SessionOptions as SessionOptions
 from .session import get_available_providers as get_available_providers
+from .session import get_device as get_device
+from .session import set_default_logger_severity as set_default_logger_severity
 
 _nvidia.announce_wheels()
 _processes.rest_threads_before_forks()

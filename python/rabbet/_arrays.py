@@ -25,6 +25,27 @@ Index: TypeAlias = Position | tuple[Position, ...]
 KINDS = {"b": "bfloat", "f": "float", "i": "int", "u": "uint"}
 NUMPY_NAMES = {dtype: KINDS[dtype.name[0]] + dtype.name.lstrip("bfiu") for dtype in DType} | {DType.boolean: "bool"}
 DTYPES = {name: dtype for dtype in DType for name in (dtype.name, NUMPY_NAMES[dtype])}
+REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.power: "__rpow__",
+    np.matmul: "__rmatmul__",
+    np.bitwise_and: "__rand__",
+    np.bitwise_or: "__ror__",
+    np.bitwise_xor: "__rxor__",
+    np.left_shift: "__rlshift__",
+    np.right_shift: "__rrshift__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+}
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -46,6 +67,31 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
         raise Error("NumPy has no bf16: cast the tensor to f32, or install ml_dtypes") from None
     bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return bfloat16
+
+
+def is_dtype(dtype: DType, other: Any) -> bool:
+    try:
+        return as_dtype(other) is dtype
+    except (Error, TypeError):
+        return False
+
+
+def fields_of(record: object, *names: str) -> str:
+    """With no names, all of its properties."""
+    fields = names or [name for name, member in vars(type(record)).items() if isinstance(member, property)]
+    return f"{type(record).__name__}({', '.join(f'{name}={getattr(record, name)!r}' for name in fields)})"
+
+
+def fit_to_copy(data: Any, dtype: DTypeLike | None) -> Any:
+    """As in NumPy, an array's values wrap around, but Python's numbers must fit."""
+    if hasattr(data, "resolve_neg"):
+        return data.resolve_neg()
+    if dtype is not None and isinstance(data, int | float | Sequence) and as_dtype(dtype).name[0] in "iu":
+        try:
+            np.array(data, numpy_dtype(as_dtype(dtype)))
+        except (OverflowError, ValueError) as error:
+            raise Error(f"the values do not fit {as_dtype(dtype).name}: {error}") from None
+    return data
 
 
 def snapshot(data: Any) -> NumPyArray:
@@ -99,6 +145,20 @@ def as_array(tensor: Tensor, dtype: npt.DTypeLike | None, copy: bool | None) -> 
         raise ValueError(f"a {tensor.dtype.name} tensor on {tensor.device} cannot become this array without a copy")
     array = tensor.numpy()
     return np.array(array, dtype) if converts or (copy and is_shared) else array
+
+
+def apply_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+    """`array + tensor` is Rabbet's to compute. NumPy does the rest, `array += tensor` too, on the tensors' values."""
+    if method == "__call__" and not options and ufunc in REFLECTED and isinstance(inputs[0], np.ndarray | np.generic):
+        left, right = inputs
+        return getattr(right, REFLECTED[ufunc])(left if left.ndim else left[()])
+    if any(isinstance(target, Tensor) for target in (inputs[:1] if method == "at" else options.get("out", ()))):
+        return NotImplemented
+
+    def plain(value: Any) -> Any:
+        return value.numpy() if isinstance(value, Tensor) else value
+
+    return getattr(ufunc, method)(*map(plain, inputs), **{name: plain(value) for name, value in options.items()})
 
 
 def rows(tensor: Tensor) -> Iterator[Tensor]:

@@ -4,15 +4,18 @@ import contextlib
 import functools
 import inspect
 import os
+import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, Unpack, overload
 
 from . import _core
+from ._arguments import Arguments, array_types, is_array
 from ._arrays import ArrayLike, PathLike
-from ._core import Candidate, Device, Error, Explanation, Port, Tensor, TensorSpec
+from ._core import Candidate, Device, Error, Explanation, Port, Tensor
 
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
+Resolved: TypeAlias = tuple["Function", tuple[Any, ...]]  # what runs a call, and its arrays in order
 
 
 class Options(TypedDict, total=False):
@@ -90,6 +93,7 @@ class Function:
     """The first call with new shapes, layouts or another device builds a plan, and later calls replay that."""
 
     _compiled: _core.Compiled
+    _body: Body
     _count: int | None = None  # of arguments that need no second look
     _gives_tuple = False
 
@@ -98,43 +102,72 @@ class Function:
             raise TypeError(f"compile needs a function, but got a {type(body).__name__}")
         functools.update_wrapper(self, body, updated=())
         self._body = body
+        self._methods: dict[int, Function] = {}  # by the id of the instance
         self._compiled = _core.Compiled.from_body(weakly(self._trace), self._configure(options))
 
-    def __call__(self, /, *arguments: ArrayLike, **named: ArrayLike) -> Any:
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         """One result comes alone, and several as a tuple. They are new tensors, which no later call changes."""
+        function = self
         if named or len(arguments) != self._count:
-            arguments = self._in_order(arguments, named)
-        return self._packed(self._compiled.run(arguments))
+            function, arguments = self._resolve(arguments, named)
+        return function._packed(function._compiled.run(arguments))
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Function":
+        """As a method, it has plans for each instance, whose attributes they capture."""
+        if instance is None or not inspect.isfunction(getattr(self, "_body", None)):
+            return self
+        if id(instance) not in self._methods:
+            body, methods, key = self._body, self._methods, id(instance)
+            reference = weakref.ref(instance, lambda _: methods.pop(key, None))
+
+            def method(*arguments: Any, **named: Any) -> Any:
+                return body(reference(), *arguments, **named)
+
+            functools.update_wrapper(method, body)
+            method.__dict__["__signature__"] = inspect.signature(types.MethodType(body, instance))
+            methods.setdefault(key, Function(method, **self._options))
+        return Method(self._methods[id(instance)], instance)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a model or a compiled function cannot be pickled or copied: make one in each process")
 
-    def warm_up(self, /, *arguments: ArrayLike, **named: ArrayLike) -> None:
+    def warm_up(self, /, *arguments: Any, **named: Any) -> None:
         """Builds and tunes the plan for such arguments."""
-        self._compiled.warm_up(self._in_order(arguments, named))
+        function, arrays = self._resolve(arguments, named)
+        function._compiled.warm_up(arrays)
 
-    def explain(self, /, *arguments: ArrayLike, **named: ArrayLike) -> Explanation:
+    def explain(self, /, *arguments: Any, **named: Any) -> Explanation:
         """The plan that a call would use."""
-        return self._compiled.explain(self._in_order(arguments, named))
+        function, arrays = self._resolve(arguments, named)
+        return function._compiled.explain(arrays)
 
-    def profile(self, /, *arguments: ArrayLike, **named: ArrayLike) -> Explanation:
+    def profile(self, /, *arguments: Any, **named: Any) -> Explanation:
         """The same, with each step timed alone."""
-        return self._compiled.profile(self._in_order(arguments, named))
+        function, arrays = self._resolve(arguments, named)
+        return function._compiled.profile(arrays)
 
-    def predict(self, /, *arguments: TensorSpec, target: str) -> Explanation:
-        """The likely plan on "cpu" or a GPU such as "sm_90", which need not be present."""
-        return self._compiled.predict(arguments, target)
+    def predict(self, /, *arguments: Any, target: str) -> Explanation:
+        """The likely plan on "cpu" or a GPU such as "sm_90", which need not be present. A TensorSpec is an array."""
+        function, specs = self._resolve(arguments, {})
+        return function._compiled.predict(specs, target)
 
-    def bind(self, inputs: Sequence[ArrayLike], outputs: Sequence[ArrayLike]) -> Binding:
-        return Binding(self, self._compiled.bind(inputs, outputs), [*inputs, *outputs])
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[ArrayLike]) -> Binding:
+        function, arrays = self._resolve(tuple(inputs), {})
+        return Binding(self, function._compiled.bind(arrays, outputs), [*arrays, *outputs])
 
     def pin(self, candidate: Candidate) -> None:
         """From now on, uses this candidate from `explain` for its step."""
         self._compiled.pin(candidate)
+        self._pins.append(candidate)
+        for variant in list(self._variants.values()):
+            variant.pin(candidate)
 
     def _configure(self, options: Options) -> _core.Options:
         check_options(options)
         settings: dict[str, Any] = {**DEFAULTS, **options}
+        self._options = options
+        self._pins: list[Candidate] = []
+        self._variants: dict[Hashable, Function] = {}  # by the arguments that are no arrays
         self._on_progress = settings.pop("on_progress")
         return _core.Options(weakly(self._report), **settings)
 
@@ -152,18 +185,37 @@ class Function:
                 raise TypeError(f"a compiled function must return tensors, but gave a {type(result).__name__}")
         return results
 
-    def _in_order(self, arguments: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
-        if not named:
-            return arguments
-        bound = inspect.signature(self._body).bind(*arguments, **named)
-        if bound.kwargs:
-            raise TypeError(f"'{next(iter(bound.kwargs))}' has no position among the arguments that were given")
-        return bound.args
+    def _resolve(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Resolved:
+        if named:
+            bound = inspect.signature(self._body).bind(*arguments, **named)
+            arguments, named = bound.args, bound.kwargs
+        if not named and (array_types.issuperset(map(type, arguments)) or all(map(is_array, arguments))):
+            return self, arguments
+        given = Arguments(arguments, named)
+        if given.key not in self._variants:
+            variant = Function(given.fixed_in(self._body), **self._options)
+            for candidate in self._pins:
+                variant.pin(candidate)
+            self._variants.setdefault(given.key, variant)
+        return self._variants[given.key], given.arrays
 
     def _packed(self, results: list[Tensor]) -> Any:
         if self._gives_tuple or len(results) > 1:
             return tuple(results)
         return results[0] if results else None
+
+
+class Method(Function):
+    """An instance's function, which shares its state and keeps the instance alive."""
+
+    __slots__ = ("_instance",)
+
+    def __init__(self, function: Function, instance: object) -> None:
+        self.__dict__ = function.__dict__
+        self._instance = instance
+
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
+        return self
 
 
 class Model(Function):
@@ -191,7 +243,7 @@ class Model(Function):
     def __repr__(self) -> str:
         return f"<Model on {self._device or 'any device'}: {list(self.inputs)} -> {list(self.outputs)}>"
 
-    def _in_order(self, arguments: tuple[ArrayLike, ...], named: dict[str, ArrayLike]) -> tuple[ArrayLike, ...]:
+    def _resolve(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Resolved:
         rest = self._names[len(arguments) :]
         if len(arguments) > len(self._names):
             fault = f"{len(arguments)} inputs were given"
@@ -200,7 +252,7 @@ class Model(Function):
         elif missing := [name for name in rest if name not in named]:
             fault = f"input '{missing[0]}' is missing"
         else:
-            return (*arguments, *[named[name] for name in rest])
+            return self, (*arguments, *[named[name] for name in rest])
         raise Error(f"{fault}: the model takes {', '.join(self._names) or 'none'}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import PathLike
-from ._core import Device
+from ._core import Device, Error
 from ._functions import Model, load
 
 Array = NDArray[Any]
@@ -23,7 +23,11 @@ def load_source(source: Source, device: Device, precision: str, tune: str) -> Mo
     with tempfile.TemporaryDirectory(prefix="rabbet-") as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(source)
-        return load_source(path, device, precision, tune)
+        try:
+            return load_source(path, device, precision, tune)
+        except Error as error:
+            message = str(error).replace(str(path), "the model's bytes").replace(f"{folder}/", "")
+            raise type(error)(message) from None
 
 
 def run_on_arrays(model: Model, arguments: Sequence[Any], wanted: Sequence[int]) -> list[Array]:

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from . import _core
 from ._arrays import ArrayLike
 from ._core import Device
-from ._functions import Function
+from ._functions import Function, Resolved
 
 Result = TypeVar("Result")
 
@@ -18,10 +18,10 @@ SIGNAL_INTERVAL = 0.05  # seconds of waiting between two looks for Ctrl-C
 BATCHES_PER_WORKER = 3
 
 
-def compiled(function: Function) -> _core.Compiled:
+def resolved(function: Function, arguments: tuple[Any, ...], named: dict[str, Any]) -> Resolved:
     if not isinstance(function, Function):
         raise TypeError(f"a DeviceGroup runs what `load` or `compile` returns, but got a {type(function).__name__}")
-    return function._compiled
+    return function._resolve(arguments, named)
 
 
 class Threads:
@@ -71,8 +71,9 @@ class Worker(Threads):
 class Batch:
     """A call that a DeviceGroup is working on."""
 
-    def __init__(self, function: Function, batch: _core.Batch) -> None:
-        self._function = function
+    def __init__(self, function: Function, variant: Function, batch: _core.Batch) -> None:
+        self._function = function  # keeps a method's instance alive
+        self._variant = variant
         self._batch = batch
 
     def done(self) -> bool:
@@ -83,7 +84,7 @@ class Batch:
         while not self._batch.wait(SIGNAL_INTERVAL if timeout is None else min(timeout, SIGNAL_INTERVAL)):
             if timeout is not None and time.monotonic() - start >= timeout:
                 raise TimeoutError(f"the batch took more than {timeout} s")
-        return self._function._packed(self._batch.results())
+        return self._variant._packed(self._batch.results())
 
 
 class DeviceGroup(Threads):
@@ -96,14 +97,15 @@ class DeviceGroup(Threads):
         self._group = _core.DeviceGroup(self.devices)
         super().__init__(self._group.close)
 
-    def run(self, function: Function, /, *arguments: ArrayLike, **named: ArrayLike) -> Any:
-        """Splits every argument evenly along axis 0 among the workers, and joins the results along it."""
-        results = self._group.run(compiled(function), function._in_order(arguments, named))
-        return function._packed(results)
+    def run(self, function: Function, /, *arguments: Any, **named: Any) -> Any:
+        """Splits every array evenly along axis 0 among the workers, and joins the results along it."""
+        variant, arrays = resolved(function, arguments, named)
+        return variant._packed(self._group.run(variant._compiled, arrays))
 
-    def submit(self, function: Function, /, *arguments: ArrayLike, **named: ArrayLike) -> Batch:
+    def submit(self, function: Function, /, *arguments: Any, **named: Any) -> Batch:
         """Gives a whole batch to the least busy worker. Do not write to the arguments until it is done."""
-        return Batch(function, self._group.submit(compiled(function), function._in_order(arguments, named)))
+        variant, arrays = resolved(function, arguments, named)
+        return Batch(function, variant, self._group.submit(variant._compiled, arrays))
 
     def stream(self, function: Function, batches: Iterable[ArrayLike | tuple[ArrayLike, ...]]) -> Iterator[Any]:
         """The results in the order of the batches, of which it reads a few ahead. A tuple holds several arguments."""

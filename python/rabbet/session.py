@@ -27,6 +27,11 @@ class GraphOptimizationLevel(enum.IntEnum):
     ORT_ENABLE_ALL = 99
 
 
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
 @dataclass(slots=True)
 class SessionOptions:
     """The hints that scripts commonly set. None changes what Rabbet does, and setting any other is an error."""
@@ -35,6 +40,12 @@ class SessionOptions:
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
     log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_cpu_mem_arena: bool = True
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,17 @@ class NodeArg:
 def get_available_providers() -> list[str]:
     """Those that work on this machine, best first."""
     return _providers_of(Device("auto"))
+
+
+def get_device() -> str:
+    """Where a session with no `providers` runs: "GPU" or "CPU"."""
+    return "CPU" if Device("auto").kind == "cpu" else "GPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Changes nothing, since Rabbet keeps no log."""
+    if severity not in range(5):
+        raise ValueError(f"a severity is from 0 to 4, but got {severity!r}")
 
 
 class InferenceSession:

@@ -89,6 +89,13 @@ Tensor wrap_in_place(nb::handle array, bool read_only, std::optional<DType> rein
               ", whose later changes it would miss: pass it as an argument, or copy it with rabbet.tensor");
 }
 
+/// torch may keep a tensor's sign in a flag, which DLPack drops.
+bool is_lazily_negated(nb::handle array) {
+  static PyObject* const name = PyUnicode_InternFromString("is_neg");
+  const nb::object is_neg = nb::getattr(array.type(), name, nb::none());
+  return !is_neg.is_none() && is_neg(array).is(Py_True);
+}
+
 std::int64_t to_integer(nb::handle integer) {
   const std::int64_t value = PyLong_AsLongLong(integer.ptr());
   if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -142,6 +149,7 @@ Tensor Call::take(nb::handle array) {
   Tensor imported = import_dlpack(array, *this);
   if (!imported.defined()) return wrap_numpy(array);
   if (is_tracing()) refuse_capture(array);
+  if (is_lazily_negated(array)) throw Error("this torch tensor is negated lazily: pass its resolve_neg()");
   return imported;
 }
 

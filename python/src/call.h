@@ -42,6 +42,8 @@ bool& is_tracing();
 /// A function of rabbet._arrays.
 nb::object helper(const char* name);
 std::string class_of(nb::handle object);
+/// "Name(field=value, ...)".
+inline nb::str fields_of(nb::handle record) { return nb::str(helper("fields_of")(record)); }
 
 Tensor wrap_numpy(nb::handle data);
 Scalar to_scalar(nb::handle number);
@@ -103,6 +105,8 @@ RABBET_PARAMETER(Tensors, ArraysLike, call.take_all(value));
 RABBET_PARAMETER(Operand, OperandLike, HeldOperand(call, value));
 RABBET_PARAMETER(Scalar, NumberLike, to_scalar(value));
 RABBET_PARAMETER(Integers, IntegersLike, to_integers(value));
+RABBET_PARAMETER(std::optional<Integers>, IntegersLike,
+                 value.is_none() ? std::nullopt : std::optional(to_integers(value)));
 RABBET_PARAMETER(DType, DTypeLike, to_dtype(value));
 RABBET_PARAMETER(Device, DeviceLike, to_device(value));
 RABBET_PARAMETER(Path, PathLike, Path{to_path(value)});

@@ -81,16 +81,19 @@ void bind_explanation(nb::module_& module) {
       .def_ro("microseconds", &Candidate::microseconds)
       .def_ro("workspace_bytes", &Candidate::workspace_bytes)
       .def_ro("rejection", &Candidate::rejection)
-      .def_ro("step", &Candidate::step);
+      .def_ro("step", &Candidate::step)
+      .def("__repr__", fields_of);
   nb::class_<Work>(module, "Work", "What a step has to do, whichever kernel runs it.")
       .def_ro("operations", &Work::operations)
       .def_ro("dtype", &Work::dtype)
       .def_ro("tf32", &Work::tf32)
-      .def_ro("bytes", &Work::bytes);
+      .def_ro("bytes", &Work::bytes)
+      .def("__repr__", fields_of);
   nb::class_<Placement>(module, "Placement", "Where a value lies in a plan's block, and for how many steps.")
       .def_ro("offset", &Placement::offset)
       .def_ro("bytes", &Placement::bytes)
-      .def_ro("steps", &Placement::steps);
+      .def_ro("steps", &Placement::steps)
+      .def("__repr__", fields_of);
   nb::class_<Step>(module, "Step", "One launch of a plan.")
       .def_ro("id", &Step::id)
       .def_ro("operations", &Step::operations)
@@ -104,7 +107,10 @@ void bind_explanation(nb::module_& module) {
       .def_ro("work", &Step::work)
       .def_ro("placements", &Step::placements)
       .def_ro("runs", &Step::runs)
-      .def_ro("microseconds", &Step::microseconds);
+      .def_ro("microseconds", &Step::microseconds)
+      .def("__repr__", [](nb::handle self) {
+        return nb::str(helper("fields_of")(self, "operations", "labels", "outputs", "winner", "microseconds"));
+      });
   nb::class_<Explanation>(module, "Explanation", "What a compiled function does for one set of argument shapes.")
       .def_ro("device", &Explanation::device)
       .def_ro("predicted", &Explanation::predicted)

@@ -58,17 +58,20 @@ void bind_records(nb::module_& module) {
       .def_ro("max_block", &Properties::max_block)
       .def_ro("max_grid", &Properties::max_grid)
       .def_ro("max_shared_bytes_per_block", &Properties::max_shared_bytes_per_block)
-      .def_ro("l2_bytes", &Properties::l2_bytes);
+      .def_ro("l2_bytes", &Properties::l2_bytes)
+      .def("__repr__", fields_of);
   nb::class_<MemoryStats>(module, "MemoryStats")
       .def_ro("in_use", &MemoryStats::in_use)
       .def_ro("reserved", &MemoryStats::reserved)
       .def_ro("peak", &MemoryStats::peak)
       .def_ro("largest_free_block", &MemoryStats::largest_free_block)
-      .def_ro("limit", &MemoryStats::limit);
+      .def_ro("limit", &MemoryStats::limit)
+      .def("__repr__", fields_of);
   nb::class_<BackendStatus>(module, "BackendStatus")
       .def_ro("name", &BackendStatus::name)
       .def_ro("available", &BackendStatus::available)
-      .def_ro("detail", &BackendStatus::detail);
+      .def_ro("detail", &BackendStatus::detail)
+      .def("__repr__", fields_of);
   module.def("backends", backends, WithoutGil(), "Loads every optional library and says how that went.");
 }
 
@@ -90,10 +93,12 @@ void bind_device(nb::module_& module) {
       .def(
           "__eq__",
           [](const Device& self, nb::handle other) {
+            if (nb::isinstance<nb::str>(other))
+              return other.equal(nb::cast(self.name())) || (self.name() == "cuda:0" && other.equal(nb::str("cuda")));
             return nb::isinstance<Device>(other) && self == nb::cast<Device>(other);
           },
           nb::arg().none())
-      .def("__hash__", [](const Device& self) { return self.kind() == DeviceKind::cpu ? 0 : self.index() + 1; })
+      .def("__hash__", [](const Device& self) { return nb::hash(nb::cast(self.name())); })
       .def("__reduce__",
            [](const Device& self) {
              return nb::typed<nb::tuple, nb::any, nb::ellipsis>(

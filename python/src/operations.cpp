@@ -14,6 +14,7 @@ namespace {
 using std::int64_t;
 using In = const Tensor&;
 using Each = const Integers&;
+using Over = const std::optional<Integers>&;
 
 /// Named functions of one signature.
 template <class... Parameters>
@@ -49,24 +50,32 @@ void bind_elementwise(nb::module_& module) {
   module.def("cast", converting(cast), "x"_a, "dtype"_a);
 }
 
+/// To the engine, no axes means all of them. So to reduce nothing, it reduces a new axis of size 1.
+template <class Options>
+Tensor reduce_over(Tensor (*reduction)(In, const Axes&, const Options&), In x, Over axes, Options options) {
+  if (!axes || !axes->empty()) return reduction(x, axes.value_or(Axes()), options);
+  options.keep_dims = false;
+  return reduction(unsqueeze(x, 0), {0}, options);
+}
+
 template <Tensor (*reduction)(In, const Axes&, const ReduceOptions&)>
-Tensor reduce(In x, Each axes, bool keep_dims) {
-  return reduction(x, axes, {keep_dims});
+Tensor reduce(In x, Over axes, bool keep_dims) {
+  return reduce_over(reduction, x, axes, {keep_dims});
 }
 #define REDUCTION(name) {#name, reduce<rabbet::name>}
 
 void bind_reductions(nb::module_& module) {
   const nb::kw_only named;
-  const auto axes = "axes"_a = nb::none();
+  const auto axes = "axis"_a = nb::none();
   const auto last_axis = "axis"_a = -1;
   define(module,
-         Table<In, Each, bool>{REDUCTION(sum), REDUCTION(prod), REDUCTION(mean), REDUCTION(min), REDUCTION(max),
+         Table<In, Over, bool>{REDUCTION(sum), REDUCTION(prod), REDUCTION(mean), REDUCTION(min), REDUCTION(max),
                                REDUCTION(argmin), REDUCTION(argmax), REDUCTION(any), REDUCTION(all)},
-         "x"_a, axes, named, "keep_dims"_a = false);
-  module.def("variance", converting(+[](In x, Each over, bool keep_dims, double correction) {
-               return variance(x, over, {keep_dims, correction});
+         "x"_a, axes, named, "keepdims"_a = false);
+  module.def("variance", converting(+[](In x, Over over, bool keep_dims, double correction) {
+               return reduce_over(variance, x, over, {keep_dims, correction});
              }),
-             "x"_a, axes, named, "keep_dims"_a = false, "correction"_a = 0.0);
+             "x"_a, axes, named, "keepdims"_a = false, "correction"_a = 0.0);
   define(module, Table<In>{OP(has_nan), OP(has_inf)}, "x"_a);
   define(module, Table<In, int64_t>{OP(cumsum), OP(softmax), OP(log_softmax)}, "x"_a, last_axis);
   define(module,

@@ -16,6 +16,15 @@ RABBET_NAMED_OBJECT(NumPyArray, "rabbet._arrays.NumPyArray", is_anything);
 using Sizes = nb::typed<nb::tuple, int, nb::ellipsis>;
 using Binary = Tensor (*)(Operand, Operand, const Tensor&);
 
+bool is_one_integer(const Tensor& tensor) {
+  return tensor.rank() == 0 && !is_floating(tensor.dtype()) && tensor.dtype() != DType::boolean;
+}
+
+bool is_position(nb::handle part) {
+  if (nb::isinstance<Tensor>(part)) return is_one_integer(nb::cast<const Tensor&>(part));
+  return PyIndex_Check(part.ptr()) != 0 && PySequence_Check(part.ptr()) == 0 && !PyBool_Check(part.ptr());
+}
+
 /// NumPy's basic indexing.
 Tensor indexed(Tensor view, nb::handle index) {
   const nb::tuple parts = nb::isinstance<nb::tuple>(index) ? nb::borrow<nb::tuple>(index) : nb::make_tuple(index);
@@ -43,8 +52,8 @@ Tensor indexed(Tensor view, nb::handle index) {
       view = count <= 1 ? slice(view, axis, start, start + count)
                         : slice(view, axis, start, stop < 0 ? std::nullopt : std::optional(stop), step);
       ++axis;
-    } else if (PyIndex_Check(part.ptr()) != 0 && PySequence_Check(part.ptr()) == 0 && !PyBool_Check(part.ptr())) {
-      const std::int64_t position = to_integers(part)[0];
+    } else if (is_position(part)) {
+      const std::int64_t position = to_integers(nb::int_(part))[0];
       if (const std::int64_t size = view.dim(axis); position < -size || position >= size)
         throw nb::index_error(("index " + std::to_string(position) + " is outside " + std::to_string(size)).c_str());
       view = select(view, axis, position);
@@ -106,8 +115,34 @@ nb::any to_list(const Tensor& self) {
   return nb::borrow<nb::any>(to_numpy(values).attr("tolist")());
 }
 
-Tensor copy_of(const ArrayLike& data, const DTypeLike& dtype, const DeviceLike& device) {
+nb::int_ to_index(const Tensor& self) {
+  if (!is_one_integer(self))
+    throw nb::type_error(("an index must be an integer with no axes, but this is " + to_string(self.spec())).c_str());
+  return nb::int_(item(self));
+}
+
+nb::str formatted(const Tensor& self, const nb::str& format) {
+  if (nb::len(format) == 0) return nb::str(nb::cast(self));
+  if (self.rank() != 0)
+    throw nb::type_error(("a format needs a tensor with no axes, but this is " + to_string(self.spec())).c_str());
+  return nb::str(item(self).attr("__format__")(format));
+}
+
+Tensor with_axes_reversed(const Tensor& self) {
+  Axes order;
+  for (std::int64_t axis = self.rank() - 1; axis >= 0; --axis) order.push_back(axis);
+  return permute(self, order);
+}
+
+Tensor range_of(const NumberLike& start, const NumberLike& stop, const NumberLike& step, const DTypeLike& dtype,
+                const DeviceLike& device) {
+  if (stop.is_none()) return converting(arange)(nb::borrow<NumberLike>(nb::int_(0)), start, step, dtype, device);
+  return converting(arange)(start, stop, step, dtype, device);
+}
+
+Tensor copy_of(const ArrayLike& given, const DTypeLike& dtype, const DeviceLike& device) {
   Call call;
+  const nb::object data = nb::isinstance<Tensor>(given) ? nb::borrow(given) : helper("fit_to_copy")(given, dtype);
   // A traced `clone` would read the caller's memory later, so NumPy copies it now.
   const bool copies_now = is_tracing() && !nb::isinstance<Tensor>(data);
   const Tensor source = copies_now ? wrap_numpy(helper("snapshot")(data)) : call.take(data);
@@ -171,6 +206,7 @@ void bind_class(nb::module_& module) {
       .def_prop_ro("device", &Tensor::device)
       .def_prop_ro("ndim", &Tensor::rank)
       .def_prop_ro("size", &Tensor::size)
+      .def_prop_ro("T", converting(with_axes_reversed), "A view with the axes in reverse order.")
       .def("is_contiguous", &Tensor::is_contiguous)
       .def("is_read_only", &Tensor::is_read_only)
       .def("to", converting(+[](const Tensor& self, Device device) { return self.to(device); }), "device"_a,
@@ -192,6 +228,8 @@ void bind_class(nb::module_& module) {
       .def("__bool__", &Tensor::item<bool>, WithoutGil())
       .def("__float__", &Tensor::item<double>, WithoutGil())
       .def("__int__", [](const Tensor& self) { return nb::int_(item(self)); })
+      .def("__index__", to_index)
+      .def("__format__", formatted)
       .def("__repr__", converting(+[](const Tensor& self) { return to_string(self); }))
       .def(
           "__array__",
@@ -199,10 +237,15 @@ void bind_class(nb::module_& module) {
             return nb::borrow<NumPyArray>(helper("as_array")(self, dtype, copy));
           },
           "dtype"_a = nb::none(), "copy"_a = nb::none())
+      .def(
+          "__array_ufunc__",
+          [](nb::handle /*self*/, const nb::args& arguments, const nb::kwargs& named) {
+            return helper("apply_ufunc")(*arguments, **named);
+          },
+          nb::sig("def __array_ufunc__(self, *args: typing.Any, **kwargs: typing.Any) -> typing.Any"))
       .def("__dlpack_device__", dlpack_device)
       .def("__dlpack__", export_dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
            "dl_device"_a = nb::none(), "copy"_a = nb::none());
-  tensor.attr("__array_priority__") = 100;  // `array + tensor` is Rabbet's to compute
   bind_operators(tensor);
 }
 
@@ -219,7 +262,7 @@ void bind_creation(nb::module_& module) {
     module.def(name, converting(function), "shape"_a, "seed"_a, dtype, device);
   module.def("empty_pinned", converting(empty_pinned), "shape"_a, dtype);
   module.def("full", converting(full), "shape"_a, "value"_a, dtype, device);
-  module.def("arange", converting(arange), "start"_a, "stop"_a, "step"_a = 1, "dtype"_a = "i64", device);
+  module.def("arange", range_of, "start"_a, "stop"_a = nb::none(), "step"_a = 1, "dtype"_a = "i64", device);
 }
 
 Tensor preprocess(const Tensor& image, std::int64_t height, std::int64_t width, double crop, bool stretch,
@@ -271,6 +314,13 @@ void bind_tensor(nb::module_& module) {
   dtypes.value("boolean", DType::boolean);
   for (int i = static_cast<int>(DType::i8); i <= static_cast<int>(DType::f64); ++i)
     dtypes.value(to_string(static_cast<DType>(i)).c_str(), static_cast<DType>(i));
+  dtypes
+      .def(
+          "__eq__", [](nb::handle self, nb::handle other) { return nb::bool_(helper("is_dtype")(self, other)); },
+          nb::arg().none())
+      .def_prop_ro(
+          "dtype", [](nb::handle self) { return nb::borrow<nb::any>(helper("numpy_dtype")(self)); },
+          "NumPy's, which looks for this name.");
   nb::class_<TensorSpec>(module, "TensorSpec", "A tensor without its data.")
       .def(
           "__init__",

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -30,7 +31,8 @@ class Program:
     def succeeds(self, *arguments, **options):
         """Its standard output."""
         done = self(*arguments, **options)
-        assert (done.returncode, done.stderr) == (0, ""), done.stdout
+        complaints = re.sub(r"rabbet: warning: the measurements disagree.*\n", "", done.stderr)  # on a busy machine
+        assert (done.returncode, complaints) == (0, ""), done.stdout
         return done.stdout
 
     def refuses(self, *arguments, status=1, **options):

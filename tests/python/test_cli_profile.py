@@ -1,6 +1,7 @@
 """`rabbet profile`: its numbers, its files, and its page in a browser."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from html.parser import HTMLParser
 from itertools import combinations, pairwise
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -227,3 +229,41 @@ def test_page_of_a_model_with_no_product_and_no_block(profile_of, save, tmp_path
     document, console = render(page)
     assert console == [] and len(document.steps_of("tr")) == len(profile["steps"])
     assert "No step multiplies matrices." in document.texts_of("text")
+
+
+def test_no_output_replaces_an_input_or_another_output(rabbet, save, tmp_path):
+    path, data, link = tmp_path / "model.onnx", tmp_path / "weights", tmp_path / "link"
+    onnx.save(residual_classifier(), path, save_as_external_data=True, location=data.name, size_threshold=0)
+    x, labels = save("folder/output_0.npy", random(1, 3, 16, 16)), save("labels.csv", "cat")
+    os.link(path, link)
+    before = [file.read_bytes() for file in (path, data, x, labels)]
+    for command, *words in [
+        ("profile", "--html", path),
+        ("profile", "--trace", link),
+        ("profile", "--html", data),
+        ("profile", f"x={x}", "--html", x),
+        ("run", x, "--out", x.parent),
+        ("run", x.parent, "--labels", labels, "--out", labels),
+        ("run", x.parent, "--format", "csv", "--out", x),
+    ]:
+        assert "is also an input" in rabbet.refuses(command, path, *words)
+    assert before == [file.read_bytes() for file in (path, data, x, labels)]
+    assert "one file" in rabbet.refuses("profile", path, "--html", "new", "--trace", "./new", cwd=tmp_path)
+
+
+def test_it_warns_just_when_the_measurements_disagree(rabbet, save, tmp_path):
+    """Two threads that spin on one core take turns, so whatever needs both of them crawls."""
+    path, page = save("model.onnx", model([node("Relu", "x")], [port("x", [4096])])), tmp_path / "page.html"
+    done = rabbet(
+        *("profile", path, "--device", "cpu", "--json", "--html", page),
+        env={"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "active", "OMP_PLACES": "threads(1)"},
+    )
+    profile = json.loads(done.stdout)
+    call, steps, floor, warning = (profile[name] for name in ("call_us", "steps_us", "floor_us", "warning"))
+    assert bool(warning) == (max(steps, floor) > 10 * call or call > 10 * steps + 1000)
+    assert done.stderr == (f"rabbet: warning: {warning}\n" if warning else "")
+    assert f'"warning":"{warning}"' in page.read_text(encoding="utf-8")
+
+
+def test_help_shows_no_limit_in_words(rabbet):
+    assert not re.search(r"\d{12}", rabbet.succeeds("profile", "--help"))

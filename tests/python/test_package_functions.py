@@ -271,3 +271,56 @@ def test_a_tensor_survives_pickling(dtype):
     for view, values in (tensor[::-1, 1:], [[1, 1], [0, 0]]), (tensor[0, 0], 1), (tensor[:0], []):
         back = pickle.loads(pickle.dumps(view))
         assert (back.tolist(), back.shape, back.dtype, back.device) == (values, view.shape, dtype, DEVICE)
+
+
+def test_other_arguments_reach_the_body_as_they_are():
+    seen = []
+
+    def scaled(x, factor, axis=None, *, shift=0):
+        seen.append(factor)
+        return rb.sum(x * factor, axis) + shift
+
+    function, x = compiled(scaled), rb.tensor(X, "i32", DEVICE)
+    for factor in 1, 1.0, 0.5, 0.0, -0.0, np.float32(2):
+        for y in x, rb.cast(x, "f32"):
+            assert_array_equal(function(y, factor, [0]), np.asarray(scaled(y, factor, [0])), strict=True)
+    assert len(seen) == 24
+    function(x, factor=0.5, axis=[0])
+    assert len(seen) == 24
+    assert_allclose(function(X, 0.5, shift=X), X.sum() / 2 + X, atol=1e-5, strict=True)
+    with rb.DeviceGroup([DEVICE, DEVICE]) as group:
+        for y in group.run(function, X, 2, 1), group.submit(function, X, 2, 1).result():
+            assert_allclose(y, 2 * X.sum(1), atol=1e-5, strict=True)
+    function.pin(function.explain(X, 2).steps[0].winner)
+    assert function.explain(X, 2).steps[0].decision == "pinned"
+    for wrong, message in ({}, "got a dict"), ([X], "not in a list"):
+        with pytest.raises(TypeError, match=message):
+            function(X, wrong)
+
+
+def test_a_compiled_method():
+    class Layer:
+        def __init__(self, scale):
+            self.scale, self.traces = scale, 0
+
+        @compiled
+        def forward(self, x, shift=0):
+            self.traces += 1
+            return (x * self.scale + shift,)
+
+    layer = Layer(2)
+    for (y,) in layer.forward(X), layer.forward(x=X):
+        assert_array_equal(y, 2 * X)
+    assert_array_equal(Layer(4).forward(X, shift=1)[0], 4 * X + 1)
+    assert layer.traces == 1
+    alive = weakref.ref(layer)
+    del layer
+    assert alive() is None
+
+
+def test_records_print_their_fields_and_are_exported():
+    [step] = compiled(rb.relu).explain(X).steps
+    for record in rb.backends()[0], DEVICE.properties, DEVICE.memory(), step, step.winner, step.work:
+        name = type(record).__name__
+        assert getattr(rb, name) is type(record) and repr(record).startswith(f"{name}(") and "=" in repr(record)
+    assert "operations=['relu']" in repr(step) and f"provider={step.winner.provider!r}" in repr(step)

@@ -175,7 +175,7 @@ OPERATIONS = [
     (lambda x: rb.where(x > 0, x, -1), np.where(X > 0, X, -1)),
     (lambda x: rb.leaky_relu(x, slope=0.5), np.maximum(X, X / 2)),
     (lambda x: rb.sum(x), X.sum()),
-    (lambda x: rb.max(x, 1, keep_dims=True), X.max(1, keepdims=True)),
+    (lambda x: rb.max(x, 1, keepdims=True), X.max(1, keepdims=True)),
     (lambda x: rb.variance(x, [0], correction=1), X.var(0, ddof=1)),
     (lambda x: rb.softmax(x, axis=0), np.exp(X) / np.exp(X).sum(0)),
     (lambda x: rb.sort(x, 0, descending=True), np.sort(X, 0)[::-1]),
@@ -281,3 +281,61 @@ def test_a_custom_kernel():
     assert (old.tolist(), x.tolist()) == (BLOCK.tolist(), (BLOCK + 2).tolist())
     with pytest.raises(rb.Error, match="NumPy scalar"):
         module.launch("step", x, x, 2.0)
+
+
+@pytest.mark.parametrize("name", ["sum", "prod", "mean", "min", "max", "any", "all", "variance"])
+@pytest.mark.parametrize("axis", [None, -1, (0, 1), ()])
+@pytest.mark.parametrize("keepdims", [False, True])
+def test_reductions_take_numpys_keywords(name, axis, keepdims):
+    expected = getattr(np, name.replace("variance", "var"))(X, axis=axis, keepdims=keepdims)
+    assert_allclose(getattr(rb, name)(on_device(X), axis=axis, keepdims=keepdims), expected, rtol=1e-5, strict=True)
+
+
+def test_dtypes_and_devices_equal_their_names():
+    x = on_device(X)
+    for name in np.float32, "f32", "float32", X.dtype, rb.DType.f32:
+        assert x.dtype == name and name == x.dtype and rb.DType.f64 != name
+    assert x.dtype not in (None, "f8", np.floating, 11) and {rb.DType.f32: 1}[x.dtype]
+    assert np.zeros(2, x.dtype).dtype == np.float32
+    assert x.device == DEVICE.name and x.device == DEVICE.kind and x.device != "tpu" and {DEVICE.name: 1}[x.device]
+
+
+def test_numpy_on_the_left():
+    array = alias = X.copy()
+    array += on_device(X)
+    assert array is alias
+    assert_array_equal(array, 2 * X)
+    for function in operator.sub, operator.truediv, operator.lt, operator.ge, operator.eq:
+        for left, x in (X[0], rb.tensor(X)), (np.float32(0.5), on_device(X)):
+            assert isinstance(function(left, x), rb.Tensor)
+            assert_allclose(function(left, x), function(left, X), rtol=1e-6, strict=True)
+    assert_array_equal(X @ rb.tensor(np.eye(4), "f32"), X)
+    assert_array_equal(np.exp(on_device(X)), np.exp(X), strict=True)
+    assert np.max(on_device(X)) == X.max()
+
+
+@pytest.mark.parametrize("data", [[300], -1, [[1], [256.0]], [float("nan")]])
+def test_python_numbers_must_fit(data):
+    with pytest.raises(rb.Error, match="do not fit u8"):
+        rb.tensor(data, "u8")
+    assert rb.tensor([255, 1.5], "u8").tolist() == [255, 1] and rb.tensor(np.array(300), "u8").item() == 44
+
+
+def test_a_lazy_negation_is_never_lost():
+    torch = pytest.importorskip("torch")
+    negated = torch.tensor([1 + 2j]).conj().imag
+    assert rb.tensor(negated).tolist() == [-2]
+    with pytest.raises(rb.Error, match="resolve_neg"):
+        rb.abs(negated)
+
+
+def test_everyday_idioms():
+    x = on_device(BLOCK)
+    assert (f"{x[0, 0, 1]:.3f}", f"{x}") == ("1.000", str(x))
+    best = rb.argmax(x[0, 0])
+    assert ("abcd"[best], np.array(list("abcd"))[best], x[0, 1][best].item()) == ("d", "d", 7)
+    assert_array_equal(x.T, BLOCK.T)
+    assert_array_equal(rb.arange(5), np.arange(5), strict=True)
+    for call in lambda: f"{x:.3f}", lambda: "abcd"[x[0, 0, 0]], lambda: "abcd"[rb.arange(1)]:
+        with pytest.raises(TypeError, match="no axes"):
+            call()

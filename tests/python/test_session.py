@@ -142,3 +142,21 @@ def test_arguments_of_the_wrong_kind_are_named():
         session.run("sum", FEED)
     with pytest.raises(TypeError, match="the feed must be a dict"):
         session.run(None, list(FEED.values()))
+
+
+def test_common_lines_of_a_script():
+    assert rabbet.get_device() == ("GPU" if HAS_GPU else "CPU")
+    rabbet.set_default_logger_severity(3)
+    options, theirs = rabbet.SessionOptions(), onnxruntime.SessionOptions()
+    for name in "enable_mem_pattern", "enable_mem_reuse", "enable_cpu_mem_arena":
+        assert getattr(options, name) == getattr(theirs, name)
+        setattr(options, name, False)
+    options.execution_mode = rabbet.ExecutionMode.ORT_PARALLEL
+    assert options.execution_mode == int(onnxruntime.ExecutionMode.ORT_PARALLEL)
+    assert isinstance(rabbet.InferenceSession(lookup(), options, [CPU]).get_inputs()[0], rabbet.NodeArg)
+
+
+def test_bad_bytes_name_no_file():
+    with pytest.raises(rabbet.Error, match="the model's bytes") as raised:
+        rabbet.InferenceSession(b"junk")
+    assert "rabbet-" not in str(raised.value)
