@@ -1,6 +1,7 @@
 #include "classes.h"
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cmath>
 #include <filesystem>
@@ -39,6 +40,21 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
   return text;
 }
 
+/// Where the first byte is that starts no whole character of UTF-8, or else the text's size.
+std::size_t end_of_utf8(std::string_view text) {
+  const auto ones = [&](std::size_t at) { return std::countl_one(static_cast<unsigned char>(text[at])); };
+  std::size_t at = 0;
+  while (at < text.size()) {
+    const std::size_t end = at + std::max(ones(at), 1);
+    if (ones(at) == 1 || ones(at) > 4 || end > text.size()) return at;
+    for (std::size_t next = at + 1; next < end; ++next) {
+      if (ones(next) != 1) return at;
+    }
+    at = end;
+  }
+  return at;
+}
+
 std::string read_text(const std::string& path) {
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored)) fail("{}: is a folder, not a file", path);
@@ -48,6 +64,8 @@ std::string read_text(const std::string& path) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, text.front() == '\xfe');
   if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
   if (text.find('\0') != std::string::npos) fail("{}: is not a text file", path);
+  if (const std::string_view good(text.data(), end_of_utf8(text)); good.size() < text.size())
+    fail("{}: line {} is not UTF-8: save the file in that encoding", path, std::ranges::count(good, '\n') + 1);
   return text;
 }
 

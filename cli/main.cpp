@@ -107,6 +107,8 @@ void add_limits(CLI::App& command, ReadLimits& limits) {
   add_amount(command, "--max-image-pixels", limits.max_image_pixels, "Of one image");
   add_amount(command, "--max-nodes", limits.max_nodes, "Of a model");
   add_amount(command, "--max-nesting", limits.max_nesting, "Of subgraphs and functions");
+  add_amount(command, "--max-rank", limits.max_rank, "Axes of one tensor, up to 32");
+  add_amount(command, "--max-loop-trips", limits.max_loop_trips, "Of all the loops in one call");
 }
 
 void add_settings(CLI::App& command, Settings& settings) {

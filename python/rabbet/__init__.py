@@ -14,6 +14,7 @@ from ._core import MemoryStats as MemoryStats
 from ._core import OutOfMemory as OutOfMemory
 from ._core import Placement as Placement
 from ._core import Port as Port
+from ._core import ReadLimits as ReadLimits
 from ._core import Step as Step
 from ._core import Stream as Stream
 from ._core import Tensor as Tensor

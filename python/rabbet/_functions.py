@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, 
 from . import _core
 from ._arguments import Arguments, array_types, is_array
 from ._arrays import ArrayLike, PathLike
-from ._core import Candidate, Device, Error, Explanation, Port, Tensor
+from ._core import Candidate, Device, Error, Explanation, Port, ReadLimits, Tensor
 
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
 Resolved: TypeAlias = tuple["Function", tuple[Any, ...]]  # what runs a call, and its arrays in order
@@ -221,13 +221,15 @@ class Method(Function):
 class Model(Function):
     """An ONNX model, which takes its inputs in order or by name. With no device, it runs where they are."""
 
-    def __init__(self, path: PathLike, **options: Unpack[Options]) -> None:
+    def __init__(self, path: PathLike, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"expected the path of an ONNX file, but got a {type(path).__name__}")
+        if not isinstance(limits, ReadLimits | None):
+            raise TypeError(f"limits must be a ReadLimits, but got {limits!r}")
         place = options.get("device", "auto")
         self._device = options["device"] = None if place is None else Device(place)
         settings = self._configure(options)
-        graph = _core.Graph.load(path)
+        graph = _core.Graph.load(path, limits or ReadLimits())
         self.inputs: tuple[Port, ...] = tuple(graph.inputs)
         self.outputs: tuple[Port, ...] = tuple(graph.outputs)
         self._names = [port.name for port in self.inputs]
@@ -256,9 +258,9 @@ class Model(Function):
         raise Error(f"{fault}: the model takes {', '.join(self._names) or 'none'}")
 
 
-def load(path: PathLike, **options: Unpack[Options]) -> Model:
+def load(path: PathLike, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> Model:
     """Compiles an ONNX file, by default with device="auto", precision="f32" and tune="quick"."""
-    return Model(path, **options)
+    return Model(path, limits=limits, **options)
 
 
 @overload

@@ -9,22 +9,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import PathLike
-from ._core import Device, Error
+from ._core import Device, Error, ReadLimits
 from ._functions import Model, load
 
 Array = NDArray[Any]
 Source = PathLike | bytes
 
 
-def load_source(source: Source, device: Device, precision: str, tune: str) -> Model:
+def load_source(source: Source, device: Device, precision: str, tune: str, limits: ReadLimits | None = None) -> Model:
     if not isinstance(source, bytes):
-        return load(source, device=device, precision=precision, tune=tune)
+        return load(source, device=device, precision=precision, tune=tune, limits=limits)
     # The mapping outlives the file. In a folder of its own, the model finds no external data by accident.
     with tempfile.TemporaryDirectory(prefix="rabbet-") as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(source)
         try:
-            return load_source(path, device, precision, tune)
+            return load_source(path, device, precision, tune, limits)
         except Error as error:
             message = str(error).replace(str(path), "the model's bytes").replace(f"{folder}/", "")
             raise type(error)(message) from None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._arrays import NUMPY_NAMES
-from ._core import Device, Error, Port
+from ._core import Device, Error, Port, ReadLimits
 from ._loading import Array, Source, load_source, positions, run_on_arrays
 
 CPU = "CPUExecutionProvider"
@@ -85,13 +85,14 @@ class InferenceSession:
         *,
         precision: str = "f32",
         tune: str = "quick",
+        limits: ReadLimits | None = None,
     ) -> None:
         if isinstance(sess_options, Sequence):
             raise TypeError(f"the second argument is sess_options: write providers={sess_options!r}")
         self._device = _first_usable(_with_options(providers, provider_options)) if providers else Device("auto")
         if sess_options is not None and self._device.kind == "cpu":
             _check_threads(sess_options.intra_op_num_threads)
-        self._model = load_source(path_or_bytes, self._device, precision, tune)
+        self._model = load_source(path_or_bytes, self._device, precision, tune, limits)
         self._input_names = [port.name for port in self._model.inputs]
         self._output_names = [port.name for port in self._model.outputs]
 

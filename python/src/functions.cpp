@@ -140,7 +140,9 @@ void bind_model(nb::module_& module) {
           "A free size is its name, or None. The whole is None if even the rank is unknown.")
       .def("__repr__", [](const Port& self) { return self.name + ": " + to_string(self); });
   nb::class_<Model>(module, "Graph")
-      .def_static("load", converting(+[](const Path& path) { return load_onnx(path.text); }), "path"_a)
+      .def_static("load",
+                  converting(+[](const Path& path, const ReadLimits& limits) { return load_onnx(path.text, limits); }),
+                  "path"_a, "limits"_a)
       .def_prop_ro("inputs", &Model::inputs)
       .def_prop_ro("outputs", &Model::outputs);
 }

@@ -273,12 +273,33 @@ Tensor preprocess(const Tensor& image, std::int64_t height, std::int64_t width, 
               choice<Colors>("colors", colors, {"rgb", "bgr", "grey"}), channels_last, white, mean, deviation});
 }
 
+void bind_limits(nb::module_& module) {
+  const ReadLimits usual;
+  using std::size_t;
+  nb::class_<ReadLimits>(module, "ReadLimits", "A file past one of these is refused before memory is spent on it.")
+      .def(nb::init<size_t, size_t, size_t, size_t, size_t, size_t>(), nb::kw_only(),
+           "max_tensor_bytes"_a = usual.max_tensor_bytes, "max_image_pixels"_a = usual.max_image_pixels,
+           "max_nodes"_a = usual.max_nodes, "max_nesting"_a = usual.max_nesting, "max_rank"_a = usual.max_rank,
+           "max_loop_trips"_a = usual.max_loop_trips)
+      .def_ro("max_tensor_bytes", &ReadLimits::max_tensor_bytes)
+      .def_ro("max_image_pixels", &ReadLimits::max_image_pixels)
+      .def_ro("max_nodes", &ReadLimits::max_nodes)
+      .def_ro("max_nesting", &ReadLimits::max_nesting)
+      .def_ro("max_rank", &ReadLimits::max_rank)
+      .def_ro("max_loop_trips", &ReadLimits::max_loop_trips)
+      .def("__repr__", fields_of);
+}
+
 void bind_files(nb::module_& module) {
-  module.def("load_npy", converting(+[](const Path& path) { return load_npy(path.text); }), "path"_a);
+  const auto limits = "limits"_a = ReadLimits{};
+  module.def("load_npy",
+             converting(+[](const Path& path, const ReadLimits& most) { return load_npy(path.text, most); }), "path"_a,
+             nb::kw_only(), limits);
   module.def("save_npy", converting(+[](const Path& path, const Tensor& tensor) { save_npy(path.text, tensor); }),
              "path"_a, "tensor"_a);
-  module.def("load_safetensors", converting(+[](const Path& path) { return load_safetensors(path.text); }), "path"_a,
-             "The tensors are read-only, and map the file.");
+  module.def("load_safetensors",
+             converting(+[](const Path& path, const ReadLimits& most) { return load_safetensors(path.text, most); }),
+             "path"_a, nb::kw_only(), limits, "The tensors are read-only, and map the file.");
   module.def(
       "save_safetensors",
       [](const PathLike& path, const std::map<std::string, ArrayLike>& arrays) {
@@ -290,16 +311,17 @@ void bind_files(nb::module_& module) {
         save_safetensors(file, tensors);
       },
       "path"_a, "tensors"_a);
-  module.def("load_image", converting(+[](const Path& path) { return load_image(path.text); }), "path"_a,
-             "A JPEG or PNG as upright RGB: u8 [height, width, 3].");
+  module.def("load_image",
+             converting(+[](const Path& path, const ReadLimits& most) { return load_image(path.text, most); }),
+             "path"_a, nb::kw_only(), limits, "A JPEG or PNG as upright RGB: u8 [height, width, 3].");
   module.def(
       "decode_image",
-      [](const nb::bytes& contents) {
+      [](const nb::bytes& contents, const ReadLimits& most) {
         const std::span bytes(static_cast<const std::byte*>(contents.data()), contents.size());
         const Unlocked unlocked;
-        return decode_image(bytes);
+        return decode_image(bytes, most);
       },
-      "contents"_a);
+      "contents"_a, nb::kw_only(), limits);
   const PreprocessOptions usual;
   module.def("preprocess_image", converting(preprocess), "image"_a, nb::kw_only(), "height"_a = usual.height,
              "width"_a = usual.width, "crop"_a = usual.crop, "stretch"_a = false, "mode"_a = "linear",
@@ -333,6 +355,7 @@ void bind_tensor(nb::module_& module) {
       .def("__repr__", [](const TensorSpec& self) { return to_string(self); });
   bind_class(module);
   bind_creation(module);
+  bind_limits(module);
   bind_files(module);
 }
 

@@ -33,7 +33,7 @@ struct Header {
 /// Reads {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)} in any order and spacing.
 class HeaderParser {
  public:
-  explicit HeaderParser(std::string_view source) : rest_(source) {}
+  HeaderParser(std::string_view source, const ReadLimits& limits) : rest_(source), limits_(limits) {}
 
   Header parse() {
     std::optional<std::string_view> type;
@@ -99,7 +99,7 @@ class HeaderParser {
     Shape sizes;
     expect("(");
     while (!accept(")")) {
-      check_rank(sizes.size() + 1);
+      check_rank(sizes.size() + 1, limits_);
       const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), sizes.emplace_back());
       if (error != std::errc{}) fail("has a damaged header: expected a size");
       rest_.remove_prefix(static_cast<std::size_t>(end - rest_.data()));
@@ -110,6 +110,7 @@ class HeaderParser {
   }
 
   std::string_view rest_;
+  const ReadLimits& limits_;
 };
 
 std::string_view take_front(std::string_view& bytes, std::size_t count) {
@@ -140,7 +141,7 @@ Tensor parse_npy(std::string_view bytes, const ReadLimits& limits) {
   const int version = static_cast<unsigned char>(take_front(bytes, 2).front());
   if (version < 1 || version > 3) fail("has .npy version ", version, "; versions 1 to 3 are supported");
   const std::size_t header_size = from_little_endian(take_front(bytes, version == 1 ? 2 : 4));
-  Header header = HeaderParser(take_front(bytes, header_size)).parse();
+  Header header = HeaderParser(take_front(bytes, header_size), limits).parse();
 
   const std::size_t needed = checked_bytes(header.spec, limits);
   if (bytes.size() < needed) {

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/failure.h"
+#include "formats/limits.h"
 #include "formats/signature.h"
 #include "formats/stored_tensor.h"
 #include "rabbet/io.h"
@@ -63,7 +63,7 @@ class HeaderReader final : public Json::json_sax_t {
   bool number_unsigned(std::uint64_t value) override {
     if (in_field("shape") && depth_ == 3) {
       Shape& shape = entries.back().shape.value();
-      within(text("tensor '", entries.back().name, "'"), [&] { check_rank(shape.size() + 1); });
+      within(text("tensor '", entries.back().name, "'"), [&] { check_rank(shape.size() + 1, limits_); });
       shape.push_back(static_cast<std::int64_t>(value));
     } else if (in_field("data_offsets") && depth_ == 3 && entries.back().offsets.size() < 2) {
       entries.back().offsets.push_back(value);
@@ -113,7 +113,7 @@ class HeaderReader final : public Json::json_sax_t {
 
   bool descend() {
     if (++depth_ <= limits_.max_nesting) return true;
-    fail("has a header nested more than ", limits_.max_nesting, " deep, which is the limit (max_nesting)");
+    fail_past_limit("max_nesting", "has a header nested more than ", limits_.max_nesting, " deep");
   }
 
   const ReadLimits& limits_;

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/shapes.h"
-#include "formats/failure.h"
+#include "formats/limits.h"
 #include "rabbet/views.h"
 
 namespace rabbet::detail::formats {
@@ -21,12 +21,13 @@ bool has_loose_booleans(std::string_view bytes, DType dtype) {
 
 bool is_allowed_rank(std::size_t rank) { return rank <= max_rank; }
 
-void check_rank(std::size_t rank) {
+void check_rank(std::size_t rank, const ReadLimits& limits) {
   if (!is_allowed_rank(rank)) fail("has more than ", max_rank, " axes, which is the most that a tensor may have");
+  if (rank > limits.max_rank) fail_past_limit("max_rank", "has more than ", limits.max_rank, " axes");
 }
 
 std::size_t checked_bytes(const TensorSpec& spec, const ReadLimits& limits) {
-  check_rank(spec.shape.size());
+  check_rank(spec.shape.size(), limits);
   // Empty axes are left out of the product: the strides of an empty tensor must not overflow either.
   auto bytes = static_cast<std::int64_t>(size_of(spec.dtype));
   bool is_empty = false;
@@ -37,8 +38,7 @@ std::size_t checked_bytes(const TensorSpec& spec, const ReadLimits& limits) {
     overflows |= __builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes);
   }
   if (overflows || (!is_empty && std::cmp_greater(bytes, limits.max_tensor_bytes))) {
-    fail(to_string(spec), " takes more than ", limits.max_tensor_bytes,
-         " bytes, which is the limit (max_tensor_bytes)");
+    fail_past_limit("max_tensor_bytes", to_string(spec), " takes more than ", limits.max_tensor_bytes, " bytes");
   }
   return is_empty ? 0 : static_cast<std::size_t>(bytes);
 }

@@ -14,9 +14,10 @@ namespace rabbet::detail::formats {
 
 static_assert(std::endian::native == std::endian::little, "files are read and written without swapping bytes");
 
-/// Readers ask before each axis that they add, so that a damaged list of sizes takes no memory.
+/// Whether any limits would allow it.
 bool is_allowed_rank(std::size_t rank);
-void check_rank(std::size_t rank);
+/// Readers ask before each axis that they add, so that a damaged list of sizes takes no memory.
+void check_rank(std::size_t rank, const ReadLimits& limits);
 
 /// The size of a tensor that a file describes. Throws if its shape is impossible or past a limit.
 std::size_t checked_bytes(const TensorSpec& spec, const ReadLimits& limits);

@@ -132,7 +132,7 @@ def test_a_grey_model(save, outputs_of):
         ([1, 3, 8, 8], "--mean 1,2", "the mean has 2 numbers"),
         ([1, 3, 8, 8], "--std 1,0,1", "must not be zero"),
         ([1, 3, 8, 8], "--crop 87.5", "the crop must lie between"),
-        ([1, 3, 8, 8], "--max-image-pixels 800", "has 37x22 pixels, but the limit is 800"),
+        ([1, 3, 8, 8], "--max-image-pixels 800", "has 37x22 pixels, more than 800"),
     ],
 )
 def test_what_does_not_fit_is_refused(rabbet, save, shape, flags, message):

@@ -19,7 +19,8 @@ LABELS = ["owl", "crème brûlée", "tabby, tabby cat", "🦊"]
 def subtract(save):
     nodes = [node("Sub", "a b"), node("Greater", "a b", "z")]
     return save(
-        "subtract.onnx", model(nodes, [port("a", ["n", 3]), port("b", ["n", 3])], [port("z", None, bool), port("y")])
+        "à soustraire.ONNX",
+        model(nodes, [port("a", ["n", 3]), port("b", ["n", 3])], [port("z", None, bool), port("y")]),
     )
 
 
@@ -136,6 +137,7 @@ def test_label_files(rabbet, save, contents):
 def test_labels_must_match_the_classes(rabbet, save):
     line = ["run", save("m.onnx", identity()), save("x.npy", SCORES), "--labels"]
     assert "has 5 labels, but the model scores 4 classes" in rabbet.refuses(*line, save("l", "a\nb\nc\nd\ne\n"))
+    assert "line 2 is not UTF-8" in rabbet.refuses(*line, save("l", "a\ncrème\nc\nd".encode("cp1252")))
     assert "absent.txt: cannot open" in rabbet.refuses(*line, "absent.txt")
     assert "   50.00%  class 1" in rabbet.succeeds(*line, save("l", "a\n\nc\nd\n"))
 

@@ -48,6 +48,21 @@ def batch_norm_per_value():
 
 
 CASES = {
+    "slice_backward_to_nothing": case(17, "Slice", random(10), [0], [5], [0], [-1]),
+    "slice_backward_of_nothing": case(17, "Slice", random(0, 3), [-1], [-(2**63)], [0], [-1]),
+    "slice_with_the_largest_step": case(17, "Slice", random(5), [1], [2**63 - 1], [0], [2**63 - 1]),
+    "squeeze_with_axes_left_out": (*case(17, "Squeeze", IMAGE[:1, :, :1], None), IMAGE[0, :, 0]),
+    "clip_with_crossed_bounds": case(17, "Clip", random(1, 3, 1, 1), np.float32(2), np.float32(1)),
+    "hardmax_tie_on_a_negative_axis": case(17, "Hardmax", np.float32([[3, 3], [3, 2]]), axis=-2),
+    "split_into_empty_parts": case(17, "Split", random(4), [0, 4, 0], outputs="a b c"),
+    "pad_wraps_more_than_once": (
+        *case(19, "Pad", random(3), [4, 5], mode="wrap"),
+        np.pad(random(3), (4, 5), "wrap"),
+    ),
+    "gemm_of_nothing_scales_its_bias": (
+        *case(17, "Gemm", random(2, 0), random(0, 4), random(2, 4), beta=2.0),
+        2 * random(2, 4),
+    ),
     "lstm_uneven_lengths": recurrence("LSTM", 4, random(2, 3, 6, seed=1), random(2, 18), outputs="y h c"),
     "lstm_clipped_and_coupled": recurrence("LSTM", 4, clip=0.7, input_forget=1),
     "gru_uneven_lengths": recurrence("GRU", 3),

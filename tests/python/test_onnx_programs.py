@@ -307,7 +307,7 @@ def test_prediction_names_the_node_that_needs_data(rabbet, save):
 def test_a_function_that_calls_itself_is_refused(rabbet, save):
     call = node("Again", "x", domain="local")
     proto = with_functions(model([call], [X_PORT]), function("Again", "x", "y", [call]))
-    assert "(max_nesting)" in rabbet.refuses("run", save("model.onnx", proto), save("x.npy", X))
+    assert "the function 'Again' calls itself" in rabbet.refuses("run", save("model.onnx", proto), save("x.npy", X))
 
 
 def test_an_error_between_segments_names_its_node(rabbet, save):

@@ -1,6 +1,6 @@
-#include "formats/failure.h"
 #include "formats/file.h"
 #include "formats/image/codecs.h"
+#include "formats/limits.h"
 #include "formats/signature.h"
 #include "rabbet/image.h"
 
@@ -18,7 +18,7 @@ Tensor decode(std::string_view bytes, const ReadLimits& limits) {
 
 void check_image_size(std::size_t width, std::size_t height, std::size_t most_pixels, const ReadLimits& limits) {
   if (width * height > limits.max_image_pixels) {
-    fail("has ", width, "x", height, " pixels, but the limit is ", limits.max_image_pixels, " (max_image_pixels)");
+    fail_past_limit("max_image_pixels", "has ", width, "x", height, " pixels, more than ", limits.max_image_pixels);
   }
   if (width * height > most_pixels) fail("is cut short: it is too small to hold ", width, "x", height, " pixels");
 }

@@ -71,6 +71,7 @@ StoredImage decode_png(std::string_view bytes, const ReadLimits& limits) {
     // Text and colour profiles are not used, and may unpack to any size.
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_AS_DEFAULT, reinterpret_cast<png_const_bytep>("eXIf"), 1);
+    png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // max_image_pixels is the only limit
     png_read_info(png, info);
   });
   const png_uint_32 width = png_get_image_width(png, info);

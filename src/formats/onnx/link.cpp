@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "formats/limits.h"
 #include "formats/onnx/graph.h"
 #include "formats/onnx/registry.h"
 
@@ -33,6 +34,52 @@ std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tens
 const std::shared_ptr<const Graph>* subgraph_of(const Attribute& attribute) {
   return std::get_if<std::shared_ptr<const Graph>>(&attribute.value);
 }
+
+void check_depth(std::size_t depth, const ReadLimits& limits) {
+  if (depth <= limits.max_nesting) return;
+  formats::fail_past_limit("max_nesting", "functions and subgraphs are nested more than ", limits.max_nesting, " deep");
+}
+
+void check_node_count(std::size_t count, const ReadLimits& limits) {
+  if (count <= limits.max_nodes) return;
+  formats::fail_past_limit("max_nodes", "with its functions expanded it has more than ", limits.max_nodes, " nodes");
+}
+
+/// Counts nodes ahead of linking, since a few functions that call each other twice expand to any number.
+/// It leaves a graph that is a function's argument to the linker.
+class Census {
+ public:
+  Census(const LocalFunctions& functions, const ReadLimits& limits) : functions_(functions), limits_(limits) {}
+
+  std::size_t count(const Graph& graph, std::size_t depth) {
+    check_depth(depth, limits_);
+    std::size_t total = graph.nodes.size();
+    for (const Node& node : graph.nodes) {
+      total += count_inside(node, depth + 1);
+      check_node_count(total, limits_);
+    }
+    return total;
+  }
+
+ private:
+  std::size_t count_inside(const Node& node, std::size_t depth) {
+    if (const auto function = functions_.find({node.domain, node.type, node.overload}); function != functions_.end()) {
+      const auto [known, is_new] = counts_.try_emplace(&function->second);
+      if (is_new) known->second = count(function->second.body, depth);
+      if (!known->second) fail("the function '", node.type, "' calls itself");
+      return *known->second;
+    }
+    std::size_t total = 0;
+    for (const Attribute& attribute : node.attributes) {
+      if (const auto* subgraph = subgraph_of(attribute)) total += count(**subgraph, depth);
+    }
+    return total;
+  }
+
+  const LocalFunctions& functions_;
+  const ReadLimits& limits_;
+  std::map<const LocalFunction*, std::optional<std::size_t>> counts_;  ///< Empty while it is being counted.
+};
 
 class Linker {
  public:
@@ -126,17 +173,12 @@ class Linker {
   }
 
   Scope nested(const Scope& scope) const {
-    if (scope.depth >= model_.limits.max_nesting) {
-      fail("functions and subgraphs are nested more than ", model_.limits.max_nesting,
-           " deep, which is the limit (max_nesting)");
-    }
+    check_depth(scope.depth + 1, model_.limits);
     return {&scope, scope.depth + 1, scope.opset, scope.prefix, scope.arguments};
   }
 
   void add_node(const Node& source, const Scope& scope, Graph& graph) {
-    if (++node_count_ > model_.limits.max_nodes)
-      fail("has more than ", model_.limits.max_nodes,
-           " nodes with its functions expanded, which is the limit (max_nodes)");
+    check_node_count(++node_count_, model_.limits);
     Node node{
         qualified(scope, source.label()), source.domain, source.type, source.overload, source.inputs, source.outputs};
     node.opset = scope.opset;
@@ -216,6 +258,7 @@ class Linker {
 }  // namespace
 
 void link(ModelImpl& model, const Graph& graph, const LocalFunctions& functions) {
+  Census(functions, model.limits).count(graph, 0);
   Linker linker(model, functions);
   std::vector<Slot> captures;
   model.graph = linker.link_graph(graph, {.opset = model.opset}, captures);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "formats/limits.h"
 #include "formats/onnx/graph.h"
 #include "formats/onnx/message.h"
 #include "formats/onnx/registry.h"
@@ -104,8 +105,9 @@ class GraphReader {
 
   Graph read_graph(std::string_view bytes, std::size_t depth) {
     if (depth > limits_.max_nesting) {
-      fail("subgraphs are nested more than ", limits_.max_nesting, " deep, which is the limit (max_nesting)");
+      formats::fail_past_limit("max_nesting", "subgraphs are nested more than ", limits_.max_nesting, " deep");
     }
+    count_nodes(bytes, GraphField::node);
     Graph graph;
     std::vector<std::string_view> inputs;
     for (Message<GraphField> message(bytes); message.next();) {
@@ -131,6 +133,7 @@ class GraphReader {
   /// `opset` is the model's.
   void read_function(std::string_view bytes, std::int64_t opset, LocalFunctions& functions) {
     const Node identity{.name = find_bytes(bytes, FunctionField::name).value_or(""), .type = "function"};
+    count_nodes(bytes, FunctionField::node);
     LocalFunction function{.opset = opset};
     for (Message<FunctionField> message(bytes); message.next();) {
       switch (message.field()) {
@@ -152,9 +155,16 @@ class GraphReader {
   }
 
  private:
+  /// Ahead of reading them, which takes many times the memory that they have in the file.
+  template <class Field>
+  void count_nodes(std::string_view bytes, Field node) {
+    for (Message<Field> message(bytes); message.next();) {
+      if (message.field() == node && ++node_count_ > limits_.max_nodes)
+        formats::fail_past_limit("max_nodes", "has more than ", limits_.max_nodes, " nodes");
+    }
+  }
+
   Node read_node(std::string_view bytes, std::size_t depth) {
-    if (++node_count_ > limits_.max_nodes)
-      fail("has more than ", limits_.max_nodes, " nodes, which is the limit (max_nodes)");
     Node node;
     std::vector<std::string_view> attributes;
     for (Message<NodeField> message(bytes); message.next();) {
@@ -215,7 +225,7 @@ class GraphReader {
   }
 
   /// The ports of a subgraph need no types: the node that runs it decides them, unless it is a loop that never turns.
-  static Port read_port(std::string_view bytes, std::string_view role, std::size_t depth) {
+  Port read_port(std::string_view bytes, std::string_view role, std::size_t depth) const {
     Port port{std::string(find_bytes(bytes, ValueInfoField::name).value_or(""))};
     if (port.name.empty()) fail("an ", role, " has no name");
     within(text(role, " '", port.name, "'"), [&] {
@@ -230,11 +240,11 @@ class GraphReader {
     return port;
   }
 
-  static std::vector<Dimension> read_dims(std::string_view shape) {
+  std::vector<Dimension> read_dims(std::string_view shape) const {
     std::vector<Dimension> dims;
     for (Message<ShapeField> message(shape); message.next();) {
       if (message.field() != ShapeField::dim) continue;
-      formats::check_rank(dims.size() + 1);
+      formats::check_rank(dims.size() + 1, limits_);
       const std::string_view bytes = message.bytes();
       // Some converters write -1 for a free size.
       const std::int64_t size = find_integer(bytes, DimensionField::dim_value).value_or(-1);

@@ -23,6 +23,7 @@ struct Handover {
 struct Ending {
   std::size_t end = 0;
   std::vector<Handover> handovers;
+  std::size_t trips = 0;  ///< Of the loops that it unrolls, which count each time it runs.
 };
 
 /// Thrown out of a trace when its site has come to key on more values.
@@ -141,7 +142,10 @@ ProgramCall::Segment SegmentWalker::trace_segment(const Graph& graph, std::size_
 
   Ending ending{start};
   try {
-    for (; ending.end < graph.nodes.size(); ++ending.end) tracer.step(graph.nodes[ending.end]);
+    for (; ending.end < graph.nodes.size(); ++ending.end) {
+      tracer.step(graph.nodes[ending.end]);
+      ending.trips = tracer.trips();
+    }
   } catch (const NeedsValues& need) {
     std::vector<Slot> slots;
     for (const std::size_t argument : need.arguments) slots.push_back(inputs.argument_slots[argument]);
@@ -177,6 +181,7 @@ std::size_t SegmentWalker::run_segment(const Graph& graph, std::size_t start) {
   }
 
   const auto& ending = *static_cast<const Ending*>(segment.notes.get());
+  add_trips(ending.trips);
   for (std::size_t i = start; i < ending.end; ++i) release_after(graph.nodes[i]);
   auto next = segment.results.begin();
   for (const Handover& handover : ending.handovers) {

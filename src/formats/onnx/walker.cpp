@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/limits.h"
 #include "formats/onnx/registry.h"
 #include "formats/stored_tensor.h"
 
@@ -46,7 +47,23 @@ const Value& Walker::get(Slot slot) {
   return *value;
 }
 
+void Walker::expect_trips(std::size_t count) const {
+  const std::size_t limit = model_.limits.max_loop_trips;
+  if (count > limit - trips_) formats::fail_past_limit("max_loop_trips", "loops take more than ", limit, " turns");
+}
+
+void Walker::add_trips(std::size_t count) {
+  expect_trips(count);
+  trips_ += count;
+}
+
+void Walker::expect_unrolled(std::size_t parts, std::size_t size) const {
+  const std::size_t limit = model_.limits.max_nodes;
+  if (parts > limit / size) formats::fail_past_limit("max_nodes", "unrolled it has more than ", limit, " nodes");
+}
+
 void Walker::compute(const Node& node) {
+  ++steps_;
   const Operator& row = *find_operator(node, node.opset);
   std::vector<Value> inputs;
   inputs.reserve(node.inputs.size());

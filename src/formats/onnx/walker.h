@@ -29,6 +29,15 @@ class Walker {
   /// Throws NeedsValues for one that was kept from this walker.
   const Value& get(Slot slot);
 
+  /// How many nodes it has run, and how many turns its loops have taken.
+  std::size_t steps() const { return steps_; }
+  std::size_t trips() const { return trips_; }
+  /// Throws if that many more would be past the limit.
+  void expect_trips(std::size_t count) const;
+  void add_trips(std::size_t count);
+  /// Throws if one node would become more than the limit: `parts` of `size` nodes each.
+  void expect_unrolled(std::size_t parts, std::size_t size) const;
+
  protected:
   virtual void run_nodes(const Graph& graph);
 
@@ -37,6 +46,8 @@ class Walker {
 
   const ModelImpl& model_;
   std::vector<std::optional<Value>> values_;
+  std::size_t steps_ = 0;
+  std::size_t trips_ = 0;
 };
 
 }  // namespace rabbet::detail::onnx

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "formats/onnx/operators/common.h"
+#include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -139,6 +140,7 @@ Outputs trace_linear_attention(Call& call) {
   const Shape shape{v.dim(0), heads, k.dim(3), v.dim(3)};
   const DType state_type = call.input(call.has_input(3) ? 3 : 0).dtype();
   Tensor state = call.has_input(3) ? widened(with_shape(call.input(3), shape, "past_state")) : zeros(shape);
+  call.walker().expect_unrolled(q.dim(2), 1);
   std::vector<Tensor> outputs;
   std::vector<Tensor> states;
   for (std::int64_t time = 0; time < q.dim(2); ++time) {

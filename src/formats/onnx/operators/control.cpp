@@ -2,6 +2,7 @@
 // segments, and the segments of their subgraphs serve every turn.
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "formats/onnx/registry.h"
 #include "formats/onnx/walker.h"
@@ -12,7 +13,7 @@ namespace rabbet::detail::onnx {
 namespace {
 
 /// Past this many nodes, a plan for each turn's work costs more to build than running one plan many times.
-constexpr std::int64_t most_unrolled_nodes = 2048;
+constexpr std::size_t most_unrolled_nodes = 2048;
 
 const Graph& subgraph(Call& call, std::string_view name) { return *call.require<std::shared_ptr<const Graph>>(name); }
 
@@ -44,18 +45,22 @@ class Turns {
 
   std::size_t trail_count() const { return trails_.size(); }
 
-  /// Throws if that many turns are too many to unroll.
-  void expect(std::int64_t turns) const {
+  /// Throws if that many more turns are too many to take, or to unroll.
+  void expect(std::size_t more) const {
+    walker_.expect_trips(more);
     if (!walker_.is_tracing()) return;
-    const std::int64_t size = std::ssize(body_.nodes) + 1;
+    const std::size_t size = body_.nodes.size() + 1;
+    // What it has unrolled so far includes the loops inside it.
+    const std::size_t turns = std::max(taken_, (walker_.steps() - first_step_) / size) + more;
     if (turns > most_unrolled_nodes / size && trace_can_be_cut()) throw NeedsValues("it has too many turns to unroll");
-    const std::size_t limit = walker_.model().limits.max_nodes;
-    if (std::cmp_greater(turns, limit / size))
-      fail("unrolled it has more than ", limit, " nodes, which is the limit (max_nodes)");
+    walker_.expect_unrolled(turns, size);
   }
 
   /// Runs the body on `before`, the carried values and `after`, and gives all its results.
   std::vector<Value> turn(std::vector<Value> before, const std::vector<Value>& after) {
+    expect(1);
+    walker_.add_trips(1);
+    ++taken_;
     for (Value& value : carried_) {
       value.constant = value.constant && walker_.is_tracing();  // or each turn would get a plan of its own
       before.push_back(std::move(value));
@@ -102,6 +107,8 @@ class Turns {
   std::vector<Value> carried_;
   std::size_t skipped_;
   std::vector<Trail> trails_;
+  std::size_t first_step_ = walker_.steps();
+  std::size_t taken_ = 0;
 };
 
 std::vector<Value> values_between(Call& call, std::size_t first, std::size_t end) {
@@ -116,6 +123,17 @@ Outputs trace_if(Call& call) {
   return call.walker().run(call.input_scalar(0).as<bool>() ? then_branch : else_branch, {});
 }
 
+/// Whether a Loop's body decides its condition from the counter or a carried value. If not, every turn gives the same.
+bool condition_may_change(const Graph& body) {
+  std::set<Slot> changing(body.parameters.begin(), body.parameters.end());
+  changing.erase(body.parameters[1]);
+  for (const Node& node : body.nodes) {
+    if (std::ranges::any_of(node.reads, [&](Slot slot) { return changing.contains(slot); }))
+      changing.insert(node.writes.begin(), node.writes.end());
+  }
+  return changing.contains(body.results[0]);
+}
+
 Outputs trace_loop(Call& call) {
   const bool has_condition = call.has_input(1);
   if (!has_condition && !call.has_input(0)) fail("it has neither a trip count nor a condition, so it would never end");
@@ -125,9 +143,11 @@ Outputs trace_loop(Call& call) {
   const Value running{from_host({true}, {}), true};
   bool goes_on = !has_condition || steering<bool>(call.input(1));
   for (std::int64_t turn = 0; goes_on && turn < most; ++turn) {
-    turns.expect(turn + 1);
     const Value condition = turns.turn({{from_host({turn}, {}), call.walker().is_tracing()}, running}, {}).front();
     goes_on = !has_condition || steering<bool>(tensor_of(condition));
+    const bool first_shows_all =
+        turn == 0 && goes_on && !(has_condition && condition_may_change(subgraph(call, "body")));
+    if (first_shows_all) turns.expect(most - 1);
   }
   return turns.finish(Integers(turns.trail_count()), Integers(turns.trail_count()));
 }
@@ -178,6 +198,7 @@ Outputs trace_scan(Call& call) {
 Outputs trace_batched_scan(Call& call) {
   const std::vector<Value> inputs = values_between(call, 1, call.input_count());
   const std::size_t count = scanned_count(call, inputs.size());
+  call.walker().expect_unrolled(tensor_of(inputs[0]).dim(0), 1);
   std::vector<Sequence> rows;
   for (std::int64_t row = 0; row < tensor_of(inputs[0]).dim(0); ++row) {
     std::vector<Value> items;
@@ -197,6 +218,7 @@ Outputs trace_batched_scan(Call& call) {
 Outputs trace_sequence_map(Call& call) {
   const Graph& body = subgraph(call, "body");
   const std::size_t length = call.sequence(0).size();
+  call.walker().add_trips(length);
   std::vector<Sequence> mapped(body.results.size());
   for (std::size_t item = 0; item < length; ++item) {
     std::vector<Value> inputs = values_between(call, 0, call.input_count());

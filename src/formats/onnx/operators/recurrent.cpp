@@ -4,6 +4,7 @@
 #include <string>
 
 #include "formats/onnx/operators/common.h"
+#include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -124,6 +125,7 @@ Outputs trace_recurrence(Call& call, const Kind& kind) {
   const Shape state_shape = batch_first ? Shape{x.dim(1), directions, size} : Shape{directions, x.dim(1), size};
   const std::vector<Activation> activations = read_activations(call, kind, directions);
 
+  call.walker().expect_unrolled(x.dim(0), 1);
   std::vector<std::vector<Tensor>> results(1 + kind.states);
   for (std::int64_t direction = 0; direction < directions; ++direction) {
     const auto own = [&](const Tensor& both) { return select(both, 0, direction); };

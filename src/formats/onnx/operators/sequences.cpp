@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "formats/onnx/registry.h"
+#include "formats/onnx/walker.h"
 #include "rabbet/views.h"
 
 namespace rabbet::detail::onnx {
@@ -52,6 +53,7 @@ Outputs trace_split_to_sequence(Call& call) {
   if (!call.has_input(1) || call.input(1).rank() == 0) {
     const std::int64_t part = sizes.front();
     if (part < 1) fail("its parts must have a size of at least 1, not ", part);
+    call.walker().expect_unrolled(x.dim(axis) / part, 1);
     sizes.assign(x.dim(axis) / part, part);
     if (x.dim(axis) % part != 0) sizes.push_back(x.dim(axis) % part);
   }
