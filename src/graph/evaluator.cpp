@@ -94,6 +94,9 @@ Value Evaluator::read(NodeId id, int64_t offset) {
 
 Value Evaluator::operand(const Node& reader, size_t i, const Index& index, DType as) {
   const Node& source = graph_.operand(reader, i);
+  // Clearing an Index costs more than most operations do.
+  if (source.shape.empty() || source.shape.size() == reader.shape.size())
+    return convert_value(at(reader.operands[i], index), source.dtype, compute_type(as));
   Index aligned{};
   std::copy_n(index.begin() + (reader.shape.size() - source.shape.size()), source.shape.size(), aligned.begin());
   return convert_value(at(reader.operands[i], aligned), source.dtype, compute_type(as));
