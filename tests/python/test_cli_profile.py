@@ -132,6 +132,14 @@ def test_files_hold_the_same_profile(profile_of, tmp_path):
     assert slices[-1]["ts"] + slices[-1]["dur"] == pytest.approx(profile["steps_us"], abs=0.1)
 
 
+def test_the_name_of_the_file_stays_text(rabbet, save, tmp_path):
+    path, page = save('é <img src=x> "&amp;.onnx', residual_classifier()), tmp_path / "page.html"
+    rabbet.succeeds("profile", path, "--html", page)
+    text = page.read_text(encoding="utf-8")
+    assert "<img" not in text
+    assert json.loads(re.search(r'type="application/json">(.*?)</script>', text)[1])["model"].endswith(path.name)
+
+
 def test_a_failure_leaves_the_files_alone(rabbet, save, tmp_path):
     page = save("out/page.html", "old")
     proto = model([node("Gather", "table ids")], [port("ids", [1], np.int64)], weights={"table": random(4, 4)})
