@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "backends/cuda/generated/leading_to.h"
+
 namespace rabbet::detail::cuda {
 
 ChannelNorm::ChannelNorm(const Graph& graph, NodeId permuted)
@@ -19,7 +21,7 @@ std::optional<ChannelNorm> ChannelNorm::of(const Group& group) {
       permuted->shape != group.output(0).shape)
     return std::nullopt;
   const ChannelNorm norm(graph, static_cast<NodeId>(permuted - graph.nodes.begin()));
-  const std::vector<NodeId> nodes = norm.leading_to(norm.result_, false);
+  const std::set<NodeId> nodes = norm.all_nodes();
   const bool works = group.output(0).is<Elementwise>() &&
                      std::ranges::all_of(nodes, [&](NodeId id) { return norm.can_compute(id); }) &&
                      std::ranges::any_of(nodes, [&](NodeId id) { return graph[id].is<Reduce>(); });
@@ -55,20 +57,16 @@ Strides ChannelNorm::result_strides() const {
   return permuted(strides_of(result_), inverse_order((*graph_)[permuted_].as<Permute>().order));
 }
 
-std::vector<NodeId> ChannelNorm::leading_to(NodeId id, bool within_pass) const {
-  std::set<NodeId> nodes{id};
-  for (; id > permuted_; --id) {
-    if (!nodes.contains(id)) continue;
-    for (const NodeId operand : (*graph_)[id].operands) {
-      if (!(*graph_)[operand].is_immediate() && !(within_pass && is_one_a_pixel(operand))) nodes.insert(operand);
-    }
-  }
-  return {nodes.begin(), nodes.end()};
+std::set<NodeId> ChannelNorm::all_nodes() const {
+  return leading_to(*graph_, result_, [&](NodeId id) { return id > permuted_; });
 }
 
 void ChannelNorm::write_pass(Writer& writer, NodeId id, const std::string& statement) const {
+  const auto is_known = [&](NodeId node) { return node != id && is_one_a_pixel(node); };
   writer.line("UNROLL for (int i = 0; i < Team::lanes; ++i) {");
-  for (const NodeId needed : leading_to(id, true)) {
+  for (const NodeId needed :
+       leading_to(*graph_, id, [&](NodeId node) { return node > permuted_ && !is_known(node); })) {
+    if (is_known(needed)) continue;
     if (needed == result_) continue;  // its store rounds it
     writer.define(needed,
                   (*graph_)[needed].is<Elementwise>() ? writer.formula(needed) : cat("widen(x", needed, "[i])"));
@@ -79,7 +77,7 @@ void ChannelNorm::write_pass(Writer& writer, NodeId id, const std::string& state
 
 std::string ChannelNorm::write(Writer& writer, int64_t vector) const {
   const Graph& graph = *graph_;
-  const std::vector<NodeId> nodes = leading_to(result_, false);
+  const std::set<NodeId> nodes = all_nodes();
   writer.line("const auto normalize = [&]<class Team>(const Team& team) {");
   for (const NodeId id : nodes) {
     if (!graph[id].is<Input>()) continue;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
-#include <vector>
 
 #include "backends/cuda/generated/writer.h"
 
@@ -29,9 +29,8 @@ class ChannelNorm {
   bool can_compute(NodeId id) const;
   bool is_one_a_pixel(NodeId id) const;
   Strides strides_of(NodeId id) const;
-  /// `id`, and the nodes after the permutation that lead to it, in order. Those with one value a pixel end the search
-  /// if `within_pass`.
-  std::vector<NodeId> leading_to(NodeId id, bool within_pass) const;
+  /// The permutation, the work after it, and that work's other operands.
+  std::set<NodeId> all_nodes() const;
   /// A loop over a thread's channels, which computes what leads to `id` and ends with the statement.
   void write_pass(Writer& writer, NodeId id, const std::string& statement) const;
 

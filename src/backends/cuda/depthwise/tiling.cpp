@@ -77,9 +77,9 @@ int64_t evened_out(int64_t strip_rows, const PlanarConv& conv) {
 /// For each tile of a thread and each width in channels, the block and the strip that promise most. Best first.
 std::vector<Tiling> ranked_tilings(const PlanarConv& conv, bool normalizes, const DeviceProperties& device) {
   const size_t most_shared_bytes = normalizes ? device.max_shared_bytes_per_block : usual_shared_bytes;
-  std::vector<std::pair<double, Tiling>> scored;
+  Ranking<Tiling> ranking;
   const auto add_best_of = [&](Tiling tiling) {
-    const size_t place = scored.size();
+    ranking.start_family();
     for (tiling.teams = 1; tiling.threads() <= most_threads(tiling); tiling.teams *= 2) {
       // About 300 bytes in flight for each thread hide the memory's latency.
       const int64_t thread_bytes = stage_bytes(tiling, conv) / tiling.threads();
@@ -89,9 +89,7 @@ std::vector<Tiling> ranked_tilings(const PlanarConv& conv, bool normalizes, cons
         // Long strips that gather their results need the room.
         if (tiling.stages > 4 && !tiling.fits(conv, most_shared_bytes)) tiling.stages = 4;
         if (!tiling.fits(conv, most_shared_bytes)) break;
-        const double cycles = cost_of(tiling, conv).cycles(device);
-        if (scored.size() == place) scored.emplace_back(cycles, tiling);
-        if (cycles < scored[place].first) scored[place] = {cycles, tiling};
+        ranking.offer(tiling, cost_of(tiling, conv).cycles(device));
       }
     }
   };
@@ -101,10 +99,7 @@ std::vector<Tiling> ranked_tilings(const PlanarConv& conv, bool normalizes, cons
         add_best_of({.lanes = lanes, .columns = columns, .channels = channels, .normalizes = normalizes});
     }
   }
-  std::ranges::stable_sort(scored, {}, &std::pair<double, Tiling>::first);
-  std::vector<Tiling> tilings;
-  for (const auto& [cycles, tiling] : scored) tilings.push_back(tiling);
-  return tilings;
+  return std::move(ranking).best_first();
 }
 
 }  // namespace

@@ -84,17 +84,15 @@ struct Tile {
 /// For each tile of a thread and each number of passes, the block that promises most. Best first.
 std::vector<Tile> ranked_tiles(const PlanarConv& conv, const DeviceProperties& device) {
   const bool channels_last = has_channels_last(conv);
-  std::vector<std::pair<double, Tile>> scored;
+  Ranking<Tile> ranking;
   const auto add_best_of = [&](Tile tile) {
-    const size_t place = scored.size();
+    ranking.start_family();
     for (const int64_t threads : {256, 128, 64, 32}) {
       for (tile.filter_threads = 1; tile.filter_threads <= 16; tile.filter_threads *= 2) {
         for (tile.row_threads = 1; tile.filter_threads * tile.row_threads <= threads; tile.row_threads *= 2) {
           tile.column_threads = threads / (tile.filter_threads * tile.row_threads);
           if (!tile.fits(conv)) continue;
-          const double cycles = tile.cost(conv, channels_last).cycles(device);
-          if (scored.size() == place) scored.emplace_back(cycles, tile);
-          if (cycles < scored[place].first) scored[place] = {cycles, tile};
+          ranking.offer(tile, tile.cost(conv, channels_last).cycles(device));
         }
       }
     }
@@ -104,10 +102,7 @@ std::vector<Tile> ranked_tiles(const PlanarConv& conv, const DeviceProperties& d
       for (const int64_t passes : {1, 2, 4}) add_best_of({.pixels = pixels, .filters = filters, .passes = passes});
     }
   }
-  std::ranges::stable_sort(scored, {}, &std::pair<double, Tile>::first);
-  std::vector<Tile> tiles;
-  for (const auto& [cycles, tile] : scored) tiles.push_back(tile);
-  return tiles;
+  return std::move(ranking).best_first();
 }
 
 Program write_program(const Group& group, const PlanarConv& conv, const Tile& tile) {

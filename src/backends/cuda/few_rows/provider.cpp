@@ -86,8 +86,7 @@ struct Problem {
     writer.operand(product.operands[1], {gemm.b.column_stride});
     writer.operand(graph.outputs[0], {gemm.c.row_stride, gemm.c.column_stride});
     epilogue.write_bias(writer);
-    has_residual ? writer.operand(epilogue.residual, {epilogue.row_stride(epilogue.residual).value_or(0)})
-                 : writer.words({0, 0});
+    epilogue.write_rows(writer, epilogue.residual);
     writer.words({gemm.m, gemm.n, gemm.k});
     writer.define_immediates();
     writer.line(kernel, '(', epilogue.write(writer, 1), ");");

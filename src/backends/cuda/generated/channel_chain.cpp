@@ -1,20 +1,20 @@
 #include "backends/cuda/generated/channel_chain.h"
 
+#include <ranges>
 #include <set>
+
+#include "backends/cuda/generated/leading_to.h"
 
 namespace rabbet::detail::cuda {
 
 std::optional<ChannelChain> ChannelChain::of(const Graph& graph, NodeId result, size_t channel_axis) {
-  ChannelChain chain{.result = result, .channel_axis = channel_axis};
+  const std::set<NodeId> nodes = elementwise_leading_to(graph, result);
+  ChannelChain chain{.result = result, .channel_axis = channel_axis, .nodes = {nodes.begin(), nodes.end()}};
   const Shape& shape = graph[result].shape;
-  std::set<NodeId> needed{result};
-  for (NodeId id = result; id >= 0; --id) {
+  for (const NodeId id : std::views::reverse(nodes)) {
     const Node& node = graph[id];
-    if (!needed.contains(id) || node.is_immediate()) continue;
-    chain.nodes.insert(chain.nodes.begin(), id);
-    if (node.is<Elementwise>()) {
-      needed.insert(node.operands.begin(), node.operands.end());
-    } else if (chain.source == no_node && node.shape == shape) {
+    if (node.is<Elementwise>()) continue;
+    if (chain.source == no_node && node.shape == shape) {
       chain.source = id;
     } else {
       if (!node.is<Input>()) return std::nullopt;

@@ -4,18 +4,10 @@
 #include <ranges>
 #include <set>
 
+#include "backends/cuda/generated/leading_to.h"
+
 namespace rabbet::detail::cuda {
 namespace {
-
-/// `id`, and the elementwise nodes that lead to it, with their operands.
-std::set<NodeId> leading_to(const Graph& graph, NodeId id, NodeId stop_at = no_node) {
-  std::set<NodeId> nodes{id};
-  for (; id >= 0; --id) {
-    if (nodes.contains(id) && id != stop_at && graph[id].is<Elementwise>())
-      nodes.insert(graph[id].operands.begin(), graph[id].operands.end());
-  }
-  return nodes;
-}
 
 template <class T>
 std::vector<T> moved_last(std::vector<T> values, size_t axis) {
@@ -27,7 +19,7 @@ std::vector<T> moved_last(std::vector<T> values, size_t axis) {
 
 std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool takes_residual) {
   const Graph& graph = group.graph;
-  const std::set<NodeId> all = leading_to(graph, result);
+  const std::set<NodeId> all = elementwise_leading_to(graph, result);
   std::vector<NodeId> products;
   std::vector<int> outside_uses = graph.use_counts();
   for (const NodeId id : all) {
@@ -53,11 +45,10 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
     epilogue.sum_ = sum;
     epilogue.products = products;
     if (!epilogue.gather_sum(sum, is_free)) continue;
-    const std::set<NodeId> rest = leading_to(graph, result, sum);
+    const std::set<NodeId> rest = elementwise_leading_to(graph, result, sum);
     if (std::ranges::any_of(products, [&](NodeId id) { return id != sum && rest.contains(id); })) continue;
     for (const NodeId id : rest) {
       const Node& node = graph[id];
-      if (node.is_immediate()) continue;
       epilogue.nodes_.push_back(id);
       if (!node.is<Input>()) continue;
       const bool is_residual = takes_residual && epilogue.residual == no_node && node.shape == graph[result].shape &&
@@ -114,6 +105,10 @@ std::optional<int64_t> Epilogue::row_stride(NodeId id) const {
 std::string Epilogue::bias_type() const { return bias != no_node ? cat((*graph_)[bias].dtype) : "void"; }
 
 void Epilogue::write_bias(Writer& writer) const { bias != no_node ? writer.operand(bias, {}) : writer.words({0}); }
+
+void Epilogue::write_rows(Writer& writer, NodeId id) const {
+  id != no_node ? writer.operand(id, {row_stride(id).value_or(0)}) : writer.words({0, 0});
+}
 
 std::string Epilogue::write(Writer& writer, int64_t lanes) const {
   const Graph& graph = *graph_;

@@ -39,6 +39,8 @@ class Epilogue {
   std::string bias_type() const;
   /// Adds the word that holds the bias's address, or null.
   void write_bias(Writer& writer) const;
+  /// Adds the address and the row stride of the residual or the result, or two zeros for no_node.
+  void write_rows(Writer& writer, NodeId id) const;
 
   /// Declares its parameters, and a lambda over `lanes` neighbouring columns, from a multiple of that:
   ///   Pack<Result, lanes> name(Pack<f32, lanes> sums, Index row, Index column, Pack<T, lanes> residual = {})

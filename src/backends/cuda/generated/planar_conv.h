@@ -1,8 +1,11 @@
 // What the convolutions that run without tensor cores share. See device/planar_conv.cuh.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "backends/cuda/generated/epilogue.h"
 
@@ -72,9 +75,31 @@ struct BlockCost {
   double cycles(const DeviceProperties& device) const;
 };
 
+/// Keeps the tile that promises most in each family of them.
+template <class Tile>
+class Ranking {
+ public:
+  void start_family() { family_ = scored_.size(); }
+
+  void offer(const Tile& tile, double cycles) {
+    if (scored_.size() == family_) scored_.emplace_back(cycles, tile);
+    if (cycles < scored_[family_].first) scored_[family_] = {cycles, tile};
+  }
+
+  std::vector<Tile> best_first() && {
+    std::ranges::stable_sort(scored_, {}, &std::pair<double, Tile>::first);
+    std::vector<Tile> tiles;
+    tiles.reserve(scored_.size());
+    for (const auto& [cycles, tile] : scored_) tiles.push_back(tile);
+    return tiles;
+  }
+
+ private:
+  std::vector<std::pair<double, Tile>> scored_;
+  size_t family_ = 0;
+};
+
 constexpr int64_t register_file = 65536;
-/// What the system takes for each block.
-constexpr int64_t reserved_shared_bytes = 1024;
 
 inline int64_t shared_bytes_of_processor(const DeviceProperties& device) {
   return static_cast<int64_t>(device.max_shared_bytes_per_block) + reserved_shared_bytes;

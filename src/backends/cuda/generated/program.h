@@ -9,6 +9,9 @@
 
 namespace rabbet::detail::cuda {
 
+/// The shared memory that the system takes for each block.
+constexpr int64_t reserved_shared_bytes = 1024;
+
 /// A generated kernel, and how to launch it for one group. The source depends only on the group's structure: sizes,
 /// strides and numbers are parameters.
 struct Program {

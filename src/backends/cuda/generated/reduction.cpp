@@ -2,26 +2,13 @@
 // A reduction that needs another's result takes a later pass over the row.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <map>
 #include <set>
-#include <utility>
 
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/generated/reduction_layout.h"
 
 namespace rabbet::detail::cuda {
 namespace {
-
-constexpr int64_t usual_threads = 256;
-constexpr int64_t most_threads = 1024;
-constexpr int64_t chunks_a_thread = 4;      // Team::depth
-constexpr int64_t longest_short_row = 256;  // in chunks
-constexpr size_t partial_bytes = 16;
-enum Phase : std::uint8_t { whole_rows, parts_of_rows, merging_parts };
-
-int64_t power_of_two_above(int64_t value) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
-}
 
 std::string accumulator_type(const Reduce& op) {
   constexpr std::array kinds{"Fold<add_op",  "Fold<multiply_op", "Fold<minimum_op",    "Fold<maximum_op",
@@ -29,7 +16,16 @@ std::string accumulator_type(const Reduce& op) {
   return cat(kinds.at(static_cast<size_t>(op.kind)), ", ", compute_type(op.operand_type), '>');
 }
 
-bool finds_position(const Reduce& op) { return op.kind == Reduction::argmin || op.kind == Reduction::argmax; }
+/// For each node, the passes that must be over before it is known.
+std::vector<int> levels_of(const Graph& graph) {
+  std::vector<int> levels;
+  for (const Node& node : graph.nodes) {
+    int level = 0;
+    for (const NodeId operand : node.operands) level = std::max(level, levels[operand]);
+    levels.push_back(level + static_cast<int>(node.is<Reduce>()));
+  }
+  return levels;
+}
 
 class ReductionGenerator {
  public:
@@ -37,23 +33,14 @@ class ReductionGenerator {
       : graph_(group.graph),
         writer_(group),
         shape_(graph_.operand(*group.anchor(), 0).shape),
-        row_shape_(group.anchor()->shape) {
-    for (const Node& node : graph_.nodes) {
-      int level = 0;
-      for (const NodeId operand : node.operands) level = std::max(level, levels_[operand]);
-      levels_.push_back(level + static_cast<int>(node.is<Reduce>()));
-    }
-    const int last_level = std::ranges::max(levels_);
-    for (int level = 0; level <= last_level; ++level) passes_.push_back(pass_at(level));
-    if (passes_.back().nodes.empty()) passes_.pop_back();
-    choose_axes();
-    choose_teams(processors);
-  }
+        levels_(levels_of(graph_)),
+        passes_(all_passes()),
+        layout_(group, passes_.size() > 1, processors) {}
 
   Program generate() {
     const std::string rows = write_fields();
-    writer_.line("using Members = Team<", kept_.size(), ", ", reduced_.size(), ", ", lanes_, ", ",
-                 spelled(across_rows_), ", ", spelled(resident_), ", ", spelled(ragged_), ">;");
+    writer_.line("using Members = Team<", layout_.kept.size(), ", ", layout_.reduced.size(), ", ", layout_.lanes, ", ",
+                 spelled(layout_.across_rows), ", ", spelled(layout_.resident), ", ", spelled(layout_.ragged), ">;");
     writer_.line("const Members team(", rows, ");");
     writer_.define_immediates();
     for (NodeId id = 0; id < graph_.size(); ++id) {
@@ -61,30 +48,29 @@ class ReductionGenerator {
     }
     write_row();
 
-    std::vector launches{grid(parts_ > 1 ? parts_of_rows : whole_rows, team_, parts_)};
-    if (parts_ > 1)
-      launches.push_back(
-          grid(merging_parts, std::min(power_of_two_above(parts_), across_rows_ ? 32 : usual_threads), 1));
-    return writer_.finish({"generated/device/reduce.cuh"},
-                          {passes_.size() > 1 && !across_rows_ ? most_threads : usual_threads}, std::move(launches));
+    return writer_.finish({"generated/device/reduce.cuh"}, {layout_.thread_limit()}, layout_.launches());
   }
 
-  bool can_sweep() const { return resident_ && !ragged_ && reduced_.size() == 1 && team_ <= 32; }
+  bool can_sweep() const {
+    return layout_.resident && !layout_.ragged && layout_.reduced.size() == 1 && layout_.team <= 32;
+  }
 
   /// The kernel of device/sweep.cuh, in at most so many blocks.
   Program generate_sweep(int64_t most_blocks) {
     if (!can_sweep()) fail("its rows are too long for a warp");
     sweeps_ = true;
     const std::string rows = write_fields();
-    writer_.line("using Members = Sweep<", kept_.size(), ", ", lanes_, ", ", team_, ", ", ceil_div(reduced_[0], team_),
-                 ", ", spelled(reduced_[0] % team_ == 0), ">;");
+    writer_.line("using Members = Sweep<", layout_.kept.size(), ", ", layout_.lanes, ", ", layout_.team, ", ",
+                 ceil_div(layout_.reduced[0], layout_.team), ", ", spelled(layout_.reduced[0] % layout_.team == 0),
+                 ">;");
     writer_.line("Members team(", rows, ");");
     writer_.define_immediates();
     std::vector<NodeId> streamed;
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (!is_held(id)) continue;
       if (graph_[id].is<Input>() && graph_[id].as<Input>().constant &&
-          std::ranges::count(std::span(operands_.at(id).strides).first(kept_.size()), 0) == kept_.size()) {
+          std::ranges::count(std::span(layout_.operands.at(id).strides).first(layout_.kept.size()), 0) ==
+              layout_.kept.size()) {
         writer_.line("const auto held", id, " = ", hold(id));
       } else {
         streamed.push_back(id);
@@ -103,7 +89,7 @@ class ReductionGenerator {
     writer_.line('}');
 
     constexpr int64_t threads = 128;
-    const int64_t needed = ceil_div(element_count(kept_), threads / team_);
+    const int64_t needed = ceil_div(element_count(layout_.kept), threads / layout_.team);
     const int64_t blocks = ceil_div(needed, ceil_div(needed, most_blocks));  // each with as many turns
     return writer_.finish({"generated/device/sweep.cuh"}, {threads, 0, true}, {{blocks, 1, threads}});
   }
@@ -116,23 +102,17 @@ class ReductionGenerator {
     std::set<NodeId> nodes;  ///< All that they need for one element.
   };
 
-  /// A gather of whole rows.
-  struct Lookup {
-    OperandLayout table;  ///< Its last stride is the one that an index counts.
-    Strides indices;
-  };
-
   std::string write_fields() {
-    std::string rows = writer_.field(cat("Rows<", kept_.size(), ", ", reduced_.size(), '>'), "rows");
+    std::string rows = writer_.field(cat("Rows<", layout_.kept.size(), ", ", layout_.reduced.size(), '>'), "rows");
     writer_.words({0, 0});
     writer_.slot(Program::Slot::backward);
-    writer_.box(kept_);
-    writer_.box(reduced_);
-    writer_.words({length_, parts_});
-    for (const auto& [id, operand] : operands_) fields_[id] = writer_.operand_field(id, operand.strides);
-    for (const auto& [id, lookup] : lookups_) {
+    writer_.box(layout_.kept);
+    writer_.box(layout_.reduced);
+    writer_.words({layout_.length, layout_.parts});
+    for (const auto& [id, operand] : layout_.operands) fields_[id] = writer_.operand_field(id, operand.strides);
+    for (const auto& [id, lookup] : layout_.lookups) {
       const Node& gather = graph_[id];
-      writer_.field(cat("Lookup<", gather.dtype, ", ", graph_.operand(gather, 1).dtype, ", ", kept_.size(), '>'),
+      writer_.field(cat("Lookup<", gather.dtype, ", ", graph_.operand(gather, 1).dtype, ", ", layout_.kept.size(), '>'),
                     cat("lookup", id));
       writer_.operand(gather.operands[0], lookup.table.strides);
       writer_.operand(gather.operands[1], lookup.indices);
@@ -144,8 +124,10 @@ class ReductionGenerator {
 
   /// The start of a call that reads a loaded node's row, up to the end of its first argument.
   std::string read(std::string_view team, std::string_view method, NodeId id) const {
-    if (!lookups_.contains(id)) return cat(team, '.', method, '<', access(operands_.at(id)), ">(", fields_.at(id));
-    return cat(team, '.', method, '<', access(lookups_.at(id).table), ">(p.lookup", id, ".row_for(", team, ".at())");
+    if (!layout_.lookups.contains(id))
+      return cat(team, '.', method, '<', access(layout_.operands.at(id)), ">(", fields_.at(id));
+    return cat(team, '.', method, '<', access(layout_.lookups.at(id).table), ">(p.lookup", id, ".row_for(", team,
+               ".at())");
   }
 
   std::string hold(NodeId id, std::string_view team = "team") const { return read(team, "hold", id) + ");"; }
@@ -168,9 +150,16 @@ class ReductionGenerator {
   }
 
   bool is_held(NodeId id) const {
-    return resident_ && is_loaded(id) && std::ranges::count_if(passes_, [&](const Pass& pass) {
-                                           return pass.nodes.contains(id);
-                                         }) > (sweeps_ ? 0 : 1);
+    return layout_.resident && is_loaded(id) && std::ranges::count_if(passes_, [&](const Pass& pass) {
+                                                  return pass.nodes.contains(id);
+                                                }) > (sweeps_ ? 0 : 1);
+  }
+
+  std::vector<Pass> all_passes() const {
+    std::vector<Pass> passes;
+    for (int level = 0; level <= std::ranges::max(levels_); ++level) passes.push_back(pass_at(level));
+    if (passes.back().nodes.empty()) passes.pop_back();
+    return passes;
   }
 
   Pass pass_at(int level) const {
@@ -191,134 +180,11 @@ class ReductionGenerator {
     return pass;
   }
 
-  /// The inputs that are read element by element, and then the outputs.
-  std::vector<NodeId> plain_operands() const {
-    std::set<NodeId> inputs;
-    for (const Node& node : graph_.nodes) {
-      if (node.is<Gather>()) continue;
-      std::ranges::copy_if(node.operands, std::inserter(inputs, inputs.end()),
-                           [&](NodeId id) { return graph_[id].is<Input>() && is_loaded(id); });
-    }
-    std::vector<NodeId> ids(inputs.begin(), inputs.end());
-    ids.insert(ids.end(), graph_.outputs.begin(), graph_.outputs.end());
-    return ids;
-  }
-
-  /// Follows the memory of the largest tensor.
-  void choose_axes() {
-    const std::vector<NodeId> ids = plain_operands();
-    std::vector<Strides> strides;
-    strides.reserve(ids.size());
-    for (const NodeId id : ids)
-      strides.push_back(broadcast_strides(graph_[id].shape, graph_[id].strides, shape_.size()));
-    const auto largest = std::ranges::max_element(
-        ids, {}, [&](NodeId id) { return extent_of(graph_[id].shape, graph_[id].strides).size(); });
-    Axes order = memory_order(shape_, strides[largest - ids.begin()]);
-    std::erase_if(order, [&](int64_t axis) { return shape_[axis] == 1; });
-
-    Axes kept;
-    Axes reduced;
-    for (const int64_t axis : order) (row_shape_[axis] == 1 ? reduced : kept).push_back(axis);
-    across_rows_ =
-        !kept.empty() && kept.back() == order.back() && std::ranges::none_of(graph_.nodes, &Node::is<Gather>);
-    // Positions are counted row-major.
-    if (std::ranges::any_of(graph_.nodes,
-                            [](const Node& node) { return node.is<Reduce>() && finds_position(node.as<Reduce>()); })) {
-      std::ranges::sort(reduced);
-    }
-    const auto [outer, inner] = coalesce_with_lookups(kept, reduced, std::move(strides));
-    kept_ = outer.sizes;
-    reduced_ = inner.sizes;
-    length_ = element_count(reduced_);
-    std::vector<OperandLayout> streamed;
-    for (const auto& [id, lookup] : lookups_) streamed.push_back(lookup.table);
-    for (size_t i = 0; i < ids.size(); ++i) {
-      OperandLayout& operand = operands_[ids[i]] = {&graph_[ids[i]], outer.strides[i]};
-      operand.strides.insert(operand.strides.end(), inner.strides[i].begin(), inner.strides[i].end());
-      if (graph_[ids[i]].shape == shape_) streamed.push_back(operand);
-    }
-
-    int64_t& lane_size = across_rows_ ? kept_.back() : reduced_.back();
-    lanes_ = widest_lanes(streamed);
-    // A whole tensor of any size gets the same kernel.
-    ragged_ = !across_rows_ && reduced_.size() == 1 && (kept.empty() || lane_size % lanes_ != 0);
-    if (!ragged_) lanes_ = lanes_dividing(lane_size, lanes_);
-    lane_size = ceil_div(lane_size, lanes_);
-  }
-
-  /// Merges the kept axes and the reduced ones, and notes the lookups' strides over them.
-  std::pair<LoopNest, LoopNest> coalesce_with_lookups(const Axes& kept, const Axes& reduced,
-                                                      std::vector<Strides> strides) {
-    size_t next = strides.size();
-    for (NodeId id = 0; id < graph_.size(); ++id) {
-      if (!graph_[id].is<Gather>()) continue;
-      for (const NodeId operand : graph_[id].operands)
-        strides.push_back(broadcast_strides(graph_[operand].shape, graph_[operand].strides, shape_.size()));
-      int64_t& stride = strides[strides.size() - 2][graph_[id].as<Gather>().axis];
-      lookups_[id].table = {&graph_.operand(graph_[id], 0), {std::exchange(stride, 0)}};
-    }
-    LoopNest outer = coalesce(shape_, kept, strides);
-    LoopNest inner = coalesce(shape_, reduced, strides);
-    for (auto& [id, lookup] : lookups_) {
-      for (const LoopNest* nest : {&inner, &outer})
-        lookup.table.strides.insert(lookup.table.strides.begin(), nest->strides[next].begin(),
-                                    nest->strides[next].end());
-      lookup.indices = outer.strides[next + 1];
-      next += 2;
-    }
-    return {std::move(outer), std::move(inner)};
-  }
-
-  void choose_teams(int processors) {
-    const int64_t rows = element_count(kept_);
-    const int64_t chunks = element_count(reduced_);
-    const int64_t resident_threads = int64_t{processors} * 2048;
-    const bool several_passes = passes_.size() > 1;
-    team_ = power_of_two_above(ceil_div(chunks, chunks_a_thread));
-    // Merging costs a short row as much as reading it, so it is shared only while the device is nearly empty.
-    const bool is_short = across_rows_ && chunks <= longest_short_row;
-    if (across_rows_) {
-      const int64_t wanted_threads = is_short ? resident_threads / 4 : resident_threads;
-      // Enough neighbouring teams to fill a line of the cache, and members only until the device is full.
-      const int64_t neighbours = std::min<int64_t>(power_of_two_above(rows), 16);
-      team_ = std::min({team_, usual_threads / neighbours, power_of_two_above(ceil_div(wanted_threads, rows))});
-    } else {
-      resident_ = several_passes && team_ <= most_threads;
-      team_ = std::min(team_, several_passes ? most_threads : usual_threads);
-    }
-    // Several waves of parts, so that the last, partly empty one costs little.
-    if (!several_passes && !is_short)
-      parts_ = std::clamp<int64_t>(chunks / (team_ * 4 * chunks_a_thread), 1,
-                                   std::max<int64_t>(4 * resident_threads / (rows * team_), 1));
-    parts_ = std::min<int64_t>(parts_, 8192);
-  }
-
-  /// Of the largest accumulator.
-  size_t total_bytes() const {
-    size_t bytes = 0;
-    for (const Node& node : graph_.nodes) {
-      const auto* op = std::get_if<Reduce>(&node.op);
-      if (op != nullptr)
-        bytes = std::max(bytes, finds_position(*op) ? partial_bytes : size_of(compute_type(op->operand_type)));
-    }
-    return bytes;
-  }
-
-  Program::Grid grid(Phase phase, int64_t team, int64_t parts) const {
-    const int64_t rows = element_count(kept_);
-    const int64_t threads = std::clamp(power_of_two_above(rows) * team, int64_t{32}, std::max(team, usual_threads));
-    return {ceil_div(rows, threads / team),
-            parts,
-            threads,
-            threads * (across_rows_ ? lanes_ : 1) * total_bytes(),
-            {phase, std::countr_zero(static_cast<std::uint64_t>(team))}};
-  }
-
   std::string access(const OperandLayout& operand) const {
-    return operand.access(kept_.size() - 1 + (across_rows_ ? 0 : reduced_.size()), lanes_);
+    return operand.access(layout_.kept.size() - 1 + (layout_.across_rows ? 0 : layout_.reduced.size()), layout_.lanes);
   }
   std::string row_access(NodeId id) const {
-    return operands_.at(id).access(kept_.size() - 1, across_rows_ ? lanes_ : 1);
+    return layout_.operands.at(id).access(layout_.kept.size() - 1, layout_.across_rows ? layout_.lanes : 1);
   }
 
   /// The elementwise nodes with one value a row.
@@ -360,12 +226,12 @@ class ReductionGenerator {
     write_element(pass);
     writer_.line('}');
     for (const NodeId id : pass.stores)
-      writer_.line("team.store<", access(operands_.at(id)), ">(", fields_[id], ", chunk, y", id, ");");
+      writer_.line("team.store<", access(layout_.operands.at(id)), ">(", fields_[id], ", chunk, y", id, ");");
     writer_.line("});");
 
     for (const NodeId id : pass.reductions) {
       writer_.line("team.merge(total", id, ", ", writer_.field("Partial*", cat("partials", id)), ");");
-      writer_.workspace(parts_ > 1 ? element_count(row_shape_) * parts_ * partial_bytes : 0);
+      writer_.workspace(layout_.workspace_bytes());
     }
     if (passes_.size() == 1) writer_.line("if (!team.has_results()) return;");
     for (const NodeId id : pass.reductions) {
@@ -396,22 +262,10 @@ class ReductionGenerator {
   const Graph& graph_;
   Writer writer_;
   Shape shape_;
-  Shape row_shape_;
-  std::vector<int> levels_;  ///< For each node, the passes that must be over before it is known.
+  std::vector<int> levels_;
   std::vector<Pass> passes_;
-  std::map<NodeId, OperandLayout> operands_;
+  ReductionLayout layout_;
   std::map<NodeId, std::string> fields_;
-  std::map<NodeId, Lookup> lookups_;
-
-  Shape kept_;  ///< In chunks, as is `reduced_`.
-  Shape reduced_;
-  int64_t length_ = 0;
-  int64_t lanes_ = 1;
-  int64_t team_ = 1;
-  int64_t parts_ = 1;
-  bool across_rows_ = false;
-  bool resident_ = false;
-  bool ragged_ = false;
   bool sweeps_ = false;
 };
 

@@ -93,18 +93,16 @@ class ProgramWriter {
   std::string write_outlet(const Layer& layer, Exit exit) {
     constexpr std::array exits{"boxes", "runs", "vectors", "scalars", "nowhere"};
     const Epilogue& epilogue = layer.epilogue;
-    const auto type_of = [&](NodeId id) { return id != no_node ? to_string(group_.graph[id].dtype) : "void"; };
     std::string name =
-        writer_.field(cat("Outlet<", problem_.dtype, ", ", type_of(epilogue.result), ", ", type_of(epilogue.bias), ", ",
-                          spelled(epilogue.residual != no_node), ", ", spelled(epilogue.has_loads()),
-                          ", Exit::", exits.at(static_cast<size_t>(exit)), '>'),
+        writer_.field(cat("Outlet<", problem_.dtype, ", ", group_.graph[epilogue.result].dtype, ", ",
+                          epilogue.bias_type(), ", ", spelled(epilogue.residual != no_node), ", ",
+                          spelled(epilogue.has_loads()), ", Exit::", exits.at(static_cast<size_t>(exit)), '>'),
                       cat("outlet", epilogue.result));
     write_map(layer, exit == Exit::boxes ? epilogue.result : no_node);
     write_map(layer, tiling_.parts == 0 ? epilogue.residual : no_node);
-    for (const NodeId id : {layer.stored ? epilogue.result : no_node, epilogue.residual}) {
-      id != no_node ? writer_.operand(id, {epilogue.row_stride(id).value_or(0)}) : writer_.words({0, 0});
-    }
-    epilogue.bias != no_node ? writer_.operand(epilogue.bias, {}) : writer_.words({0});
+    epilogue.write_rows(writer_, layer.stored ? epilogue.result : no_node);
+    epilogue.write_rows(writer_, epilogue.residual);
+    epilogue.write_bias(writer_);
     writer_.words({layer.rows, layer.columns()});
     writer_.align_for_tensor_map();
     return name;

@@ -24,6 +24,12 @@ bool is_one_wave(const Schedule& schedule, int processors) {
   return parts == 0 || schedule.blocks <= (parts > 1 ? processors * 11 / 10 : 2 * processors);
 }
 
+/// A chain of two products has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
+bool pays(const Problem& problem, int64_t processors) {
+  const Layer& layer = problem.layer;
+  return !problem.sequel || (layer.rows >= 64 * processors && layer.columns() * layer.steps() <= 4096);
+}
+
 class HopperProvider final : public Provider {
  public:
   std::string_view name() const override { return "hopper"; }
@@ -36,7 +42,9 @@ class HopperProvider final : public Provider {
     if (anchor->is<Attention>()) return attention_fit(group);
     if (!is_narrow(anchor->dtype)) return Fit::declined("it multiplies only f16 and bf16");
     try {
-      return schedules_for(problem_of(group), group, target.processors).empty() ? Fit::declined("no tile fits") : Fit{};
+      const Problem problem = problem_of(group);
+      if (!pays(problem, target.processors)) return Fit::declined();
+      return schedules_for(problem, group, target.processors).empty() ? Fit::declined("no tile fits") : Fit{};
     } catch (const Error& error) {
       return Fit::declined(error.what());
     }
@@ -46,13 +54,8 @@ class HopperProvider final : public Provider {
     const auto is_foreign = [](const Node& node) {
       return node.role() != Role::source && node.role() != Role::elementwise && node.role() != Role::contraction;
     };
-    if (std::ranges::any_of(group.graph.nodes, is_foreign) || accepts(group, target).kind == Fit::no)
-      return Fit::declined();
-    // A chain has no tiles across, so it needs rows for every SM. It rereads its weights for each tile of them.
-    const Problem problem = problem_of(group);
-    const bool pays = !problem.sequel || (problem.layer.rows >= 64 * target.processors &&
-                                          problem.layer.columns() * problem.layer.steps() <= 4096);
-    return pays ? Fit{} : Fit::declined();
+    const bool fits = std::ranges::none_of(group.graph.nodes, is_foreign) && accepts(group, target).kind != Fit::no;
+    return fits ? Fit{} : Fit::declined();
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {

@@ -11,8 +11,8 @@ namespace rabbet::detail::cuda::hopper {
 constexpr int64_t row_bytes = 128;  ///< Of a box.
 constexpr int64_t barrier_bytes = 1024;
 
-/// For each of so many blocks on an SM. The system takes 1 KB for each.
-constexpr int64_t shared_bytes_for(int64_t blocks) { return (228 << 10) / blocks - 1024; }
+/// For each of so many blocks on an SM.
+constexpr int64_t shared_bytes_for(int64_t blocks) { return (228 << 10) / blocks - reserved_shared_bytes; }
 
 /// See device/pipeline.cuh.
 struct Tiling {

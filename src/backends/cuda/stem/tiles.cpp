@@ -42,7 +42,7 @@ class Tiling {
     // Each quarter of an SM has 512 registers a lane.
     const int64_t resident_warps = 4 * std::clamp<int64_t>(512 / round_up(registers(), 8), 2, 6);
     resident_blocks_ = resident_warps / (channel_warps_ * pixel_warps_);
-    choose_tile(static_cast<int64_t>(device.max_shared_bytes_per_block) / resident_blocks_ - 1024);
+    choose_tile(static_cast<int64_t>(device.max_shared_bytes_per_block) / resident_blocks_ - reserved_shared_bytes);
   }
 
   Program write(const Group& group) const {
