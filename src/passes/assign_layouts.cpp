@@ -44,6 +44,9 @@ class Layouts {
     // One convolution in f32 gains less from channels last than transposing its input and its result costs.
     const auto convolutions = std::ranges::count_if(graph.nodes, &Node::is<Conv>);
     prefers_channels_last_ = convolutions > 1 || (target.is_gpu() && precision != Precision::f32);
+    for (const NodeId id : graph.inputs) {
+      if (is_only_channels_last(graph[id])) channels_last_ranks_.insert(graph[id].shape.size());
+    }
   }
 
   NodeId place(Graph& out, Node& node, NodeId old) {
@@ -75,12 +78,8 @@ class Layouts {
   /// Makes an output the whole of a computed value, in the layout that the caller gets.
   NodeId place_output(Graph& out, NodeId value, const Destination* destination, bool is_constant) {
     const Shape shape = out[value].shape;
-    const auto is_channels_last_argument = [&](NodeId id) {
-      return out[id].shape.size() == shape.size() && is_only_channels_last(out[id]);
-    };
-    const bool stays_channels_last =
-        is_channels_last(shape, out[value].strides) &&
-        (forced_.contains(value) || std::ranges::any_of(out.inputs, is_channels_last_argument));
+    const bool stays_channels_last = is_channels_last(shape, out[value].strides) &&
+                                     (forced_.contains(value) || channels_last_ranks_.contains(shape.size()));
     const Strides strides = destination != nullptr ? destination->strides
                             : stays_channels_last  ? channels_last_strides(shape)
                                                    : row_major_strides(shape);
@@ -217,7 +216,8 @@ class Layouts {
   std::vector<bool> constant_;
   std::vector<int> uses_;
   bool prefers_channels_last_;
-  std::set<NodeId> products_;  ///< Matmuls, and their epilogues so far, with one reader.
+  std::set<size_t> channels_last_ranks_;  ///< Of the arguments that are.
+  std::set<NodeId> products_;             ///< Matmuls, and their epilogues so far, with one reader.
   std::map<std::pair<NodeId, Strides>, NodeId> copies_;
   std::set<NodeId> forced_;  ///< Values whose layout the user asked for.
   std::set<NodeId> outputs_;

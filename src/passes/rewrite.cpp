@@ -9,7 +9,7 @@ Graph rewrite(Graph graph, const Rule& rule) { return pruned(rewrite_unpruned(st
 
 Graph rewrite_unpruned(Graph graph, const Rule& rule) {
   Graph out;
-  out.nodes.reserve(graph.nodes.size());
+  out.nodes.reserve(2 * graph.nodes.size());  // growing would move every node
   std::vector<NodeId> replacement(graph.nodes.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     Node& node = graph[id];
@@ -29,16 +29,18 @@ Graph pruned(Graph graph) {
     for (const NodeId operand : graph[id].operands) live[operand] = true;
   }
   if (std::ranges::count(live, false) == 0) return graph;
-  Graph out;
-  out.nodes.reserve(graph.nodes.size());
   std::vector<NodeId> place(graph.nodes.size());
+  NodeId kept = 0;
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (!live[id]) continue;
     for (NodeId& operand : graph[id].operands) operand = place[operand];
-    place[id] = out.append(std::move(graph[id]));
+    if (kept != id) graph[kept] = std::move(graph[id]);
+    place[id] = kept++;
   }
-  for (const NodeId output : graph.outputs) out.outputs.push_back(place[output]);
-  return out;
+  graph.nodes.resize(kept);
+  for (NodeId& input : graph.inputs) input = place[input];
+  for (NodeId& output : graph.outputs) output = place[output];
+  return graph;
 }
 
 Graph ancestry(const Graph& graph, NodeId value) {

@@ -1,6 +1,7 @@
 // Exporters look a padding mask up at every position in turn, spread it over every query before they work on it, and
 // join it to a causal mask that hides nothing. Left small, it is one step, and costs attention a few loads a tile.
 #include <algorithm>
+#include <set>
 
 #include "graph/evaluator.h"
 #include "passes/passes.h"
@@ -50,6 +51,17 @@ NodeId broadcast_last(Graph& out, const Node& node) {
   return spread(out, out.append({node.op, operands, node.dtype, shape, {}, vector_bytes, node.label}), node.shape);
 }
 
+/// The evaluator recurses, and many gathers may share one formula.
+bool is_short_formula(const Graph& out, NodeId value) {
+  constexpr size_t most_nodes = 64;
+  std::set<NodeId> pending{value};
+  for (size_t count = 0; count < most_nodes && !pending.empty(); ++count) {
+    const Node& node = out[pending.extract(std::prev(pending.end())).value()];
+    pending.insert(node.operands.begin(), node.operands.end());
+  }
+  return pending.empty();
+}
+
 /// Whether a gather with constant indices takes the elements in their order.
 bool moves_nothing(const Graph& out, const Node& gather) {
   constexpr int64_t most_indices = 1 << 14;  // with more, one step is lost among the work on that many tokens
@@ -62,6 +74,7 @@ bool moves_nothing(const Graph& out, const Node& gather) {
   for (int64_t axis = gather.as<Gather>().axis; covered != count; covered *= indices.shape[axis--]) {
     if (axis < 0 || (axis != gather.as<Gather>().axis && table[axis] != 1)) return false;
   }
+  if (!is_short_formula(out, gather.operands[1])) return false;
   const Group formula{ancestry(out, gather.operands[1])};
   const auto is_arithmetic = [](const Node& node) {
     return !is_floating(node.dtype) && (node.is<Literal>() || node.is<Iota>() || node.is<Elementwise>() ||

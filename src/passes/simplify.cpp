@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <array>
-#include <unordered_map>
+#include <bit>
 
 #include "core/key.h"
 #include "graph/evaluator.h"
@@ -9,6 +9,9 @@
 
 namespace rabbet::detail {
 namespace {
+
+/// Every reader of a view walks down to its root, so a longer chain is cut by a copy.
+constexpr int longest_view_chain = 32;
 
 NodeId filled(Graph& out, const Node& node, int value) {
   return out.add(Broadcast{node.shape}, {out.add_literal(to_value(value, node.dtype), node.dtype)});
@@ -157,18 +160,53 @@ NodeId cheaper(Graph& out, Node& node) {
   return no_node;
 }
 
+bool ends_long_view_chain(const Graph& out, NodeId id) {
+  int views = 0;
+  for (; out[id].role() == Role::view; id = out[id].operands[0]) ++views;
+  return views >= longest_view_chain;
+}
+
+/// Appends no node twice. The table is flat and holds no keys: a large graph's keys would not stay in the cache.
+class DistinctNodes {
+ public:
+  explicit DistinctNodes(size_t most) : table_(std::bit_ceil(2 * most)) {}
+
+  NodeId append(Graph& out, Node&& node) {
+    const auto hash = static_cast<std::uint32_t>(std::hash<std::string>()(key_of(node, wanted_)));
+    for (size_t place = hash;; ++place) {
+      Entry& entry = table_[place & (table_.size() - 1)];
+      if (entry.id == no_node) return (entry = {hash, out.append(std::move(node))}).id;
+      if (entry.hash == hash && key_of(out[entry.id], found_) == wanted_.bytes()) return entry.id;
+    }
+  }
+
+ private:
+  struct Entry {
+    std::uint32_t hash = 0;
+    NodeId id = no_node;
+  };
+
+  static const std::string& key_of(const Node& node, Key& key) {
+    key.clear();
+    add_to_key(key, node);
+    return key.add(node.operands).bytes();
+  }
+
+  std::vector<Entry> table_;
+  Key wanted_;
+  Key found_;
+};
+
 }  // namespace
 
 Graph simplify(Graph graph) {
-  std::unordered_map<std::string, NodeId> seen;
+  DistinctNodes distinct(graph.nodes.size());
   return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId /*old*/) {
     if (const NodeId result = cheaper(out, node); result != no_node) return result;
     if (node.is<Input>() || node.is<Custom>()) return out.append(std::move(node));
-    Key key;
-    add_to_key(key, node);
-    const auto [entry, is_new] = seen.try_emplace(key.add(node.operands).bytes(), out.size());
-    if (is_new) out.append(std::move(node));
-    return entry->second;
+    if (node.role() == Role::view && ends_long_view_chain(out, node.operands[0]))
+      node.operands[0] = out.add(Fn::copy, {node.operands[0]}, node.label);
+    return distinct.append(out, std::move(node));
   });
 }
 

@@ -6,6 +6,9 @@
 namespace rabbet::detail {
 namespace {
 
+/// The views that work has crossed pile up below it, and all later work would cross them again.
+constexpr int most_crossed = 8;
+
 /// The value that would broadcast against the view's operand as `other` does against the view, or no_node.
 NodeId seen_from_above(Graph& out, NodeId other, const Node& view) {
   if (out[other].shape.empty()) return other;
@@ -31,8 +34,8 @@ class Sinker {
   /// Whether a value is a computed one under views, and nothing else reads any of them.
   bool is_worth_crossing(const Graph& out, NodeId id) const {
     const NodeId top = id;
-    for (; out[id].is<Reshape>() || out[id].is<Permute>(); id = out[id].operands[0]) {
-      if (fixed_[id]) return false;
+    for (int views = 1; out[id].is<Reshape>() || out[id].is<Permute>(); id = out[id].operands[0]) {
+      if (fixed_[id] || views++ > most_crossed) return false;
     }
     const Role role = out[id].role();
     return id != top && !fixed_[id] && role != Role::source && role != Role::view && role != Role::standalone;

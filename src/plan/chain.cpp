@@ -1,6 +1,7 @@
 #include "plan/chain.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "plan/rig.h"
@@ -72,16 +73,17 @@ void tune_in_chain(const Graph& graph, std::vector<Assignment>& assignments, con
                    const TrialAssembler& assemble, const PlanSettings& settings,
                    const std::function<bool()>& is_out_of_time) {
   std::vector<Contest*> undecided;
+  std::map<const Contest*, size_t> steps_of;
   double estimate = 0;
   for (Contest* contest : contests) {
     estimate += contest->microseconds().value_or(0);
-    if (!contest->finalists().empty() && std::ranges::count(undecided, contest) == 0) undecided.push_back(contest);
+    if (++steps_of[contest] == 1 && !contest->finalists().empty()) undecided.push_back(contest);
   }
   if (assignments.size() < 3 || undecided.empty() || estimate > longest_plan_microseconds || is_out_of_time() ||
       !std::ranges::all_of(assignments, is_safe_on_made_up_data)) {
     return;
   }
-  std::ranges::stable_sort(undecided, std::greater{}, [&](Contest* one) { return std::ranges::count(contests, one); });
+  std::ranges::stable_sort(undecided, std::greater{}, [&](const Contest* one) { return steps_of[one]; });
   const auto assign = [&](const Contest* contest, const std::shared_ptr<const Kernel>& kernel) {
     for (size_t i = 0; i < contests.size(); ++i) {
       if (contests[i] == contest) assignments[i].kernel = kernel;

@@ -40,6 +40,27 @@ Constants::Constants(const Graph& graph, const std::vector<bool>& is_constant, c
     for (const NodeId operand : graph[id].operands) key.add(expressions_[operand]);
     expressions_[id] = settings.device->name() + digest(key.bytes());
   }
+  store_milestones(is_constant);
+}
+
+/// Each constant is derived by a plan of its own, and those along one chain would each repeat all of it. So a value
+/// that takes many operations is stored, and later ones start from there. Which those are depends on the expression
+/// alone, so equal expressions still give equal bits.
+void Constants::store_milestones(const std::vector<bool>& is_constant) {
+  constexpr int most_operations = 64;
+  std::vector<int> operations(graph_.nodes.size());
+  for (NodeId id = 0; id < graph_.size(); ++id) {
+    const Node& node = graph_[id];
+    if (!is_constant[id] || node.role() == Role::source) continue;
+    const bool is_stored = node.role() != Role::view && !has_several_results(node.op) && node.size() > 0;
+    for (const NodeId operand : node.operands) operations[id] += operations[operand];
+    if (!is_stored || ++operations[id] < most_operations) continue;
+    const BufferPtr buffer = value(id).buffer;
+    if (!shortened_) shortened_ = graph_;
+    (*shortened_)[id].op = Constant{buffer, buffer->id(), buffer->version()};
+    (*shortened_)[id].operands.clear();
+    operations[id] = 0;
+  }
 }
 
 Stored Constants::value(NodeId root) const {
@@ -79,7 +100,8 @@ BufferPtr Constants::derive(NodeId root) const {
   once.options.tune = Tune::off;
   once.options.libraries = settings_.options.libraries;
   BufferPtr buffer = settings_.device->allocate(byte_count(graph_[root].spec()));
-  assemble_plan(ancestry(graph_, root), once)->run(std::array{buffer->data()}, settings_.device->current_stream());
+  assemble_plan(ancestry(shortened_ ? *shortened_ : graph_, root), once)
+      ->run(std::array{buffer->data()}, settings_.device->current_stream());
   return buffer;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,11 +27,13 @@ class Constants {
   Stored packed(NodeId view, int64_t offset, const Packing& packing) const;
 
  private:
+  void store_milestones(const std::vector<bool>& is_constant);
   BufferPtr derive(NodeId root) const;
 
   const Graph& graph_;
   const PlanSettings& settings_;
   std::vector<std::string> expressions_;  ///< For each constant node, a digest of all that it comes from.
+  std::optional<Graph> shortened_;        ///< The graph with its milestones as sources, if it has any.
 };
 
 }  // namespace rabbet::detail

@@ -42,7 +42,8 @@ class Tuner {
     const auto limit = [&](const Piece& piece) { return longest_accepted(piece, piece.nodes.size()); };
     std::vector<Piece> pieces = settings_.fuse ? partition_.fused(limit) : partition_.unfused();
     std::vector<Merger> mergers = propose_mergers(partition_, pieces, settings_);
-    for (Piece& piece : pieces) slots_.push_back({{std::move(piece)}, slots_.size()});
+    for (Piece& piece : pieces)
+      first_slots_.push_back(slots_.insert(slots_.end(), {{std::move(piece)}, slots_.size()}));
     if (settings_.device == nullptr) {
       for (Merger& merger : best_mergers(std::move(mergers))) merge(merger);
       predict();
@@ -135,9 +136,7 @@ class Tuner {
     for (Merger& merger : best_mergers(std::move(winners))) merge(merger);
   }
 
-  std::list<Slot>::iterator first_slot_of(const Merger& merger) {
-    return std::ranges::find(slots_, merger.begin, &Slot::origin);
-  }
+  std::list<Slot>::iterator first_slot_of(const Merger& merger) { return first_slots_[merger.begin]; }
 
   std::optional<double> microseconds_of_parts(const Merger& merger) {
     double sum = 0;
@@ -262,6 +261,7 @@ class Tuner {
   const PlanSettings& settings_;
   Clock::time_point start_ = Clock::now();
   std::list<Slot> slots_;
+  std::vector<std::list<Slot>::iterator> first_slots_;  ///< By origin, for those that have not been merged.
   std::map<std::string, std::unique_ptr<Contest>> contests_;
   std::vector<Contest*> unopened_;
   std::set<size_t> timed_origins_;

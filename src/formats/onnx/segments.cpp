@@ -59,17 +59,6 @@ Handover hand_over(Slot slot, const Value& value, std::vector<Tensor>& results) 
 
 }  // namespace
 
-Site::Site(const ModelImpl& model, const Graph& graph, std::size_t start) {
-  std::set<Slot> live(graph.results.begin(), graph.results.end());
-  for (std::size_t i = graph.nodes.size(); i-- > start;) {
-    for (const Slot slot : graph.nodes[i].writes) live.erase(slot);
-    live.insert(graph.nodes[i].reads.begin(), graph.nodes[i].reads.end());
-  }
-  for (const Slot slot : live) {
-    if (slot != no_slot && !model.sources[slot].is_fixed()) live_.push_back(slot);
-  }
-}
-
 bool Site::is_keyed(Slot slot) const {
   const std::scoped_lock lock(mutex_);
   const auto seen = seen_.find(slot);
@@ -89,9 +78,37 @@ void Site::count(Slot slot, const std::string& contents) {
   seen_[slot].insert(contents);
 }
 
+Sites::InGraph::InGraph(const ModelImpl& model, const Graph& graph) {
+  std::set<Slot> live;
+  const auto read = [&](const std::vector<Slot>& slots, std::size_t reader) {
+    for (const Slot slot : slots) {
+      if (slot != no_slot && !model.sources[slot].is_fixed() && last_readers.emplace(slot, reader).second)
+        live.insert(slot);
+    }
+  };
+  read(graph.results, graph.nodes.size());
+  for (std::size_t i = graph.nodes.size(); i-- > 0;) {
+    for (const Slot slot : graph.nodes[i].writes) live.erase(slot);
+    read(graph.nodes[i].reads, i);
+  }
+  sites.try_emplace(0, std::vector(live.begin(), live.end()));
+}
+
+/// A new site starts from the one before it, so that it costs only the nodes between them.
 Site& Sites::at(const ModelImpl& model, const Graph& graph, std::size_t start) {
   const std::scoped_lock lock(mutex_);
-  return sites_.try_emplace(&graph.nodes[start], model, graph, start).first->second;
+  InGraph& known = graphs_.try_emplace(&graph, model, graph).first->second;
+  auto& [earlier_start, earlier] = *std::prev(known.sites.upper_bound(start));
+  if (earlier_start == start) return earlier;
+  std::vector<Slot> live = earlier.live();
+  for (std::size_t i = earlier_start; i < start; ++i)
+    live.insert(live.end(), graph.nodes[i].writes.begin(), graph.nodes[i].writes.end());
+  std::erase_if(live, [&](Slot slot) {
+    const auto reader = known.last_readers.find(slot);
+    return reader == known.last_readers.end() || reader->second < start;
+  });
+  std::ranges::sort(live);
+  return known.sites.try_emplace(start, std::move(live)).first->second;
 }
 
 /// A site's live values, by how they enter a segment. Sequences stay outside, since a loop's may grow at every turn.

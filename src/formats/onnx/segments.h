@@ -8,6 +8,8 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "formats/onnx/walker.h"
@@ -17,7 +19,7 @@ namespace rabbet::detail::onnx {
 /// A place where segments start, and what they have learnt there. Any number of threads may use it.
 class Site {
  public:
-  Site(const ModelImpl& model, const Graph& graph, std::size_t start);
+  explicit Site(std::vector<Slot> live) : live_(std::move(live)) {}
 
   /// The values from before that something after needs, apart from fixed ones.
   const std::vector<Slot>& live() const { return live_; }
@@ -33,14 +35,21 @@ class Site {
   std::map<Slot, std::set<std::string>> seen_;
 };
 
-/// A compiled model's sites, by their first node.
+/// A compiled model's sites, by their graph and their first node.
 class Sites {
  public:
   Site& at(const ModelImpl& model, const Graph& graph, std::size_t start);
 
  private:
+  struct InGraph {
+    InGraph(const ModelImpl& model, const Graph& graph);
+
+    std::unordered_map<Slot, std::size_t> last_readers;  ///< For a result, the place after the last node.
+    std::map<std::size_t, Site> sites;
+  };
+
   std::mutex mutex_;
-  std::map<const Node*, Site> sites_;
+  std::map<const Graph*, InGraph> graphs_;
 };
 
 /// One call. Its values are real tensors.

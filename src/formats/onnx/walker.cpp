@@ -33,18 +33,17 @@ void Walker::step(const Node& node) {
 }
 
 void Walker::release_after(const Node& node) {
-  for (const Slot slot : node.releases) values_[slot].reset();
+  for (const Slot slot : node.releases) values_.erase(slot);
 }
 
 const Value& Walker::get(Slot slot) {
   static const Value left_out{{}, true};
   if (slot == no_slot) return left_out;
   const Source& source = model_.sources[slot];
-  std::optional<Value>& value = values_[slot];
-  if (!value && source.weight.defined()) value = Value{source.weight, true};
-  if (!value && source.recipe) step(*source.recipe);
-  if (!value) throw NeedsValues(text("the sequence '", source.name, "' comes from an earlier segment"));
-  return *value;
+  if (!has(slot) && source.weight.defined()) set(slot, {source.weight, true});
+  if (!has(slot) && source.recipe) step(*source.recipe);
+  if (!has(slot)) throw NeedsValues(text("the sequence '", source.name, "' comes from an earlier segment"));
+  return values_.at(slot);
 }
 
 void Walker::expect_trips(std::size_t count) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "formats/onnx/call.h"
@@ -10,7 +10,7 @@ namespace rabbet::detail::onnx {
 /// Goes through nodes and calls the public operations, as a user's own code would. In a trace that records them.
 class Walker {
  public:
-  explicit Walker(const ModelImpl& model) : model_(model), values_(model.sources.size()) {}
+  explicit Walker(const ModelImpl& model) : model_(model) {}
   virtual ~Walker() = default;
   Walker(const Walker&) = delete;
   Walker& operator=(const Walker&) = delete;
@@ -24,7 +24,7 @@ class Walker {
   void step(const Node& node);
   void release_after(const Node& node);
 
-  bool has(Slot slot) const { return slot != no_slot && values_[slot].has_value(); }
+  bool has(Slot slot) const { return values_.contains(slot); }
   void set(Slot slot, Value value) { values_[slot] = std::move(value); }
   /// Throws NeedsValues for one that was kept from this walker.
   const Value& get(Slot slot);
@@ -45,7 +45,7 @@ class Walker {
   void compute(const Node& node);
 
   const ModelImpl& model_;
-  std::vector<std::optional<Value>> values_;
+  std::unordered_map<Slot, Value> values_;  ///< A segment meets few of a model's values.
   std::size_t steps_ = 0;
   std::size_t trips_ = 0;
 };
