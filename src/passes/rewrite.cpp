@@ -9,7 +9,7 @@ Graph rewrite(Graph graph, const Rule& rule) { return pruned(rewrite_unpruned(st
 
 Graph rewrite_unpruned(Graph graph, const Rule& rule) {
   Graph out;
-  out.nodes.reserve(2 * graph.nodes.size());  // growing would move every node
+  out.nodes.reserve(graph.nodes.size() * 9 / 8);  // most rules add a few, and growing moves every node
   std::vector<NodeId> replacement(graph.nodes.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     Node& node = graph[id];
