@@ -79,7 +79,6 @@ void Tensor::read(DType dtype, int64_t count, void* destination) const {
   const Tensor values = contiguous(cast(known, dtype));
   Buffer host(Access::impl(Device::cpu()), destination, nullptr, false);
   transfer(host, host.data(), *impl_of(values).buffer, impl_of(values).data, byte_count(values.spec()));
-  impl_of(known).buffer->report_faults();  // it may come from another stream than its converted copy
 }
 
 }  // namespace rabbet

@@ -3,14 +3,25 @@
 #include <algorithm>
 
 #include "core/device.h"
+#include "core/faulting_stream.h"
 #include "core/text.h"
 
 namespace rabbet::detail {
 namespace {
 
-std::uint64_t next_id() {
-  static std::atomic<std::uint64_t> count = 0;
-  return count.fetch_add(1, std::memory_order_relaxed);
+std::uint64_t last_written(const Buffer& buffer) { return std::max(buffer.id(), buffer.version()); }
+
+/// Orders `stream` behind the buffer's writer, whose bad index then spoils what `stream` computes too.
+void follow_writer(StreamImpl& stream, StreamImpl* writer, const Buffer& buffer) {
+  if (writer == nullptr || writer == &stream) return;
+  stream.follow(*writer);
+  auto* const source = dynamic_cast<FaultingStream*>(writer);
+  if (source == nullptr) return;
+  if (auto* const heir = dynamic_cast<FaultingStream*>(&stream)) heir->inherit_faults(*source, last_written(buffer));
+}
+
+void check_writer(StreamImpl* writer, const Buffer& buffer) {
+  if (auto* const source = dynamic_cast<FaultingStream*>(writer)) source->vouch_for(last_written(buffer));
 }
 
 }  // namespace
@@ -21,7 +32,7 @@ Buffer::Buffer(Arena& arena, std::size_t bytes, StreamImpl& stream, bool pinned)
       chunk_(arena.allocate(bytes, stream)),
       data_(chunk_->data),
       pinned_(pinned),
-      id_(next_id()),
+      id_(next_moment()),
       last_user_(&stream),
       writer_(&stream) {}
 
@@ -30,7 +41,7 @@ Buffer::Buffer(DeviceImpl& device, void* data, std::shared_ptr<const void> owner
       owner_(std::move(owner)),
       data_(static_cast<std::byte*>(data)),
       read_only_(read_only),
-      id_(next_id()) {}
+      id_(next_moment()) {}
 
 Buffer::~Buffer() {
   std::span<StreamImpl* const> users(&writer_, writer_ != nullptr ? 1 : 0);
@@ -46,7 +57,8 @@ void Buffer::read_on(StreamImpl& stream) {
   if (last_user_.load(std::memory_order_acquire) == &stream) return;
   const std::scoped_lock lock(mutex_);
   if (writer_ != &stream && std::ranges::find(readers_, &stream) == readers_.end()) {
-    if (writer_ != nullptr) stream.follow(*writer_);
+    follow_writer(stream, writer_, *this);
+    if (!stream.asynchronous()) check_writer(writer_, *this);  // the host has just waited for it
     readers_.reserve(readers_.size() + 2);
     readers_.push_back(&stream);
   }
@@ -56,17 +68,17 @@ void Buffer::read_on(StreamImpl& stream) {
 void Buffer::write_on(StreamImpl& stream) {
   if (read_only_) fail("cannot write to a read-only tensor: clone it first");
   const std::scoped_lock lock(mutex_);
-  if (writer_ != nullptr) stream.follow(*writer_);
+  follow_writer(stream, writer_, *this);
   for (StreamImpl* reader : readers_) stream.follow(*reader);
   readers_.clear();
   writer_ = &stream;
   last_user_.store(&stream, std::memory_order_release);
-  version_.store(version() + 1, std::memory_order_relaxed);
+  version_.store(next_moment(), std::memory_order_relaxed);
 }
 
 void Buffer::report_faults() {
   const std::scoped_lock lock(mutex_);
-  if (writer_ != nullptr) writer_->report_faults();
+  check_writer(writer_, *this);
 }
 
 void transfer(Buffer& to, std::byte* to_address, Buffer& from, const std::byte* from_address, std::size_t bytes) {
@@ -79,7 +91,6 @@ void transfer(Buffer& to, std::byte* to_address, Buffer& from, const std::byte* 
   if (is_pageable(to)) {
     stream.download(to_address, from_address, bytes);
     stream.report_faults();
-    from.report_faults();
   } else if (is_pageable(from)) {
     stream.upload(to_address, from_address, bytes);
   } else {

@@ -20,7 +20,14 @@ class PrivateStream : Pinned {
  public:
   explicit PrivateStream(DeviceImpl& device)
       : device_(device), callers_(std::exchange(device.current_stream_slot(), device.lease_stream())) {}
-  ~PrivateStream() { device_.current_stream_slot() = std::move(callers_); }
+  ~PrivateStream() {
+    const std::shared_ptr<StreamImpl> own = std::exchange(device_.current_stream_slot(), std::move(callers_));
+    try {
+      own->synchronize();
+      own->report_faults();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): left there, it would reach the readers of the trials' constants
+    }
+  }
 
  private:
   DeviceImpl& device_;

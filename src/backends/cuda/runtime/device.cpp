@@ -74,7 +74,7 @@ CUcontext CudaDevice::context() {
 std::shared_ptr<StreamImpl> CudaDevice::lease_stream() {
   std::unique_lock lock(streams_mutex_);
   idle_streams_.reserve(streams_.size() + 1);  // so that handing one back cannot fail
-  const auto clean = std::ranges::find_if(idle_streams_, &CudaStream::is_clean);
+  const auto clean = std::ranges::find_if(idle_streams_, &CudaStream::recycle);
   CudaStream* stream =
       clean != idle_streams_.end() ? *clean : streams_.emplace_back(std::make_unique<CudaStream>(*this)).get();
   std::erase(idle_streams_, stream);

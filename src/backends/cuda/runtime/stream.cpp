@@ -79,10 +79,9 @@ std::shared_ptr<int> new_fault_word(CUcontext context) {
 }  // namespace
 
 CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault)
-    : StreamImpl(device, true, nvtx_profiler()),
+    : FaultingStream(device, nvtx_profiler(), fault ? std::move(fault) : new_fault_word(device.context())),
       context_(device.context()),
       own_(new_stream(context_)),
-      fault_(fault ? std::move(fault) : new_fault_word(context_)),
       handle_(own_.get()) {}
 
 void CudaStream::borrow(CUstream handle) {
@@ -100,19 +99,15 @@ void CudaStream::stop_borrowing() noexcept {
   RABBET_SYMBOL(driver, cuStreamSynchronize)(handle_.exchange(own_.get()));
 }
 
-bool CudaStream::is_clean() const {
+bool CudaStream::recycle() {
   const ContextScope scope(context_);
-  return RABBET_SYMBOL(driver, cuStreamQuery)(handle()) == CUDA_SUCCESS && std::atomic_ref(*fault_).load() == 0;
+  return RABBET_SYMBOL(driver, cuStreamQuery)(handle()) == CUDA_SUCCESS && start_afresh();
 }
 
 void CudaStream::synchronize() {
   const ContextScope scope(context_);
   RABBET_CU(cuStreamSynchronize, handle());
-}
-
-void CudaStream::report_faults() {
-  if (std::atomic_ref(*fault_).exchange(0) != 0)
-    fail("gather or scatter: an index is out of range, on ", device().name());
+  settle();
 }
 
 EventPtr CudaStream::record(Timing timing) {
@@ -135,7 +130,7 @@ void CudaStream::copy(void* to, const void* from, size_t bytes) {
 std::unique_ptr<Recording> CudaStream::capture(const std::function<void(StreamImpl&)>& work) {
   const ContextScope scope(context_);
   // A stream that nobody else knows: an event that another thread recorded here would become part of the graph.
-  CudaStream capturing(static_cast<CudaDevice&>(device()), fault_);
+  CudaStream capturing(static_cast<CudaDevice&>(device()), shared_word());
   RABBET_CU(cuStreamBeginCapture, capturing.handle(), CU_STREAM_CAPTURE_MODE_RELAXED);
   std::exception_ptr failure;
   try {
