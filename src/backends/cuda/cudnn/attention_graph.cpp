@@ -15,6 +15,9 @@ Fit attention_fit(const Group& group) {
   };
   if (!std::ranges::all_of(node.operands, is_plain))
     return Fit::declined("it needs one batch axis and one head axis, in full");
+  if (std::ranges::any_of(group.graph.nodes, [](const Node& n) { return is_too_large(n.shape, n.strides); }))
+    return Fit::declined("a tensor has too many elements");
+  if (group.output(0).alignment < vector_bytes) return Fit::declined("its result needs 16-byte alignment");
   return {.slow_to_build = true};
 }
 

@@ -168,8 +168,7 @@ Fit conv_fit(const Group& group) {
     return std::ranges::all_of(tensors, [&](const Node* node) { return has_layout(node->shape, node->strides); });
   };
   if (!all_are(is_channels_last) && !all_are(is_row_major)) return Fit::declined("its tensors need one dense layout");
-  // Wrong results are reported well before 2^31.
-  if (std::ranges::any_of(tensors, [](const Node* node) { return node->size() >= int64_t{3} << 29; }))
+  if (std::ranges::any_of(tensors, [](const Node* node) { return is_too_large(node->shape, node->strides); }))
     return Fit::declined("a tensor has too many elements");
   for (const std::vector<NodeId>* operands : {&group.graph.inputs, &group.graph.outputs}) {
     for (const NodeId id : *operands) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/cuda/runtime/handle_pool.h"
+#include "core/shapes.h"
 
 namespace rabbet::detail::cuda {
 
@@ -90,6 +91,11 @@ class Descriptor {
   std::vector<Descriptor> parts_;
   std::shared_ptr<void> handle_;
 };
+
+/// Wrong results are reported well before 2^31 elements. A view counts with all that it spans.
+inline bool is_too_large(const Shape& shape, const Strides& strides) {
+  return extent_of(shape, strides).size() >= int64_t{3} << 29;
+}
 
 cudnnDataType_t data_type(DType dtype);
 
