@@ -189,7 +189,7 @@ void Contest::judge(bool in_a_hurry) {
   const bool alone =
       std::ranges::count_if(entries, is_built) <= 1 && !time_required_ && settings_.options.tune != Tune::full;
   decision_ = Decision::heuristic;
-  worth_storing_ = entries.size() > 1;
+  worth_storing_ = entries.size() > 1 || time_required_;  // or the next process might time it, and choose otherwise
   if (!alone && !in_a_hurry) {
     const std::scoped_lock lock(settings_.device->tuning_mutex());
     try {
