@@ -17,7 +17,9 @@ else()
 endif()
 add_test(NAME rabbet_tests COMMAND rabbet_tests --gtest_brief=1)
 
-file(GLOB not_tests install/consumer/main.cpp simulator/*.cpp)  # a program and libraries of their own
+add_subdirectory(allocation)
+
+file(GLOB not_tests allocation/*.cpp install/consumer/main.cpp simulator/*.cpp)  # programs and libraries of their own
 set_source_files_properties(${not_tests} PROPERTIES HEADER_FILE_ONLY ON)
 if(RABBET_INSTALL AND TARGET rabbet_shared)
   add_test(NAME install COMMAND ${CMAKE_COMMAND}

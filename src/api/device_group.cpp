@@ -34,7 +34,15 @@ class Pending : Pinned {
   bool oldest_is_ready() const {
     return size() > 0 && futures_.front().wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   }
-  void add(std::future<Tensors> future) { futures_.push_back(std::move(future)); }
+  void add(std::future<Tensors> future) {
+    try {
+      futures_.emplace_back();
+    } catch (...) {
+      future.wait();
+      throw;
+    }
+    futures_.back() = std::move(future);
+  }
   Tensors take_oldest() {
     std::future<Tensors> oldest = std::move(futures_.front());
     futures_.pop_front();
@@ -57,8 +65,13 @@ class Member : Pinned {
     std::promise<Tensors> promise;
     std::future<Tensors> future = promise.get_future();
     ++waiting_;
-    worker_.submit([this, function, arguments = std::move(arguments),
-                    promise = std::move(promise)](Device /*device*/) mutable { serve(function, arguments, promise); });
+    try {
+      worker_.submit([this, function, arguments = std::move(arguments), promise = std::move(promise)](
+                         Device /*device*/) mutable { serve(function, arguments, promise); });
+    } catch (...) {
+      --waiting_;
+      throw;
+    }
     return future;
   }
 
@@ -71,7 +84,7 @@ class Member : Pinned {
   void serve(const Function& function, const Tensors& arguments, std::promise<Tensors>& promise) {
     try {
       Pipeline::Flight flight = pipeline_.start(function, arguments);
-      started_.push_back({std::move(flight), std::move(promise)});
+      started_.emplace_back(std::move(flight), std::move(promise));  // which keeps the promise if it fails
     } catch (...) {
       promise.set_exception(std::current_exception());
       on_done_();

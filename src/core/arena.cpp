@@ -18,9 +18,18 @@ size_t region_size_for(size_t bytes) {
   return bytes <= largest_small_chunk ? page_bytes : std::max(round_up(bytes, page_bytes), large_region_bytes);
 }
 
+using FreeChunks = decltype(Arena::Bin::chunks);
+
+/// What every chunk really is. In use, it holds on to its node of the bin's set, so that freeing allocates nothing.
+struct ChunkWithNode : Arena::Chunk {
+  FreeChunks::node_type node;
+};
+
+ChunkWithNode* with_node(Arena::Chunk* chunk) { return static_cast<ChunkWithNode*>(chunk); }
+
 /// Folds `chunk->next` into `chunk`.
 void absorb_next(Arena::Chunk* chunk) {
-  const std::unique_ptr<Arena::Chunk> next(chunk->next);
+  const std::unique_ptr<ChunkWithNode> next(with_node(chunk->next));
   chunk->size += next->size;
   chunk->next = next->next;
   if (chunk->next != nullptr) chunk->next->previous = chunk;
@@ -57,18 +66,24 @@ Arena::Chunk* Arena::allocate(size_t bytes, StreamImpl& stream) {
 }
 
 void Arena::free(Chunk* chunk, std::span<StreamImpl* const> users) noexcept {
+  const auto is_foreign = [&](const StreamImpl* user) { return user != chunk->bin->stream && user->asynchronous(); };
   try {
-    std::vector<EventPtr> events;
-    for (StreamImpl* user : users) {
-      if (user != chunk->bin->stream && user->asynchronous()) events.push_back(user->record(StreamImpl::Timing::off));
+    try {
+      std::vector<EventPtr> events;
+      for (StreamImpl* user : users) {
+        if (is_foreign(user)) events.push_back(user->record(StreamImpl::Timing::off));
+      }
+      if (!events.empty()) {
+        const std::scoped_lock lock(mutex_);
+        pending_.push_back({chunk, std::move(events)});
+        return;
+      }
+    } catch (const std::exception&) {
+      for (StreamImpl* user : users) user->synchronize();  // which, unlike an event, takes no memory
     }
     const std::scoped_lock lock(mutex_);
-    if (events.empty()) {
-      merge_last_freed();
-      unmerged_ = chunk;
-    } else {
-      pending_.push_back({chunk, std::move(events)});
-    }
+    merge_last_freed();
+    unmerged_ = chunk;
   } catch (...) {  // NOLINT(bugprone-empty-catch): the device is lost, and a chunk that may be busy is best left alone
   }
 }
@@ -109,17 +124,15 @@ Arena::Chunk* Arena::take(Bin& bin, size_t bytes) {
   const auto best = bin.chunks.lower_bound(bytes);
   if (best == bin.chunks.end()) return nullptr;
   Chunk* chunk = *best;
-  Chunk* rest = chunk->size > bytes
-                    ? new Chunk{chunk->data + bytes, chunk->size - bytes, &bin, chunk, chunk->next, true}
-                    : nullptr;
-  auto entry = bin.chunks.extract(best);
-  if (rest != nullptr) {
-    if (rest->next != nullptr) rest->next->previous = rest;
-    chunk->next = rest;
-    chunk->size = bytes;
-    entry.value() = rest;
-    bin.chunks.insert(std::move(entry));
+  if (chunk->size > bytes) {
+    auto rest = std::make_unique<ChunkWithNode>(
+        Chunk{chunk->data + bytes, chunk->size - bytes, &bin, chunk, chunk->next, true});
+    bin.chunks.insert(rest.get());
+    if (rest->next != nullptr) rest->next->previous = rest.get();
+    chunk->next = rest.release();
   }
+  with_node(chunk)->node = bin.chunks.extract(best);
+  chunk->size = bytes;
   chunk->free = false;
   return chunk;
 }
@@ -144,34 +157,31 @@ Arena::Chunk* Arena::take_under_pressure(Bin& bin, size_t bytes, StreamImpl& str
 
 bool Arena::grow(Bin& bin, size_t bytes) {
   if (bytes > stats_.limit || stats_.reserved > stats_.limit - bytes) return false;
-  auto chunk = std::make_unique<Chunk>(Chunk{.size = bytes, .bin = &bin, .free = true});
+  auto chunk = std::make_unique<ChunkWithNode>(Chunk{.size = bytes, .bin = &bin, .free = true});
+  FreeChunks region{chunk.get()};  // first, so that nothing can fail once the memory is ours
   chunk->data = source_->acquire(bytes);
   if (chunk->data == nullptr) return false;
   stats_.reserved += bytes;
-  bin.chunks.insert(chunk.release());
+  bin.chunks.insert(region.extract(chunk.release()));
   return true;
 }
 
 void Arena::merge_back(Chunk* chunk) {
   stats_.in_use -= chunk->size;
   auto& chunks = chunk->bin->chunks;
-  decltype(Bin::chunks)::node_type entry;
+  FreeChunks::node_type node = std::move(with_node(chunk)->node);
   if (chunk->next != nullptr && chunk->next->free) {
-    entry = chunks.extract(chunk->next);
+    chunks.erase(chunk->next);
     absorb_next(chunk);
   }
   if (chunk->previous != nullptr && chunk->previous->free) {
     chunk = chunk->previous;
-    entry = chunks.extract(chunk);
+    chunks.erase(chunk);
     absorb_next(chunk);
   }
   chunk->free = true;
-  if (entry.empty()) {
-    chunks.insert(chunk);
-  } else {
-    entry.value() = chunk;
-    chunks.insert(std::move(entry));
-  }
+  node.value() = chunk;
+  chunks.insert(std::move(node));
 }
 
 void Arena::merge_last_freed() {
@@ -204,7 +214,7 @@ void Arena::release_free_regions() {
           ++at;
           continue;
         }
-        const std::unique_ptr<Chunk> region(*at);
+        const std::unique_ptr<ChunkWithNode> region(with_node(*at));
         at = bin.chunks.erase(at);
         source_->release(region->data);
         stats_.reserved -= region->size;

@@ -67,9 +67,13 @@ void DeviceImpl::keep_until_done(const std::shared_ptr<const void>& owner,
   try {
     for (StreamImpl* user : users) {
       if (!user->asynchronous()) continue;
-      EventPtr event = user->record(StreamImpl::Timing::off);
-      const std::scoped_lock lock(mutex_);
-      kept_.push_back({owner, std::move(event)});
+      try {
+        EventPtr event = user->record(StreamImpl::Timing::off);
+        const std::scoped_lock lock(mutex_);
+        kept_.push_back({owner, std::move(event)});
+      } catch (const std::exception&) {
+        user->synchronize();  // which, unlike an event, takes no memory
+      }
     }
     release_finished_owners();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the device is lost, so nothing reads the memory any more

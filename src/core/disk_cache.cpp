@@ -32,6 +32,15 @@ std::string stamp(std::string_view key, std::string_view value) {
   return cat("rabbet ", version(), ' ', digest(key), ' ', digest(value), '\n');
 }
 
+/// A file that goes with its scope, unless it was renamed.
+struct Draft {
+  fs::path path;
+  ~Draft() {
+    std::error_code ignored;
+    fs::remove(path, ignored);
+  }
+};
+
 }  // namespace
 
 std::optional<std::string> load(std::string_view section, std::string_view key) {
@@ -60,12 +69,11 @@ void store(std::string_view section, std::string_view key, std::string_view valu
   // A rename is atomic, so other processes see a whole entry or none.
   static std::atomic<unsigned> count = 0;
   const std::string name = digest(key);
-  const fs::path draft = folder / section / cat(name, '.', getpid(), '.', count++);
-  std::ofstream file(draft, std::ios::binary);
+  const Draft draft{folder / section / cat(name, '.', getpid(), '.', count++)};
+  std::ofstream file(draft.path, std::ios::binary);
   file << stamp(key, value) << value;
   file.close();
-  if (file) fs::rename(draft, folder / section / name, ignored);
-  fs::remove(draft, ignored);
+  if (file) fs::rename(draft.path, folder / section / name, ignored);
 }
 
 }  // namespace rabbet::detail::disk_cache

@@ -26,12 +26,14 @@ class LruCache {
 
   T& put(const std::string& key, T value) {
     if (T* old = find(key)) return *old = std::move(value);
-    if (index_.size() == capacity_) {
+    Entries added;  // joins the others once nothing can fail
+    added.emplace_front(key, std::move(value));
+    index_.emplace(added.front().first, added.begin());
+    entries_.splice(entries_.begin(), added);
+    if (index_.size() > capacity_) {
       index_.erase(entries_.back().first);
       entries_.pop_back();
     }
-    entries_.emplace_front(key, std::move(value));
-    index_.emplace(entries_.front().first, entries_.begin());
     return entries_.front().second;
   }
 

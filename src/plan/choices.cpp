@@ -30,6 +30,7 @@ std::string to_text(const Ranking& ranking) {
 Ranking from_text(const std::string& text) {
   Ranking ranking;
   std::istringstream lines(text);
+  lines.exceptions(std::ios::badbit);  // or it would swallow bad_alloc, and a rejection could come back empty
   Candidate candidate;
   for (int64_t nanoseconds = 0;
        lines >> candidate.provider >> candidate.name >> nanoseconds >> candidate.workspace_bytes;) {
@@ -87,7 +88,7 @@ std::optional<Ranking> nearest_ranking(const Group& group, const std::string& co
   Memory& memory = Memory::instance();
   const std::scoped_lock lock(memory.mutex);
   const auto family = memory.families.find(context + group.family_key());
-  if (family == memory.families.end()) return std::nullopt;
+  if (family == memory.families.end() || family->second.empty()) return std::nullopt;
   const double volume = group.volume();
   const auto distance = [&](const auto& entry) { return std::abs(std::log(entry.second.volume / volume)); };
   return std::ranges::min_element(family->second, {}, distance)->second.ranking;

@@ -11,21 +11,42 @@
 namespace rabbet::detail {
 namespace {
 
-BufferPtr pooled(const std::string& key, const std::function<BufferPtr()>& make) {
-  static std::mutex mutex;
-  static auto* const pool = new std::unordered_map<std::string, std::weak_ptr<Buffer>>;
-  static size_t next_sweep = 0;
+struct Pool {
+  std::mutex mutex;
+  std::unordered_map<std::string, std::weak_ptr<Buffer>> buffers;
 
-  std::unique_lock lock(mutex);
-  if (BufferPtr buffer = (*pool)[key].lock()) return buffer;
-  lock.unlock();  // two threads may then make the same constant, which only costs time
-  BufferPtr buffer = make();
-  lock.lock();
-  (*pool)[key] = buffer;
-  if (pool->size() > next_sweep) {
-    std::erase_if(*pool, [](const auto& entry) { return entry.second.expired(); });
-    next_sweep = 2 * pool->size() + 256;
+  static Pool& instance() {
+    static auto* const pool = new Pool;
+    return *pool;
   }
+};
+
+/// Leaves the pool with its last user.
+struct Member : Pinned {
+  Member(std::string name, BufferPtr made) : key(std::move(name)), buffer(std::move(made)) {}
+  ~Member() {
+    const std::scoped_lock lock(pool.mutex);
+    const auto entry = pool.buffers.find(key);
+    if (entry != pool.buffers.end() && entry->second.expired()) pool.buffers.erase(entry);
+  }
+
+  Pool& pool = Pool::instance();
+  std::string key;
+  BufferPtr buffer;
+};
+
+BufferPtr pooled(const std::string& key, const std::function<BufferPtr()>& make) {
+  Pool& pool = Pool::instance();
+  {
+    const std::scoped_lock lock(pool.mutex);
+    const auto entry = pool.buffers.find(key);
+    if (BufferPtr buffer = entry != pool.buffers.end() ? entry->second.lock() : nullptr) return buffer;
+  }
+  // Two threads may make the same constant, which only costs time.
+  const auto member = std::make_shared<Member>(key, make());
+  BufferPtr buffer(member, member->buffer.get());
+  const std::scoped_lock lock(pool.mutex);
+  pool.buffers[key] = buffer;
   return buffer;
 }
 

@@ -50,7 +50,9 @@ Plan::Plan(DeviceImpl& device, Parts parts, bool persistent)
       segments_(segments(false)),
       bound_segments_(segments(true)),
       keeps_instances_(persistent && std::ranges::any_of(segments_, &Segment::recorded)),
-      forms_habits_(std::ranges::all_of(parts_.tasks, can_outlive_its_buffers)) {}
+      forms_habits_(std::ranges::all_of(parts_.tasks, can_outlive_its_buffers)) {
+  if (keeps_instances_) InstancePool::of(device_);  // making the pool can fail, and the destructor must not
+}
 
 Plan::~Plan() {
   if (keeps_instances_) InstancePool::of(device_).drop(this);

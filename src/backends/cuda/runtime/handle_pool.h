@@ -1,9 +1,9 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "backends/cuda/runtime/device.h"
 
@@ -18,31 +18,29 @@ class HandlePool : Pinned {
   /// A handle, with its device's context current, until the end of the scope.
   class Lease : Pinned {
    public:
-    Lease(HandlePool& pool, DeviceImpl& device, CUstream stream)
-        : pool_(pool), device_(device), scope_(context_of(device)) {
-      std::unique_lock lock(pool.mutex_);
-      std::vector<Handle>& idle = pool.idle_.try_emplace(&device).first->second;
-      if (idle.empty()) {
-        lock.unlock();
-        handle_ = pool.make_();
-      } else {
-        handle_ = idle.back();
-        idle.pop_back();
-        lock.unlock();
-      }
-      pool.set_stream_(handle_, stream);  // always, since its last stream may be gone
+    Lease(HandlePool& pool, DeviceImpl& device, CUstream stream) : Lease(pool, device) {
+      if (held_.empty()) held_.push_back(nullptr);
+      if (held_.front() == nullptr) held_.front() = pool.make_();
+      pool.set_stream_(get(), stream);  // always, since its last stream may be gone
     }
     ~Lease() {
       const std::scoped_lock lock(pool_.mutex_);
-      pool_.idle_.at(&device_).push_back(handle_);
+      idle_->splice(idle_->begin(), held_);
     }
-    Handle get() const { return handle_; }
+    Handle get() const { return held_.front(); }
 
    private:
+    /// Once this has run, so will the destructor, even if the other constructor throws.
+    Lease(HandlePool& pool, DeviceImpl& device) : pool_(pool), scope_(context_of(device)) {
+      const std::scoped_lock lock(pool.mutex_);
+      idle_ = &pool.idle_.try_emplace(&device).first->second;
+      if (!idle_->empty()) held_.splice(held_.begin(), *idle_, idle_->begin());
+    }
+
     HandlePool& pool_;
-    DeviceImpl& device_;
     ContextScope scope_;
-    Handle handle_;
+    std::list<Handle>* idle_ = nullptr;
+    std::list<Handle> held_;  ///< A list's node goes back with no allocation.
   };
 
   /// For calls that launch nothing.
@@ -53,7 +51,7 @@ class HandlePool : Pinned {
   Handle (*make_)();
   void (*set_stream_)(Handle, CUstream);
   std::mutex mutex_;
-  std::map<const DeviceImpl*, std::vector<Handle>> idle_;
+  std::map<const DeviceImpl*, std::list<Handle>> idle_;
 };
 
 }  // namespace rabbet::detail::cuda
