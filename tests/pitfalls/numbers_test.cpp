@@ -134,14 +134,14 @@ TEST_P(Pitfall, HalfModeOnATrainedModel) {
 TEST_P(Pitfall, HalfModeAndMasks) {
   const Tensor q = zeros({3, 8}, f32, device);
   const Tensor k = zeros({2, 8}, f32, device);
-  const Tensor v = floats({2, 6}, {2, 1});
+  const Tensor v = floats({2, 6}, {2, 1}) + zeros({2, 8}, f32, device);  // wide enough for a GPU's attention kernels
   // The queries see both keys, the first, and none.
   const Tensor sees = floats({1, 1, 1, 0, 0, 0}, {3, 2}, boolean);
   for (const Precision precision : {Precision::f16, Precision::bf16}) {
     for (const float hidden : {-3.4e38F, -infinity}) {
       const auto attend = [&](const Tensor& query, const Tensor& mask) {
         const Tensor weights = softmax(matmul(query, transpose(k)) + cast(where(mask, 0, hidden), f32));
-        return matmul(hidden == -infinity ? where(isnan(weights), 0, weights) : weights, v);
+        return mean(matmul(hidden == -infinity ? where(isnan(weights), 0, weights) : weights, v), {-1});
       };
       const auto want = are({4, 2, hidden == -infinity ? 0.0F : 4.0F});
       EXPECT_THAT(values(run(attend, {q, sees}, precision)), want) << hidden;
@@ -171,6 +171,9 @@ TEST_P(Pitfall, FusionChangesTheFormula) {
               are({-0.0040497, -0.0040497}, 1e-6));
   EXPECT_THAT(range_of(run([&](const Tensor& a) { return gelu_tanh(matmul(a, eye) + bias); }, {x})),
               are({-0.0036374, -0.0036374}, 1e-6));
+  // The tensor cores' epilogues. An f16 has steps of 4e-6 here.
+  const auto narrow = [&](const Tensor& a) { return gelu(matmul(a, cast(eye, f16)) + cast(bias, f16)); };
+  EXPECT_THAT(range_of(run(narrow, {cast(x, f16)})), are({-0.0040497, -0.0040497}, 8e-6));
 }
 
 TEST_P(Pitfall, OneValueComputedTwice) {
@@ -182,11 +185,17 @@ TEST_P(Pitfall, OneValueComputedTwice) {
 
 TEST_P(Pitfall, MaskedAttention) {
   for (const DType dtype : {f32, f16}) {
-    const Tensor k = zeros({2, 1}, dtype, device);
-    const Tensor v = floats({2, 6}, {2, 1}, dtype);
-    const Tensor mask = floats({1, 1, 0, 0}, {2, 2}, boolean);
-    EXPECT_THAT(values(run(attention, {floats({0, 0}, {2, 1}, dtype), k, v, mask})), are({4, 0}));
-    EXPECT_THAT(values(run(attention, {floats({not_a_number, 0}, {2, 1}, dtype), k, v, mask})), are({not_a_number, 0}));
+    for (const int64_t width : {1, 64}) {  // only the second reaches a GPU's attention kernels
+      const auto rows = [&](const Floats& each) {
+        return contiguous(broadcast_to(floats(each, {2, 1}, dtype), {2, width}));
+      };
+      const Tensor mask = floats({1, 1, 0, 0}, {2, 2}, boolean);
+      const auto attend = [&](const Floats& q) {
+        return values(run(attention, {rows(q), rows({0, 0}), rows({2, 6}), mask}));
+      };
+      EXPECT_THAT(attend({0, 0}), are(values(rows({4, 0}))));
+      EXPECT_THAT(attend({not_a_number, 0}), are(values(rows({not_a_number, 0}))));
+    }
   }
 }
 

@@ -172,6 +172,15 @@ CUresult cuMemFree(CUdeviceptr address) {
 }
 CUresult cuMemFreeHost(void* address) { return cuMemFree(reinterpret_cast<u64>(address)); }
 
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  return call(__func__, [&] {
+    *free = *total = memory_bytes;
+    for (const auto& [address, data] : memory) {
+      if (const Allocation* region = find_allocation(address); !region->on_host) *free -= region->end - region->begin;
+    }
+  });
+}
+
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values, CUdeviceptr address) {
   return call(__func__, [&] {
     const Allocation* home = find_allocation(address);

@@ -1,0 +1,97 @@
+// A tuned plan gives the same bits on every run, and in a new process that reads its choices from the cache.
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <map>
+
+#include "core/key.h"
+#include "core/text.h"
+#include "plan/choices.h"
+#include "stress/networks.h"
+#include "support/process.h"
+
+namespace rabbet::test {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::cat;
+
+std::string digest_of(const std::vector<Tensor>& results) {
+  detail::Key bits;
+  for (const Tensor& result : results) bits.add(result.to_vector<float>());
+  return detail::digest(bits.bytes());
+}
+
+/// Each step's id tells a merged group from its parts, and each winner a promoted kernel from the fastest alone.
+std::string choices_of(const Explanation& plan) {
+  std::string text;
+  for (const Step& step : plan.steps) {
+    text +=
+        cat(step.id, ' ', detail::join(step.operations, "+"), ' ', step.winner.provider, ' ', step.winner.name, '\n');
+  }
+  return text;
+}
+
+/// Whether it is a merged group, or beat one.
+bool met_a_merger(const Step& step) {
+  return std::ranges::count(step.operations, "conv") > 1 ||
+         std::ranges::any_of(step.others, [&](const Candidate& other) { return other.step != step.id; });
+}
+
+bool won_in_the_chain(const Step& step) {
+  return std::ranges::any_of(step.others, [&](const Candidate& other) {
+    return other.step == step.id && other.provider != detail::split_provider && other.rejection.empty() &&
+           other.microseconds && other.microseconds < step.winner.microseconds;
+  });
+}
+
+std::map<fs::path, std::int64_t> write_times(const fs::path& folder) {
+  std::map<fs::path, std::int64_t> times;
+  for (const auto& entry : fs::directory_iterator(folder))
+    times[entry.path()] = entry.last_write_time().time_since_epoch().count();
+  return times;
+}
+
+TEST_P(Stress, ATunedPlanGivesTheSameBitsHereAndInANewProcess) {
+  const auto both = [image = image_network(), text = text_network()](const Tensor& pixels, const Tensor& ids) {
+    return std::vector{image(pixels), text(ids)};
+  };
+  const Tensor pixels = images(2, 0);
+  const Tensor ids = token_ids(40, 0);
+  const std::vector arguments{pixels.to(device), ids.to(device)};
+  detail::forget_rankings();  // an earlier test may have stored its own in another folder
+  const Function function = compile(both, {.precision = Precision::f16, .tune = Tune::quick});
+  const std::vector<Tensor> first = function.run(arguments);
+  const std::string bits = digest_of(first);
+  const Explanation plan = function.explain(arguments);
+  const std::string outcome = choices_of(plan) + bits;
+
+  if (const char* report = std::getenv("RABBET_STRESS_REPORT")) {
+    EXPECT_EQ(std::ranges::count(plan.steps, Decision::tuned, &Step::decision), 0) << plan;
+    std::ofstream(report) << outcome;
+    return;
+  }
+
+  const std::vector<Tensor> want = both(pixels, ids);
+  for (size_t i = 0; i < want.size(); ++i) EXPECT_LT(relative_error(first[i], want[i]), 1e-2);
+  if (device.properties().compute_capability == 90) {
+    EXPECT_TRUE(std::ranges::any_of(plan.steps, met_a_merger)) << plan;
+  }
+  const int runs = is_full_stress() ? 1000 : 20;
+  for (int run = 0; run < runs; ++run) ASSERT_EQ(digest_of(function.run(arguments)), bits) << "run " << run;
+  std::cout << outcome << " in all " << runs << " runs. Built in " << plan.build_seconds << " s, with "
+            << std::ranges::count_if(plan.steps, won_in_the_chain) << " steps won in the chain\n";
+
+  // Whatever is timed is stored, so a cache that stays as it is shows that nothing was, not even a merger that lost.
+  const fs::path cache = std::getenv("RABBET_CACHE_DIR");
+  const auto stored = write_times(cache / "tuning");
+  const fs::path report = cache / "report";
+  fs::remove(report);
+  EXPECT_TRUE(passes_in_a_new_process("RABBET_STRESS_REPORT='" + report.string() + "'"));
+  std::ifstream file(report);
+  EXPECT_EQ(std::string(std::istreambuf_iterator<char>(file), {}), outcome);
+  EXPECT_EQ(write_times(cache / "tuning"), stored);
+}
+
+}  // namespace
+}  // namespace rabbet::test
