@@ -67,6 +67,10 @@ void store_ranking(const Group& group, const std::string& context, const std::st
                    const Ranking& ranking) {
   Memory::instance().keep(group, context, versions, ranking);
   disk_cache::store(section, context + versions + group.key(), to_text(ranking));
+  // An entry without versions is looked up first, so an earlier winner of Rabbet's own would hide a library's.
+  const std::string for_any_versions = context + group.key();
+  if (!versions.empty() && disk_cache::load(section, for_any_versions))
+    disk_cache::store(section, for_any_versions, "");
 }
 
 std::optional<Ranking> find_ranking(const Group& group, const std::string& context, const std::string& versions) {

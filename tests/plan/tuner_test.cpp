@@ -26,6 +26,7 @@ using testing::UnorderedElementsAre;
 class Actor final : public Provider {
  public:
   std::vector<std::string> roles{"slow", "fast"};
+  std::string title = "actor";
   std::string release = "1.0";
   bool library = false;
   size_t most_operations = SIZE_MAX;
@@ -35,7 +36,7 @@ class Actor final : public Provider {
   mutable std::atomic<int> launches = 0;
   mutable std::atomic<const Kernel*> last_launched = nullptr;
 
-  std::string_view name() const override { return "actor"; }
+  std::string_view name() const override { return title; }
   std::string version() const override { return release.empty() ? throw Error("libactor is missing") : release; }
   bool is_library() const override { return library; }
   Fit accepts(const Group& group, const Target& /*target*/) const override {
@@ -270,6 +271,21 @@ TEST_F(TunerTest, TheBestKernelAloneCanLoseInAChain) {
     const Step step = explain(three_layers).steps.at(1);
     EXPECT_EQ(cat(step.winner.name, ' ', step.decision), cat("fast ", decision));
     EXPECT_EQ(step.others.at(0).microseconds, 19);
+    forget_rankings();
+  }
+}
+
+TEST_F(TunerTest, ALibraryThatWinsInAChainAlsoWinsInTheCache) {
+  actor.roles = {"loner"};
+  Actor library;
+  library.title = "library";
+  library.roles = {"fast"};
+  library.library = true;
+  settings.providers.insert(settings.providers.begin(), &library);
+  settings.target.kind = DeviceKind::cuda;
+  for (const Decision decision : {Decision::tuned, Decision::cached}) {
+    const Step step = explain(three_layers).steps.at(1);
+    EXPECT_EQ(cat(step.winner.provider, ' ', step.decision), cat("library ", decision));
     forget_rankings();
   }
 }
