@@ -5,6 +5,7 @@ add_executable(rabbet_tests)
 rabbet_sources(rabbet_tests .)
 target_include_directories(rabbet_tests PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(rabbet_tests PRIVATE -O0)  # the tests only call the library, and compile twice as fast
+set_source_files_properties(graphs/oracle.cpp graphs/range.cpp PROPERTIES COMPILE_OPTIONS -O1)  # these do compute
 target_link_libraries(rabbet_tests PRIVATE rabbet_static GTest::gmock)
 target_link_libraries(rabbet_tests PRIVATE hwy::hwy OpenMP::OpenMP_CXX)  # cpu/ picks instruction sets and threads
 get_property(cuda_headers GLOBAL PROPERTY RABBET_CUDA_HEADER_FOLDERS)

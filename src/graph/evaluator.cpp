@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "graph/attention.h"
 #include "graph/scalar_math.h"
 
 namespace rabbet::detail {
@@ -307,8 +308,9 @@ void Evaluator::attend_row(NodeId id, Index index) {
   for (int64_t key = 0; key < std::ssize(weights); ++key) {
     weights[key] =
         op.scale * dot(node, {}, k.shape[columns], {offset(0, index[rows], 0), offset(1, key, 0)}, steps).real;
-    if (node.operands.size() > 3)
-      weights[key] = static_cast<float>(weights[key] + read(node.operands[3], offset(3, index[rows], key)).real);
+    if (node.operands.size() == 3) continue;
+    const double bias = read(node.operands[3], offset(3, index[rows], key)).real;
+    weights[key] = bias_fills(node) && bias <= hiding_bias ? bias : static_cast<float>(weights[key] + bias);
   }
   const double largest = std::ranges::max(weights);
   double total = 0;

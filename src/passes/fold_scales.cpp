@@ -1,6 +1,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "passes/magnitude.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -11,6 +12,8 @@ namespace {
 struct Affine {
   NodeId product = no_node;
   NodeId bias = no_node;
+  NodeId weights = no_node;  ///< As they were written.
+  double gain = 1;           ///< The largest factor that has been folded into them.
 };
 
 size_t channel_axis(const Node& product) { return product.is<Conv>() ? 1 : product.shape.size() - 1; }
@@ -26,15 +29,13 @@ bool varies_only_by_channel(const Node& factor, const Node& product) {
 class Folder {
  public:
   Folder(const Graph& graph, Precision precision)
-      : graph_(graph),
-        widest_exponent_(precision == Precision::f16 ? 6 : 40),
-        uses_(graph.use_counts()),
-        constant_(graph.constant_nodes()) {}
+      : graph_(graph), precision_(precision), uses_(graph.use_counts()), constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
     if (constant_[old] || !is_floating(node.dtype)) return out.append(std::move(node));
     if (node.role() == Role::contraction && constant_[graph_[old].operands[1]]) {
-      return remember(out, {out.append(std::move(node))}, {}, old);
+      const NodeId weights = node.operands[1];
+      return remember(out, {out.append(std::move(node)), no_node, weights}, {}, old);
     }
     if (node.is<Elementwise>() && node.operands.size() == 2) {
       for (const size_t side : {0, 1}) {
@@ -60,12 +61,13 @@ class Folder {
     if (fn == Fn::add || (fn == Fn::subtract && side == 0)) {
       const NodeId shift = fn == Fn::add ? other : out.add(Fn::negative, {other});
       const NodeId bias = affine.bias == no_node ? shift : out.add(Fn::add, {affine.bias, shift});
-      return remember(out, {affine.product, bias}, node.label, old);
+      return remember(out, {affine.product, bias, affine.weights, affine.gain}, node.label, old);
     }
     // A divisor may hold zeros, and infinite weights would turn an infinite result into NaN.
     const std::optional<double> number = out.literal_value(other);
     if (fn != Fn::multiply && (fn != Fn::divide || side != 0 || !number)) return no_node;
-    if (number && !(std::abs(std::log2(std::abs(*number))) <= widest_exponent_)) return no_node;
+    const double gain = affine.gain * (fn == Fn::divide ? std::abs(1 / *number) : largest_magnitude(out, other));
+    if (!stays_in_range(out, affine.weights, gain)) return no_node;
 
     Node product = out[affine.product];
     Shape along_outputs(out.operand(product, 1).shape.size(), 1);
@@ -74,7 +76,16 @@ class Folder {
     along_outputs[conv == nullptr ? along_outputs.size() - 1 : conv->transposed ? 1 : 0] = out[other].size();
     product.operands[1] = out.add(fn, {product.operands[1], out.add_reshape(other, along_outputs)});
     const NodeId bias = affine.bias == no_node ? no_node : out.add(fn, {affine.bias, other});
-    return remember(out, {out.append(std::move(product)), bias}, node.label, old);
+    return remember(out, {out.append(std::move(product)), bias, affine.weights, gain}, node.label, old);
+  }
+
+  /// f32 and bf16 have room for any ordinary weight. In f16 the largest must stay finite, and well above the
+  /// subnormals.
+  bool stays_in_range(const Graph& out, NodeId weights, double gain) const {
+    if (!(std::abs(std::log2(gain)) <= 40)) return false;
+    if (precision_ != Precision::f16 || out[weights].dtype != DType::f32) return true;
+    const double largest = gain * largest_magnitude(out, weights);
+    return largest <= 65504 && (gain >= 1 || largest >= 0x1p-10);
   }
 
   /// Two branches that meet need one bias, which leaves the second with no epilogue at all.
@@ -99,7 +110,7 @@ class Folder {
   }
 
   const Graph& graph_;
-  double widest_exponent_;  ///< Of a number that leaves ordinary weights within the range of their type.
+  Precision precision_;
   std::vector<int> uses_;
   std::vector<bool> constant_;
   std::unordered_map<NodeId, Affine> affine_;  ///< Only values with one reader, which is then free to change them.

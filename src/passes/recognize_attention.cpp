@@ -33,6 +33,7 @@ struct Scores {
   double scale = 1;
   NodeId bias = no_node;
   std::optional<double> shallow_fill;  ///< What the bias, which then holds nothing else, has a deep fill for.
+  bool has_fill = false;
 };
 
 class Matcher {
@@ -67,6 +68,7 @@ class Matcher {
     if (!std::ranges::all_of(operands, fits) || !std::isfinite(op_.scale)) return no_node;
     if (scores->bias != no_node) operands.push_back(regrouped(scores->bias, scores->shape, shape));
     share_heads(operands);
+    if (scores->has_fill) operands.push_back(operands.back());  // see `bias_fills`
     const NodeId result = graph_.add(op_, operands, weighted_sum.label);
     return graph_.add_reshape(graph_.add_cast(result, weighted_sum.dtype, weighted_sum.label), weighted_sum.shape);
   }
@@ -133,6 +135,7 @@ class Matcher {
     const std::optional<double> shallow_fill = fill > deep_fill ? std::optional(fill) : std::nullopt;
     if (scores->bias != no_node && scores->shallow_fill != shallow_fill) return std::nullopt;
     scores->shallow_fill = shallow_fill;
+    scores->has_fill = true;
     const NodeId hidden = number(std::min(fill, deep_fill));
     std::vector operands{compact(choice.operands[0], choice.shape.size()), hidden, hidden};
     operands[side] = scores->bias == no_node ? number(0) : scores->bias;

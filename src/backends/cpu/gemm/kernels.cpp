@@ -33,10 +33,15 @@ std::optional<RegisterEpilogue> RegisterEpilogue::of(Group group) {
   const Node& output = group.output(0);
   const Bounds bounds = take_bounds(group.graph);
   const std::optional<LinearEpilogue> linear = linear_epilogue(group);
-  const auto has_its_type = [&](const Node& node) { return node.is<Literal>() || node.dtype == output.dtype; };
+  // An input that nothing reads, as in the first of two passes, may have any type.
+  const auto reads_its_type = [&](const Node& node) {
+    return std::ranges::all_of(node.operands, [&](NodeId id) {
+      return group.graph[id].is<Literal>() || group.graph[id].dtype == output.dtype;
+    });
+  };
   const auto is_laid_out = group.anchored_by<Conv>() ? is_channels_last : is_row_major;
   if (!linear || !is_floating(output.dtype) || is_narrow(output.dtype) || output.shape != group.anchor()->shape ||
-      !std::ranges::all_of(group.graph.nodes, has_its_type) || !is_laid_out(output.shape, output.strides)) {
+      !std::ranges::all_of(group.graph.nodes, reads_its_type) || !is_laid_out(output.shape, output.strides)) {
     return std::nullopt;
   }
   RegisterEpilogue epilogue;

@@ -1,6 +1,8 @@
 // Winograd's F(2x2, 3x3). Each 4x4 tile of the image and each filter is transformed into 16 values a channel, those
 // meet in 16 matrix products, and the sums are transformed into 2x2 results. Larger tiles would save more, but lose
 // digits, and carry a NaN to results whose windows do not hold it.
+#include <cmath>
+
 #include "backends/cpu/fused/epilogue.h"
 #include "backends/cpu/gemm/kernels.h"
 #include "core/parallel.h"
@@ -10,12 +12,13 @@ namespace rabbet::detail::cpu {
 namespace {
 
 constexpr int64_t points = 16;
+constexpr int64_t plain_taps = 9;
 /// Keeps rows whose length is a power of two off one another's cache sets.
 constexpr int64_t stagger = 16;
 
 std::array<double, 4> transform_taps(double a, double b, double c) { return {a, (a + b + c) / 2, (a - b + c) / 2, c}; }
 
-/// Into [panel, point, input channel, width].
+/// Into [panel, point, input channel, width], and then as they are into [panel, tap, input channel, width].
 void transform_filters(const Shape& shape, const Strides& strides, int64_t width, const float* from, float* to) {
   const int64_t channels = shape[1];
   parallel_ranges(shape[0] / width * channels, 64, [&](int64_t begin, int64_t end) {
@@ -28,6 +31,9 @@ void transform_filters(const Shape& shape, const Strides& strides, int64_t width
         const float* taps = filter + y * strides[2];
         rows[y] = transform_taps(taps[0], taps[strides[3]], taps[2 * strides[3]]);
       }
+      float* plain = to + points * shape[0] * channels + (panel * plain_taps * channels + channel) * width + i % width;
+      for (int64_t tap = 0; tap < plain_taps; ++tap)
+        plain[tap * channels * width] = filter[tap / 3 * strides[2] + tap % 3 * strides[3]];
       float* first = to + (panel * points * channels + channel) * width + i % width;
       for (int64_t x = 0; x < 4; ++x) {
         const std::array<double, 4> column = transform_taps(rows[0][x], rows[1][x], rows[2][x]);
@@ -55,7 +61,7 @@ class WinogradKernel final : public Kernel {
         team_(static_cast<double>(tiles_ * points) * static_cast<double>(image_[1] * result_[1])) {
     const Node& weights = group.input(weight_input_);
     packings.push_back(
-        {weight_input_, cat("winograd/", width_), points * image_[1] * result_[1] * sizeof(float),
+        {weight_input_, cat("winograd/", width_), (points + plain_taps) * image_[1] * result_[1] * sizeof(float),
          [shape = weights.shape, strides = weights.strides, width = width_](const void* from, void* to, StreamImpl&) {
            transform_filters(shape, strides, width, static_cast<const float*>(from), static_cast<float*>(to));
          }});
@@ -79,6 +85,10 @@ class WinogradKernel final : public Kernel {
       transform_image(static_cast<const float*>(launch.inputs[image_input_]), tiles, inputs);
       for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
         multiply(inputs, static_cast<const float*>(launch.inputs[weight_input_]), panel, tiles.size(), products);
+        for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+          float* own = products + (tile - tiles.begin) * width_;
+          if (!is_finite(own)) sum_plainly(launch, tile, panel, own);
+        }
         transform_products(launch, products, tiles, panel * width_);
       }
     });
@@ -97,18 +107,49 @@ class WinogradKernel final : public Kernel {
     return {line / tiles_down_, line % tiles_down_ * 2, tile % tiles_across_ * 2};
   }
 
+  std::array<const float*, points> pixels_of(const float* image, int64_t tile) const {
+    const Corner corner = corner_of(tile);
+    std::array<const float*, points> pixels;
+    for (int64_t i = 0; i < points; ++i) {
+      const int64_t y = corner.y + i / 4 - before_[0];
+      const int64_t x = corner.x + i % 4 - before_[1];
+      const bool is_inside = y >= 0 && y < image_[2] && x >= 0 && x < image_[3];
+      pixels[i] = is_inside ? image + corner.item * image_strides_[0] + y * image_strides_[2] + x * image_strides_[3]
+                            : zeros_.data();
+    }
+    return pixels;
+  }
+
   void transform_image(const float* image, Range tiles, float* to) const {
-    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, to += image_[1] + stagger) {
-      const Corner corner = corner_of(tile);
-      std::array<const float*, points> pixels;
-      for (int64_t i = 0; i < points; ++i) {
-        const int64_t y = corner.y + i / 4 - before_[0];
-        const int64_t x = corner.x + i % 4 - before_[1];
-        const bool is_inside = y >= 0 && y < image_[2] && x >= 0 && x < image_[3];
-        pixels[i] = is_inside ? image + corner.item * image_strides_[0] + y * image_strides_[2] + x * image_strides_[3]
-                              : zeros_.data();
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile, to += image_[1] + stagger)
+      kernels_.winograd_input(pixels_of(image, tile), image_[1], to, input_pitch_);
+  }
+
+  /// Each pixel of a tile reaches one of its corner points, and from there every channel of the products.
+  bool is_finite(const float* products) const {
+    return std::isfinite(products[0] + products[3 * product_pitch_] + products[12 * product_pitch_] +
+                         products[15 * product_pitch_]);
+  }
+
+  /// The transforms would subtract an infinity from itself. Each result takes one corner point that no other does, so
+  /// its plain sum can go there.
+  void sum_plainly(const Launch& launch, int64_t tile, int64_t panel, float* products) const {
+    const auto pixels = pixels_of(static_cast<const float*>(launch.inputs[image_input_]), tile);
+    const auto* filters = static_cast<const float*>(launch.inputs[weight_input_]) +
+                          (points * result_[1] + panel * plain_taps * width_) * image_[1];
+    for (int64_t point = 0; point < points; ++point) std::fill_n(products + point * product_pitch_, width_, 0.0F);
+    for (int64_t result = 0; result < 4; ++result) {
+      const int64_t y = result / 2;
+      const int64_t x = result % 2;
+      float* sums = products + (12 * y + 3 * x) * product_pitch_;
+      const float* weights = filters;
+      for (int64_t tap = 0; tap < plain_taps; ++tap) {
+        const float* pixel = pixels[4 * (y + tap / 3) + x + tap % 3];
+        for (int64_t channel = 0; channel < image_[1]; ++channel, weights += width_) {
+          const float value = x == y ? pixel[channel] : -pixel[channel];
+          for (int64_t i = 0; i < width_; ++i) sums[i] += value * weights[i];
+        }
       }
-      kernels_.winograd_input(pixels, image_[1], to, input_pitch_);
     }
   }
 

@@ -1,6 +1,8 @@
 // Sets up the kernel of device/attention.cuh.
 #include "backends/cuda/generated/attention.h"
 
+#include "graph/attention.h"
+
 namespace rabbet::detail::cuda {
 
 std::vector<NodeId> attention_operands(const Group& group) {
@@ -10,13 +12,13 @@ std::vector<NodeId> attention_operands(const Group& group) {
 
 std::string bias_arguments(const Group& group) {
   const Node& node = *group.anchor();
-  if (node.operands.size() == 3) return "void, Access::strided, true";
+  if (node.operands.size() == 3) return "void, Access::strided, true, false";
   const Node& bias = group.graph.operand(node, 3);
   const size_t rank = node.shape.size();
   const OperandLayout layout{&bias, broadcast_strides(bias.shape, bias.strides, rank)};
   const bool has_pairs = bias.shape.back() % 2 == 0 && layout.is_vector(rank - 1, 2);
   return cat(bias.dtype, has_pairs ? ", Access::vector, " : ", Access::strided, ",
-             spelled(layout.strides[rank - 2] == 0));
+             spelled(layout.strides[rank - 2] == 0), ", ", spelled(bias_fills(node)));
 }
 
 Program generate_attention(const Group& group) {

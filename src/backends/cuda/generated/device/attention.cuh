@@ -30,7 +30,7 @@ struct SharedTile {
 
 /// `Bias` is void if there is none. Operands have `Rank` leading axes, and then rows and columns.
 template <class T, int Rank, int KeySize, int ValueSize, bool ZeroForNan, class Bias, Access BiasAccess,
-          bool BiasIsAlike>
+          bool BiasIsAlike, bool BiasFills>
 struct Attention {
   Box<Rank + 1> blocks;
   Operand<const T, Rank + 2> q, k, v;
@@ -82,7 +82,7 @@ struct Attention {
       if (first + tile_rows < Index(keys)) load_keys(stage ^ 1, first + tile_rows);
       if (first_query + warp_row >= Index(queries)) continue;
       const auto attend = [&](int count) {
-        TileBias<tile_rows, Bias, BiasAccess, BiasIsAlike> addends;
+        TileBias<tile_rows, Bias, BiasAccess, BiasIsAlike, BiasFills> addends;
         addends.load(bias_lines(bias, bias.offset(at), row, queries, first), bias.stride(Rank + 1), count);
         Scores<tile_rows> scores = multiply_keys(query, key_tile(stage), count);
         const Pack<f32, 2> decay = rows.softmax.update(scores, scale.value, addends, count);

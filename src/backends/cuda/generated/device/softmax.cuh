@@ -11,7 +11,8 @@ using Scores = Pack<Fragment, Keys / 8>;
 RABBET_INLINE int key_of(int fragment, int i) { return fragment * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
 /// A lane's part of the bias for one tile. It has one row if that is `AlikeForQueries`.
-template <int Keys, class Bias, Access How, bool AlikeForQueries>
+/// One that `Fills` takes the place of the scores that it hides, so that a NaN among them does not show.
+template <int Keys, class Bias, Access How, bool AlikeForQueries, bool Fills>
 struct TileBias {
   static constexpr int rows = AlikeForQueries ? 1 : 2;
   Pack<Bias, 2> pairs[Keys / 8][rows];
@@ -29,12 +30,15 @@ struct TileBias {
   }
 
   RABBET_INLINE f32 added_to(f32 score, int fragment, int i) const {
-    return score + widen(pairs[fragment][i / 2 % rows][i % 2]);
+    constexpr f32 hiding_bias = -1e20f;
+    const f32 bias = widen(pairs[fragment][i / 2 % rows][i % 2]);
+    if constexpr (Fills) return bias <= hiding_bias ? bias : score + bias;
+    return score + bias;
   }
 };
 
-template <int Keys, Access How, bool AlikeForQueries>
-struct TileBias<Keys, void, How, AlikeForQueries> {
+template <int Keys, Access How, bool AlikeForQueries, bool Fills>
+struct TileBias<Keys, void, How, AlikeForQueries, Fills> {
   RABBET_INLINE void load(const Pack<const void*, 2>&, Index, int) {}
 };
 
@@ -43,9 +47,9 @@ class RunningSoftmax {
  public:
   /// Turns the products with `count` keys into weights, relative to each row's largest score so far. Returns the factor
   /// for the two rows' earlier output.
-  template <int Keys, class Bias, Access How, bool Alike>
-  RABBET_INLINE Pack<f32, 2> update(Scores<Keys>& scores, f32 scale, const TileBias<Keys, Bias, How, Alike>& bias,
-                                    int count) {
+  template <int Keys, class Bias, Access How, bool Alike, bool Fills>
+  RABBET_INLINE Pack<f32, 2> update(Scores<Keys>& scores, f32 scale,
+                                    const TileBias<Keys, Bias, How, Alike, Fills>& bias, int count) {
     // A bias may be the lowest float, which would overflow in base 2.
     constexpr f32 early = is_same<Bias, void> ? log2_e : 1, late = is_same<Bias, void> ? 1 : log2_e;
     Pack<f32, 2> largest = largest_, shift, decay;

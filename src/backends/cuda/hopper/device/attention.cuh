@@ -23,7 +23,7 @@ struct Heads {
 
 /// `Bias` is void if there is none.
 template <class T, u32 Groups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, class Bias, Access BiasAccess,
-          bool BiasIsAlike>
+          bool BiasIsAlike, bool BiasFills>
 struct Attention {
   Heads q, k, v;
   Box<4> jobs;
@@ -136,7 +136,7 @@ struct Attention {
       Wgmma<T, Keys>::add(products, query[step], box.step(step % 4));
     }
     close_mma_group();
-    TileBias<Keys, Bias, BiasAccess, BiasIsAlike> addends;
+    TileBias<Keys, Bias, BiasAccess, BiasIsAlike, BiasFills> addends;
     constexpr bool has_room = sizeof addends <= 128;  // to hold all of it through the wait
     if (has_room) addends.load(lines, bias.stride(4), count);
     meanwhile();

@@ -1,0 +1,127 @@
+// Random graphs against the oracle. RABBET_GRAPHS is how many, and RABBET_GRAPH_SEED the first one's seed.
+// RABBET_GRAPH_TUNE, if it is set, has the tuner choose the kernels.
+#include <cstdlib>
+#include <iostream>
+#include <map>
+
+#include "core/key.h"
+#include "graphs/compare.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+#include "support/support.h"
+
+namespace rabbet::test::graphs {
+namespace {
+
+std::uint64_t setting(const char* name, std::uint64_t otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoull(text) : otherwise;
+}
+
+void expect_no_difference(const Runner& runner, std::uint64_t usual_count) {
+  constexpr int most_reports = 5;
+  const std::uint64_t first = setting("RABBET_GRAPH_SEED", 0);
+  const std::uint64_t end = first + setting("RABBET_GRAPHS", usual_count);
+  Tally tally;
+  int reports = 0;
+  std::uint64_t seed = first;
+  for (; seed < end && reports < most_reports; ++seed) {
+    const Sample sample = random_sample(seed);
+    if (!difference(sample, runner, &tally)) continue;
+    const Sample small = shrunk(sample, runner);
+    ADD_FAILURE() << difference(small, runner).value_or("the difference comes and goes") << '\n' << describe(small);
+    ++reports;
+  }
+  std::cout << seed - first << " graphs from seed " << first << ", " << reports << " differ. Of " << tally.elements
+            << " elements, " << tally.exact << " had to be exact and " << tally.close << " close.\n";
+  // Bounds that allowed anything would pass every graph.
+  if (seed - first >= 100) {
+    EXPECT_GT(tally.exact + tally.close, tally.elements * 3 / 4);
+  }
+}
+
+class RandomGraphs : public DeviceTest {};
+RABBET_ON_EVERY_DEVICE(RandomGraphs);
+
+TEST_P(RandomGraphs, MatchTheReference) {
+  const Tune tune = std::getenv("RABBET_GRAPH_TUNE") != nullptr ? Tune::quick : Tune::off;
+  expect_no_difference(on_device(device, tune), device == Device::cpu() ? 600 : 12);
+}
+
+TEST(RandomGraphsPlannedForHopper, MatchTheReference) { expect_no_difference(planned_for_hopper(), 400); }
+
+std::string key_of(const Graph& graph) {
+  Key key;
+  for (const Node& node : graph.nodes) add_to_key(key.add(node.operands), node);
+  return key.bytes();
+}
+
+TEST(RandomSamples, SetOffEveryPass) {
+  std::map<std::string, int> changed;
+  for (std::uint64_t seed = 0; seed < 600; ++seed) {
+    const Sample sample = random_sample(seed);
+    const Precision precision = sample.precision;
+    Graph graph = sample.graph;
+    const auto note = [&](const char* pass, Graph result) {
+      changed[pass] += static_cast<int>(key_of(result) != key_of(graph));
+      graph = std::move(result);
+    };
+    note("simplify", simplify(graph));
+    note("recognize_activations", recognize_activations(graph));
+    note("recognize_group_norms", recognize_group_norms(graph));
+    note("shrink_masks", shrink_masks(graph));
+    note("recognize_attention", recognize_attention(graph, {precision}));
+    note("hoist_slices", hoist_slices(graph));
+    note("sink_views", sink_views(graph));
+    note("fold_scales", fold_scales(graph, precision));
+    note("merge_matmuls", merge_matmuls(graph, {}));
+    note("pad_channels", pad_channels(graph, precision));
+    note("sort_scatters", sort_scatters(graph));
+    if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}));
+    note("unfold_patches", unfold_patches(graph));
+    graph = optimize(sample.graph, hopper, {precision}, {});
+    changed["join_in_place"] += static_cast<int>(!join_in_place(graph, hopper).empty());
+  }
+  for (const auto& [pass, count] : changed) EXPECT_GT(count, 0) << pass;
+}
+
+/// A runner that first gives each node to a rule, as a pass would.
+Runner after(const std::function<void(const Graph&, Node&)>& change) {
+  return [=](Sample sample) {
+    sample.graph = rewrite(sample.graph, [&](Graph& out, Node& node, NodeId /*old*/) {
+      change(out, node);
+      return out.append(node);
+    });
+    return on_device(Device::cpu())(sample);
+  };
+}
+
+/// The reproducer for the first sample that differs.
+Sample first_caught(const Runner& runner) {
+  for (std::uint64_t seed = 0; seed < 600; ++seed) {
+    const Sample sample = random_sample(seed);
+    if (difference(sample, runner)) return shrunk(sample, runner);
+  }
+  return {};
+}
+
+TEST(WrongRewrites, TheTanhFormOfGeluInPlaceOfTheExactOneIsCaughtAndShrunk) {
+  const Sample small = first_caught(after([](const Graph& /*graph*/, Node& node) {
+    if (node.is(Fn::gelu)) std::get<Elementwise>(node.op).fn = Fn::gelu_tanh;
+  }));
+  ASSERT_EQ(small.graph.size(), 2) << describe(small);
+  EXPECT_TRUE(small.graph[1].is(Fn::gelu));
+  EXPECT_THAT(describe(small), testing::HasSubstr(cat("seed ", small.seed)));
+}
+
+TEST(WrongRewrites, AProductThatSkipsTheReluBeforeItIsCaughtAndShrunk) {
+  const Sample small = first_caught(after([](const Graph& graph, Node& node) {
+    if (node.is<MatMul>() && graph.operand(node, 0).is(Fn::relu)) node.operands[0] = graph.operand(node, 0).operands[0];
+  }));
+  ASSERT_GT(small.graph.size(), 0);
+  EXPECT_LE(small.graph.size(), 4) << describe(small);
+  EXPECT_TRUE(small.graph.nodes.back().is<MatMul>());
+}
+
+}  // namespace
+}  // namespace rabbet::test::graphs
