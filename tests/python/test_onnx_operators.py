@@ -41,13 +41,30 @@ def einsum(equation, *shapes):
     return *case(12, "Einsum", *operands, equation=equation), np.einsum(equation, *operands)
 
 
+def ngrams(x, **attributes):
+    attributes |= {"mode": "TF", "min_gram_length": 2, "max_gram_length": 2, "ngram_counts": [0, 0]}
+    return case(9, "TfIdfVectorizer", x, result=np.float32, pool_int64s=[1, 2], ngram_indexes=[0], **attributes)
+
+
 def batch_norm_per_value():
     scale, bias, mean, spread = (random(4, 7, 10, seed=seed) ** 2 + 0.5 for seed in range(4))
     expected = (IMAGE - mean) / np.sqrt(spread + np.float32(1e-5)) * scale + bias
     return *case(7, "BatchNormalization", IMAGE, scale, bias, mean, spread, spatial=0), expected
 
 
+def suppression_of_no_boxes():
+    boxes, scores = np.zeros((2**26, 0, 4), np.float32), np.zeros((2**26, 2**26, 0), np.float32)
+    return *case(11, "NonMaxSuppression", boxes, scores, [1], result=np.int64), np.zeros((0, 3), np.int64)
+
+
+def resize_of_no_images():
+    x = np.zeros((0, 2**40), np.float32)
+    return *case(19, "Resize", x, None, None, [1], axes=[1], mode="linear", antialias=1), np.zeros((0, 1), np.float32)
+
+
 CASES = {
+    "suppression_of_no_boxes": suppression_of_no_boxes(),
+    "resize_of_no_images": resize_of_no_images(),
     "slice_backward_to_nothing": case(17, "Slice", random(10), [0], [5], [0], [-1]),
     "slice_backward_of_nothing": case(17, "Slice", random(0, 3), [-1], [-(2**63)], [0], [-1]),
     "slice_with_the_largest_step": case(17, "Slice", random(5), [1], [2**63 - 1], [0], [2**63 - 1]),
@@ -185,6 +202,17 @@ def test_matches(verdicts, name):
         (case(12, "Einsum", IMAGE, equation="abcd->e"), "has an impossible result"),
         (case(16, "GridSample", IMAGE, random(2, 3, 3, 3)), "its grid [2,3,3,3] does not fit"),
         (case(23, "Attention", IMAGE, random(2, 3, 7, 10), random(2, 3, 7, 10)), "4 heads cannot share 3 evenly"),
+        (case(14, "CumSum", IMAGE, np.float32(np.nan)), "input 1 should be an integer, but is f32[]"),
+        (case(11, "TopK", IMAGE, np.float32([1e30])), "input 1 should be an integer, but is f32[1]"),
+        (case(20, "DFT", random(1, 4, 2), 2**40), "its basis: f32[17592186044416] takes more than"),
+        (roi_align(16, sampling_ratio=2**18), "its samples: f32[6597069766656] takes more than"),
+        (case(13, "LRN", IMAGE, size=2**40), "its window: u8[1099511627776] takes more than"),
+        (case(12, "MaxPool", IMAGE, kernel_shape=[2**20] * 2, pads=[2**19] * 4), "its window: u8[1099511627776]"),
+        (resize([2**26, 2**26], mode="cubic"), "its result: f32[36028797018963968] takes more than"),
+        (case(11, "Det", np.zeros((0, 2**21, 2**21), np.float32)), "(max_nodes)"),
+        (case(11, "Unique", np.zeros((2**40, 0), np.float32), axis=0), "its inverse indices: i64[1099511627776]"),
+        (ngrams(np.zeros((0, 2**40), np.int64), max_skip_count=2**40), "(max_nodes)"),
+        (case(12, "Einsum", *[random(2**10)] * 8, equation="a,b,c,d,a,b,c,d->"), "its product: f32[1099511627776]"),
         (recurrence("RNN", 1, activations=["Relu", "Wave"]), "the activation 'Wave' is not supported"),
         (recurrence("LSTM", 3), "its W [2,18,4] should be [2,24,4]"),
     ],

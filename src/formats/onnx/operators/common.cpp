@@ -1,6 +1,8 @@
 #include "formats/onnx/operators/common.h"
 
 #include "formats/onnx/tensor_reader.h"
+#include "formats/onnx/walker.h"
+#include "formats/stored_tensor.h"
 
 namespace rabbet::detail::onnx {
 
@@ -64,6 +66,16 @@ Tensor with_shape(const Tensor& x, const Shape& shape, std::string_view role) {
 std::int64_t positive(std::int64_t value, std::string_view role) {
   if (value < 1) fail("its ", role, " is ", value, ", but must be positive");
   return value;
+}
+
+void expect_within_limit(Call& call, const Shape& sizes, DType dtype, std::string_view role) {
+  within(text("its ", role), [&] { formats::checked_bytes({{product(sizes)}, dtype}, call.walker().model().limits); });
+}
+
+std::int64_t input_integer(Call& call, std::size_t index) {
+  const Tensor& given = call.input(index);
+  if (!is_integer(given.dtype())) fail("input ", index, " should be an integer, but is ", to_string(given.spec()));
+  return call.input_scalar(index).as<std::int64_t>();
 }
 
 DType type_attribute(Call& call, std::string_view name, DType otherwise) {

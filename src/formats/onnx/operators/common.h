@@ -45,6 +45,12 @@ Tensor with_rank(const Tensor& x, std::int64_t rank, std::string_view role);
 Tensor with_shape(const Tensor& x, const Shape& shape, std::string_view role);
 std::int64_t positive(std::int64_t value, std::string_view role);
 
+/// Holds a value inside an operator, with the product of these sizes, to the limit that its results are held to.
+/// It is for those that small inputs and results would not keep small.
+void expect_within_limit(Call& call, const Shape& sizes, DType dtype, std::string_view role);
+
+/// Reads an input that must be one integer.
+std::int64_t input_integer(Call& call, std::size_t index);
 /// The type that an attribute names.
 DType type_attribute(Call& call, std::string_view name, DType otherwise);
 

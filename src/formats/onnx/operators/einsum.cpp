@@ -131,6 +131,7 @@ Outputs trace_einsum(Call& call) {
     Labels needed = output;
     for (std::size_t later = next + 1; later < terms.size(); ++later) needed += terms[later].labels;
     result = contracted(result, terms[next], needed, sizes);
+    expect_within_limit(call, result.tensor.shape(), result.tensor.dtype(), "product");
   }
   return cast(arranged(reduced(result, output), output), call.input(0).dtype());
 }

@@ -114,6 +114,9 @@ Outputs trace_roi_align(Call& call) {
   with_shape(call.input(1), {images.size(), 4}, "rois");
   RegionSamples rows = sample_regions(call, 0, positive(call.integer("output_height", 1), "output_height"));
   const RegionSamples columns = sample_regions(call, 1, positive(call.integer("output_width", 1), "output_width"));
+  const Shape& down = rows.taps[0].cell.shape();
+  const Shape& across = columns.taps[0].cell.shape();
+  expect_within_limit(call, joined(down, {across[2], across[4], x.dim(1)}), x.dtype(), "samples");
   for (Tap& tap : rows.taps) tap.cell = along(images, 0, 6) * x.dim(2) + tap.cell;
   const Taps taps = crossed(rows.taps, columns.taps, x.dim(3));
   const Tensor pixels = pixel_rows(x);

@@ -1,5 +1,6 @@
 // Matrix products.
 #include "formats/onnx/operators/common.h"
+#include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -31,6 +32,7 @@ Outputs trace_gemm(Call& call) {
 Outputs trace_det(Call& call) {
   Tensor x = widened(call.input(0));
   if (x.dim(-2) != x.dim(-1)) fail("its matrices ", to_string(x.shape()), " are not square");
+  call.walker().expect_unrolled(x.dim(-1), 1);
   const Shape batch = sizes_of(x, 0, x.rank() - 2);
   Tensor determinant = ones(joined(batch, {1, 1}), x.dtype());
   while (x.dim(-1) > 0) {

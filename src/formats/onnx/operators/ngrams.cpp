@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "formats/onnx/operators/common.h"
+#include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -27,6 +28,7 @@ Outputs trace_tf_idf(Call& call) {
   const auto longest = call.require<std::int64_t>("max_gram_length");
   const auto most_skipped = call.require<std::int64_t>("max_skip_count");
   const Integers starts = joined(call.require<Integers>("ngram_counts"), {pool.size()});
+  if (longest > 1) call.walker().expect_unrolled(std::clamp<std::int64_t>(most_skipped, 0, rows.dim(1)), 1);
   std::vector<Tensor> parts;
   for (std::int64_t length = 1; length < std::ssize(starts); ++length) {
     const Tensor grams = reshape(slice(pool, 0, starts[length - 1], starts[length]), {-1, length});

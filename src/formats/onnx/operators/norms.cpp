@@ -97,6 +97,7 @@ Outputs trace_mean_variance_norm(Call& call) {
 Outputs trace_local_response_norm(Call& call) {
   const Tensor& x = call.input(0);
   const std::int64_t size = positive(call.require<std::int64_t>("size"), "size");
+  expect_within_limit(call, {size}, DType::u8, "window");
   const Tensor squares = reshape(square(widened(x)), {x.dim(0), 1, x.dim(1), product(sizes_of(x, 2))});
   const Tensor energy = average_pool(squares, {size, 1},
                                      {.stride = 1, .padding = {(size - 1) / 2, 0, size / 2, 0}, .count_padding = true});

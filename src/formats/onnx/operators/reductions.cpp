@@ -78,7 +78,7 @@ Outputs global_pool(Call& call) {
 
 Outputs trace_top_k(Call& call) {
   call.ignore("sorted");
-  const auto k = call.opset() < 10 ? call.require<std::int64_t>("k") : call.input_scalar(1).as<std::int64_t>();
+  const auto k = call.opset() < 10 ? call.require<std::int64_t>("k") : input_integer(call, 1);
   const TopK top = top_k(call.input(0), k, {.axis = call.integer("axis", -1), .largest = call.flag("largest", true)});
   return std::vector{top.values, top.indices};
 }

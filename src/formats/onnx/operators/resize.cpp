@@ -98,15 +98,17 @@ Tensor filtered(const Tensor& x, const Stretch& axis, const std::vector<double>&
   return y;
 }
 
-Tensor resample(const Tensor& x, const std::vector<Stretch>& axes, const Method& method) {
+Tensor resample(Call& call, const std::vector<Stretch>& axes, const Method& method) {
+  const Tensor& x = call.input(0);
+  Shape shape = x.shape();
+  for (const Stretch& axis : axes) shape[axis.axis] = axis.output;
+  if (product(shape) == 0) return zeros(shape, x.dtype());
+  expect_within_limit(call, shape, x.dtype(), "result");  // before the tables are built
+
   Tensor y = x;
   Tensor outside;
   for (const Stretch& axis : axes) {
     if (axis.length == axis.input && axis.start == 0 && axis.end == 1) continue;
-    if (axis.output == 0) {
-      y = slice(y, axis.axis, 0, 0);
-      continue;
-    }
     // ONNX 1.23 aligns the last cell with the unrounded length, and 1.24 with the rounded one.
     if (method.coordinates == "align_corners" && std::abs(axis.length - static_cast<double>(axis.output)) > 1e-3) {
       fail("align_corners with a scale that gives no whole size is not supported: state the sizes");
@@ -131,7 +133,7 @@ Tensor resample(const Tensor& x, const std::vector<Stretch>& axes, const Method&
   return cast(is_floating(x.dtype()) || y.dtype() == x.dtype() ? y : round(y), x.dtype());
 }
 
-/// The tables are built on the host, before any limit on tensors could apply.
+/// The tables are built on the host, and are many times the size of an axis.
 Stretch stretch_of(const Tensor& x, std::int64_t axis, double output, double length) {
   constexpr double longest = 1 << 26;
   if (!(output >= 0 && output <= longest) || (x.dim(axis) == 0 && output > 0)) {
@@ -173,7 +175,7 @@ Outputs trace_upsample(Call& call) {
   const Tensor& x = call.input(0);
   const auto stated = call.opset() < 9 ? call.require<std::vector<float>>("scales") : std::vector<float>{};
   const auto scales = call.opset() < 9 ? std::vector<double>(stated.begin(), stated.end()) : call.input_reals(1);
-  return resample(x, by_scales(x, axis_range(0, x.rank()), scales), {call.choice("mode", {"nearest", "linear"})});
+  return resample(call, by_scales(x, axis_range(0, x.rank()), scales), {call.choice("mode", {"nearest", "linear"})});
 }
 
 Outputs trace_resize(Call& call) {
@@ -205,7 +207,7 @@ Outputs trace_resize(Call& call) {
       stretches[i].end = region[axes.size() + i];
     }
   }
-  return resample(x, stretches, method);
+  return resample(call, stretches, method);
 }
 
 constexpr Operator table[] = {

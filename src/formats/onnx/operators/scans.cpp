@@ -22,7 +22,7 @@ Tensor cumprod(const Tensor& x, std::int64_t axis) {
 template <Tensor (*scan)(const Tensor&, std::int64_t), int identity>
 Outputs cumulative(Call& call) {
   Tensor x = call.input(0);
-  const std::int64_t axis = normal_axis(call.input_scalar(1).as<std::int64_t>(), x.rank());
+  const std::int64_t axis = normal_axis(input_integer(call, 1), x.rank());
   const bool reverse = call.flag("reverse");
   if (reverse) x = flip(x, axis);
   if (call.flag("exclusive") && x.size() > 0) x = shifted(x, axis, 1, identity);

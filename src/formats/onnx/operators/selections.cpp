@@ -60,6 +60,7 @@ Outputs trace_unique(Call& call) {
   const std::int64_t axis = normal_axis(given_axis.value_or(0), x.rank());
   Axes order = axis_range(0, x.rank());
   std::rotate(order.begin(), order.begin() + axis, order.begin() + axis + 1);
+  expect_within_limit(call, {x.dim(axis)}, DType::i64, "inverse indices");
   const Tensor rows = flatten_at(permute(x, order), 1);
   std::vector<Integers> groups = is_floating(x.dtype())    ? equal_rows<double>(rows)
                                  : x.dtype() == DType::u64 ? equal_rows<std::uint64_t>(rows)
@@ -134,7 +135,7 @@ Outputs trace_non_max_suppression(Call& call) {
          " should be [batch,boxes,4] and [batch,classes,boxes]");
   }
   Suppression rule;
-  if (call.has_input(2)) rule.most = call.input_scalar(2).as<std::int64_t>();
+  if (call.has_input(2)) rule.most = input_integer(call, 2);
   if (call.has_input(3)) rule.overlap = call.input_scalar(3).as<float>();
   if (call.has_input(4)) rule.least_score = call.input_scalar(4).as<float>();
   const bool centred = call.flag("center_point_box");
@@ -143,7 +144,7 @@ Outputs trace_non_max_suppression(Call& call) {
 
   const std::int64_t count = shape[2];
   Integers selected;
-  for (std::int64_t image = 0; image < shape[0]; ++image) {
+  for (std::int64_t image = 0; image < shape[0] && !scores.empty(); ++image) {
     std::vector<Box> boxes;
     boxes.reserve(count);
     for (std::int64_t i = 0; i < count; ++i) boxes.emplace_back(&numbers[4 * (image * count + i)], centred);

@@ -1,9 +1,8 @@
 // Sequences and optionals. They only hold tensors, so no plan ever sees them.
 #include <algorithm>
 
-#include "formats/onnx/registry.h"
+#include "formats/onnx/operators/common.h"
 #include "formats/onnx/walker.h"
-#include "rabbet/views.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -14,7 +13,7 @@ Outputs as_sequence(const Call& call, Sequence items) { return sequence_value(st
 std::int64_t position_in(Call& call, std::size_t index, bool past_the_end) {
   const std::int64_t length = std::ssize(call.sequence(0));
   const std::int64_t last = past_the_end ? length : length - 1;
-  const std::int64_t position = call.has_input(index) ? call.input_scalar(index).as<std::int64_t>() : last;
+  const std::int64_t position = call.has_input(index) ? input_integer(call, index) : last;
   if (position < -length || position > last) fail("position ", position, " is out of range for a sequence of ", length);
   return position < 0 ? position + length : position;
 }

@@ -17,7 +17,7 @@ struct Transform {
 };
 
 /// Along the last axis but one. The last holds the real part, and the imaginary one if there is any.
-Tensor fourier(const Tensor& x, const Transform& transform) {
+Tensor fourier(Call& call, const Tensor& x, const Transform& transform) {
   const auto [length, inverse, onesided] = transform;
   const std::int64_t parts = x.dim(-1);
   if (parts != 1 && parts != 2) fail("the last axis of its input has size ", parts, ", not 1 or 2");
@@ -27,6 +27,7 @@ Tensor fourier(const Tensor& x, const Transform& transform) {
   const std::int64_t output_parts = inverse && onesided ? 1 : 2;
 
   // The basis is [inputs, parts, outputs, output parts]: each pair of parts is a quarter turn more or less.
+  expect_within_limit(call, {inputs, parts, outputs, output_parts}, x.dtype(), "basis");
   const Tensor source = positions(inputs, 0, 4);
   const Tensor phase = source * positions(outputs, 2, 4) % length * (inverse ? 4 : -4);
   const Tensor quarters = (phase + (positions(parts, 1, 4) - positions(output_parts, 3, 4)) * length) % (4 * length);
@@ -40,8 +41,6 @@ Tensor fourier(const Tensor& x, const Transform& transform) {
   return reshape(y, joined(batch, {outputs, output_parts}));
 }
 
-std::int64_t input_integer(Call& call, std::size_t index) { return call.input_scalar(index).as<std::int64_t>(); }
-
 Outputs trace_dft(Call& call) {
   const Tensor& x = call.input(0);
   const std::int64_t stated = call.opset() < 20   ? call.integer("axis", 1)
@@ -52,7 +51,7 @@ Outputs trace_dft(Call& call) {
   Transform transform{x.dim(axis), call.flag("inverse"), call.flag("onesided")};
   if (transform.inverse && transform.onesided) transform.length = 2 * (x.dim(axis) - 1);
   if (call.has_input(1)) transform.length = input_integer(call, 1);
-  return cast(transpose(fourier(transpose(x, axis, -2), transform), axis, -2), x.dtype());
+  return cast(transpose(fourier(call, transpose(x, axis, -2), transform), axis, -2), x.dtype());
 }
 
 Outputs trace_stft(Call& call) {
@@ -64,7 +63,7 @@ Outputs trace_stft(Call& call) {
   if (length < 1 || length > x.dim(1)) fail("a frame of ", length, " does not fit the signal ", to_string(x.shape()));
   Tensor frames = take(x, positions((x.dim(1) - length) / step + 1, 0, 2) * step + arange(0, length), 1);
   if (window.defined()) frames = widened(frames) * along(with_shape(window, {length}, "window"), 0, 2);
-  return cast(fourier(frames, {.length = length, .onesided = call.flag("onesided", true)}), x.dtype());
+  return cast(fourier(call, frames, {.length = length, .onesided = call.flag("onesided", true)}), x.dtype());
 }
 
 Tensor cosine_window(Call& call, double constant, double first, double second = 0) {

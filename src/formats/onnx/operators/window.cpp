@@ -15,6 +15,7 @@ Window::Window(Call& call, const Shape& input, Integers sizes)
   if (axes == 0 || input.size() != axes + 2)
     fail("its window ", to_string(size), " does not fit the input ", to_string(input));
   if (std::ranges::min(strides) < 1) fail("its strides ", to_string(strides), " must be positive");
+  expect_within_limit(call, size, DType::u8, "window");
   if (auto_pad == "VALID") std::ranges::fill(pads, 0);
 }
 
