@@ -18,6 +18,7 @@ Author::Author(std::uint64_t seed)
       sample_{.seed = seed},
       real_(one_of({DType::f32, DType::f32, DType::f32, DType::f32, DType::f16, DType::f16, DType::bf16, DType::f64})),
       has_specials_(chance(0.3)),
+      magnitude_(seed % 14 == 13 ? one_of({1e3, 1e-3}) : 1),
       trace_(cpu_device()) {
   if (real_ == DType::f32 && chance(0.45))
     sample_.precision = one_of({Precision::f16, Precision::f16, Precision::f16, Precision::bf16, Precision::tf32});
@@ -161,7 +162,8 @@ Tensor Author::operand(const Shape& shape, DType dtype) {
     if (value.shape() == shape && chance(0.5)) return cast(value, dtype);
     if (value.size() == element_count(shape) && chance(0.2)) return reshape(cast(value, dtype), shape);
   }
-  return kept(argument({shape, dtype}, {}));
+  const double reach = is_floating(dtype) ? 2 * magnitude_ : 2;
+  return kept(argument({shape, dtype}, {-reach, reach}));
 }
 
 Tensor Author::earlier() { return chance(0.8) ? values_.back() : values_[between(0, std::ssize(values_) - 1)]; }

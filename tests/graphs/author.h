@@ -86,6 +86,7 @@ class Author {
   Sample sample_;
   DType real_;  ///< Of the patterns.
   bool has_specials_;
+  double magnitude_;  ///< Of the float operands: now and then near an end of f16's range.
   Trace trace_;
   Tensors values_;
 };

@@ -67,7 +67,8 @@ Tensor Author::per_channel(const Tensor& x, int64_t axis, const Spread& spread) 
 Tensor Author::epilogue(Tensor x, int64_t axis) {
   for (int64_t step = between(0, 3); step > 0; --step) {
     kept(x);
-    const double gain = chance(0.8) ? one_of({1.0, 1.0, -1.0, 0.125}) : one_of({1e-7, 1e-4, 300.0, 1e6, 0.0});
+    double gain = chance(0.8) ? one_of({1.0, 1.0, -1.0, 0.125}) : one_of({1e-7, 1e-4, 300.0, 1e6, 0.0});
+    if (magnitude_ != 1 && chance(0.7)) gain = 1 / (magnitude_ * magnitude_);
     switch (between(0, 9)) {
       case 0:
       case 1: x = x + per_channel(x, axis, {}); break;
