@@ -5,6 +5,7 @@ option(RABBET_CUDA "Build the CUDA back end, if the CUDA and cuDNN headers are f
 option(RABBET_ONEDNN "Build the oneDNN provider, if the library is found" ON)
 option(RABBET_PROGRAMS "Build the command, the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(RABBET_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(RABBET_FUZZERS "Build the fuzzers with the tests; they need Clang and a sanitizer" OFF)
 option(RABBET_PYTHON_PACKAGE "Build the Python package, for the Python_EXECUTABLE that has nanobind" OFF)
 option(RABBET_INSTALL "Let `cmake --install` copy the library, its headers and the command" ${PROJECT_IS_TOP_LEVEL})
 

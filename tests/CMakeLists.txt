@@ -19,8 +19,12 @@ endif()
 add_test(NAME rabbet_tests COMMAND rabbet_tests --gtest_brief=1)
 
 add_subdirectory(allocation)
+if(RABBET_FUZZERS)
+  add_subdirectory(fuzz)
+endif()
 
-file(GLOB not_tests allocation/*.cpp install/consumer/main.cpp simulator/*.cpp)  # programs and libraries of their own
+# Programs and libraries of their own.
+file(GLOB not_tests allocation/*.cpp fuzz/*.cpp install/consumer/main.cpp simulator/*.cpp)
 set_source_files_properties(${not_tests} PROPERTIES HEADER_FILE_ONLY ON)
 if(RABBET_INSTALL AND TARGET rabbet_shared)
   add_test(NAME install COMMAND ${CMAKE_COMMAND}

@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "core/faulting_stream.h"
+#include "core/poison.h"
 #include "core/text.h"
 
 namespace rabbet::detail {
@@ -34,7 +35,9 @@ Buffer::Buffer(Arena& arena, std::size_t bytes, StreamImpl& stream, bool pinned)
       pinned_(pinned),
       id_(next_moment()),
       last_user_(&stream),
-      writer_(&stream) {}
+      writer_(&stream) {
+  if (device_.is_cpu() && !pinned_) unpoison(data_, bytes);
+}
 
 Buffer::Buffer(DeviceImpl& device, void* data, std::shared_ptr<const void> owner, bool read_only)
     : device_(device),
@@ -49,6 +52,7 @@ Buffer::~Buffer() {
     if (writer_ != nullptr) readers_.push_back(writer_);  // read_on left room for this
     users = readers_;
   }
+  if (arena_ != nullptr && device_.is_cpu() && !pinned_) poison(data_, chunk_->size);
   if (arena_ != nullptr) arena_->free(chunk_, users);
   if (owner_ != nullptr) device_.keep_until_done(owner_, users);
 }

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include "core/poison.h"
 #include "formats/failure.h"
 
 namespace rabbet::detail::formats {
@@ -44,6 +45,8 @@ std::string draft_beside(const std::string& target) {
   return fs::path(target).replace_filename(text(".rabbet-", ::getpid(), "-", drafts++, "-", now)).string();
 }
 
+std::size_t rest_of_page(std::size_t size) { return -size % static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+
 }  // namespace
 
 Descriptor::Descriptor(int number, std::string_view action) : number_(number) {
@@ -62,10 +65,13 @@ MappedFile::MappedFile(const std::string& path) {
   if (size_ == 0) return;
   address_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
   if (address_ == MAP_FAILED) fail_with_errno("cannot map");
+  poison(bytes().end(), rest_of_page(size_));
 }
 
 MappedFile::~MappedFile() {
-  if (size_ > 0) ::munmap(address_, size_);
+  if (size_ == 0) return;
+  unpoison(bytes().end(), rest_of_page(size_));
+  ::munmap(address_, size_);
 }
 
 AtomicFile::AtomicFile(const std::string& path)

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/cpu.h"
 #include "core/parallel.h"
+#include "core/poison.h"
 #include "core/text.h"
 
 namespace rabbet::detail::cpu {
@@ -32,6 +33,7 @@ class SystemMemory final : public MemorySource {
     void* region = nullptr;
     if (posix_memalign(&region, bytes >= huge_page ? huge_page : Arena::alignment, bytes) != 0) return nullptr;
     if (bytes >= huge_page) madvise(region, bytes, MADV_HUGEPAGE);
+    poison(region, bytes);
     return static_cast<std::byte*>(region);
   }
   void release(std::byte* region) noexcept override { std::free(region); }
