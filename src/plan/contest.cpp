@@ -131,8 +131,10 @@ void Contest::build(Entry& entry) const {
   });
 }
 
-bool Contest::may_lose_nan(const Provider& provider) const {
+bool Contest::may_misplace_nan(const Provider& provider) const {
   return provider.is_library() && std::ranges::any_of(group_.graph.nodes, [](const Node& node) {
+           // A convolution may spread one instead, through zeros that fill out its groups or the taps of its strides.
+           if (const auto* conv = std::get_if<Conv>(&node.op)) return conv->transposed || conv->groups > 1;
            return node.is(Fn::relu) || node.is(Fn::minimum) || node.is(Fn::maximum) || node.is(Fn::clip) ||
                   node.is<Pool>();
          });
@@ -141,7 +143,7 @@ bool Contest::may_lose_nan(const Provider& provider) const {
 bool Contest::take(Entry entry) {
   if (!entry.kernel) build(entry);
   // A cached winner has passed this check before. A borrowed name may stand for another kernel at these sizes.
-  if (entry.kernel && decision_ != Decision::cached && may_lose_nan(*entry.provider)) {
+  if (entry.kernel && decision_ != Decision::cached && may_misplace_nan(*entry.provider)) {
     const std::scoped_lock lock(settings_.device->tuning_mutex());
     try {
       attempt(entry.candidate,

@@ -67,7 +67,7 @@ class Contest {
   bool take(Entry entry);
   bool take_first_of(const Providers& providers);
   bool take_known(const Ranking& ranking, Decision decision);
-  bool may_lose_nan(const Provider& provider) const;
+  bool may_misplace_nan(const Provider& provider) const;
 
   Group group_;
   const PlanSettings& settings_;

@@ -64,6 +64,24 @@ TEST_P(MendedGraphs, AConvolutionThatSuitsWinogradTakesAnEpilogueWithOtherTypes)
   EXPECT_EQ(own.explain(arguments).steps.at(0).winner.name, "winograd");
 }
 
+TEST_P(MendedGraphs, ANanReachesOnlyWhatItsTapsAndItsGroupDo) {
+  const Tensor image = normal({1, 8, 5, 6}, 1);
+  select(select(select(image, 3, 3), 2, 2), 1, 5).fill(std::nan(""));
+  for (const int64_t taps : {1, 2, 3, 4}) {
+    for (const int64_t groups : {1, 2}) {
+      for (const bool transposed : {true, false}) {
+        SCOPED_TRACE(testing::Message() << taps << " taps, " << groups << " groups, transposed " << transposed);
+        const Tensor filters = normal({8, transposed ? 16 : 8 / groups, taps, taps}, 2) / 4;
+        const auto layer = [&](const Tensors& in) {
+          return Tensors{conv(in[0], in[1], {.stride = 2, .groups = groups, .transposed = transposed})};
+        };
+        for (const Precision precision : {Precision::f32, Precision::f16})
+          expect_right(layer, {image, filters}, precision);
+      }
+    }
+  }
+}
+
 TEST_P(MendedGraphs, AScaleIsNotFoldedIntoWeightsThatItWouldTakeOutOfRange) {
   const Tensor rows = normal({4, 16}, 1);
   const Tensor weights = normal({16, 8}, 2);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "graph/contraction.h"
 
@@ -151,6 +152,15 @@ std::optional<LinearEpilogue> cudnn_epilogue(const Group& group) {
   return is_capped_relu ? epilogue : std::nullopt;
 }
 
+/// Whether a transposed convolution's strides step over some of its results, which no tap then reaches.
+bool leaves_gaps(const Conv& op, const Shape& filter) {
+  for (size_t axis = 0; op.transposed && axis < op.window.stride.size(); ++axis) {
+    const int64_t stride = op.window.stride[axis];
+    if (filter[axis + 2] < stride || std::gcd(op.window.dilation[axis], stride) > 1) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Fit conv_fit(const Group& group) {
@@ -162,6 +172,8 @@ Fit conv_fit(const Group& group) {
   const bool depthwise = conv.as<Conv>().groups > 1 && group.graph.operand(conv, 1).shape[1] == 1;
   if (!epilogue->is_empty() && (conv.dtype == DType::f64 || conv.as<Conv>().transposed || depthwise))
     return Fit::declined("it fuses nothing into this kind of convolution");
+  if (leaves_gaps(conv.as<Conv>(), group.graph.operand(conv, 1).shape))
+    return Fit::declined("it lets a NaN into the gaps between the strides");
 
   const std::array tensors{&group.graph.operand(conv, 0), &group.graph.operand(conv, 1), &group.output(0)};
   const auto all_are = [&](auto has_layout) {
