@@ -131,23 +131,36 @@ void Contest::build(Entry& entry) const {
   });
 }
 
-bool Contest::may_misplace_nan(const Provider& provider) const {
-  return provider.is_library() && std::ranges::any_of(group_.graph.nodes, [](const Node& node) {
-           // A convolution may spread one instead, through zeros that fill out its groups or the taps of its strides.
-           if (const auto* conv = std::get_if<Conv>(&node.op)) return conv->transposed || conv->groups > 1;
-           return node.is(Fn::relu) || node.is(Fn::minimum) || node.is(Fn::maximum) || node.is(Fn::clip) ||
-                  node.is<Pool>();
-         });
+/// Some of cuDNN's engines turn minus infinity into 0, and some spread a NaN through the zeros that fill out their
+/// tiles.
+bool Contest::is_library_conv_on_gpu(const Provider& provider) const {
+  return provider.is_library() && settings_.target.is_gpu() && group_.anchored_by<Conv>();
+}
+
+bool Contest::needs_check(const Provider& provider) const {
+  const auto may_lose_nan = [](const Node& node) {
+    return node.is(Fn::relu) || node.is(Fn::minimum) || node.is(Fn::maximum) || node.is(Fn::clip) || node.is<Pool>();
+  };
+  return is_library_conv_on_gpu(provider) ||
+         (provider.is_library() && std::ranges::any_of(group_.graph.nodes, may_lose_nan));
+}
+
+std::string Contest::check(const Entry& entry, Rig& rig) const {
+  std::string fault = rig.check(*entry.kernel);
+  return fault.empty() && is_library_conv_on_gpu(*entry.provider) ? rig.check(*entry.kernel, Rig::Plant::infinity)
+                                                                  : fault;
 }
 
 bool Contest::take(Entry entry) {
   if (!entry.kernel) build(entry);
   // A cached winner has passed this check before. A borrowed name may stand for another kernel at these sizes.
-  if (entry.kernel && decision_ != Decision::cached && may_misplace_nan(*entry.provider)) {
+  if (entry.kernel && decision_ != Decision::cached && needs_check(*entry.provider)) {
     const std::scoped_lock lock(settings_.device->tuning_mutex());
     try {
-      attempt(entry.candidate,
-              [&] { entry.candidate.rejection = Rig(group_, *settings_.device).check(*entry.kernel); });
+      attempt(entry.candidate, [&] {
+        Rig rig(group_, *settings_.device);
+        entry.candidate.rejection = check(entry, rig);
+      });
     } catch (const OutOfMemory&) {
       entry.candidate.rejection = "there is no memory to check that it keeps NaN";
       worth_storing_ = false;
@@ -205,7 +218,7 @@ void Contest::judge(bool in_a_hurry) {
       std::ranges::stable_sort(entries, {}, [](const Entry& entry) { return standing(entry.candidate); });
       for (Entry& entry : entries) {
         if (!kernel_ && entry.kernel && entry.candidate.rejection.empty()) {
-          attempt(entry.candidate, [&] { entry.candidate.rejection = rig.check(*entry.kernel); });
+          attempt(entry.candidate, [&] { entry.candidate.rejection = check(entry, rig); });
           if (entry.candidate.rejection.empty()) kernel_ = entry.kernel;
         }
         if (entry.kernel || !entry.candidate.rejection.empty()) ranking_.push_back(entry.candidate);
@@ -264,8 +277,12 @@ std::vector<std::shared_ptr<const Kernel>> Contest::finalists() const {
 }
 
 bool Contest::promote(const std::shared_ptr<const Kernel>& finalist) {
-  Candidate& candidate = std::ranges::find(finalists_, finalist, &Entry::kernel)->candidate;
-  attempt(candidate, [&] { candidate.rejection = Rig(group_, *settings_.device).check(*finalist); });
+  Entry& entry = *std::ranges::find(finalists_, finalist, &Entry::kernel);
+  Candidate& candidate = entry.candidate;
+  attempt(candidate, [&] {
+    Rig rig(group_, *settings_.device);
+    candidate.rejection = check(entry, rig);
+  });
   if (!candidate.rejection.empty()) return false;
   const auto place = std::ranges::find_if(ranking_, [&](const Candidate& other) {
     return other.provider == candidate.provider && other.name == candidate.name;

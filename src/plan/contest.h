@@ -11,6 +11,8 @@
 
 namespace rabbet::detail {
 
+class Rig;
+
 /// The choice among one group's candidates. Its stages are separate so that many groups can compile side by side, and
 /// still be timed one at a time.
 class Contest {
@@ -67,7 +69,11 @@ class Contest {
   bool take(Entry entry);
   bool take_first_of(const Providers& providers);
   bool take_known(const Ranking& ranking, Decision decision);
-  bool may_misplace_nan(const Provider& provider) const;
+  bool is_library_conv_on_gpu(const Provider& provider) const;
+  /// Whether its kernel is checked even where it is not timed.
+  bool needs_check(const Provider& provider) const;
+  /// What is wrong with a built entry, or nothing.
+  std::string check(const Entry& entry, Rig& rig) const;
 
   Group group_;
   const PlanSettings& settings_;

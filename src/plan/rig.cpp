@@ -12,7 +12,11 @@ namespace rabbet::detail {
 namespace {
 
 constexpr int64_t period = 8191;  // a prime, so that it lines up with no stride
-constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+
+Value value_of(Rig::Plant plant) {
+  using Limits = std::numeric_limits<double>;
+  return {.real = plant == Rig::Plant::nan ? Limits::quiet_NaN() : Limits::infinity()};
+}
 
 std::vector<std::byte> random_pattern(DType dtype, size_t seed, bool holds_indices) {
   std::vector<std::byte> pattern(period * size_of(dtype));
@@ -162,41 +166,47 @@ double Rig::time(const Kernel& kernel, double to_beat) {
   return microseconds_a_launch(launch, kernel.capturable, stream_, to_beat);
 }
 
-void Rig::choose_samples() {
-  const bool has_planted_nan = !inputs_.empty() && is_floating(group_.input(0).dtype) && inputs_[0].extent.size() > 1;
-  if (has_planted_nan) {
-    const Word nan = Word::of({.real = not_a_number}, group_.input(0).dtype);
-    stream_.upload(inputs_[0].first, &nan, size_of(group_.input(0).dtype));
-  }
+bool Rig::takes_plant() const {
+  return !inputs_.empty() && is_floating(group_.input(0).dtype) && inputs_[0].extent.size() > 1;
+}
+
+Rig::Samples Rig::choose_samples(Plant plant) const {
+  const bool is_planted = takes_plant();
   Evaluator evaluator(group_, [&](size_t input, int64_t offset) -> Value {
-    if (has_planted_nan && input == 0 && offset == 0) return {.real = not_a_number};
+    if (is_planted && input == 0 && offset == 0) return value_of(plant);
     const DType dtype = group_.input(input).dtype;
     return load_value(dtype, &inputs_[input].pattern[(offset - inputs_[input].extent.begin) % period * size_of(dtype)]);
   });
-  const size_t random_samples = group_.merged ? 32 : 192;  // each may take a product of products
+  // In a merged group each may take a product of products. An infinity shows only near the first element.
+  const size_t random_samples = plant == Plant::infinity ? 0 : group_.merged ? 32 : 192;
+  Samples chosen;
   for (const NodeId id : group_.graph.outputs) {
-    std::vector<Sample>& samples = samples_.emplace_back();
+    std::vector<Sample>& samples = chosen.emplace_back();
     for (const Evaluator::Index& index : positions_in(group_.graph[id].shape, random_samples)) {
       samples.push_back({Evaluator::offset_of(index, group_.graph[id].strides), evaluator.at(id, index)});
     }
   }
+  return chosen;
 }
 
-std::string Rig::check(const Kernel& kernel) {
-  if (samples_.empty()) choose_samples();
+std::string Rig::check(const Kernel& kernel, Plant plant) {
+  if (!samples_.contains(plant)) samples_.emplace(plant, choose_samples(plant));
+  if (takes_plant()) {
+    const Word word = Word::of(value_of(plant), group_.input(0).dtype);
+    stream_.upload(inputs_[0].first, &word, size_of(group_.input(0).dtype));
+  }
   for (size_t i = 0; i < outputs_.size(); ++i) fill(outputs_[i], group_.output(i).dtype);
   const Extras extras = prepare(kernel);
   kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream_});
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    if (std::string fault = compare(i); !fault.empty()) return fault;
+    if (std::string fault = compare(i, samples_.at(plant)[i]); !fault.empty()) return fault;
   }
   return {};
 }
 
-std::string Rig::compare(size_t output) {
+std::string Rig::compare(size_t output, const std::vector<Sample>& samples) {
   const DType dtype = group_.output(output).dtype;
   const auto element = static_cast<int64_t>(size_of(dtype));
-  const std::vector<Sample>& samples = samples_[output];
   const BufferPtr gathered = device_.allocate(samples.size() * element);
   for (size_t i = 0; i < samples.size(); ++i) {
     stream_.copy(gathered->data() + i * element, outputs_[output].first + samples[i].offset * element, element);

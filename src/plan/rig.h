@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <limits>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -24,9 +25,11 @@ class Rig {
   /// See microseconds_a_launch.
   double time(const Kernel& kernel, double to_beat);
 
+  enum class Plant : std::uint8_t { nan, infinity };
+
   /// Compares a sample of each output, corners and last tiles among them, with the evaluator. The
-  /// outputs are poisoned first, and one input element is NaN. Returns what is wrong, or nothing.
-  std::string check(const Kernel& kernel);
+  /// outputs are poisoned first, and one input element is the plant. Returns what is wrong, or nothing.
+  std::string check(const Kernel& kernel, Plant plant = Plant::nan);
 
   /// Of the inputs and then the outputs.
   std::vector<std::byte*> addresses() const;
@@ -51,12 +54,14 @@ class Rig {
     int64_t offset;
     Value expected;
   };
+  using Samples = std::vector<std::vector<Sample>>;  ///< For each output.
 
   Operand make_operand(const Node& node, std::vector<std::byte> pattern);
   void fill(const Operand& operand, DType dtype);
   Extras prepare(const Kernel& kernel);
-  void choose_samples();
-  std::string compare(size_t output);
+  bool takes_plant() const;
+  Samples choose_samples(Plant plant) const;
+  std::string compare(size_t output, const std::vector<Sample>& samples);
 
   const Group& group_;
   DeviceImpl& device_;
@@ -64,7 +69,7 @@ class Rig {
   std::vector<Operand> inputs_;
   std::vector<Operand> outputs_;
   std::vector<void*> output_addresses_;
-  std::vector<std::vector<Sample>> samples_;
+  std::map<Plant, Samples> samples_;
 };
 
 }  // namespace rabbet::detail

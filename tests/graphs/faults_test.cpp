@@ -82,6 +82,19 @@ TEST_P(MendedGraphs, ANanReachesOnlyWhatItsTapsAndItsGroupDo) {
   }
 }
 
+TEST_P(MendedGraphs, AConvolutionKeepsMinusInfinity) {
+  for (const Shape& shape : {Shape{1, 1, 3, 7, 3}, Shape{1, 16, 3, 7, 3}, Shape{1, 16, 7, 9}}) {
+    const Tensor image = normal(shape, 1, DType::f16);
+    select(reshape(image, {-1}), 0, image.size() / 2).fill(infinity);
+    Shape filter(shape.size(), 3);
+    std::tie(filter[0], filter[1]) = std::pair(32, shape[1]);
+    const Sample sample = sample_of([](const Tensors& in) { return Tensors{conv(in[0], in[1], {.padding = 1})}; },
+                                    {image, normal(filter, 2, DType::f16) / 4}, Precision::f32);
+    for (const Tune tune : {Tune::off, Tune::quick})
+      EXPECT_EQ(difference(sample, on_device(device, tune)), std::nullopt);
+  }
+}
+
 TEST_P(MendedGraphs, AScaleIsNotFoldedIntoWeightsThatItWouldTakeOutOfRange) {
   const Tensor rows = normal({4, 16}, 1);
   const Tensor weights = normal({16, 8}, 2);
