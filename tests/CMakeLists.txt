@@ -16,7 +16,10 @@ else()
   file(GLOB cuda_tests cuda/*.cpp)
   set_source_files_properties(${cuda_tests} PROPERTIES HEADER_FILE_ONLY ON)
 endif()
-add_test(NAME rabbet_tests COMMAND rabbet_tests --gtest_brief=1)
+foreach(half 0 1)  # most tests keep one core busy
+  add_test(NAME rabbet_tests_${half} COMMAND rabbet_tests --gtest_brief=1)
+  set_tests_properties(rabbet_tests_${half} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half}")
+endforeach()
 
 add_subdirectory(allocation)
 if(RABBET_FUZZERS)

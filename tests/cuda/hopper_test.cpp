@@ -351,7 +351,8 @@ class Lister final : public Provider {
   }
   Fit accepts(const Group& /*group*/, const Target& /*target*/) const override { return {}; }
   Fit accepts_merged(const Group& group, const Target& target) const override {
-    if (cuda::hopper_provider().accepts(group, target).kind == Fit::no) return Fit::declined();
+    constexpr Target smallest{DeviceKind::cuda, 90, 1};  // on which a chained product pays even with few rows
+    if (cuda::hopper_provider().accepts(group, smallest).kind == Fit::no) return Fit::declined();
     const cuda::hopper::Problem problem = cuda::hopper::problem_of(group);
     for (const auto& schedule : cuda::hopper::schedules_for(problem, group, target.processors))
       sources[cat(problem.sequel ? "chained " : "", schedule.tiling.name())] =
