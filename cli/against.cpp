@@ -16,9 +16,7 @@ namespace {
 constexpr std::size_t nodes_a_pass = 128;
 
 std::string describe(const CompileOptions& options) {
-  const auto* const known =
-      std::ranges::find(precisions, options.precision, &std::pair<std::string_view, Precision>::second);
-  return fmt::format("{} in {}", options.device.value_or(Device::cpu()).name(), known->first);
+  return fmt::format("{} in {}", options.device.value_or(Device::cpu()).name(), name_of(options.precision));
 }
 
 /// Another device runs in f32, and another precision on the same device.
@@ -41,7 +39,6 @@ class Rivals {
         arguments_(files_or_random(model_, request)),
         subject_(request.settings.compile) {
     subject_.device = devices_named(request.settings.device).front();
-    subject_.on_progress = show_tuning;
     reference_ = reference_options(subject_, flags.against);
   }
 

@@ -20,8 +20,7 @@ Measurement measure(const Request& request) {
   result.load_s = loading.milliseconds() / 1000;
 
   const std::vector<Tensor> arguments = session.on_device(files_or_random(session.model, request));
-  for (std::size_t i = 0; i < arguments.size(); ++i)
-    result.inputs.emplace_back(session.model.inputs()[i].name, arguments[i].spec());
+  result.inputs = session.named_specs(arguments);
   result.device.synchronize();
 
   const Timer timer(result.device, [&] { session.function.run(arguments); });

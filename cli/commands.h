@@ -22,6 +22,10 @@ constexpr int exit_bad_usage = 2;
 constexpr std::array<std::pair<std::string_view, Precision>, 4> precisions{
     {{"f32", Precision::f32}, {"tf32", Precision::tf32}, {"f16", Precision::f16}, {"bf16", Precision::bf16}}};
 
+inline std::string_view name_of(Precision precision) {
+  return precisions.at(static_cast<std::size_t>(precision)).first;
+}
+
 /// The flags of every command that runs a model.
 struct Settings {
   std::string device = "auto";

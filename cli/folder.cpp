@@ -72,11 +72,6 @@ Model load_model_of_one_input(const Request& request) {
   return model;
 }
 
-CompileOptions with_progress(CompileOptions options) {
-  options.on_progress = show_tuning;
-  return options;
-}
-
 class Scorer {
  public:
   Scorer(const Request& request, const RunFlags& flags)
@@ -84,7 +79,7 @@ class Scorer {
         flags_(flags),
         folder_(request.files.front()),
         model_(load_model_of_one_input(request)),
-        function_(compile(model_, with_progress(request.settings.compile))),
+        function_(compile(model_, request.settings.compile)),
         listing_(folder_),
         label_lines_(flags.labels.empty() ? std::vector<std::string>{} : read_lines(flags.labels)),
         table_(flags, names_of(model_.outputs())),

@@ -32,7 +32,9 @@ Tensor image_argument(const Tensor& image, const Port& port, const ImageFlags& f
   options.channels_last = !is_channel_count(axes[0]) && is_channel_count(axes[2]);
   const Dimension& channels = axes[options.channels_last ? 2 : 0];
   if (channels.size && !is_channel_count(channels)) refuse();
-  options.colors = channels.size == 1 ? Colors::grey : flags.bgr ? Colors::bgr : Colors::rgb;
+  // A free axis before a fixed height and width is a batch of gray images, as Keras has MNIST.
+  const bool is_gray = channels.size == 1 || (dims.size() == 3 && !channels.size && axes[1].size && axes[2].size);
+  options.colors = is_gray ? Colors::gray : flags.bgr ? Colors::bgr : Colors::rgb;
   options.height = side(axes[options.channels_last ? 0 : 1], flags, 0, port);
   options.width = side(axes[options.channels_last ? 1 : 2], flags, 1, port);
 

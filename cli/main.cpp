@@ -113,6 +113,7 @@ void add_limits(CLI::App& command, ReadLimits& limits) {
 
 void add_settings(CLI::App& command, Settings& settings) {
   CompileOptions& options = settings.compile;
+  options.on_progress = show_tuning;
   command.option_defaults()->group("Engine");
   command
       .add_option("--device", settings.device,
@@ -292,6 +293,9 @@ struct CommandLine {
       const std::vector<CLI::App*> chosen = app.get_subcommands();
       print_error(error.what() +
                   ("; see `rabbet " + (chosen.empty() ? "" : chosen.front()->get_name() + " ") + "--help`"));
+      return exit_bad_usage;
+    } catch (const BadUsage& error) {
+      print_error(error.what());
       return exit_bad_usage;
     }
     if (app.get_subcommands().empty()) std::fputs(app.help().c_str(), stderr);

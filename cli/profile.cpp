@@ -24,14 +24,11 @@ constexpr double plausible_overhead_us = 1000;
 Profile measure(const Request& request, const ProfileFlags& flags) {
   const CompileOptions& options = request.settings.compile;
   Profile result{std::filesystem::path(request.model).filename(), devices_named(request.settings.device).front()};
-  for (const auto& [name, precision] : precisions) {
-    if (precision == options.precision) result.precision = name;
-  }
+  result.precision = name_of(options.precision);
   const Session session(request.model, request.settings, result.device);
   refuse_overwriting({flags.html, flags.trace}, inputs_of(request));
   const std::vector<Tensor> arguments = session.on_device(files_or_random(session.model, request));
-  for (std::size_t i = 0; i < arguments.size(); ++i)
-    result.inputs.emplace_back(session.model.inputs()[i].name, arguments[i].spec());
+  result.inputs = session.named_specs(arguments);
 
   const Timer timer(result.device, [&] { session.function.run(arguments); });
   timer.call_and_wait();  // builds the plan
@@ -76,8 +73,8 @@ void print(const Profile& profile) {
   fmt::print("device  {} ({})\n", profile.device.name(), profile.device.properties().model);
   fmt::print("call    {:.1f} us\n", profile.call_time);
   fmt::print("steps   {:.1f} us for {}, each timed alone\n", total, steps.size());
-  fmt::print("floor   {:.1f} us, at {:.1f} GB/s", profile.floor(), profile.rates.bytes_a_second / 1e9);
-  for (const auto& [precision, rate] : profile.rates.operations_a_second)
+  fmt::print("floor   {:.1f} us, at {:.1f} GB/s", profile.floor(), profile.rates.bytes_per_second / 1e9);
+  for (const auto& [precision, rate] : profile.rates.operations_per_second)
     fmt::print(" and {:.3f} TFLOP/s in {}", rate / 1e12, precision);
 
   std::vector<std::size_t> order(steps.size());

@@ -58,8 +58,8 @@ double product_rate(Device device, const Work& like, const CompileOptions& optio
 }  // namespace
 
 Floor Rates::floor_of(const Work& work) const {
-  return {work.operations > 0 ? 1e6 * work.operations / operations_a_second.at(precision_of(work)) : 0,
-          1e6 * work.bytes / bytes_a_second};
+  return {work.operations > 0 ? 1e6 * work.operations / operations_per_second.at(precision_of(work)) : 0,
+          1e6 * work.bytes / bytes_per_second};
 }
 
 std::string precision_of(const Work& work) { return work.tf32 ? "tf32" : to_string(work.dtype); }
@@ -68,8 +68,8 @@ Rates measure_rates(Device device, const Explanation& plan, const CompileOptions
   Rates rates{copy_rate(device)};
   for (const Step& step : plan.steps) {
     const std::string precision = precision_of(step.work);
-    if (step.work.operations > 0 && !rates.operations_a_second.contains(precision))
-      rates.operations_a_second[precision] = product_rate(device, step.work, options);
+    if (step.work.operations > 0 && !rates.operations_per_second.contains(precision))
+      rates.operations_per_second[precision] = product_rate(device, step.work, options);
   }
   return rates;
 }

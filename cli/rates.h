@@ -18,8 +18,8 @@ struct Floor {
 };
 
 struct Rates {
-  double bytes_a_second = 0;                          ///< Read and written, by a large copy.
-  std::map<std::string, double> operations_a_second;  ///< Of a large product, by `precision_of`.
+  double bytes_per_second = 0;                          ///< Read and written, by a large copy.
+  std::map<std::string, double> operations_per_second;  ///< Of a large product, by `precision_of`.
 
   Floor floor_of(const Work& work) const;
 };

@@ -19,7 +19,7 @@ Results run_sample(const Session& session, const Sample& sample) {
   Results results = session.run(sample.arguments);
   if (!sample.is_image || sample.arguments.front().rank() != 4) return results;
   for (Tensor& result : results) {
-    if (result.rank() > 1 && result.dim(0) == sample.arguments.front().dim(0)) result = slice(result, 0, 0, 1);
+    if (result.rank() > 0 && result.dim(0) == sample.arguments.front().dim(0)) result = slice(result, 0, 0, 1);
   }
   return results;
 }
@@ -76,7 +76,7 @@ int run(const Request& request, const RunFlags& flags) {
   if (request.files.size() == 1 && std::filesystem::is_directory(request.files.front(), ignored))
     return run_folder(request, flags);
   if (flags.batch || flags.format != TableFormat::by_name)
-    fail("--batch and --format need one folder in place of files");
+    throw BadUsage("--batch and --format need one folder in place of files");
 
   // Everything that may be wrong with the files shows before the time goes into tuning.
   const Session session(request.model, request.settings, devices_named(request.settings.device).front());

@@ -5,9 +5,8 @@
 namespace rabbet::cli {
 namespace {
 
-CompileOptions with_progress(CompileOptions options, Device device) {
+CompileOptions placed_on(CompileOptions options, Device device) {
   options.device = device;
-  options.on_progress = show_tuning;
   return options;
 }
 
@@ -23,7 +22,7 @@ std::vector<Device> devices_named(const std::string& name) {
 Session::Session(const std::string& path, const Settings& settings, Device where)
     : device(where),
       model(load_onnx(path, settings.limits)),
-      function(compile(model, with_progress(settings.compile, device))) {}
+      function(compile(model, placed_on(settings.compile, device))) {}
 
 std::vector<Tensor> Session::run(const std::vector<Tensor>& arguments) const {
   std::vector<Tensor> results = function.run(on_device(arguments));
@@ -36,6 +35,12 @@ std::vector<Tensor> Session::run(const std::vector<Tensor>& arguments) const {
 std::vector<Tensor> Session::on_device(std::vector<Tensor> tensors) const {
   for (Tensor& tensor : tensors) tensor = tensor.to(device);
   return tensors;
+}
+
+std::vector<std::pair<std::string, TensorSpec>> Session::named_specs(const std::vector<Tensor>& arguments) const {
+  std::vector<std::pair<std::string, TensorSpec>> specs;
+  for (std::size_t i = 0; i < arguments.size(); ++i) specs.emplace_back(model.inputs()[i].name, arguments[i].spec());
+  return specs;
 }
 
 }  // namespace rabbet::cli

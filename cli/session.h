@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "commands.h"
@@ -18,6 +19,7 @@ struct Session {
   /// Runs on the device, and brings the results to the CPU.
   std::vector<Tensor> run(const std::vector<Tensor>& arguments) const;
   std::vector<Tensor> on_device(std::vector<Tensor> tensors) const;
+  std::vector<std::pair<std::string, TensorSpec>> named_specs(const std::vector<Tensor>& arguments) const;
 
   Device device;
   Model model;

@@ -16,7 +16,7 @@ TableFormat format_for(const RunFlags& flags) {
   const std::string extension = extension_of(flags.out);
   if (flags.out.empty() || extension == ".csv") return TableFormat::csv;
   if (extension == ".jsonl" || extension == ".ndjson") return TableFormat::json_lines;
-  fail("{}: with a folder, --out names the table: end it in .csv or .jsonl, or give --format", flags.out);
+  throw BadUsage(flags.out + ": with a folder, --out names the table: end it in .csv or .jsonl, or give --format");
 }
 
 /// Quoted, and with an apostrophe before anything that a spreadsheet would take for a formula.

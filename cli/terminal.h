@@ -17,6 +17,11 @@ template <class... Arguments>
   throw Error(fmt::format(format, std::forward<Arguments>(arguments)...));
 }
 
+/// A mistake in the flags that shows only once a command has looked at its files.
+struct BadUsage : Error {
+  using Error::Error;
+};
+
 /// Names come from files, so their control characters are spelled out and cannot act on the terminal.
 std::string printable(std::string_view text);
 /// "23.4 MB".

@@ -22,9 +22,10 @@ target_include_directories(rabbet_shared PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # Devices and OpenMP's threads last as long as the process, so dlclose must leave their code in place.
 target_link_options(rabbet_shared PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+# A minor release may add a field to a public struct, so programs are compiled again for it.
 set_target_properties(rabbet_shared PROPERTIES
-  OUTPUT_NAME rabbet EXPORT_NAME rabbet VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
-  LINK_DEPENDS ${exports})
+  OUTPUT_NAME rabbet EXPORT_NAME rabbet VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
 
 if(RABBET_INSTALL)
   set(package ${CMAKE_INSTALL_LIBDIR}/cmake/rabbet)

@@ -84,8 +84,8 @@ function drawRoofline(profile, steps) {
     .sort((a, b) => b.step.time - a.step.time);
   if (points.length === 0) return plot.note("No step multiplies matrices.");
 
-  const bandwidth = profile.bytes_a_second;
-  const roofs = Object.entries(profile.operations_a_second);
+  const bandwidth = profile.bytes_per_second;
+  const roofs = Object.entries(profile.operations_per_second);
   const intensities = [...points.map(({ intensity }) => intensity), ...roofs.map(([, peak]) => peak / bandwidth)];
   const rates = [...points.map(({ rate }) => rate), ...roofs.map(([, peak]) => peak)];
   // The lower left corner lies on the slope of the roof. Each axis spans more than a decade, so that it has a tick.

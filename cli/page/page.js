@@ -37,8 +37,8 @@ function showSummary() {
   const inputs = Object.entries(profile.inputs).map(([name, spec]) => `${printable(name)}: ${asSpec(spec)}`);
   const device = `${profile.device_model} (${profile.device}), ${profile.precision}`;
   byId("setting").textContent = `${device}\n${inputs.join(", ")}`;
-  const [precision, peak] = Object.entries(profile.operations_a_second).sort((a, b) => b[1] - a[1])[0] ?? [];
-  const copy = `${asBytes(profile.bytes_a_second)}/s`;
+  const [precision, peak] = Object.entries(profile.operations_per_second).sort((a, b) => b[1] - a[1])[0] ?? [];
+  const copy = `${asBytes(profile.bytes_per_second)}/s`;
   const figures = [
     ["Whole call", asTime(profile.call_us), "back to back"],
     ["Sum of steps", asTime(profile.steps_us), `${steps.length}, each alone`],

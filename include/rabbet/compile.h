@@ -108,10 +108,16 @@ Function::Body adapt(F body, std::index_sequence<I...> /*unused*/) {
 }  // namespace detail
 
 /// Compiles a function of tensors that returns a Tensor, a std::vector<Tensor>, or nothing.
-/// Tensors that it captures are constants: writing one later makes the next call an error.
+/// Tensors that it captures are constants: writing one makes it an error to call a plan that was built before.
 template <class F>
 Function compile(F body, CompileOptions options = {}) {
   return Function(detail::adapt(std::move(body), std::index_sequence<>{}), std::move(options));
+}
+
+/// The same function under other options.
+inline Function compile(Function function, CompileOptions options = {}) {
+  return Function([inner = std::move(function)](const std::vector<Tensor>& arguments) { return inner.run(arguments); },
+                  std::move(options));
 }
 
 /// Names the operations that this thread runs or records until the end of the scope, for `explain` and FiniteCheck.

@@ -18,7 +18,7 @@ Tensor load_image(const std::string& path, const ReadLimits& limits = {});
 /// The same for a file's contents.
 Tensor decode_image(std::span<const std::byte> bytes, const ReadLimits& limits = {});
 
-enum class Colors : std::uint8_t { rgb, bgr, grey };
+enum class Colors : std::uint8_t { rgb, bgr, gray };
 
 /// The defaults are ImageNet's: the short side goes to 256, and the middle 224x224 is kept.
 struct PreprocessOptions {

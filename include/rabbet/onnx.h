@@ -45,13 +45,16 @@ struct ModelNode {
 class Model {
  public:
   /// In the order of the compiled function's arguments. Weights are not among them.
-  const std::vector<Port>& inputs() const;
-  const std::vector<Port>& outputs() const;
+  const std::vector<Port>& inputs() const&;
+  std::vector<Port> inputs() && { return inputs(); }
+  const std::vector<Port>& outputs() const&;
+  std::vector<Port> outputs() && { return outputs(); }
   /// Of ONNX's own domain.
   std::int64_t opset() const;
   std::size_t weight_bytes() const;
   /// In the order that they run, with the model's own functions expanded. A subgraph's follow the node that holds it.
-  const std::vector<ModelNode>& nodes() const;
+  const std::vector<ModelNode>& nodes() const&;
+  std::vector<ModelNode> nodes() && { return nodes(); }
 
  private:
   friend Model load_onnx(const std::string& path, const ReadLimits& limits);

@@ -21,7 +21,7 @@ enum class Precision : std::uint8_t {
 
 enum class Tune : std::uint8_t {
   off,    ///< Takes each library's first guess.
-  quick,  ///< Times the likely candidates, within a few seconds.
+  quick,  ///< Times the likely candidates, for a bounded time.
   full,   ///< Times them all.
 };
 
@@ -32,7 +32,8 @@ struct CompileOptions {
   std::optional<Device> device;
   /// No step may use more scratch memory than this.
   std::size_t workspace_limit = SIZE_MAX;
-  /// If not empty, steps that one of these providers can run, such as "cudnn", use no other.
+  /// If not empty, steps that one of these providers can run, such as "cudnn", use no other. The names of
+  /// Rabbet's own providers may change between releases.
   std::vector<std::string> providers;
   /// If false, only Rabbet's own kernels run: cuDNN, cuBLAS and oneDNN are never loaded.
   bool libraries = true;

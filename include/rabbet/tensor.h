@@ -29,7 +29,8 @@ class Tensor {
   bool defined() const { return impl_ != nullptr; }
 
   DType dtype() const;
-  const Shape& shape() const;
+  const Shape& shape() const&;
+  Shape shape() && { return shape(); }  ///< A copy, so that `for (auto size : f(x).shape())` is safe.
   TensorSpec spec() const;
   std::int64_t rank() const;
   /// The size of one axis. Negative axes count from the end.
@@ -38,7 +39,8 @@ class Tensor {
   std::int64_t size() const;
   Device device() const;
   /// A traced value has no layout yet, and reports a row-major one.
-  const Strides& strides() const;
+  const Strides& strides() const&;
+  Strides strides() && { return strides(); }
   /// Whether it is dense and row-major.
   bool is_contiguous() const;
   /// Whether a write would be an error: it maps a file, or was wrapped so.

@@ -35,7 +35,7 @@ std::vector<Tensor> split(const Tensor& x, const std::vector<std::int64_t>& size
 
 /// A row-major copy.
 Tensor clone(const Tensor& x);
-/// `x` itself if it is row-major, else a copy that is.
+/// `x` itself if it is row-major, else a copy that is. Inside `compile` this and the next always give a new value.
 Tensor contiguous(const Tensor& x);
 /// The same shape and values, stored with axis 1 innermost. Data shaped NHWC needs only `permute(x, {0, 3, 1, 2})`.
 Tensor channels_last(const Tensor& x);

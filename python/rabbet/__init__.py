@@ -173,17 +173,17 @@ from ._functions import finite_check as finite_check
 from ._functions import label as label
 from ._functions import load as load
 from ._kernels import Module as Module
+from ._session import ExecutionMode as ExecutionMode
+from ._session import GraphOptimizationLevel as GraphOptimizationLevel
+from ._session import InferenceSession as InferenceSession
+from ._session import NodeArg as NodeArg
+from ._session import SessionOptions as SessionOptions
+from ._session import get_available_providers as get_available_providers
+from ._session import get_device as get_device
+from ._session import set_default_logger_severity as set_default_logger_severity
 from ._workers import Batch as Batch
 from ._workers import DeviceGroup as DeviceGroup
 from ._workers import Worker as Worker
-from .session import ExecutionMode as ExecutionMode
-from .session import GraphOptimizationLevel as GraphOptimizationLevel
-from .session import InferenceSession as InferenceSession
-from .session import NodeArg as NodeArg
-from .session import SessionOptions as SessionOptions
-from .session import get_available_providers as get_available_providers
-from .session import get_device as get_device
-from .session import set_default_logger_severity as set_default_logger_severity
 
 _nvidia.announce_wheels()
 _processes.rest_threads_before_forks()

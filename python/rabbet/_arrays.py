@@ -95,8 +95,14 @@ def fit_to_copy(data: Any, dtype: DTypeLike | None) -> Any:
 
 
 def snapshot(data: Any) -> NumPyArray:
+    if hasattr(data, "detach"):  # NumPy takes no torch tensor that has a gradient or is on a GPU
+        data = data.detach().cpu()
     is_foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
     return np.array(np.from_dlpack(data) if is_foreign else data)
+
+
+def needs_native_copy(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and not (data.flags.aligned and data.dtype.isnative)
 
 
 def native_copy(data: Any) -> tuple[NumPyArray, DType]:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, 
 
 from . import _core
 from ._arguments import Arguments, array_types, is_array
-from ._arrays import ArrayLike, PathLike
+from ._arrays import ArrayLike, PathLike, needs_native_copy
 from ._core import Candidate, Device, Error, Explanation, Port, ReadLimits, Tensor
 
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
@@ -147,12 +147,15 @@ class Function:
         return function._compiled.profile(arrays)
 
     def predict(self, /, *arguments: Any, target: str) -> Explanation:
-        """The likely plan on "cpu" or a GPU such as "sm_90", which need not be present. A TensorSpec is an array."""
-        function, specs = self._resolve(arguments, {})
+        """The likely plan on "cpu" or a GPU such as "sm_90", which need not be present. Takes arrays or TensorSpecs."""
+        function, arrays = self._resolve(arguments, {})
+        specs = [_core.TensorSpec(tuple(array.shape), array.dtype) for array in arrays]
         return function._compiled.predict(specs, target)
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[ArrayLike]) -> Binding:
         function, arrays = self._resolve(tuple(inputs), {})
+        if any(isinstance(array, Sequence) or needs_native_copy(array) for array in arrays):
+            raise Error("bind: an input is a list, misaligned or of another byte order, and so cannot be read in place")
         return Binding(self, function._compiled.bind(arrays, outputs), [*arrays, *outputs])
 
     def pin(self, candidate: Candidate) -> None:
@@ -187,8 +190,9 @@ class Function:
 
     def _resolve(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Resolved:
         if named:
-            bound = inspect.signature(self._body).bind(*arguments, **named)
-            arguments, named = bound.args, bound.kwargs
+            with contextlib.suppress(ValueError):  # Rabbet's own operations have no signature to inspect
+                bound = inspect.signature(self._body).bind(*arguments, **named)
+                arguments, named = bound.args, bound.kwargs
         if not named and (array_types.issuperset(map(type, arguments)) or all(map(is_array, arguments))):
             return self, arguments
         given = Arguments(arguments, named)

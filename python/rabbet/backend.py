@@ -14,7 +14,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from ._core import Device, Error
 from ._loading import Array
-from .session import CPU, CUDA, InferenceSession, Provider
+from ._session import CPU, CUDA, InferenceSession, Provider
 
 Inputs = Array | Sequence[Any] | Mapping[str, Any]
 

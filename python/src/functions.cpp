@@ -143,8 +143,8 @@ void bind_model(nb::module_& module) {
       .def_static("load",
                   converting(+[](const Path& path, const ReadLimits& limits) { return load_onnx(path.text, limits); }),
                   "path"_a, "limits"_a)
-      .def_prop_ro("inputs", &Model::inputs)
-      .def_prop_ro("outputs", &Model::outputs);
+      .def_prop_ro("inputs", [](const Model& self) { return self.inputs(); })
+      .def_prop_ro("outputs", [](const Model& self) { return self.outputs(); });
 }
 
 void bind_compiled(nb::module_& module) {

@@ -270,7 +270,7 @@ Tensor preprocess(const Tensor& image, std::int64_t height, std::int64_t width, 
                   const std::vector<double>& mean, const std::vector<double>& deviation) {
   return preprocess_image(
       image, {height, width, crop, stretch, choice<Interpolation>("mode", mode, {"nearest", "linear", "cubic"}),
-              choice<Colors>("colors", colors, {"rgb", "bgr", "grey"}), channels_last, white, mean, deviation});
+              choice<Colors>("colors", colors, {"rgb", "bgr", "gray"}), channels_last, white, mean, deviation});
 }
 
 void bind_limits(nb::module_& module) {

@@ -1,5 +1,6 @@
 #include "rabbet/compile.h"
 
+#include <algorithm>
 #include <charconv>
 
 #include "api/backends.h"
@@ -116,11 +117,14 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
     for (const Tensor& tensor : *tensors) {
       if (impl_of(tensor).device != &device)
         fail("bind: one tensor is on ", device.name(), " and another on ", tensor.device().name());
-      for (const Tensor& output : outputs) {
-        if (&output != &tensor && may_overlap(impl_of(output), impl_of(tensor)))
-          fail("bind: an output overlaps another bound tensor");
-      }
     }
+  }
+  if (!inputs.empty() && &impl_->device_for(inputs) != &device)
+    fail("bind: the tensors are on ", device.name(), ", but the function runs on ", impl_->device_for(inputs).name());
+  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
+    const auto overlaps = [&](const Tensor& other) { return may_overlap(impl_of(*output), impl_of(other)); };
+    if (std::ranges::any_of(inputs, overlaps) || std::any_of(outputs.begin(), output, overlaps))
+      fail("bind: an output overlaps another bound tensor");
   }
   auto binding = std::make_shared<BindingImpl>(*this);
   binding->specialization = impl_->specialize(device, inputs, Tuning::always, outputs);

@@ -24,7 +24,7 @@ using Tensors = std::vector<Tensor>;
 constexpr std::size_t batches_per_worker = 3;
 
 /// Waits for what is left when it goes, so that no batch outlives the call that submitted it, even after an error.
-class Pending : Pinned {
+class Pending : Immovable {
  public:
   ~Pending() {
     for (const auto& future : futures_) future.wait();
@@ -54,7 +54,7 @@ class Pending : Pinned {
 };
 
 /// One worker, and the batches that it has been given.
-class Member : Pinned {
+class Member : Immovable {
  public:
   Member(Device device, int cpu_threads, std::function<void()> on_done)
       : pipeline_(device), on_done_(std::move(on_done)), worker_(device, cpu_threads) {}

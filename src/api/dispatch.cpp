@@ -52,14 +52,14 @@ struct RecentPlan {
   std::string key;
   std::shared_ptr<const Plan> plan;
 
-  static RecentPlan& slot_for(std::string_view key) {
+  static std::unique_ptr<RecentPlan>& slot_for(std::string_view key) {
     std::uint64_t hash = 0;  // a collision costs only a lookup, so it can be cruder than std::hash
     for (std::uint64_t word = 0; key.size() >= sizeof word; key.remove_suffix(sizeof word)) {
       std::memcpy(&word, key.end() - sizeof word, sizeof word);
       hash = (std::rotl(hash, 32) + word) * 0x9e3779b97f4a7c15;
     }
     for (const char byte : key) hash = (hash + byte) * 0x9e3779b97f4a7c15;
-    return per_thread<std::array<RecentPlan, 256>, RecentPlan>()[hash >> 56];
+    return per_thread<std::array<std::unique_ptr<RecentPlan>, 256>, RecentPlan>()[hash >> 56];
   }
 };
 
@@ -115,19 +115,21 @@ Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceIm
   add_device(key.add(operands.size()), device);
   for (const Tensor& operand : operands) add_layout(key, impl_of(operand));
   if (out != nullptr) add_layout(key, impl_of(*out));
-  RecentPlan& slot = RecentPlan::slot_for(key.bytes());
-  RecentPlan recent = std::exchange(slot, {});  // planning and checking may run other operations
-  if (recent.key != key.bytes()) {
-    recent = {key.bytes(), EagerPlans::instance().find(key.bytes())};
-    if (!recent.plan) recent.plan = plan_eagerly(recent.key, device, operands, out, body);
+  // The slot is left empty meanwhile, since planning and checking may run other operations.
+  std::unique_ptr<RecentPlan>& slot = RecentPlan::slot_for(key.view());
+  std::unique_ptr<RecentPlan> recent = std::move(slot);
+  if (recent == nullptr || recent->key != key.view()) {
+    recent = std::make_unique<RecentPlan>(key.bytes());
+    recent->plan = EagerPlans::instance().find(recent->key);
+    if (!recent->plan) recent->plan = plan_eagerly(recent->key, device, operands, out, body);
   }
-  if (program != nullptr) program->note_plan(recent.plan, operands, true);
+  if (program != nullptr) program->note_plan(recent->plan, operands, true);
   Results results;
   if constexpr (std::is_same_v<Results, Tensor>) {
     if (out != nullptr) results = *out;
-    call(*recent.plan, operands, {&results, 1});
+    call(*recent->plan, operands, {&results, 1});
   } else {
-    results = call(*recent.plan, operands);
+    results = call(*recent->plan, operands);
   }
   slot = std::move(recent);
   return results;
@@ -220,7 +222,7 @@ Tensor dispatch(const Composite& composite, std::initializer_list<Tensor> operan
   };
   if (Trace::current() != nullptr) return labelled_body({operands.begin(), operands.size()});
 
-  Key& key = fresh_key(KeyKind::composite).add(composite.name, composite.parameters.bytes());
+  Key& key = fresh_key(KeyKind::composite).add(composite.name, composite.parameters.view());
   std::vector<Tensor> given;
   for (const Tensor& operand : operands) {
     key.add(operand.defined());

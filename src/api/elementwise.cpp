@@ -14,9 +14,13 @@ namespace {
 /// NumPy's rule: a number takes the tensors' type, unless it is of a higher kind.
 DType operand_type(Fn fn, std::initializer_list<Operand> operands) {
   DType common = DType::boolean;
+  bool has_number = false;
   for (const Operand& operand : operands) {
-    if (const Tensor* tensor = Access::tensor_in(operand)) common = promote(common, tensor->dtype());
+    const Tensor* tensor = Access::tensor_in(operand);
+    if (tensor != nullptr) common = promote(common, impl_of(*tensor).dtype);
+    has_number |= tensor == nullptr;
   }
+  if (!has_number) return operand_type_for(fn, common);
   for (const Operand& operand : operands) {
     const DType own = Access::scalar_in(operand).dtype();
     if (Access::tensor_in(operand) == nullptr && kind_of(own) > kind_of(common)) common = own;

@@ -93,7 +93,7 @@ DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const
 }
 
 template <class Make>
-std::shared_ptr<const Specialization> FunctionImpl::cached(Cache& cache, const std::string& key, Tuning tuning,
+std::shared_ptr<const Specialization> FunctionImpl::cached(Cache& cache, std::string_view key, Tuning tuning,
                                                            const Make& make) {
   const auto find = [&] {
     const std::scoped_lock lock(plans_mutex_);
@@ -112,7 +112,7 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& devic
                                                                Tuning tuning, const std::vector<Tensor>& destinations) {
   Key key = key_for(device, arguments);
   for (const Tensor& destination : destinations) add_layout(key, impl_of(destination));
-  return cached(plans_, key.bytes(), tuning, [&] {
+  return cached(plans_, key.view(), tuning, [&] {
     try {
       return build(device, trace(device, arguments, body_), tuning, nullptr, destinations);
     } catch (const NeedsValues& cut) {
@@ -128,7 +128,7 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize_segment(DeviceImp
                                                                        std::string_view values,
                                                                        const ProgramCall::SegmentBody& body) {
   Key key = key_for(device, arguments);
-  return cached(segments_, key.add(reinterpret_cast<std::uintptr_t>(site), values).bytes(), tuning, [&] {
+  return cached(segments_, key.add(reinterpret_cast<std::uintptr_t>(site), values).view(), tuning, [&] {
     ProgramCall::Segment segment;
     Trace::Result traced = trace(device, arguments, [&](const std::vector<Tensor>& inputs) {
       segment = body(inputs);

@@ -31,7 +31,7 @@ struct Specialization {
   void check_captures() const;
 };
 
-class FunctionImpl : Pinned {
+class FunctionImpl : Immovable {
  public:
   FunctionImpl(Function::Body body, CompileOptions options);
 
@@ -59,7 +59,7 @@ class FunctionImpl : Pinned {
   using Cache = LruCache<std::shared_ptr<const Specialization>>;
 
   template <class Make>
-  std::shared_ptr<const Specialization> cached(Cache& cache, const std::string& key, Tuning tuning, const Make& make);
+  std::shared_ptr<const Specialization> cached(Cache& cache, std::string_view key, Tuning tuning, const Make& make);
   Trace::Result trace(DeviceImpl& device, const std::vector<Tensor>& arguments, const Function::Body& body) const;
   /// `site` is null for the whole function.
   Specialization build(DeviceImpl& device, Trace::Result traced, Tuning tuning, const void* site,

@@ -44,10 +44,11 @@ TensorImpl& in_memory(const Tensor& tensor) {
 
 }  // namespace
 
-Tensor detail::allocate_tensor(const TensorSpec& spec, Strides strides, DeviceImpl& device) {
+Tensor detail::allocate_tensor(const TensorSpec& spec, const Strides& strides, DeviceImpl& device) {
   BufferPtr buffer = device.allocate(byte_count(spec));
   std::byte* data = buffer->data();
-  return Access::tensor({spec.dtype, spec.shape, std::move(strides), &device, std::move(buffer), data});
+  return Access::tensor(
+      std::make_shared<TensorImpl>(spec.dtype, spec.shape, strides, &device, std::move(buffer), data));
 }
 
 Tensor detail::number_tensor(Scalar value, DType dtype) {
@@ -73,7 +74,7 @@ void detail::check_writable(std::string_view operation, const TensorImpl& tensor
 
 DType Tensor::dtype() const { return impl_of(*this).dtype; }
 
-const Shape& Tensor::shape() const { return impl_of(*this).shape; }
+const Shape& Tensor::shape() const& { return impl_of(*this).shape; }
 
 TensorSpec Tensor::spec() const { return impl_of(*this).spec(); }
 
@@ -85,7 +86,7 @@ int64_t Tensor::size() const { return element_count(shape()); }
 
 Device Tensor::device() const { return Access::device(*impl_of(*this).device); }
 
-const Strides& Tensor::strides() const { return impl_of(*this).strides; }
+const Strides& Tensor::strides() const& { return impl_of(*this).strides; }
 
 bool Tensor::is_read_only() const { return impl_of(*this).buffer != nullptr && impl_of(*this).buffer->read_only(); }
 

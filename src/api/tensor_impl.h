@@ -43,6 +43,7 @@ struct Access {
   static const std::shared_ptr<TensorImpl>& shared_impl(const Tensor& tensor) { return tensor.impl_; }
   /// A copy that does not keep the tensor alive, and so spares its shared count.
   static Tensor borrowed(const Tensor& tensor) { return Tensor({std::shared_ptr<TensorImpl>(), tensor.impl_.get()}); }
+  static Tensor tensor(std::shared_ptr<TensorImpl> impl) { return Tensor(std::move(impl)); }
   static Tensor tensor(TensorImpl&& impl) { return Tensor(std::make_shared<TensorImpl>(std::move(impl))); }
 
   static DeviceImpl& impl(Device device) { return *device.impl_; }
@@ -56,7 +57,7 @@ struct Access {
 inline TensorImpl& impl_of(const Tensor& tensor) { return Access::impl(tensor); }
 
 /// A new tensor. The strides are dense.
-Tensor allocate_tensor(const TensorSpec& spec, Strides strides, DeviceImpl& device);
+Tensor allocate_tensor(const TensorSpec& spec, const Strides& strides, DeviceImpl& device);
 /// A number as an operand that goes with any device. Kernels take it by value.
 Tensor number_tensor(Scalar value, DType dtype);
 

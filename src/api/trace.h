@@ -19,7 +19,7 @@ struct Capture {
 };
 
 /// Records this thread's operations into a graph, from its construction to its destruction.
-class Trace : Pinned {
+class Trace : Immovable {
  public:
   /// `device` is what traced tensors report.
   explicit Trace(DeviceImpl& device, bool can_be_cut = false);
@@ -32,7 +32,7 @@ class Trace : Pinned {
   bool can_be_cut() const { return can_be_cut_; }
 
   /// Lets real work run where it is asked to, in the middle of a trace or a program.
-  class Pause : Pinned {
+  class Pause : Immovable {
    public:
     Pause();
     ~Pause();

@@ -18,18 +18,9 @@ size_t region_size_for(size_t bytes) {
   return bytes <= largest_small_chunk ? page_bytes : std::max(round_up(bytes, page_bytes), large_region_bytes);
 }
 
-using FreeChunks = decltype(Arena::Bin::chunks);
-
-/// What every chunk really is. In use, it holds on to its node of the bin's set, so that freeing allocates nothing.
-struct ChunkWithNode : Arena::Chunk {
-  FreeChunks::node_type node;
-};
-
-ChunkWithNode* with_node(Arena::Chunk* chunk) { return static_cast<ChunkWithNode*>(chunk); }
-
 /// Folds `chunk->next` into `chunk`.
 void absorb_next(Arena::Chunk* chunk) {
-  const std::unique_ptr<ChunkWithNode> next(with_node(chunk->next));
+  const std::unique_ptr<Arena::Chunk> next(chunk->next);
   chunk->size += next->size;
   chunk->next = next->next;
   if (chunk->next != nullptr) chunk->next->previous = chunk;
@@ -125,13 +116,13 @@ Arena::Chunk* Arena::take(Bin& bin, size_t bytes) {
   if (best == bin.chunks.end()) return nullptr;
   Chunk* chunk = *best;
   if (chunk->size > bytes) {
-    auto rest = std::make_unique<ChunkWithNode>(
-        Chunk{chunk->data + bytes, chunk->size - bytes, &bin, chunk, chunk->next, true});
+    auto rest =
+        std::make_unique<Chunk>(Chunk{chunk->data + bytes, chunk->size - bytes, &bin, chunk, chunk->next, true});
     bin.chunks.insert(rest.get());
     if (rest->next != nullptr) rest->next->previous = rest.get();
     chunk->next = rest.release();
   }
-  with_node(chunk)->node = bin.chunks.extract(best);
+  chunk->node = bin.chunks.extract(best);
   chunk->size = bytes;
   chunk->free = false;
   return chunk;
@@ -157,7 +148,7 @@ Arena::Chunk* Arena::take_under_pressure(Bin& bin, size_t bytes, StreamImpl& str
 
 bool Arena::grow(Bin& bin, size_t bytes) {
   if (bytes > stats_.limit || stats_.reserved > stats_.limit - bytes) return false;
-  auto chunk = std::make_unique<ChunkWithNode>(Chunk{.size = bytes, .bin = &bin, .free = true});
+  auto chunk = std::make_unique<Chunk>(Chunk{.size = bytes, .bin = &bin, .free = true});
   FreeChunks region{chunk.get()};  // first, so that nothing can fail once the memory is ours
   chunk->data = source_->acquire(bytes);
   if (chunk->data == nullptr) return false;
@@ -169,7 +160,7 @@ bool Arena::grow(Bin& bin, size_t bytes) {
 void Arena::merge_back(Chunk* chunk) {
   stats_.in_use -= chunk->size;
   auto& chunks = chunk->bin->chunks;
-  FreeChunks::node_type node = std::move(with_node(chunk)->node);
+  FreeChunks::node_type node = std::move(chunk->node);
   if (chunk->next != nullptr && chunk->next->free) {
     chunks.erase(chunk->next);
     absorb_next(chunk);
@@ -214,7 +205,7 @@ void Arena::release_free_regions() {
           ++at;
           continue;
         }
-        const std::unique_ptr<ChunkWithNode> region(with_node(*at));
+        const std::unique_ptr<Chunk> region(*at);
         at = bin.chunks.erase(at);
         source_->release(region->data);
         stats_.reserved -= region->size;

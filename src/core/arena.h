@@ -18,7 +18,7 @@
 namespace rabbet::detail {
 
 /// Where an arena gets its regions: the driver, or the system.
-class MemorySource : Pinned {
+class MemorySource : Immovable {
  public:
   virtual ~MemorySource() = default;
   /// Aligned to Arena::alignment. Null if there is no more.
@@ -30,11 +30,22 @@ class MemorySource : Pinned {
 ///
 /// Every region belongs to one stream. A chunk that only this stream has used is free again at once, because its next
 /// user queues behind its last. One that other streams have used waits for their events first.
-class Arena : Pinned {
+class Arena : Immovable {
  public:
   static constexpr std::size_t alignment = 256;
 
   struct Bin;
+  struct Chunk;
+  struct BySize {
+    using is_transparent = void;  // NOLINT(readability-identifier-naming): the standard's spelling
+    bool operator()(const Chunk* a, const Chunk* b) const {
+      return a->size != b->size ? a->size < b->size : a->data < b->data;
+    }
+    bool operator()(const Chunk* a, std::size_t size) const { return a->size < size; }
+    bool operator()(std::size_t size, const Chunk* b) const { return size < b->size; }
+  };
+  using FreeChunks = std::set<Chunk*, BySize>;
+
   struct Chunk {
     std::byte* data;
     std::size_t size;
@@ -42,6 +53,7 @@ class Arena : Pinned {
     Chunk* previous = nullptr;  ///< The neighbours within the region.
     Chunk* next = nullptr;
     bool free = false;
+    FreeChunks::node_type node;  ///< Held while it is in use, so that freeing allocates nothing.
   };
 
   /// `name` is for messages.
@@ -59,19 +71,10 @@ class Arena : Pinned {
   void reset_peak();
   MemoryStats stats();
 
-  struct BySize {
-    using is_transparent = void;  // NOLINT(readability-identifier-naming): the standard's spelling
-    bool operator()(const Chunk* a, const Chunk* b) const {
-      return a->size != b->size ? a->size < b->size : a->data < b->data;
-    }
-    bool operator()(const Chunk* a, std::size_t size) const { return a->size < size; }
-    bool operator()(std::size_t size, const Chunk* b) const { return size < b->size; }
-  };
-
   /// The free chunks of one stream and one size class.
   struct Bin {
     StreamImpl* stream = nullptr;
-    std::set<Chunk*, BySize> chunks;
+    FreeChunks chunks;
   };
 
  private:

@@ -12,7 +12,7 @@
 namespace rabbet::detail {
 
 /// Memory on a device, and the streams that are using it. Announcing each use orders those streams.
-class Buffer : Pinned {
+class Buffer : Immovable {
  public:
   /// From an arena, ready on `stream`. `pinned` memory belongs to the CPU, but GPUs can reach it.
   Buffer(Arena& arena, std::size_t bytes, StreamImpl& stream, bool pinned = false);
@@ -26,7 +26,7 @@ class Buffer : Pinned {
   bool read_only() const { return read_only_; }
   /// Never reused, unlike an address.
   std::uint64_t id() const { return id_; }
-  /// The number of writes so far.
+  /// Greater after each write: the moment of the last one, or 0.
   std::uint64_t version() const { return version_.load(std::memory_order_relaxed); }
 
   /// Call before queuing the work.

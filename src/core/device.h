@@ -26,7 +26,7 @@ struct Target {
 };
 
 /// A device's memory and streams. Devices are never destroyed: tensors with static lifetime may outlast anything.
-class DeviceImpl : Pinned {
+class DeviceImpl : Immovable {
  public:
   DeviceImpl(DeviceKind kind, int index, DeviceProperties properties, std::unique_ptr<MemorySource> memory);
   virtual ~DeviceImpl() = default;

@@ -62,10 +62,12 @@ void store(std::string_view section, std::string_view key, std::string_view valu
   const fs::path folder = root();
   if (folder.empty()) return;
   std::error_code ignored;
-  if (fs::create_directories(folder / section, ignored) && !fs::exists(folder / "CACHEDIR.TAG", ignored)) {
+  // Backups skip a folder with this tag, so one that the user made does not get it.
+  if (fs::create_directories(folder, ignored)) {
     std::ofstream(folder / "CACHEDIR.TAG") << "Signature: 8a477f597d28d172789f06886806bc55\n"
                                               "# Rabbet's tuning cache. It is safe to delete at any time.\n";
   }
+  fs::create_directory(folder / section, ignored);
   // A rename is atomic, so other processes see a whole entry or none.
   static std::atomic<unsigned> count = 0;
   const std::string name = digest(key);

@@ -17,6 +17,8 @@ std::uint64_t mix(std::uint64_t x) {
 
 }  // namespace
 
+void Key::grow(std::size_t more) { room_.resize(std::max(2 * size_ + more, room_.capacity())); }
+
 std::string digest(std::string_view bytes) {
   std::uint64_t low = mix(bytes.size() + 1);
   std::uint64_t high = 0x9e3779b97f4a7c15;

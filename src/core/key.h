@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstring>
 #include <string>
 #include <string_view>
@@ -15,34 +14,26 @@ class Key {
  public:
   template <class... Parts>
   Key& add(const Parts&... parts) {
-    if constexpr (sizeof...(Parts) > 1 && (is_plain<Parts> && ...)) {
-      std::array<char, (sizeof(Parts) + ...)> packed;  // one append is much cheaper than several
-      char* next = packed.data();
-      ((std::memcpy(next, &parts, sizeof parts), next += sizeof parts), ...);
-      append(packed.data(), packed.size());
-    } else {
-      (add_one(parts), ...);
-    }
+    (add_one(parts), ...);
     return *this;
   }
 
-  void clear() { bytes_.clear(); }
-  const std::string& bytes() const { return bytes_; }
+  void clear() { size_ = 0; }
+  /// Until the key changes. `bytes` is a copy to keep.
+  std::string_view view() const { return {room_.data(), size_}; }
+  std::string bytes() const { return std::string(view()); }
 
  private:
   template <class T>
-  static constexpr bool is_plain = std::is_arithmetic_v<T> || std::is_enum_v<T>;
-
-  template <class T>
   void add_one(const T& part) {
-    if constexpr (is_plain<T>) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       append(&part, sizeof part);
     } else if constexpr (requires { part.fields(); }) {
       std::apply([this](const auto&... fields) { this->add(fields...); }, part.fields());
     } else if constexpr (std::is_convertible_v<T, std::string_view>) {
       const std::string_view text = part;
       add_one(text.size());
-      bytes_ += text;
+      append(text.data(), text.size());
     } else {
       add_one(static_cast<unsigned>(part.size()));
       if constexpr (requires { requires std::is_arithmetic_v<std::remove_cvref_t<decltype(*part.data())>>; }) {
@@ -53,9 +44,17 @@ class Key {
     }
   }
 
-  void append(const void* data, std::size_t size) { bytes_.append(static_cast<const char*>(data), size); }
+  /// Unlike a string's append, this compiles to a comparison and a store.
+  void append(const void* data, std::size_t size) {
+    if (size_ + size > room_.size()) [[unlikely]]
+      grow(size);
+    if (size > 0) std::memcpy(&room_[size_], data, size);
+    size_ += size;
+  }
+  void grow(std::size_t more);
 
-  std::string bytes_;
+  std::string room_;
+  std::size_t size_ = 0;
 };
 
 /// A 128-bit hash in 32 hexadecimal digits, equal in every process. It is not cryptographic.

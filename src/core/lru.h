@@ -24,7 +24,7 @@ class LruCache {
     return &found->second->second;
   }
 
-  T& put(const std::string& key, T value) {
+  T& put(std::string_view key, T value) {
     if (T* old = find(key)) return *old = std::move(value);
     Entries added;  // joins the others once nothing can fail
     added.emplace_front(key, std::move(value));

@@ -12,13 +12,13 @@ class DeviceImpl;
 class StreamImpl;
 
 /// A base for objects that others point to, and that therefore stay where they are.
-struct Pinned {
-  Pinned() = default;
-  Pinned(const Pinned&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
+struct Immovable {
+  Immovable() = default;
+  Immovable(const Immovable&) = delete;
+  Immovable& operator=(const Immovable&) = delete;
 };
 
-class EventImpl : Pinned {
+class EventImpl : Immovable {
  public:
   virtual ~EventImpl() = default;
   virtual bool done() const = 0;
@@ -30,14 +30,14 @@ class EventImpl : Pinned {
 using EventPtr = std::shared_ptr<EventImpl>;
 
 /// Launches that were captured once: a CUDA graph. It holds raw addresses.
-class Recording : Pinned {
+class Recording : Immovable {
  public:
   virtual ~Recording() = default;
   virtual void replay(StreamImpl& stream) const = 0;
 };
 
 /// A profiler that is attached to the process, and shows launches under the names of the ranges around them.
-class Profiler : Pinned {
+class Profiler : Immovable {
  public:
   virtual ~Profiler() = default;
   /// Ranges nest on each thread.
@@ -46,7 +46,7 @@ class Profiler : Pinned {
 };
 
 /// Streams live as long as their device and are recycled, so a pointer to one is always safe to keep.
-class StreamImpl : Pinned {
+class StreamImpl : Immovable {
  public:
   StreamImpl(DeviceImpl& device, bool asynchronous, const Profiler* profiler = nullptr)
       : device_(device), asynchronous_(asynchronous), profiler_(profiler) {}

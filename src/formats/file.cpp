@@ -31,9 +31,13 @@ void require_regular(const struct stat& status) {
 /// The file behind any links, which are to survive its replacement.
 std::string replaceable_target(const std::string& path) {
   struct stat status{};
-  if (::stat(path.c_str(), &status) != 0) return path;
-  require_regular(status);
   std::error_code error;
+  if (::stat(path.c_str(), &status) != 0) {
+    if (errno != ENOENT) return path;
+    const fs::path missing = fs::read_symlink(path, error);
+    return error ? path : replaceable_target(fs::path(path).parent_path() / missing);
+  }
+  require_regular(status);
   const fs::path target = fs::canonical(path, error);
   return error ? path : target.string();
 }

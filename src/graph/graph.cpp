@@ -73,6 +73,10 @@ std::optional<double> Graph::literal_value(NodeId id) const {
   return to_double(root.as<Literal>().word.value(root.dtype), root.dtype);
 }
 
+bool Graph::takes_indices() const {
+  return std::ranges::any_of(nodes, [](const Node& node) { return node.is<Gather>() || node.is<Scatter>(); });
+}
+
 std::vector<int> Graph::use_counts() const {
   std::vector<int> counts(nodes.size());
   for (const Node& node : nodes) {

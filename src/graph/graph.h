@@ -72,6 +72,8 @@ struct Graph {
   std::vector<int> use_counts() const;
   /// For each node, whether it depends on no input.
   std::vector<bool> constant_nodes() const;
+  /// Whether it holds a gather or a scatter.
+  bool takes_indices() const;
 };
 
 /// Everything about a node but its operands and its label.

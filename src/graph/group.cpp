@@ -27,6 +27,26 @@ const Node* Group::anchor() const {
   return nullptr;
 }
 
+bool Group::has_packable_weights() const {
+  const NodeId weights = anchor()->operands[1];
+  return graph[weights].as<Input>().constant && graph.use_counts()[weights] == 1;
+}
+
+bool Group::finds_position() const {
+  return std::ranges::any_of(graph.nodes,
+                             [](const Node& node) { return node.is<Reduce>() && node.as<Reduce>().finds_position(); });
+}
+
+std::vector<int> Group::reduction_levels() const {
+  std::vector<int> levels;
+  for (const Node& node : graph.nodes) {
+    int level = 0;
+    for (const NodeId operand : node.operands) level = std::max(level, levels[operand]);
+    levels.push_back(level + static_cast<int>(node.is<Reduce>()));
+  }
+  return levels;
+}
+
 std::vector<bool> Group::rounded_nodes() const {
   std::vector<bool> rounded(graph.nodes.size());
   for (const NodeId output : graph.outputs) rounded[output] = true;

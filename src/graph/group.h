@@ -38,6 +38,15 @@ struct Group {
     return anchor() != nullptr && anchor()->is<T>();
   }
 
+  NodeId anchor_id() const { return static_cast<NodeId>(anchor() - graph.nodes.data()); }
+  bool has_several_results() const { return anchor() != nullptr && detail::has_several_results(anchor()->op); }
+  /// Whether the anchor's second operand is a constant that nothing else in the group reads.
+  bool has_packable_weights() const;
+  /// Whether it holds an argmin or an argmax.
+  bool finds_position() const;
+  /// For each node, the most reductions on a path to it: the passes that must be over before it is known.
+  std::vector<int> reduction_levels() const;
+
   /// Inner f16 and bf16 values stay f32, unless that would show: these must be rounded before they are used. They are
   /// casts, outputs, and operands of products, views, comparisons and the like.
   std::vector<bool> rounded_nodes() const;

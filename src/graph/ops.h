@@ -78,6 +78,7 @@ struct Reduce {
   Reduction kind = Reduction::sum;
   Axes axes;  ///< Sorted.
   DType operand_type = DType::f32;
+  bool finds_position() const { return kind == Reduction::argmin || kind == Reduction::argmax; }
   RABBET_PRIMITIVE("reduce", reduction, kind, axes, operand_type)
 };
 
@@ -186,9 +187,12 @@ struct Conv {
 /// Only a pass makes one.
 struct Attention {
   static constexpr int64_t widest_head = 128;
+  /// A bias from here down absorbs any finite score. softmax.cuh has the same number.
+  static constexpr double hiding_bias = -1e20;
   double scale = 1;
   bool zero_for_nan = false;  ///< A row whose softmax is NaN, as it is when every key is masked, gives zeros.
-  RABBET_PRIMITIVE("attention", standalone, scale, zero_for_nan)
+  bool bias_fills = false;    ///< A bias that hides a key takes the place of its score, which may be NaN or infinite.
+  RABBET_PRIMITIVE("attention", standalone, scale, zero_for_nan, bias_fills)
 };
 
 // The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.

@@ -1,5 +1,5 @@
-// The rewrites between a traced graph and its groups, in the order that `optimize` runs them. None computes a value:
-// what depends on constants alone stays in the graph as an expression.
+// The rewrites between a traced graph and its groups, which `optimize` puts in order. Some read constants to decide,
+// but none stores a result: what depends on constants alone stays in the graph as an expression.
 #pragma once
 
 #include <map>

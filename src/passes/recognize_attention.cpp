@@ -68,7 +68,7 @@ class Matcher {
     if (!std::ranges::all_of(operands, fits) || !std::isfinite(op_.scale)) return no_node;
     if (scores->bias != no_node) operands.push_back(regrouped(scores->bias, scores->shape, shape));
     share_heads(operands);
-    if (scores->has_fill) operands.push_back(operands.back());  // see `bias_fills`
+    op_.bias_fills = scores->has_fill;
     const NodeId result = graph_.add(op_, operands, weighted_sum.label);
     return graph_.add_reshape(graph_.add_cast(result, weighted_sum.dtype, weighted_sum.label), weighted_sum.shape);
   }

@@ -172,11 +172,11 @@ class DistinctNodes {
   explicit DistinctNodes(size_t most) : table_(std::bit_ceil(2 * most)) {}
 
   NodeId append(Graph& out, Node&& node) {
-    const auto hash = static_cast<std::uint32_t>(std::hash<std::string>()(key_of(node, wanted_)));
+    const auto hash = static_cast<std::uint32_t>(std::hash<std::string_view>()(key_of(node, wanted_)));
     for (size_t place = hash;; ++place) {
       Entry& entry = table_[place & (table_.size() - 1)];
       if (entry.id == no_node) return (entry = {hash, out.append(std::move(node))}).id;
-      if (entry.hash == hash && key_of(out[entry.id], found_) == wanted_.bytes()) return entry.id;
+      if (entry.hash == hash && key_of(out[entry.id], found_) == wanted_.view()) return entry.id;
     }
   }
 
@@ -186,10 +186,10 @@ class DistinctNodes {
     NodeId id = no_node;
   };
 
-  static const std::string& key_of(const Node& node, Key& key) {
+  static std::string_view key_of(const Node& node, Key& key) {
     key.clear();
     add_to_key(key, node);
-    return key.add(node.operands).bytes();
+    return key.add(node.operands).view();
   }
 
   std::vector<Entry> table_;

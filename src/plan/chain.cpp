@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "plan/rig.h"
+#include "plan/timing.h"
 
 namespace rabbet::detail {
 namespace {
@@ -16,7 +17,7 @@ constexpr int rounds = 6;
 constexpr int most_laps = 3;
 
 /// Made-up data may hold a bad index, and that must not be reported to the caller.
-class PrivateStream : Pinned {
+class PrivateStream : Immovable {
  public:
   explicit PrivateStream(DeviceImpl& device)
       : device_(device), callers_(std::exchange(device.current_stream_slot(), device.lease_stream())) {}
@@ -70,8 +71,7 @@ bool beats(const Trial& challenger, const Trial& holder, int repeats) {
 }
 
 bool is_safe_on_made_up_data(const Assignment& assignment) {
-  const Node* anchor = assignment.piece.group.anchor();
-  return assignment.kernel->capturable && (anchor == nullptr || !has_several_results(anchor->op));
+  return assignment.kernel->capturable && !assignment.piece.group.has_several_results();
 }
 
 }  // namespace

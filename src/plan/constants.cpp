@@ -22,7 +22,7 @@ struct Pool {
 };
 
 /// Leaves the pool with its last user.
-struct Member : Pinned {
+struct Member : Immovable {
   Member(std::string name, BufferPtr made) : key(std::move(name)), buffer(std::move(made)) {}
   ~Member() {
     const std::scoped_lock lock(pool.mutex);
@@ -59,7 +59,7 @@ Constants::Constants(const Graph& graph, const std::vector<bool>& is_constant, c
     Key key;
     add_to_key(key, graph[id]);
     for (const NodeId operand : graph[id].operands) key.add(expressions_[operand]);
-    expressions_[id] = settings.device->name() + digest(key.bytes());
+    expressions_[id] = settings.device->name() + digest(key.view());
   }
   store_milestones(is_constant);
 }
@@ -121,8 +121,14 @@ BufferPtr Constants::derive(NodeId root) const {
   once.options.tune = Tune::off;
   once.options.libraries = settings_.options.libraries;
   BufferPtr buffer = settings_.device->allocate(byte_count(graph_[root].spec()));
-  assemble_plan(ancestry(shortened_ ? *shortened_ : graph_, root), once)
-      ->run(std::array{buffer->data()}, settings_.device->current_stream());
+  Graph graph = ancestry(shortened_ ? *shortened_ : graph_, root);
+  const bool indexes = graph.takes_indices();
+  StreamImpl& stream = settings_.device->current_stream();
+  assemble_plan(std::move(graph), once)->run(std::array{buffer->data()}, stream);
+  if (indexes) {  // this runs once, so a bad index must keep its result out of the pool
+    stream.synchronize();
+    stream.report_faults();
+  }
   return buffer;
 }
 

@@ -5,6 +5,7 @@
 #include <ostream>
 
 #include "core/text.h"
+#include "plan/choices.h"
 
 namespace rabbet {
 namespace {
@@ -17,7 +18,7 @@ std::string time_text(double microseconds) { return cat(std::round(microseconds 
 
 std::string line_for(const Candidate& candidate, const Step& step) {
   std::string text = candidate.name.empty() ? candidate.provider : cat(candidate.provider, ' ', candidate.name);
-  if (candidate.provider == "split") text = cat("split after operation ", candidate.name);
+  if (candidate.provider == detail::split_provider) text = cat("split after operation ", candidate.name);
   const bool same_work = candidate.step.empty() || candidate.step == step.id;
   if (!same_work) text += " (fused with the next step)";
   if (candidate.microseconds) text += cat(", ", time_text(*candidate.microseconds));

@@ -10,7 +10,7 @@ namespace rabbet::detail {
 
 /// A device's idle plan instances. An instance stays with one stream, whose order alone keeps its calls apart.
 /// The least recently used go when they hold more than an eighth of the memory, and all go when memory runs out.
-class InstancePool : Pinned {
+class InstancePool : Immovable {
  public:
   static InstancePool& of(DeviceImpl& device);
 

@@ -21,7 +21,7 @@ struct KernelParameter {
 };
 
 /// The caller's own device code, as a back end has loaded it.
-class ModuleImpl : Pinned {
+class ModuleImpl : Immovable {
  public:
   virtual ~ModuleImpl() = default;
   virtual DeviceImpl& device() const = 0;

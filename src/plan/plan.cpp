@@ -5,7 +5,7 @@
 #include "core/per_thread.h"
 #include "core/text.h"
 #include "plan/instance_pool.h"
-#include "plan/rig.h"
+#include "plan/timing.h"
 
 namespace rabbet::detail {
 namespace {
@@ -26,7 +26,7 @@ bool can_outlive_its_buffers(const Plan::Task& task) {
 
 std::byte* block_of(const Plan::Instance& instance) { return instance.block ? instance.block->data() : nullptr; }
 
-class ProfilerRange : Pinned {
+class ProfilerRange : Immovable {
  public:
   ProfilerRange(const Profiler& profiler, const Step& step) : profiler_(profiler) {
     profiler.begin_range(cat(join(step.operations, " + "), step.labels.empty() ? "" : ": ", join(step.labels, ", ")));

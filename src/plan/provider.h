@@ -32,7 +32,7 @@ struct Packing {
 };
 
 /// A candidate, built for one group on one device. It keeps no reference to the group, and threads may share it.
-class Kernel : Pinned {
+class Kernel : Immovable {
  public:
   virtual ~Kernel() = default;
   /// On a GPU it neither allocates nor waits, so that it can be captured.
@@ -63,7 +63,7 @@ struct Fit {
 };
 
 /// All of its functions may be called from several threads at once.
-class Provider : Pinned {
+class Provider : Immovable {
  public:
   virtual ~Provider() = default;
   virtual std::string_view name() const = 0;

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "graph/evaluator.h"
 #include "graph/scalar_math.h"
+#include "plan/timing.h"
 
 namespace rabbet::detail {
 namespace {
@@ -68,42 +69,8 @@ std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_sam
 
 }  // namespace
 
-double microseconds_of(const std::function<void()>& work, StreamImpl& stream) {
-  const EventPtr start = stream.record(StreamImpl::Timing::on);
-  work();
-  const EventPtr end = stream.record(StreamImpl::Timing::on);
-  end->synchronize();
-  return 1e3 * end->milliseconds_since(*start);
-}
-
-double microseconds_a_launch(const std::function<void(StreamImpl&)>& launch, bool capturable, StreamImpl& stream,
-                             double to_beat) {
-  launch(stream);  // loads its code
-  double estimate = microseconds_of([&] { launch(stream); }, stream);
-  constexpr double launch_noise = 50;
-  const auto looks_slow = [&] { return estimate > 2 * to_beat + launch_noise; };
-  // On the host, one try may have lost its core for a few milliseconds.
-  for (int retry = 0; retry < 2 && !stream.asynchronous() && looks_slow() && estimate < 2 * to_beat + 1e4; ++retry) {
-    estimate = std::min(estimate, microseconds_of([&] { launch(stream); }, stream));
-  }
-  if (looks_slow() || !capturable) return estimate;
-
-  // Replayed back to back, as in a plan, so that the host's part does not count.
-  const int repeats = std::clamp(static_cast<int>(400 / std::max(estimate, 1.0)), 1, 20);
-  const auto recording = stream.capture([&](StreamImpl& capturing) {
-    for (int i = 0; i < repeats; ++i) launch(capturing);
-  });
-  double best = std::numeric_limits<double>::infinity();
-  for (int round = 0; round < (estimate > 2e4 ? 1 : 3); ++round) {
-    if (stream.asynchronous()) recording->replay(stream);  // keeps the device busy while the timed one is queued
-    best = std::min(best, microseconds_of([&] { recording->replay(stream); }, stream) / repeats);
-  }
-  return best;
-}
-
 Rig::Rig(const Group& group, DeviceImpl& device) : group_(group), device_(device), stream_(device.current_stream()) {
-  const bool indexes =
-      std::ranges::any_of(group.graph.nodes, [](const Node& n) { return n.is<Gather>() || n.is<Scatter>(); });
+  const bool indexes = group.graph.takes_indices();
   for (size_t i = 0; i < group.graph.inputs.size(); ++i) {
     inputs_.push_back(make_operand(group.input(i), random_pattern(group.input(i).dtype, i, indexes)));
   }

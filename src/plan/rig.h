@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-#include <limits>
 #include <map>
 #include <string>
 #include <vector>
@@ -9,13 +7,6 @@
 #include "plan/provider.h"
 
 namespace rabbet::detail {
-
-/// Between events around the work, which it queues on the stream. Waits for it.
-double microseconds_of(const std::function<void()>& work, StreamImpl& stream);
-
-/// The time of one launch among others. One that is clearly slower than `to_beat` gets one try.
-double microseconds_a_launch(const std::function<void(StreamImpl&)>& launch, bool capturable, StreamImpl& stream,
-                             double to_beat = std::numeric_limits<double>::infinity());
 
 /// Runs candidates for one group on made-up operands, so that tuning never touches the caller's data.
 class Rig {

@@ -22,9 +22,7 @@ constexpr auto quick_build_budget = std::chrono::seconds(8);
 constexpr auto quick_judge_budget = std::chrono::seconds(12);
 constexpr auto quick_total_budget = std::chrono::seconds(13);
 
-bool can_be_split(const Piece& piece) {
-  return piece.nodes.size() > 1 && (piece.group.anchor() == nullptr || !has_several_results(piece.group.anchor()->op));
-}
+bool can_be_split(const Piece& piece) { return piece.nodes.size() > 1 && !piece.group.has_several_results(); }
 
 /// The candidates of a group that lost to its parts.
 std::vector<Candidate> rivals_from(const Contest& contest) {

@@ -169,9 +169,56 @@ TEST_P(CompileTest, ABindingReadsAndWritesTheCallersBuffers) {
   EXPECT_THAT(values_of(out), ElementsAre(4, 28, 112));
 
   EXPECT_THAT(error_of([&] { function.bind({in}, {in}); }), HasSubstr("overlaps"));
+  const std::vector state{in};
+  EXPECT_THAT(error_of([&] { function.bind(state, state); }), HasSubstr("overlaps"));
   EXPECT_THAT(error_of([&] { function.bind({in}, {wide}); }),
               HasSubstr("result 0 is f32[3], but its output is f32[6]"));
   EXPECT_THAT(error_of([&] { function.bind({in}, {out, floats({0})}); }), HasSubstr("2 outputs were given"));
+}
+
+TEST_P(CompileTest, ABindingStaysOnTheFunctionsDevice) {
+  if (device == Device::cpu()) GTEST_SKIP() << "it takes two devices";
+  const Function twice = compile([](const Tensor& x) { return x + x; }, {.device = device});
+  EXPECT_THAT(error_of([&] { twice.bind({ones({2})}, {empty({2})}); }), HasSubstr("but the function runs on cuda"));
+}
+
+TEST_P(CompileTest, TheResultOfAReductionCanBeWritten) {
+  const auto halved_sum = [](const Tensor& x) {
+    Tensor total = sum(x);
+    total /= 2;
+    return total;
+  };
+  EXPECT_THAT(values_of(compile(halved_sum, untuned)(floats({1, 2}))), ElementsAre(1.5));
+  const auto writes_a_view = [](const Tensor& x) {
+    const Tensor twice = x + x;
+    reshape(twice, {1, 2}).clear();
+  };
+  EXPECT_THAT(error_in(writes_a_view), HasSubstr("not a view of one"));
+}
+
+TEST_P(CompileTest, AFunctionIsCompiledAgainUnderOtherOptions) {
+  const Function twice = compile([](const Tensor& x) { return x + x; });
+  EXPECT_THAT(values_of(compile(twice, untuned)(floats({1, 2}))), ElementsAre(2, 4));
+}
+
+TEST_P(CompileTest, ABadIndexAmongConstantsFailsEveryCall) {
+  const Tensor table = arange(0, 4096, 1, DType::f32, device);
+  const Tensor indices = full({2048}, 5000, DType::i64, device);
+  const Function shifted = compile([&](const Tensor& x) { return x + take(table, indices, 0); });
+  for (int call = 0; call < 2; ++call)
+    EXPECT_THAT(error_of([&] { values_of(shifted(floats({1}))); }), HasSubstr("out of range"));
+}
+
+TEST_P(CompileTest, AFiniteMaskFromAPadOrAConcatStaysFiniteInF16) {
+  const Tensor weights = ones({3, 8}, DType::f32, device);
+  const Tensor hidden = full({1, 8}, -1e9, DType::f32, device);
+  const auto masked = [&](const Tensor& x) {
+    const Tensor scores = matmul(x, weights);
+    return std::vector{softmax(pad(scores, {0, 0}, {1, 0}, {.value = -1e9})), softmax(concat({scores, hidden}))};
+  };
+  const Function function = compile(masked, {.precision = Precision::f16, .tune = Tune::off});
+  for (const Tensor& result : function.run({ones({2, 3}, DType::f32, device)}))
+    EXPECT_THAT(values_of(result), Each(0.125));
 }
 
 TEST_P(CompileTest, FiniteCheckNamesTheFirstOperationToFail) {

@@ -54,6 +54,17 @@ class CudaInterop : public CudaTest {
   CUdeviceptr memory = 0;
 };
 
+TEST_F(CudaInterop, PinnedMemoryOutlivesTheCallersContext) {
+  using Create = CUresult (*)(CUcontext*, unsigned, CUdevice);  // later versions take other arguments
+  CUcontext own = nullptr;
+  check(std::bit_cast<Create>(driver().symbol("cuCtxCreate_v2"))(&own, 0, device.index()), "cuCtxCreate");
+  const Tensor pinned = empty_pinned({count}, DType::i32);
+  RABBET_CU(cuCtxDestroy, own);
+  RABBET_CU(cuCtxSetCurrent, detail::cuda::context_of(detail::Access::impl(device)));
+  pinned.copy_from(full({count}, 7, DType::i32, device));
+  EXPECT_THAT(pinned.to_vector<int>(), Each(7));
+}
+
 TEST_F(CudaInterop, WorksInPlaceInTheCallersStreamOrder) {
   const Stream theirs = Stream::wrap(stream, device);
   const StreamScope scope(theirs);

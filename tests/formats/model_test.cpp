@@ -26,7 +26,7 @@ std::string field(int number, const std::string& bytes) {
 }
 
 /// y = x * w, where x is f32[batch,?,2], w holds 1 and 2, and y declares no shape.
-std::string scaling_model() {
+std::string scaling_model(const std::string& more_nodes = "") {
   const auto port = [](const std::string& name, const std::string& shape) {
     return field(1, name) + field(2, field(1, field(1, 1) + shape));
   };
@@ -34,7 +34,7 @@ std::string scaling_model() {
   const std::string node = field(1, "x") + field(1, "w") + field(2, "y") + field(3, "scale") + field(4, "Mul");
   const std::string weight = field(1, 2) + field(2, 1) + field(8, "w") + field(9, "\0\0\x80\x3f\0\0\0\x40"s);
   const std::string graph =
-      field(1, node) + field(5, weight) + field(11, port("x", field(2, dims))) + field(12, port("y", ""));
+      field(1, node) + more_nodes + field(5, weight) + field(11, port("x", field(2, dims))) + field(12, port("y", ""));
   return field(7, graph) + field(8, field(2, 17));
 }
 
@@ -51,6 +51,13 @@ TEST_F(Onnx, TheFunctionOutlivesTheModelAndItsFile) {
   std::filesystem::remove(path());
   EXPECT_THAT(scale(full({1, 1, 2}, 3)).to_vector<float>(), ElementsAre(3, 6));
   EXPECT_THAT(scale(full({2, 1, 2}, 5)).to_vector<float>(), ElementsAre(5, 10, 5, 10));
+}
+
+TEST_F(Onnx, AnUnsupportedNodeThatIsCutOffDoesNoHarm) {
+  const Model model = load_onnx(write(scaling_model(field(1, field(1, "y") + field(2, "z") + field(4, "Odd")))));
+  EXPECT_THAT(compile(model, {"y"}, {})(full({1, 1, 2}, 3)).to_vector<float>(), ElementsAre(3, 6));
+  EXPECT_THAT([&] { compile(model, {"z"}, {}); },
+              testing::ThrowsMessage<Error>(HasSubstr("unsupported operator: Odd")));
 }
 
 TEST_F(Onnx, BecomesPartOfAnotherFunction) {

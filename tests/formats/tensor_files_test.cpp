@@ -92,6 +92,13 @@ TEST_F(Npy, AFailedWriteLeavesTheOldFileAndNoDraft) {
   EXPECT_EQ(file_count(), 1);
 }
 
+TEST_F(Npy, ALinkToNothingYetIsFollowed) {
+  std::filesystem::create_symlink("target", path("link"));
+  save_npy(path("link"), from_host({7}, {}));
+  EXPECT_TRUE(std::filesystem::is_symlink(path("link")));
+  EXPECT_EQ(load_npy(path("target")).item<int>(), 7);
+}
+
 TEST_F(Npy, ReplacingKeepsLinksAndPermissions) {
   namespace fs = std::filesystem;
   constexpr fs::perms owner_only = fs::perms::owner_read | fs::perms::owner_write;

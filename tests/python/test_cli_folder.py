@@ -177,10 +177,10 @@ def test_what_cannot_be_scored_is_refused(rabbet, save, folder, tmp_path):
     two = save("two.onnx", model([node("Add", "a b")], [port("a"), port("b")]))
     assert "a model with one input, but this has 2" in rabbet.refuses("run", two, folder)
     assert "no .jpg, .jpeg, .png or .npy file" in rabbet.refuses("run", same, save("none/a.txt", "").parent)
-    assert "end it in .csv or .jsonl" in rabbet.refuses("run", same, folder, "--out", tmp_path / "t.xlsx")
+    assert "end it in .csv or .jsonl" in rabbet.refuses("run", same, folder, "--out", tmp_path / "t.xlsx", status=2)
     assert "cannot write" in rabbet.refuses("run", same, folder, "--out", tmp_path / "absent" / "t.csv")
     assert "not a regular file" in rabbet.refuses("run", same, folder, "--out", folder, "--format", "csv")
-    assert "need one folder" in rabbet.refuses("run", same, array, "--batch", 2)
+    assert "need one folder" in rabbet.refuses("run", same, array, "--batch", 2, status=2)
     assert "at least 1" in rabbet.refuses("run", same, folder, "--batch", 0, status=2)
 
 

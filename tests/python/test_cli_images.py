@@ -1,5 +1,6 @@
 """What an image model receives. Pillow decodes and resizes the same files."""
 
+import json
 import struct
 import zlib
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from onnx_models import identity
+from onnx_models import identity, model, node, port
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 ORIENTATION = 0x112
@@ -117,7 +118,23 @@ def test_flags_on_a_channels_last_model(save, outputs_of, flag, resample):
     np.testing.assert_allclose(got[0], expected, atol=1e-3)
 
 
-def test_a_grey_model(save, outputs_of):
+def test_a_free_axis_before_a_fixed_size_is_a_batch_of_gray_images(rabbet, save, outputs_of):
+    gray, flags = save("m.onnx", identity(["n", 22, 37])), ["--crop", 1, "--mean", 0, "--std", 1]
+    paths = [save(f"in/{name}.png", photo()) for name in "ab"]
+    (got,) = outputs_of(gray, *paths, *flags)
+    np.testing.assert_allclose(got, [np.asarray(photo().convert("F")) / 255] * 2, atol=1e-5)
+    lines = rabbet.succeeds("run", gray, paths[0].parent, *flags, "--format", "jsonl").splitlines()
+    assert [np.size(*json.loads(line)["outputs"].values()) for line in lines] == [22 * 37] * 2
+
+
+def test_a_fixed_batch_leaves_one_value_an_image(save, outputs_of):
+    brightest = model([node("ReduceMax", "x", axes=[1, 2, 3], keepdims=0)], [port("x", [4, 3, 22, 37])], opset=17)
+    paths = [save(f"{level}.png", Image.new("RGB", (37, 22), (level, 0, 0))) for level in (10, 20)]
+    (got,) = outputs_of(save("m.onnx", brightest), *paths, "--white", 255, "--mean", 0, "--std", 1)
+    np.testing.assert_allclose(got, [10, 20], atol=1e-3)
+
+
+def test_a_gray_model(save, outputs_of):
     path = save("a.png", photo())
     (got,) = outputs_of(save("m.onnx", identity([1, 1, 22, 37])), path, "--crop", 1, "--mean", -1, "--std", 1)
     np.testing.assert_allclose(got[0, 0], np.asarray(photo().convert("F")) / 255 + 1, atol=1e-5)

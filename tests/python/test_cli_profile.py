@@ -58,8 +58,8 @@ def test_every_step_has_a_time_and_a_floor(profile_of, tune):
     assert profile["floor_us"] == pytest.approx(sum(max(step["floor_us"].values()) for step in steps))
     for step in steps:
         assert step["floor_us"] == {
-            "arithmetic": pytest.approx(1e6 * step["work"]["operations"] / profile["operations_a_second"]["f32"]),
-            "memory": pytest.approx(1e6 * step["work"]["bytes"] / profile["bytes_a_second"]),
+            "arithmetic": pytest.approx(1e6 * step["work"]["operations"] / profile["operations_per_second"]["f32"]),
+            "memory": pytest.approx(1e6 * step["work"]["bytes"] / profile["bytes_per_second"]),
         }
 
 
@@ -82,7 +82,7 @@ def test_a_gather_reads_only_its_rows(profile_of):
     proto = model([node("Gather", "table ids")], [port("ids", [5], np.int64)], weights={"table": random(1000, 32)})
     profile = profile_of(proto)
     assert step_with(profile, "gather")["work"] == {"operations": 0, "precision": None, "bytes": 5 * (8 + 2 * 32 * 4)}
-    assert profile["operations_a_second"] == {}
+    assert profile["operations_per_second"] == {}
 
 
 def test_values_that_live_together_lie_apart(profile_of):

@@ -173,10 +173,10 @@ MODELS_PAST_A_LIMIT = {
     "RNN": (lambda: recurring(1 << 30), "max_nodes"),
     "SplitToSequence": (lambda: splitting(1 << 30), "max_nodes"),
     "functions": (lambda: calling(33, 1), "max_nesting"),
-    "Loop": (lambda: counting(1_000_001), "max_loop_trips"),
+    "Loop": (lambda: counting(200_001), "max_loop_trips"),
     "endless Loop": (lambda: counting(2**63 - 1), "max_loop_trips"),
     "nested loops": (lambda: counting(500, depth=3), "max_loop_trips"),
-    "Scan": (lambda: scanning(1_000_001), "max_loop_trips"),
+    "Scan": (lambda: scanning(200_001), "max_loop_trips"),
 }
 
 
@@ -263,7 +263,7 @@ def test_limits_on_inputs_can_be_raised(rabbet, save, outputs_of):
 
 def test_a_loop_whose_condition_never_fails_ends(refusal, save):
     path = save("model.onnx", counting(2**63 - 1, stop=np.inf))
-    assert names_limit(refusal(path, "--max-loop-trips", 5000), "max_loop_trips")
+    assert names_limit(refusal(path), "max_loop_trips")
 
 
 def test_each_call_has_the_whole_limit(save, outputs_of):

@@ -168,3 +168,10 @@ def test_nesting_is_limited(rabbet, save):
         body = onnx.GraphProto.FromString(proto.graph.SerializeToString())
         proto = model([node("Loop", "x", body=body)], [port("x")])
     assert "(max_nesting)" in rabbet.refuses("explain", save("model.onnx", proto), "--max-nesting", 2)
+
+
+def test_an_output_may_have_only_a_name(save, outputs_of):
+    proto = model([node("ArgMax", "x", "best", keepdims=0), node("Relu", "x")], [port("x", [3])])
+    proto.graph.output.add(name="best")
+    _, best = outputs_of(save("model.onnx", proto), save("x.npy", np.float32([1, 5, 2])))
+    assert (best.dtype, best.tolist()) == (np.int64, 1)

@@ -8,6 +8,7 @@ from onnx_models import model, node, port, random, reference, write_case
 IMAGE = random(2, 4, 7, 10)
 BYTES = (IMAGE * 40 + 128).clip(0, 255).astype(np.uint8)
 SEQUENCES = random(5, 3, 4)
+ZEROS = np.zeros((1, 1, 2, 1), np.float32)
 REGIONS = np.float32([[0, 0, 19, 13], [3.5, 2, 6, 12], [-4, -6, 30, 9], [5, 5, 5, 5]])
 
 
@@ -168,6 +169,12 @@ CASES = {
     "einsum_broadcast_ellipsis": einsum("...ij,...jk", (2, 1, 3, 4), (5, 4, 2)),
     "einsum_diagonal_and_outer": einsum("iji,k->kj", (3, 2, 3), (4,)),
     "einsum_capitals_come_first": einsum("aB", (2, 3)),
+    "l2_of_integers_does_not_wrap": (*case(13, "ReduceL2", np.int32([50000, 60000])), np.int32([78102])),
+    "pow_f16_keeps_an_odd_exponent": (*case(15, "Pow", np.float16([-1]), [2049]), np.float16([-1])),
+    "attention_23_broadcasts_its_mask": (
+        *case(23, "Attention", ZEROS[:, :, :1], ZEROS, np.float32([[[[2], [6]]]]), [[True]]),
+        np.float32([[[[4]]]]),
+    ),
     "batch_norm_7_per_value": batch_norm_per_value(),
     "layer_norm_f16_does_not_overflow": (
         *case(17, "LayerNormalization", np.float16([400, -400] * 32), np.ones(64, np.float16)),
@@ -214,6 +221,7 @@ def test_matches(verdicts, name):
         (ngrams(np.zeros((0, 2**40), np.int64), max_skip_count=2**40), "(max_nodes)"),
         (case(12, "Einsum", *[random(2**10)] * 8, equation="a,b,c,d,a,b,c,d->"), "its product: f32[1099511627776]"),
         (recurrence("RNN", 1, activations=["Relu", "Wave"]), "the activation 'Wave' is not supported"),
+        (recurrence("LSTM", 4, None, random(2, 24)), "its P [2,24] should be [2,18]"),
         (recurrence("LSTM", 3), "its W [2,18,4] should be [2,24,4]"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

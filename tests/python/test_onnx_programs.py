@@ -137,8 +137,8 @@ DETECTIONS = model(
 )
 
 
-def referring(proto, name, reference_name):
-    proto.attribute.append(AttributeProto(name=name, type=AttributeProto.FLOAT, ref_attr_name=reference_name))
+def referring(proto, name, reference_name, kind=AttributeProto.FLOAT):
+    proto.attribute.append(AttributeProto(name=name, type=kind, ref_attr_name=reference_name))
     return proto
 
 
@@ -313,3 +313,13 @@ def test_a_function_that_calls_itself_is_refused(rabbet, save):
 def test_an_error_between_segments_names_its_node(rabbet, save):
     files = [save("model.onnx", GIVEN_SHAPE), save("x.npy", X), save("shape.npy", np.array([5, 5]))]
     assert "node 'b' (Reshape): reshape" in rabbet.refuses("run", *files)
+
+
+def test_a_graph_given_to_a_function_cannot_read_around_the_call(rabbet, save):
+    branch = graph([node("Identity", "t", "u")], [], [port("u")])
+    choice = referring(node("If", "c"), "then_branch", "body", AttributeProto.GRAPH)
+    choice = referring(choice, "else_branch", "body", AttributeProto.GRAPH)
+    choose = function("Choose", "x c", "y", [node("Neg", "x", "t"), choice], attributes=["body"])
+    nodes = [node("Relu", "x", "t"), node("Choose", "x c", domain="local", body=branch)]
+    proto = with_functions(model(nodes, [X_PORT], weights={"c": True}), choose)
+    assert "reads values around the call" in rabbet.refuses("run", save("model.onnx", proto), save("x.npy", X))

@@ -140,6 +140,23 @@ def test_captures_never_go_stale_in_silence():
         scaled(X)
 
 
+def test_an_operation_is_compiled_as_it_is():
+    expected = np.exp(X) / np.exp(X).sum(0)
+    np.testing.assert_allclose(compiled(rb.softmax)(X, axis=0), expected, rtol=1e-5)
+
+
+def test_predict_takes_arrays():
+    for array in (X, rb.tensor(X)):
+        assert compiled(rb.relu).predict(array, target="cpu").steps[0].outputs[0].shape == X.shape
+
+
+def test_bind_refuses_what_it_would_have_to_copy():
+    misaligned = np.frombuffer(bytearray(17), np.float32, offset=1)
+    for array in (misaligned, np.zeros(4, ">f4")):
+        with pytest.raises(rb.Error, match="cannot be read in place"):
+            compiled(rb.relu).bind([array], [rb.empty([4], device=DEVICE)])
+
+
 def test_explain_predict_pin_and_bind():
     @compiled
     def block(x):
@@ -190,7 +207,15 @@ def test_other_threads_run_during_work():
     assert turns > 10
 
 
-def test_ctrl_c_ends_the_tuning():
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_ends_the_tuning(interruptible):
     function = rb.compile(
         lambda x: x @ rb.transpose(x),
         device=DEVICE,

@@ -150,6 +150,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give(context, &primary_context); }
 CUresult cuDevicePrimaryCtxReset(CUdevice) { return give(&failure, CUDA_SUCCESS); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, current_context); }
+CUresult cuCtxGetDevice(CUdevice* device) { return give(device, 0); }
 CUresult cuCtxSetCurrent(CUcontext context) { return give(&current_context, context); }
 
 CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {

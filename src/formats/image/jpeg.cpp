@@ -47,12 +47,13 @@ class JpegReader {
     std::longjmp(self.landing_, 1);
   }
 
-  /// libjpeg only warns of lost data, and paints it grey. A model would then classify the grey.
+  /// libjpeg only warns of lost data, and paints it gray. A model would then classify the gray.
   static void judge_warning(j_common_ptr common, int /*level*/) {
     const auto& self = *static_cast<JpegReader*>(common->client_data);
     const int code = self.errors_.msg_code;
-    // A plain JPEG that lacks only its end marker is whole; if it lacks more, JWRN_HIT_MARKER follows.
-    const bool may_end_unnoticed = self.info.progressive_mode || self.info.arith_code;
+    // A JPEG of one plain scan that lacks only its end marker is whole; if it lacks more, JWRN_HIT_MARKER follows.
+    const bool may_end_unnoticed =
+        self.info.progressive_mode || self.info.arith_code || self.info.comps_in_scan < self.info.num_components;
     if (code == JWRN_HIT_MARKER || code == JWRN_HUFF_BAD_CODE || code == JWRN_MUST_RESYNC ||
         code == JWRN_BOGUS_PROGRESSION || (code == JWRN_JPEG_EOF && may_end_unnoticed)) {
       give_up(common);

@@ -107,18 +107,18 @@ void resample(const Tensor& image, const PreprocessOptions& options, Emit emit) 
   }
 }
 
-/// From RGB to the result's channels, of which grey has only the first.
+/// From RGB to the result's channels, of which gray has only the first.
 Rgb arrange(const Rgb& rgb, Colors colors) {
-  if (colors == Colors::grey) return {0.299F * rgb[0] + 0.587F * rgb[1] + 0.114F * rgb[2]};
+  if (colors == Colors::gray) return {0.299F * rgb[0] + 0.587F * rgb[1] + 0.114F * rgb[2]};
   return colors == Colors::bgr ? Rgb{rgb[2], rgb[1], rgb[0]} : rgb;
 }
 
 Rgb per_channel(const std::vector<double>& given, std::string_view name, Rgb imagenet,
                 const PreprocessOptions& options) {
-  const bool grey = options.colors == Colors::grey;
-  Rgb values = grey ? Rgb{(imagenet[0] + imagenet[1] + imagenet[2]) / 3} : arrange(imagenet, options.colors);
-  if (given.size() > 1 && (grey || given.size() != 3)) {
-    fail("the ", name, " has ", given.size(), " numbers, but needs ", grey ? "1 for a grey image" : "1 or 3");
+  const bool gray = options.colors == Colors::gray;
+  Rgb values = gray ? Rgb{(imagenet[0] + imagenet[1] + imagenet[2]) / 3} : arrange(imagenet, options.colors);
+  if (given.size() > 1 && (gray || given.size() != 3)) {
+    fail("the ", name, " has ", given.size(), " numbers, but needs ", gray ? "1 for a gray image" : "1 or 3");
   }
   for (std::size_t c = 0; c < values.size(); ++c) {
     values[c] = static_cast<float>(given.empty() ? values[c] * options.white : given[c % given.size()]);
@@ -135,7 +135,7 @@ Tensor preprocess(const Tensor& image, const PreprocessOptions& options) {
     fail("the size ", options.height, "x", options.width, " is not positive");
   if (!(options.crop >= 0.01 && options.crop <= 1)) fail("the crop must lie between 0.01 and 1");
   if (!(options.white > 0 && std::isfinite(options.white))) fail("white must be a positive number");
-  const std::int64_t channels = options.colors == Colors::grey ? 1 : 3;
+  const std::int64_t channels = options.colors == Colors::gray ? 1 : 3;
   const Rgb mean = per_channel(options.mean, "mean", {0.485F, 0.456F, 0.406F}, options);
   const Rgb deviation = per_channel(options.deviation, "deviation", {0.229F, 0.224F, 0.225F}, options);
   if (std::count(deviation.begin(), deviation.begin() + channels, 0.0F) > 0) fail("the deviation must not be zero");

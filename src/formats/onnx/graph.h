@@ -6,6 +6,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -39,6 +40,10 @@ struct Attribute {
   std::string_view reference;  ///< In a function's body: the caller's attribute that gives the value.
 };
 
+inline const std::shared_ptr<const Graph>* subgraph_of(const Attribute& attribute) {
+  return std::get_if<std::shared_ptr<const Graph>>(&attribute.value);
+}
+
 struct Node {
   std::string_view name;
   std::string_view domain;  ///< Empty for ONNX's own.
@@ -65,6 +70,7 @@ struct Node {
 struct Graph {
   std::vector<Port> inputs;
   std::vector<Port> outputs;
+  std::set<std::size_t> untyped_outputs;  ///< Those that have only a name, as a user adds one to see an inner value.
   std::vector<std::pair<std::string_view, Tensor>> initializers;
   std::vector<Node> nodes;
 

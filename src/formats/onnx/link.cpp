@@ -31,10 +31,6 @@ struct Scope {
 
 std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype()); }
 
-const std::shared_ptr<const Graph>* subgraph_of(const Attribute& attribute) {
-  return std::get_if<std::shared_ptr<const Graph>>(&attribute.value);
-}
-
 void check_depth(std::size_t depth, const ReadLimits& limits) {
   if (depth <= limits.max_nesting) return;
   formats::fail_past_limit("max_nesting", "functions and subgraphs are nested more than ", limits.max_nesting, " deep");
@@ -88,7 +84,7 @@ class Linker {
   /// Adds the values that the graph takes from around it to `captures`.
   Graph link_graph(const Graph& source, Scope scope, std::vector<Slot>& captures) {
     const Slot first_own = model_.sources.size();
-    Graph graph{source.inputs, source.outputs};
+    Graph graph{source.inputs, source.outputs, source.untyped_outputs};
     for (const Port& input : source.inputs) graph.parameters.push_back(define(scope, input.name));
     for (const auto& [name, weight] : source.initializers) {
       const Slot slot = define(scope, name);
@@ -216,6 +212,13 @@ class Linker {
     const Graph& body = function.body;
     if (call.inputs.size() > body.inputs.size() || call.outputs.size() > body.outputs.size()) {
       fail(call.description(), " has more inputs or outputs than its function");
+    }
+    for (const Attribute& attribute : call.attributes) {
+      std::vector<Slot> captures;
+      if (const auto* subgraph = subgraph_of(attribute)) link_graph(**subgraph, nested(caller), captures);
+      if (!captures.empty())
+        fail(call.description(),
+             " gives its function a graph that reads values around the call, which is not supported");
     }
     Scope scope{nullptr, nested(caller).depth, function.opset, text(call.label(), "/"), call.attributes};
     scope.arguments.insert(scope.arguments.end(), function.defaults.begin(), function.defaults.end());

@@ -115,7 +115,7 @@ class GraphReader {
         case GraphField::node: graph.nodes.push_back(read_node(message.bytes(), depth)); break;
         case GraphField::initializer: graph.initializers.push_back(tensors_.read(message.bytes())); break;
         case GraphField::input: inputs.push_back(message.bytes()); break;
-        case GraphField::output: graph.outputs.push_back(read_port(message.bytes(), "output", depth)); break;
+        case GraphField::output: add_output(graph, message.bytes(), depth); break;
         case GraphField::sparse_initializer: fail("sparse initializers are not supported");
       }
     }
@@ -225,6 +225,13 @@ class GraphReader {
   }
 
   /// The ports of a subgraph need no types: the node that runs it decides them, unless it is a loop that never turns.
+  void add_output(Graph& graph, std::string_view bytes, std::size_t depth) const {
+    const std::string_view name = find_bytes(bytes, ValueInfoField::name).value_or("");
+    const bool is_untyped = !name.empty() && find_bytes(bytes, ValueInfoField::type).value_or("").empty();
+    if (is_untyped) graph.untyped_outputs.insert(graph.outputs.size());
+    graph.outputs.push_back(is_untyped ? Port{std::string(name)} : read_port(bytes, "output", depth));
+  }
+
   Port read_port(std::string_view bytes, std::string_view role, std::size_t depth) const {
     Port port{std::string(find_bytes(bytes, ValueInfoField::name).value_or(""))};
     if (port.name.empty()) fail("an ", role, " has no name");

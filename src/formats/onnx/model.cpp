@@ -16,13 +16,47 @@ struct Uses {
   std::string_view first;
 };
 
-void check_support(const ModelImpl& model) {
+/// The labels of the nodes that a graph runs and that no operator here can.
+class UnsupportedNodes {
+ public:
+  UnsupportedNodes(const ModelImpl& model, const Graph& graph) : model_(model) { visit(graph); }
+
+  bool contains(std::string_view label) const { return labels_.contains(label); }
+
+ private:
+  void visit(const Graph& graph) {
+    for (const Node& node : graph.nodes) visit(node);
+    for (const Slot slot : graph.results) visit(slot);
+  }
+
+  void visit(const Node& node) {
+    if (find_operator(node, node.opset) == nullptr) labels_.insert(node.label());
+    for (const Slot slot : node.reads) visit(slot);
+    for (const Attribute& attribute : node.attributes) {
+      if (const auto* subgraph = subgraph_of(attribute)) visit(**subgraph);
+    }
+  }
+
+  void visit(Slot slot) {
+    const Node* recipe = slot != no_slot ? model_.sources[slot].recipe.get() : nullptr;
+    if (recipe != nullptr && seen_.insert(recipe).second) visit(*recipe);
+  }
+
+  const ModelImpl& model_;
+  std::set<const Node*> seen_;
+  std::set<std::string_view> labels_;
+};
+
+void check_support(const ModelImpl& model, const Graph& graph) {
   if (model.opset != 0 && (model.opset < oldest_opset || model.opset > newest_opset)) {
     fail("uses opset ", model.opset, "; opsets ", oldest_opset, " to ", newest_opset, " are supported");
   }
+  if (std::ranges::all_of(model.nodes, &ModelNode::supported)) return;
+  const UnsupportedNodes needed(model, graph);
   std::map<std::string, Uses> unsupported;
   for (const ModelNode& node : model.nodes) {
-    if (!node.supported && unsupported[node.type].count++ == 0) unsupported[node.type].first = node.name;
+    if (node.supported || !needed.contains(node.name)) continue;
+    if (unsupported[node.type].count++ == 0) unsupported[node.type].first = node.name;
   }
   if (unsupported.empty()) return;
   std::string list;
@@ -68,7 +102,7 @@ std::vector<Tensor> run_model(Walker&& walker, const Graph& graph, const std::ve
     for (const Tensor& argument : arguments) inputs.push_back({argument});
     std::vector<Tensor> results;
     for (const Value& value : walker.run(graph, std::move(inputs))) {
-      const bool is_declared = !graph.outputs.empty();
+      const bool is_declared = !graph.outputs.empty() && !graph.untyped_outputs.contains(results.size());
       results.push_back(is_declared              ? checked_output(graph.outputs[results.size()], value)
                         : value.tensor.defined() ? value.tensor
                                                  : zeros({0}));
@@ -80,12 +114,16 @@ std::vector<Tensor> run_model(Walker&& walker, const Graph& graph, const std::ve
 Function compile_graph(const std::shared_ptr<const ModelImpl>& model, const std::shared_ptr<const Graph>& graph,
                        CompileOptions options) {
   within(model->path, [&] {
-    check_support(*model);
+    check_support(*model, *graph);
     for (const std::string& name : options.keep_f32) {
       if (std::ranges::count(model->nodes, name, &ModelNode::name) == 0)
         fail("there is no node '", name, "' to keep in f32");
     }
   });
+  // A spectrum spans more than f16 does, and the product that gives it would otherwise be narrow.
+  for (const ModelNode& node : model->nodes) {
+    if (node.type == "DFT" || node.type == "STFT") options.keep_f32.push_back(node.name);
+  }
   const auto whole = [model, graph](const std::vector<Tensor>& arguments) {
     return run_model(Walker(*model), *graph, arguments);
   };
@@ -138,11 +176,11 @@ std::string to_string(const Port& port) {
   return text(to_string(port.dtype), "[", sizes, "]");
 }
 
-const std::vector<Port>& Model::inputs() const { return impl_->graph.inputs; }
-const std::vector<Port>& Model::outputs() const { return impl_->graph.outputs; }
+const std::vector<Port>& Model::inputs() const& { return impl_->graph.inputs; }
+const std::vector<Port>& Model::outputs() const& { return impl_->graph.outputs; }
 std::int64_t Model::opset() const { return impl_->opset; }
 std::size_t Model::weight_bytes() const { return impl_->weight_bytes; }
-const std::vector<ModelNode>& Model::nodes() const { return impl_->nodes; }
+const std::vector<ModelNode>& Model::nodes() const& { return impl_->nodes; }
 
 Function compile(const Model& model, CompileOptions options) {
   return compile_graph(model.impl_, {model.impl_, &model.impl_->graph}, std::move(options));

@@ -6,8 +6,6 @@
 namespace rabbet::detail::cpu {
 namespace {
 
-NodeId anchor_of(const Group& group) { return static_cast<NodeId>(group.anchor() - group.graph.nodes.data()); }
-
 std::vector<const void*> inputs_and(const Launch& launch, const void* last) {
   std::vector<const void*> inputs(launch.inputs.size() + 1, last);
   std::ranges::copy(launch.inputs, inputs.begin());
@@ -17,7 +15,7 @@ std::vector<const void*> inputs_and(const Launch& launch, const void* last) {
 class TwoPassKernel final : public Kernel {
  public:
   TwoPassKernel(const Group& group, const KernelBuilder& build_anchor) {
-    const NodeId anchor = anchor_of(group);
+    const NodeId anchor = group.anchor_id();
     const Node& output = group.output(0);
     in_place_ = group.graph.outputs.size() == 1 && output.spec() == group.anchor()->spec() &&
                 is_dense(output.shape, output.strides);
@@ -73,7 +71,7 @@ BlockEpilogue::BlockEpilogue(const Group& group, DType type, int64_t pitch, int6
 
   // The block is read as a window on a whole product, with the same pitch, that exists nowhere.
   Group rest = group;
-  replace_by_input(rest, anchor_of(group), dense_strides(shape, order));
+  replace_by_input(rest, group.anchor_id(), dense_strides(shape, order));
   rest.graph.nodes.back().dtype = type;
   Translator translator(rest, program_);
   rows_ = program_.space.nest(row_axes);

@@ -8,16 +8,6 @@
 namespace rabbet::detail::cpu {
 namespace {
 
-/// For each node, the most reductions on a path to it.
-std::vector<size_t> stages_of(const Graph& graph) {
-  std::vector<size_t> stages(graph.nodes.size());
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    for (const NodeId operand : graph[id].operands) stages[id] = std::max(stages[id], stages[operand]);
-    if (graph[id].is<Reduce>()) ++stages[id];
-  }
-  return stages;
-}
-
 /// The axes as the input that covers the most memory lays them out.
 Axes walking_order(const Group& group, const Shape& shape) {
   Strides best = row_major_strides(shape);
@@ -36,7 +26,7 @@ Axes walking_order(const Group& group, const Shape& shape) {
 class ReductionKernel final : public Kernel {
  public:
   explicit ReductionKernel(const Group& group) : program_(group.graph.operand(*group.anchor(), 0).shape) {
-    const std::vector<size_t> stages = stages_of(group.graph);
+    const std::vector<int> stages = group.reduction_levels();
     stages_.resize(std::ranges::max(stages) + 1);
     Translator translator(group, program_);
     cut(group);
@@ -73,10 +63,7 @@ class ReductionKernel final : public Kernel {
     const Axes& axes = group.anchor()->as<Reduce>().axes;
     const Axes order = walking_order(group, space.shape());
     const Axes kept = axes_among(order, axes, false);
-    const bool wants_position = std::ranges::any_of(group.graph.nodes, [](const Node& node) {
-      return node.is<Reduce>() &&
-             (node.as<Reduce>().kind == Reduction::argmin || node.as<Reduce>().kind == Reduction::argmax);
-    });
+    const bool wants_position = group.finds_position();
     along_rows_ = kept.empty() || kept.back() != order.back();
     kept_ = space.nest(kept);
     reduced_ = space.nest(wants_position ? axes : axes_among(order, axes, true));
@@ -101,7 +88,7 @@ class ReductionKernel final : public Kernel {
     if (blocks_ < 16) parts_ = std::clamp<int64_t>(sweep_tiles_ * space.first_tile().size() >> 15, 1, 64);
   }
 
-  void translate(const Group& group, const std::vector<size_t>& stages, size_t index, Translator& translator) {
+  void translate(const Group& group, const std::vector<int>& stages, size_t index, Translator& translator) {
     const Graph& graph = group.graph;
     const Shape& reduced = group.anchor()->shape;
     const auto on_lanes = [&](NodeId id) { return broadcast_shapes(graph[id].shape, reduced) == reduced; };

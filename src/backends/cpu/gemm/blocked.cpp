@@ -66,7 +66,7 @@ class BlockedProduct final : public Kernel {
         depth_blocks_(ceil_div(operands_->k, max_depth)) {
     const Operands& shape = *operands_;
     if (shape.n % kernel_.width == 0) in_registers_ = RegisterEpilogue::of(group);
-    if (has_packable_weights(group) && shape.distinct_rights > 0) {
+    if (group.has_packable_weights() && shape.distinct_rights > 0) {
       packings.push_back({b_input_, cat("panels/", shape.reading, '/', shape.distinct_rights, '/', kernel_.width),
                           static_cast<size_t>(panels_.offset(shape.distinct_rights, 0, 0)),
                           [panels = panels_](const void* from, void* to, StreamImpl&) { panels.pack_all(from, to); }});

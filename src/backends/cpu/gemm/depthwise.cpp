@@ -51,7 +51,7 @@ class DepthwiseKernel final : public Kernel {
     }
     filter_offset_ = static_cast<int64_t>(team_.reserve(in_cache_ ? pixels_a_task_ * channels_ * 4 : 0));
     image_offset_ = filter_offset_;
-    if (has_packable_weights(group)) {
+    if (group.has_packable_weights()) {
       packings.push_back({weight_input_, "depthwise", static_cast<size_t>(filter_.bytes()), filter_});
     } else {
       image_offset_ += round_up(filter_.bytes(), 64);

@@ -15,7 +15,7 @@ bool suits_dot(const Group& group) {
 
 std::unique_ptr<Kernel> make_dot(const Group& group) {
   const Node& matmul = *group.anchor();
-  const auto anchor = static_cast<NodeId>(&matmul - group.graph.nodes.data());
+  const NodeId anchor = group.anchor_id();
   const bool one_column = matmul.shape.back() == 1;
   const DType type = compute_type(matmul.dtype);
 

@@ -61,11 +61,6 @@ Finish RegisterEpilogue::at(const Launch& launch, int64_t column, int64_t offset
           .bounds = bounds_ ? &*bounds_ : nullptr};
 }
 
-bool has_packable_weights(const Group& group) {
-  const NodeId weights = group.anchor()->operands[1];
-  return group.graph[weights].as<Input>().constant && group.graph.use_counts()[weights] == 1;
-}
-
 size_t operand_input(const Group& group, size_t operand) {
   return group.input_index(group.anchor()->operands[operand]);
 }

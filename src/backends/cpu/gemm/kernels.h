@@ -46,8 +46,6 @@ class RegisterEpilogue {
   std::vector<size_t> overwritable_;
 };
 
-/// Whether the anchor's second operand is a constant that nothing else in the group reads.
-bool has_packable_weights(const Group& group);
 /// The place among the inputs of one of the anchor's operands.
 size_t operand_input(const Group& group, size_t operand);
 

@@ -37,7 +37,7 @@ class GemmProvider final : public Provider {
       return {"depthwise", "blocked"};
     }
     if (suits_phases(group)) return {"phases", "blocked"};
-    const bool packable = has_packable_weights(group);
+    const bool packable = group.has_packable_weights();
     if (suits_dot(group)) {
       if (packable && group.anchor()->shape.back() > 1) return {"blocked", "dot"};
       return {"dot", "blocked"};

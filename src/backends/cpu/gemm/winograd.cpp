@@ -218,7 +218,7 @@ bool suits_winograd(const Group& group) {
   const Shape ones{1, 1};
   return !conv.transposed && conv.groups == 1 && conv.window.stride == ones && conv.window.dilation == ones &&
          filters[2] == 3 && filters[3] == 3 && filters[1] % 16 == 0 && filters[0] % micro_kernels().f32.width == 0 &&
-         has_packable_weights(group) && image.strides[1] == 1 && output.shape == node.shape &&
+         group.has_packable_weights() && image.strides[1] == 1 && output.shape == node.shape &&
          is_channels_last(output.shape, output.strides);
 }
 

@@ -49,7 +49,7 @@ class Transfer {
   RectangleCopy write_;
 };
 
-/// Folds dense values of one compute type into accumulators, one for each lane. Floats are summed in f64.
+/// Folds dense values of one compute type into accumulators, one for each lane. A float sum is f64 between tiles.
 class Reducer {
  public:
   /// The most bytes that an accumulator takes.

@@ -135,8 +135,7 @@ class OneDnnKernel final : public Kernel {
       : source_input_(group.input_index(group.anchor()->operands[0])),
         weight_input_(group.input_index(group.anchor()->operands[1])),
         result_bytes_(byte_count(group.output(0).spec())) {
-    const std::vector<int> uses = group.graph.use_counts();
-    const bool packable = group.input(weight_input_).as<Input>().constant && uses[group.anchor()->operands[1]] == 1;
+    const bool packable = group.has_packable_weights();
     const bool with_bias = epilogue.bias != no_node;
     const dnnl::primitive_attr attributes = attributes_for(epilogue);
     const auto [chosen, given] = group.anchored_by<Conv>() ? choose_conv(group, attributes, with_bias)
@@ -153,7 +152,7 @@ class OneDnnKernel final : public Kernel {
     if (with_bias) bias_input_ = group.input_index(epilogue.bias);
     if (epilogue.residual != no_node) {
       residual_input_ = group.input_index(epilogue.residual);
-      if (uses[epilogue.residual] == 1) overwritable = {*residual_input_};
+      if (group.graph.use_counts()[epilogue.residual] == 1) overwritable = {*residual_input_};
     }
     if (weights_ == given) return;
     if (packable) {

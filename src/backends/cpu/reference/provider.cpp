@@ -42,7 +42,7 @@ class ReferenceProvider final : public Provider {
   std::string version() const override { return rabbet::version(); }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    if (group.anchor() != nullptr && has_several_results(group.anchor()->op)) return Fit::declined();
+    if (group.has_several_results()) return Fit::declined();
     return {Fit::last_resort};
   }
 

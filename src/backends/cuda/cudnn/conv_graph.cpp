@@ -16,7 +16,9 @@ cudnnPointwiseMode_t mode_of(Fn fn) {
     case Fn::silu: return CUDNN_POINTWISE_SWISH_FWD;
     case Fn::gelu: return CUDNN_POINTWISE_GELU_FWD;
     case Fn::gelu_tanh: return CUDNN_POINTWISE_GELU_APPROX_TANH_FWD;
-    default: return CUDNN_POINTWISE_RELU_FWD;
+    case Fn::relu:
+    case Fn::clip: return CUDNN_POINTWISE_RELU_FWD;
+    default: fail("cuDNN has no ", info_of(fn).name);
   }
 }
 

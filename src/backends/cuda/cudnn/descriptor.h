@@ -71,14 +71,10 @@ class Descriptor {
       return CUDNN_TYPE_CONVOLUTION_MODE;
     else if constexpr (std::is_same_v<T, cudnnPointwiseMode_t>)
       return CUDNN_TYPE_POINTWISE_MODE;
-    else if constexpr (std::is_same_v<T, cudnnNanPropagation_t>)
-      return CUDNN_TYPE_NAN_PROPOGATION;
     else if constexpr (std::is_same_v<T, cudnnBackendHeurMode_t>)
       return CUDNN_TYPE_HEUR_MODE;
     else if constexpr (std::is_same_v<T, cudnnBackendKnobType_t>)
       return CUDNN_TYPE_KNOB_TYPE;
-    else if constexpr (std::is_same_v<T, cudnnBackendBehaviorNote_t>)
-      return CUDNN_TYPE_BEHAVIOR_NOTE;
     else {
       static_assert(std::is_same_v<T, cudnnBackendNumericalNote_t>);
       return CUDNN_TYPE_NUMERICAL_NOTE;

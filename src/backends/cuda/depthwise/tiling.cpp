@@ -1,5 +1,7 @@
 #include "backends/cuda/depthwise/tiling.h"
 
+#include "backends/cuda/generated/tile_ranking.h"
+
 #include <algorithm>
 
 namespace rabbet::detail::cuda {

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/generated/planar_conv.h"
+#include "backends/cuda/generated/tile_ranking.h"
 #include "backends/cuda/runtime/compiler.h"
 
 namespace rabbet::detail::cuda {

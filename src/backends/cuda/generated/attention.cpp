@@ -1,8 +1,6 @@
 // Sets up the kernel of device/attention.cuh.
 #include "backends/cuda/generated/attention.h"
 
-#include "graph/attention.h"
-
 namespace rabbet::detail::cuda {
 
 std::vector<NodeId> attention_operands(const Group& group) {
@@ -18,7 +16,7 @@ std::string bias_arguments(const Group& group) {
   const OperandLayout layout{&bias, broadcast_strides(bias.shape, bias.strides, rank)};
   const bool has_pairs = bias.shape.back() % 2 == 0 && layout.is_vector(rank - 1, 2);
   return cat(bias.dtype, has_pairs ? ", Access::vector, " : ", Access::strided, ",
-             spelled(layout.strides[rank - 2] == 0), ", ", spelled(bias_fills(node)));
+             spelled(layout.strides[rank - 2] == 0), ", ", spelled(node.as<Attention>().bias_fills));
 }
 
 Program generate_attention(const Group& group) {

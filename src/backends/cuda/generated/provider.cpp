@@ -27,7 +27,7 @@ class GeneratedProvider final : public Provider {
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     const Node* anchor = group.anchor();
-    if (anchor != nullptr && has_several_results(anchor->op)) return Fit::declined();
+    if (group.has_several_results()) return Fit::declined();
     return {anchor != nullptr && anchor->role() == Role::contraction ? Fit::last_resort : Fit::yes};
   }
 

@@ -16,24 +16,13 @@ std::string accumulator_type(const Reduce& op) {
   return cat(kinds.at(static_cast<size_t>(op.kind)), ", ", compute_type(op.operand_type), '>');
 }
 
-/// For each node, the passes that must be over before it is known.
-std::vector<int> levels_of(const Graph& graph) {
-  std::vector<int> levels;
-  for (const Node& node : graph.nodes) {
-    int level = 0;
-    for (const NodeId operand : node.operands) level = std::max(level, levels[operand]);
-    levels.push_back(level + static_cast<int>(node.is<Reduce>()));
-  }
-  return levels;
-}
-
 class ReductionGenerator {
  public:
   ReductionGenerator(const Group& group, int processors)
       : graph_(group.graph),
         writer_(group),
         shape_(graph_.operand(*group.anchor(), 0).shape),
-        levels_(levels_of(graph_)),
+        levels_(group.reduction_levels()),
         passes_(all_passes()),
         layout_(group, passes_.size() > 1, processors) {}
 

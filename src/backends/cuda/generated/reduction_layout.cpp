@@ -17,8 +17,6 @@ int64_t power_of_two_above(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
 }
 
-bool finds_position(const Reduce& op) { return op.kind == Reduction::argmin || op.kind == Reduction::argmax; }
-
 /// The inputs that are read element by element, and then the outputs.
 std::vector<NodeId> plain_operands(const Graph& graph) {
   std::set<NodeId> inputs;
@@ -38,7 +36,7 @@ size_t total_bytes(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     const auto* op = std::get_if<Reduce>(&node.op);
     if (op != nullptr)
-      bytes = std::max(bytes, finds_position(*op) ? partial_bytes : size_of(compute_type(op->operand_type)));
+      bytes = std::max(bytes, op->finds_position() ? partial_bytes : size_of(compute_type(op->operand_type)));
   }
   return bytes;
 }
@@ -50,7 +48,7 @@ ReductionLayout::ReductionLayout(const Group& group, bool several_passes, int pr
       shape_(graph_.operand(*group.anchor(), 0).shape),
       row_shape_(group.anchor()->shape),
       several_passes_(several_passes) {
-  choose_axes();
+  choose_axes(group.finds_position());
   choose_teams(processors);
 }
 
@@ -67,7 +65,7 @@ size_t ReductionLayout::workspace_bytes() const {
 }
 
 /// Follows the memory of the largest tensor.
-void ReductionLayout::choose_axes() {
+void ReductionLayout::choose_axes(bool finds_position) {
   const std::vector<NodeId> ids = plain_operands(graph_);
   std::vector<Strides> strides;
   strides.reserve(ids.size());
@@ -83,10 +81,7 @@ void ReductionLayout::choose_axes() {
   across_rows =
       !kept_axes.empty() && kept_axes.back() == order.back() && std::ranges::none_of(graph_.nodes, &Node::is<Gather>);
   // Positions are counted row-major.
-  if (std::ranges::any_of(graph_.nodes,
-                          [](const Node& node) { return node.is<Reduce>() && finds_position(node.as<Reduce>()); })) {
-    std::ranges::sort(reduced_axes);
-  }
+  if (finds_position) std::ranges::sort(reduced_axes);
   const auto [outer, inner] = coalesce_with_lookups(kept_axes, reduced_axes, std::move(strides));
   kept = outer.sizes;
   reduced = inner.sizes;

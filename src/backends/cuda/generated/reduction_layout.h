@@ -40,7 +40,7 @@ class ReductionLayout {
  private:
   enum Phase : std::uint8_t { whole_rows, parts_of_rows, merging_parts };
 
-  void choose_axes();
+  void choose_axes(bool finds_position);
   std::pair<LoopNest, LoopNest> coalesce_with_lookups(const Axes& kept_axes, const Axes& reduced_axes,
                                                       std::vector<Strides> strides);
   void choose_teams(int processors);

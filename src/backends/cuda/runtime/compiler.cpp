@@ -24,7 +24,7 @@ const std::string& device_code_digest() {
   static const auto* const result = [] {
     Key key;
     for (const DeviceFile& file : device_files()) key.add(file.text);
-    return new std::string(digest(key.bytes()));
+    return new std::string(digest(key.view()));
   }();
   return *result;
 }

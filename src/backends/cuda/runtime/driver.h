@@ -19,7 +19,7 @@ inline std::string toolkit_soname(std::string_view name) { return cat("lib", nam
 inline CUdeviceptr device_pointer(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }
 
 /// Makes a context current. Another that the caller had made current comes back afterwards.
-class ContextScope : Pinned {
+class ContextScope : Immovable {
  public:
   explicit ContextScope(CUcontext context) {
     RABBET_SYMBOL(driver, cuCtxGetCurrent)(&previous_);

@@ -11,12 +11,12 @@ namespace rabbet::detail::cuda {
 
 /// A library's handles. Each is slow to make, and serves one device and one thread at a time. They are never destroyed.
 template <class Handle>
-class HandlePool : Pinned {
+class HandlePool : Immovable {
  public:
   HandlePool(Handle (*make)(), void (*set_stream)(Handle, CUstream)) : make_(make), set_stream_(set_stream) {}
 
   /// A handle, with its device's context current, until the end of the scope.
-  class Lease : Pinned {
+  class Lease : Immovable {
    public:
     Lease(HandlePool& pool, DeviceImpl& device, CUstream stream) : Lease(pool, device) {
       if (held_.empty()) held_.push_back(nullptr);

@@ -15,12 +15,20 @@ namespace {
 constexpr size_t piece_bytes = size_t{8} << 20;
 constexpr size_t most_staging_bytes = size_t{128} << 20;
 
-/// Every GPU can reach it, whichever context it came from.
+/// The GPU of this thread's context, or else the first.
+DeviceImpl& device_in_use() {
+  CUcontext current = nullptr;
+  CUdevice index = 0;
+  RABBET_CU(cuCtxGetCurrent, &current);
+  if (current != nullptr) RABBET_CU(cuCtxGetDevice, &index);
+  return device(index);
+}
+
+/// Every GPU can reach it. It comes from a primary context, since it would go with one that the caller destroys.
 class PinnedMemory final : public MemorySource {
  public:
   std::byte* acquire(size_t bytes) override {
-    if (context_ == nullptr) RABBET_CU(cuCtxGetCurrent, &context_);
-    if (context_ == nullptr) context_ = context_of(device(0));
+    if (context_ == nullptr) context_ = context_of(device_in_use());
     const ContextScope scope(context_);
     void* region = nullptr;
     const CUresult result = RABBET_SYMBOL(driver, cuMemHostAlloc)(&region, bytes, CU_MEMHOSTALLOC_PORTABLE);

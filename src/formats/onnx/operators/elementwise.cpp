@@ -1,9 +1,7 @@
 // Arithmetic, comparisons, logic and casts.
-#include <limits>
-
-#include "formats/onnx/registry.h"
-#include "formats/onnx/tensor_reader.h"
 #include "rabbet/elementwise.h"
+#include "formats/onnx/operators/common.h"
+#include "formats/onnx/tensor_reader.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -38,7 +36,9 @@ Outputs trace_pow(Call& call) {
   // Promotion would take an i64 exponent through f64, and a u64 one away from exact integers.
   const bool same_arithmetic =
       !is_floating(exponent.dtype()) && (is_floating(base.dtype()) || exponent.dtype() == DType::u64);
-  return cast(pow(base, same_arithmetic ? cast(exponent, base.dtype()) : exponent), base.dtype());
+  // f16 would round an odd exponent to an even one.
+  const DType arithmetic = is_floating(base.dtype()) ? promote(base.dtype(), DType::f32) : base.dtype();
+  return cast(pow(base, same_arithmetic ? cast(exponent, arithmetic) : exponent), base.dtype());
 }
 
 Outputs trace_bit_shift(Call& call) {
@@ -50,7 +50,6 @@ Outputs trace_is_inf(Call& call) {
   const Tensor& x = call.input(0);
   const bool negative = call.flag("detect_negative", true);
   const bool positive = call.flag("detect_positive", true);
-  constexpr double infinity = std::numeric_limits<double>::infinity();
   if (negative != positive) return equal(x, positive ? infinity : -infinity);
   return positive ? isinf(x) : logical_and(isinf(x), false);
 }

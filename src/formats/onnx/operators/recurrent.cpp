@@ -178,6 +178,7 @@ Outputs trace_gru(Call& call) {
 Outputs trace_lstm(Call& call) {
   const bool coupled = call.flag("input_forget");
   const Tensor peepholes = call.optional_input(7);
+  if (peepholes.defined()) with_shape(peepholes, {call.input(2).dim(0), 3 * call.input(2).dim(-1)}, "P");
   const auto step = [&](const Cell& cell, const Tensor& input, const State& state) {
     const Tensor sums = input + cell.recur(state[0]);
     const auto open = [&](std::int64_t gate, const Tensor& memory) {

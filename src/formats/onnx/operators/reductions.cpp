@@ -42,7 +42,7 @@ Tensor sum_square(const Tensor& x, const Axes& axes, const ReduceOptions& option
 }
 
 Tensor l2(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
-  return sqrt(sum_square(x, axes, options));
+  return sqrt(sum_square(is_floating(x.dtype()) ? x : cast(x, DType::f64), axes, options));
 }
 
 Tensor log_sum(const Tensor& x, const Axes& axes, const ReduceOptions& options) {

@@ -87,7 +87,7 @@ Outputs trace_identity(Call& call) {
 
 constexpr Operator table[] = {
     {"ConcatFromSequence", 11, trace_concat_from_sequence},
-    {"Identity", 13, trace_identity},
+    {"Identity", 7, trace_identity},
     {"Optional", 15, trace_optional},
     {"OptionalGetElement", 15, trace_get_element},
     {.type = "OptionalHasElement", .since = 15, .trace = trace_has_element, .reads_values = false},

@@ -7,7 +7,6 @@
 namespace rabbet::detail::onnx {
 namespace {
 
-Outputs trace_identity(Call& call) { return call.input(0); }
 Outputs trace_flatten(Call& call) { return flatten_at(call.input(0), call.integer("axis", 1)); }
 
 Outputs trace_reshape(Call& call) {
@@ -99,9 +98,9 @@ Outputs trace_split(Call& call) {
 }
 
 constexpr Operator table[] = {
-    {"Expand", 8, trace_expand},   {"Flatten", 7, trace_flatten},     {"Identity", 7, trace_identity},
-    {"Reshape", 7, trace_reshape}, {"Slice", 7, trace_slice},         {"Split", 7, trace_split},
-    {"Squeeze", 7, trace_squeeze}, {"Transpose", 7, trace_transpose}, {"Unsqueeze", 7, trace_unsqueeze},
+    {"Expand", 8, trace_expand},       {"Flatten", 7, trace_flatten},     {"Reshape", 7, trace_reshape},
+    {"Slice", 7, trace_slice},         {"Split", 7, trace_split},         {"Squeeze", 7, trace_squeeze},
+    {"Transpose", 7, trace_transpose}, {"Unsqueeze", 7, trace_unsqueeze},
 };
 
 }  // namespace
