@@ -3,6 +3,7 @@
 // way: a node's dtype only says how it is stored if it reaches memory.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 
 #include "passes/passes.h"
@@ -10,6 +11,8 @@
 
 namespace rabbet::detail {
 namespace {
+
+constexpr double largest_f16 = 65504;
 
 /// The values from which a gather's indices are worked out. f16 is too coarse to place a sample in a wide image.
 std::vector<bool> coordinates(const Graph& graph) {
@@ -24,27 +27,52 @@ std::vector<bool> coordinates(const Graph& graph) {
   return found;
 }
 
+bool is_one_of(const Node& node, std::initializer_list<Fn> functions) {
+  return std::ranges::any_of(functions, [&](Fn fn) { return node.is(fn); });
+}
+
+/// Whether a node puts a number into its result that f16 would lose: a mask, or a floor that guards a logarithm.
+bool holds_number_beyond_f16(const Graph& graph, const Node& node) {
+  const bool masks = is_one_of(node, {Fn::where, Fn::add, Fn::subtract, Fn::multiply});
+  const bool guards = is_one_of(node, {Fn::add, Fn::maximum, Fn::clip});
+  return (masks || guards) && std::ranges::any_of(node.operands, [&](NodeId id) {
+           const double size = std::abs(graph.literal_value(id).value_or(0));
+           return (masks && size > largest_f16 && std::isfinite(size)) || (guards && size > 0 && size < 0x1p-14);
+         });
+}
+
+/// Whether a node adds up powers or products, which may lie far outside the range of their operands.
+bool sums_powers(const Node& node, const Node& term) {
+  if (node.is<Reduce>() && term.is(Fn::multiply)) return true;
+  const bool sums = node.is<Reduce>() || node.is<Scan>() || (node.is<Pool>() && node.as<Pool>().kind != Pooling::max);
+  return sums && (is_one_of(term, {Fn::square, Fn::pow, Fn::exp}) ||
+                  (term.is(Fn::multiply) && term.operands[0] == term.operands[1]));
+}
+
+/// The terms of a node's sum, under any views and padding.
+NodeId terms_of(const Graph& graph, const Node& node) {
+  const NodeId root = graph.root_of(node.operands[0]);
+  return graph[root].is<Pad>() ? graph.root_of(graph[root].operands[0]) : root;
+}
+
 /// The values that must keep f32's range or precision.
-std::vector<bool> wide_nodes(const Graph& graph) {
+std::vector<bool> wide_nodes(const Graph& graph, DType narrow) {
   std::vector<bool> wide = coordinates(graph);
   for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
   std::vector<bool> feeds_a_maximum(graph.nodes.size());
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
-    if (node.is<Reduce>()) {
-      const NodeId term = graph.root_of(node.operands[0]);
-      if (std::ranges::any_of(std::array{Fn::square, Fn::pow, Fn::exp, Fn::multiply},
-                              [&](Fn fn) { return graph[term].is(fn); }))
-        wide[term] = true;
-      if (node.as<Reduce>().kind == Reduction::max) feeds_a_maximum[term] = true;
-    }
+    if (node.role() == Role::view || node.operands.empty()) continue;
+    if (narrow == DType::f16 && holds_number_beyond_f16(graph, node)) wide[id] = true;
+    if (const NodeId terms = terms_of(graph, node); sums_powers(node, graph[terms])) wide[terms] = true;
+    if (node.is<Reduce>() && node.as<Reduce>().kind == Reduction::max)
+      feeds_a_maximum[graph.root_of(node.operands[0])] = true;
     if (node.is<Attention>() && node.operands.size() > 3) feeds_a_maximum[graph.root_of(node.operands[3])] = true;
     // Scores on their way to a softmax may have a mask added anywhere.
-    const auto is = [&](Fn fn) { return node.is(fn); };
-    if (!feeds_a_maximum[id] || std::ranges::none_of(std::array{Fn::add, Fn::subtract, Fn::multiply, Fn::divide,
-                                                                Fn::where, Fn::maximum, Fn::minimum, Fn::clip},
-                                                     is))
-      continue;
+    const bool may_mask = is_one_of(node, {Fn::add, Fn::subtract, Fn::multiply, Fn::divide, Fn::negative, Fn::where,
+                                           Fn::maximum, Fn::minimum, Fn::clip});
+    const bool moves = node.is<Concat>() || node.is<Gather>() || node.is<Pad>() || node.is<Scatter>();
+    if (!feeds_a_maximum[id] || !(may_mask || moves)) continue;
     wide[id] = true;
     for (const NodeId operand : node.operands) feeds_a_maximum[graph.root_of(operand)] = true;
   }
@@ -57,7 +85,7 @@ class Lowering {
       : graph_(graph),
         kept_(kept.begin(), kept.end()),
         narrow_(narrow),
-        wide_(wide_nodes(graph)),
+        wide_(wide_nodes(graph, narrow)),
         constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) const {
@@ -92,6 +120,8 @@ class Lowering {
         node.dtype = narrow_;
       }
       for (const size_t i : data) {
+        if (node.role() == Role::fetch && node.dtype == narrow_ && is_constant(i))
+          node.operands[i] = saturated(out, node.operands[i]);
         if (!node.is<Pad>() || i == 0) cast(out, node, i, node.dtype);
       }
     } else if (node.role() == Role::elementwise && !wide_[old] && std::ranges::any_of(data, [&](size_t i) {
@@ -111,9 +141,12 @@ class Lowering {
     node.operands[i] = out.add_cast(node.operands[i], dtype, node.label);
   }
 
-  /// A finite mask must stay finite, and an infinite one infinite.
+  /// A finite mask must stay finite, and an infinite one infinite. A number stays one, and keeps its type.
   NodeId saturated(Graph& out, NodeId value) const {
-    const double largest = narrow_ == DType::f16 ? 65504 : 0x1.fep127;
+    const double largest = narrow_ == DType::f16 ? largest_f16 : 0x1.fep127;
+    if (const std::optional<double> number = out[value].is<Literal>() ? out.literal_value(value) : std::nullopt)
+      return std::isfinite(*number) ? out.add_literal({.real = std::clamp(*number, -largest, largest)}, DType::f32)
+                                    : value;
     const NodeId low = out.add_literal({.real = -largest}, DType::f32);
     const NodeId high = out.add_literal({.real = largest}, DType::f32);
     const NodeId infinite = out.add(Fn::isinf, {value});
