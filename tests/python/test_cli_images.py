@@ -169,6 +169,18 @@ def test_a_jpeg_without_its_end_marker_is_whole(save, decode):
     np.testing.assert_array_equal(decode(save("b.jpg", whole.read_bytes()[:-2])), decode(whole))
 
 
+def test_a_jpeg_cut_between_the_scans_of_its_channels_is_refused(rabbet, save, decode):
+    def segment(marker, *data):
+        return struct.pack(">BBH", 0xFF, marker, len(data) + 2) + bytes(data)
+
+    # One flat block a channel: each Huffman table has a single code, for zero.
+    head = b"\xff\xd8" + segment(0xDB, 0, *[1] * 64) + segment(0xC0, 8, 0, 8, 0, 8, 3, 1, 17, 0, 2, 17, 0, 3, 17, 0)
+    head += b"".join(segment(0xC4, table, 1, *[0] * 16) for table in (0x00, 0x10))
+    scans = [segment(0xDA, 1, channel, 0, 0, 63, 0) + b"\x3f" for channel in (1, 2, 3)]
+    assert (decode(save("a.jpg", head + b"".join(scans) + b"\xff\xd9"), 8, 8) == 128).all()
+    assert "Premature end" in rabbet.refuses("run", save("m.onnx", identity()), save("b.jpg", head + scans[0]))
+
+
 def test_other_files_are_named(rabbet, save):
     line = ["run", save("m.onnx", identity())]
     assert "is a WebP image, not a JPEG or PNG" in rabbet.refuses(*line, save("a.jpg", photo(), format="WEBP"))
