@@ -114,7 +114,7 @@ class Lowering {
       node.dtype = narrow_;
       for (size_t i = 0; i < 3; ++i) cast(out, node, i, narrow_);
     } else if (node.role() == Role::contraction || node.role() == Role::fetch) {
-      const auto can_be_narrow = [&](size_t i) { return is_lowered(i) || is_constant(i); };
+      const auto can_be_narrow = [&](size_t i) { return is_lowered(i) || (is_constant(i) && !wide_[old]); };
       if (node.role() == Role::contraction ||
           (std::ranges::any_of(data, is_lowered) && std::ranges::all_of(data, can_be_narrow))) {
         node.dtype = narrow_;

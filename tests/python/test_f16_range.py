@@ -36,6 +36,7 @@ CASES = {
     "added_and_gathered": of_rows(
         [[1, 1]], node("Add", "a hidden", "b"), node("Gather", "b swap", "c", axis=1), node("Softmax", "c")
     ),
+    "joined_into_the_result": of_rows([[1, 2]], node("Concat", "a hidden", axis=1)),
     "scattered": of_rows([[1, 2]], node("ScatterND", "a first_row hidden", "b"), node("Softmax", "b")),
     "padded": of_rows([[1, 2]], node("Pad", "a after mask", "b"), node("Sub", "b b")),
     "clipped_and_sliced": of_rows(
