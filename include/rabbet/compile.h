@@ -114,11 +114,8 @@ Function compile(F body, CompileOptions options = {}) {
   return Function(detail::adapt(std::move(body), std::index_sequence<>{}), std::move(options));
 }
 
-/// The same function under other options.
-inline Function compile(Function function, CompileOptions options = {}) {
-  return Function([inner = std::move(function)](const std::vector<Tensor>& arguments) { return inner.run(arguments); },
-                  std::move(options));
-}
+/// A function keeps its options. For others, compile its body or its model again.
+Function compile(Function function, CompileOptions options = {}) = delete;
 
 /// Names the operations that this thread runs or records until the end of the scope, for `explain` and FiniteCheck.
 class LabelScope {

@@ -102,7 +102,9 @@ def snapshot(data: Any) -> NumPyArray:
 
 
 def needs_native_copy(data: Any) -> bool:
-    return isinstance(data, np.ndarray) and not (data.flags.aligned and data.dtype.isnative)
+    if not isinstance(data, np.ndarray):
+        return False
+    return not (data.flags.aligned and data.dtype.isnative) or data.dtype.name == "bfloat16"
 
 
 def native_copy(data: Any) -> tuple[NumPyArray, DType]:

@@ -120,9 +120,11 @@ class Lowering {
         node.dtype = narrow_;
       }
       for (const size_t i : data) {
-        if (node.role() == Role::fetch && node.dtype == narrow_ && is_constant(i))
+        if (!node.is<Pad>() || i == 0) {
+          cast(out, node, i, node.dtype);
+        } else if (node.dtype == narrow_ && is_constant(i)) {
           node.operands[i] = saturated(out, node.operands[i]);
-        if (!node.is<Pad>() || i == 0) cast(out, node, i, node.dtype);
+        }
       }
     } else if (node.role() == Role::elementwise && !wide_[old] && std::ranges::any_of(data, [&](size_t i) {
                  return is_lowered(i) && out.operand(node, i).size() == node.size();

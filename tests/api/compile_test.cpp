@@ -196,11 +196,6 @@ TEST_P(CompileTest, TheResultOfAReductionCanBeWritten) {
   EXPECT_THAT(error_in(writes_a_view), HasSubstr("not a view of one"));
 }
 
-TEST_P(CompileTest, AFunctionIsCompiledAgainUnderOtherOptions) {
-  const Function twice = compile([](const Tensor& x) { return x + x; });
-  EXPECT_THAT(values_of(compile(twice, untuned)(floats({1, 2}))), ElementsAre(2, 4));
-}
-
 TEST_P(CompileTest, ABadIndexAmongConstantsFailsEveryCall) {
   const Tensor table = arange(0, 4096, 1, DType::f32, device);
   const Tensor indices = full({2048}, 5000, DType::i64, device);

@@ -175,3 +175,10 @@ def test_an_output_may_have_only_a_name(save, outputs_of):
     proto.graph.output.add(name="best")
     _, best = outputs_of(save("model.onnx", proto), save("x.npy", np.float32([1, 5, 2])))
     assert (best.dtype, best.tolist()) == (np.int64, 1)
+
+
+def test_such_an_output_must_be_a_tensor(rabbet, save):
+    proto = model([node("SplitToSequence", "x", "parts"), node("Relu", "x")], [port("x", [3])])
+    proto.graph.output.add(name="parts")
+    files = save("model.onnx", proto), save("x.npy", np.float32([1, 5, 2]))
+    assert "output 'parts' is no tensor" in rabbet.refuses("run", *files)

@@ -175,6 +175,10 @@ CASES = {
         *case(23, "Attention", ZEROS[:, :, :1], ZEROS, np.float32([[[[2], [6]]]]), [[True]]),
         np.float32([[[[4]]]]),
     ),
+    "attention_with_a_scalar_mask": (
+        *case(24, "Attention", ZEROS[:, :, :1], ZEROS, np.float32([[[[2], [6]]]]), True),
+        np.float32([[[[4]]]]),
+    ),
     "batch_norm_7_per_value": batch_norm_per_value(),
     "layer_norm_f16_does_not_overflow": (
         *case(17, "LayerNormalization", np.float16([400, -400] * 32), np.ones(64, np.float16)),

@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -152,7 +153,7 @@ def test_predict_takes_arrays():
 
 def test_bind_refuses_what_it_would_have_to_copy():
     misaligned = np.frombuffer(bytearray(17), np.float32, offset=1)
-    for array in (misaligned, np.zeros(4, ">f4")):
+    for array in (misaligned, np.zeros(4, ">f4"), np.zeros(4, ml_dtypes.bfloat16)):
         with pytest.raises(rb.Error, match="cannot be read in place"):
             compiled(rb.relu).bind([array], [rb.empty([4], device=DEVICE)])
 

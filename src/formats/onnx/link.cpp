@@ -215,7 +215,9 @@ class Linker {
     }
     for (const Attribute& attribute : call.attributes) {
       std::vector<Slot> captures;
+      const std::size_t weight_bytes = model_.weight_bytes;  // they count where the graph is used
       if (const auto* subgraph = subgraph_of(attribute)) link_graph(**subgraph, nested(caller), captures);
+      model_.weight_bytes = weight_bytes;
       if (!captures.empty())
         fail(call.description(),
              " gives its function a graph that reads values around the call, which is not supported");

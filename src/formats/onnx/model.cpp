@@ -102,10 +102,15 @@ std::vector<Tensor> run_model(Walker&& walker, const Graph& graph, const std::ve
     for (const Tensor& argument : arguments) inputs.push_back({argument});
     std::vector<Tensor> results;
     for (const Value& value : walker.run(graph, std::move(inputs))) {
-      const bool is_declared = !graph.outputs.empty() && !graph.untyped_outputs.contains(results.size());
-      results.push_back(is_declared              ? checked_output(graph.outputs[results.size()], value)
-                        : value.tensor.defined() ? value.tensor
-                                                 : zeros({0}));
+      const std::size_t index = results.size();
+      if (graph.outputs.empty()) {  // values that the caller named
+        results.push_back(value.tensor.defined() ? value.tensor : zeros({0}));
+      } else if (!graph.untyped_outputs.contains(index)) {
+        results.push_back(checked_output(graph.outputs[index], value));
+      } else {
+        if (!value.tensor.defined()) fail("output '", graph.outputs[index].name, "' is no tensor");
+        results.push_back(value.tensor);
+      }
     }
     return results;
   });

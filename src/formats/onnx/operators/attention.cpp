@@ -43,9 +43,10 @@ Mask attention_mask(Call& call, const Tensor& scores, std::int64_t past_length) 
   Tensor visible;
   const auto allow_only = [&](const Tensor& pairs) { visible = visible.defined() ? visible & pairs : pairs; };
 
-  if (const Tensor given = call.optional_input(3); given.defined()) {
+  if (Tensor given = call.optional_input(3); given.defined()) {
     // From opset 24 on, even a last axis of 1 is padded.
     const bool broadcasts = given.rank() == 0 || (call.opset() < 24 && given.dim(-1) == 1);
+    if (given.rank() == 0) given = unsqueeze(given, 0);
     const std::int64_t missing = broadcasts ? 0 : std::max<std::int64_t>(keys - given.dim(-1), 0);
     if (given.dtype() == DType::boolean) {
       allow_only(pad_axis(given, -1, 0, missing, false));
