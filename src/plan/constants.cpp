@@ -121,11 +121,10 @@ BufferPtr Constants::derive(NodeId root) const {
   once.options.tune = Tune::off;
   once.options.libraries = settings_.options.libraries;
   BufferPtr buffer = settings_.device->allocate(byte_count(graph_[root].spec()));
-  Graph graph = ancestry(shortened_ ? *shortened_ : graph_, root);
-  const bool indexes = graph.takes_indices();
+  const Graph graph = ancestry(shortened_ ? *shortened_ : graph_, root);
   StreamImpl& stream = settings_.device->current_stream();
-  assemble_plan(std::move(graph), once)->run(std::array{buffer->data()}, stream);
-  if (indexes) {  // this runs once, so a bad index must keep its result out of the pool
+  assemble_plan(graph, once)->run(std::array{buffer->data()}, stream);
+  if (graph.takes_indices()) {  // this runs once, so a bad index must keep its result out of the pool
     stream.synchronize();
     stream.report_faults();
   }

@@ -57,7 +57,7 @@ class CudaInterop : public CudaTest {
 TEST_F(CudaInterop, PinnedMemoryOutlivesTheCallersContext) {
   using Create = CUresult (*)(CUcontext*, unsigned, CUdevice);  // later versions take other arguments
   CUcontext own = nullptr;
-  check(std::bit_cast<Create>(driver().symbol("cuCtxCreate_v2"))(&own, 0, device.index()), "cuCtxCreate");
+  check(reinterpret_cast<Create>(driver().symbol("cuCtxCreate_v2"))(&own, 0, device.index()), "cuCtxCreate");
   const Tensor pinned = empty_pinned({count}, DType::i32);
   RABBET_CU(cuCtxDestroy, own);
   RABBET_CU(cuCtxSetCurrent, detail::cuda::context_of(detail::Access::impl(device)));
