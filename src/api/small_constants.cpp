@@ -5,6 +5,7 @@
 
 #include "api/backends.h"
 #include "graph/evaluator.h"
+#include "graph/host_constant.h"
 
 namespace rabbet::detail {
 namespace {
@@ -59,11 +60,9 @@ SmallConstants::Elements SmallConstants::compute(const Node& node) const {
   if (node.is<Literal>()) return {node.as<Literal>().word.value(node.dtype)};
   if (node.is<Reshape>()) return known_.at(node.operands[0]);
   if (node.is<Constant>()) {
-    const auto& constant = node.as<Constant>();
-    constant.buffer->read_on(cpu_device().current_stream());
+    const HostConstant constant(node);
     return tabulate(node.shape, [&](const Evaluator::Index& index) {
-      const int64_t offset = Evaluator::offset_of(index, node.strides) * static_cast<int64_t>(size_of(node.dtype));
-      return load_value(node.dtype, constant.buffer->data() + constant.byte_offset + offset);
+      return constant.at(Evaluator::offset_of(index, node.strides));
     });
   }
   if (node.role() != Role::view) return interpret(node);

@@ -2,7 +2,6 @@
 // Statistics, and chains that start from integers or masks, never meet it and so stay f32. Arithmetic is f32 either
 // way: a node's dtype only says how it is stored if it reaches memory.
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <set>
 
@@ -41,18 +40,16 @@ bool holds_number_beyond_f16(const Graph& graph, const Node& node) {
          });
 }
 
-/// Whether a node adds up powers or products, which may lie far outside the range of their operands.
-bool sums_powers(const Node& node, const Node& term) {
-  if (node.is<Reduce>() && term.is(Fn::multiply)) return true;
+/// The powers or products that a node adds up, under any views and padding, or no_node. They may lie far outside the
+/// range of their operands.
+NodeId summed_powers(const Graph& graph, const Node& node) {
   const bool sums = node.is<Reduce>() || node.is<Scan>() || (node.is<Pool>() && node.as<Pool>().kind != Pooling::max);
-  return sums && (is_one_of(term, {Fn::square, Fn::pow, Fn::exp}) ||
-                  (term.is(Fn::multiply) && term.operands[0] == term.operands[1]));
-}
-
-/// The terms of a node's sum, under any views and padding.
-NodeId terms_of(const Graph& graph, const Node& node) {
-  const NodeId root = graph.root_of(node.operands[0]);
-  return graph[root].is<Pad>() ? graph.root_of(graph[root].operands[0]) : root;
+  if (!sums) return no_node;
+  NodeId id = graph.root_of(node.operands[0]);
+  if (graph[id].is<Pad>()) id = graph.root_of(graph[id].operands[0]);
+  const Node& term = graph[id];
+  const bool is_product = term.is(Fn::multiply) && (node.is<Reduce>() || term.operands[0] == term.operands[1]);
+  return is_product || is_one_of(term, {Fn::square, Fn::pow, Fn::exp}) ? id : no_node;
 }
 
 /// The values that must keep f32's range or precision.
@@ -62,9 +59,8 @@ std::vector<bool> wide_nodes(const Graph& graph, DType narrow) {
   std::vector<bool> feeds_a_maximum(graph.nodes.size());
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
-    if (node.role() == Role::view || node.operands.empty()) continue;
     if (narrow == DType::f16 && holds_number_beyond_f16(graph, node)) wide[id] = true;
-    if (const NodeId terms = terms_of(graph, node); sums_powers(node, graph[terms])) wide[terms] = true;
+    if (const NodeId terms = summed_powers(graph, node); terms != no_node) wide[terms] = true;
     if (node.is<Reduce>() && node.as<Reduce>().kind == Reduction::max)
       feeds_a_maximum[graph.root_of(node.operands[0])] = true;
     if (node.is<Attention>() && node.operands.size() > 3) feeds_a_maximum[graph.root_of(node.operands[3])] = true;

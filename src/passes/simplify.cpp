@@ -4,6 +4,7 @@
 
 #include "core/key.h"
 #include "graph/evaluator.h"
+#include "graph/host_constant.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -61,9 +62,7 @@ void merge_views(Graph& out, Node& node) {
 std::optional<Value> host_element(const Node& node, int64_t offset) {
   const auto* constant = std::get_if<Constant>(&node.op);
   if (constant == nullptr || !constant->buffer->device().is_cpu()) return std::nullopt;
-  constant->buffer->read_on(constant->buffer->device().current_stream());
-  const int64_t bytes = constant->byte_offset + offset * static_cast<int64_t>(size_of(node.dtype));
-  return load_value(node.dtype, constant->buffer->data() + bytes);
+  return HostConstant(node).at(offset);
 }
 
 /// Where a view or a gather finds its one element, if that is known.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "formats/cubic.h"
 #include "formats/failure.h"
 #include "rabbet/image.h"
 #include "rabbet/views.h"
@@ -25,8 +26,9 @@ struct Taps {
 double triangle(double distance) { return std::max(0.0, 1 - distance); }
 
 double catmull_rom(double distance) {
-  if (distance < 1) return (1.5 * distance - 2.5) * distance * distance + 1;
-  return distance < 2 ? ((-0.5 * distance + 2.5) * distance - 4) * distance + 2 : 0;
+  constexpr double a = -0.5;
+  if (distance < 1) return cubic_near(distance, a);
+  return distance < 2 ? cubic_far(distance, a) : 0;
 }
 
 Taps taps_around(double centre, double scale, std::int64_t source_size, Interpolation mode) {

@@ -224,7 +224,6 @@ class GraphReader {
     return strings;
   }
 
-  /// The ports of a subgraph need no types: the node that runs it decides them, unless it is a loop that never turns.
   void add_output(Graph& graph, std::string_view bytes, std::size_t depth) const {
     const std::string_view name = find_bytes(bytes, ValueInfoField::name).value_or("");
     const bool is_untyped = !name.empty() && find_bytes(bytes, ValueInfoField::type).value_or("").empty();
@@ -232,6 +231,7 @@ class GraphReader {
     graph.outputs.push_back(is_untyped ? Port{std::string(name)} : read_port(bytes, "output", depth));
   }
 
+  /// The ports of a subgraph need no types: the node that runs it decides them, unless it is a loop that never turns.
   Port read_port(std::string_view bytes, std::string_view role, std::size_t depth) const {
     Port port{std::string(find_bytes(bytes, ValueInfoField::name).value_or(""))};
     if (port.name.empty()) fail("an ", role, " has no name");

@@ -1,21 +1,13 @@
 // Reading an image between its pixels.
 #pragma once
 
+#include "formats/cubic.h"
 #include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
 
-/// Keys' cubic kernel for distances up to 1, of numbers or of tensors.
-template <class T>
-T cubic_near(const T& distance, double a) {
-  return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
-}
-
-/// The same from 1 to 2.
-template <class T>
-T cubic_far(const T& distance, double a) {
-  return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a;
-}
+using formats::cubic_far;
+using formats::cubic_near;
 
 /// For every sample at once: one of the cells that it reads, and that cell's share.
 struct Tap {
