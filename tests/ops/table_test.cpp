@@ -1,4 +1,4 @@
-// Writes the table of docs/operations.md, for tests/python/test_operation_table.py. Its rows come from the cases that
+// Writes the table of docs/operations.md, for tests/python/operation_table.py. Its rows come from the cases that
 // are one call, each planned again in every dtype.
 #include <algorithm>
 #include <map>

@@ -185,7 +185,7 @@ TEST_P(Pitfall, OneValueComputedTwice) {
 
 TEST_P(Pitfall, MaskedAttention) {
   for (const DType dtype : {f32, f16}) {
-    for (const int64_t width : {1, 64}) {  // only the second reaches a GPU's attention kernels
+    for (const int64_t width : {1, 64}) {  // this guard does not fuse: transformer_test.cpp has those that do
       const auto rows = [&](const Floats& each) {
         return contiguous(broadcast_to(floats(each, {2, 1}, dtype), {2, width}));
       };

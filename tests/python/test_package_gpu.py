@@ -1,6 +1,6 @@
 """GPU tensors to and from torch. It needs only pytest, torch and the package: `pytest --noconftest` runs it.
 
-Each test of an order stalls a stream, and has an "unordered" case that must see the wrong values: so it can fail.
+The tests of an order stall a stream. Most have an "unordered" case that must see the wrong values: so they can fail.
 """
 
 import itertools
