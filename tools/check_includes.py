@@ -16,8 +16,11 @@ API_USERS = {
     "examples": "examples",
     "src/formats/onnx": "src/formats",
 }
-# How the importer runs a model in segments. It includes only public headers.
-PROGRAM_HEADER = Path("src/api/program.h")
+# The importer may include these too: they include only public headers themselves.
+IMPORTER_HEADERS = {Path("src/api/program.h"), Path("src/api/cubic.h")}
+GPU_BACK_END = Path("src/backends/cuda")
+# Its other folders are providers, which do not include each other.
+GPU_SHARED_FOLDERS = {"codegen", "runtime"}
 SUFFIXES = {".cpp", ".h", ".cu", ".cuh"}
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 VENDOR_HEADER = re.compile(r"cuda|cudnn|cublas|cusolver|nvrtc|nccl|dnnl|oneapi/")
@@ -37,12 +40,17 @@ def layer(path: Path) -> int | None:
     return LAYERS.index(path.parts[1]) if in_layer else None
 
 
+def gpu_provider(path: Path) -> str | None:
+    folders = path.parent.relative_to(GPU_BACK_END).parts if path.is_relative_to(GPU_BACK_END) else ()
+    return folders[0] if folders and folders[0] not in GPU_SHARED_FOLDERS else None
+
+
 def objection(root: Path, source: Path, name: str) -> str | None:
     target = resolve(root, source, name)
     if target is None:
         leaks = source.is_relative_to("include") and VENDOR_HEADER.match(name)
         return "a public header may not include a back end's library" if leaks else None
-    if target.is_relative_to("include") or (target == PROGRAM_HEADER and source.is_relative_to("src/formats")):
+    if target.is_relative_to("include") or (target in IMPORTER_HEADERS and source.is_relative_to("src/formats")):
         return None
     for user, own_folder in API_USERS.items():
         if source.is_relative_to(user):
@@ -50,6 +58,8 @@ def objection(root: Path, source: Path, name: str) -> str | None:
     source_layer, target_layer = layer(source), layer(target)
     if source_layer is None or target_layer is None or target_layer > source_layer:
         return f"a folder under src/ may include only those before it in: {', '.join(LAYERS)}"
+    if gpu_provider(target) not in (None, gpu_provider(source)):
+        return "what GPU providers share belongs in codegen/ or runtime/"
     return None
 
 

@@ -1,6 +1,7 @@
 // Resizing is separable: along each axis it is a few gathers and their weights.
 #include <algorithm>
 
+#include "api/cubic.h"
 #include "api/dispatch.h"
 #include "rabbet/creation.h"
 #include "rabbet/nn.h"
@@ -10,13 +11,6 @@ namespace rabbet {
 using namespace detail;
 
 namespace {
-
-/// Keys' cubic kernel with a = -0.75, at a distance that is known to be below, or above, 1.
-Tensor cubic_weight(const Tensor& distance, bool near) {
-  constexpr double a = -0.75;
-  if (near) return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
-  return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a;
-}
 
 Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOptions& options) {
   const int64_t old_size = x.shape()[axis];
@@ -39,8 +33,9 @@ Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOpti
     return read(below + step) * reshape(cast(weight, compute_type(x.dtype())), along);
   };
   if (options.mode == Interpolation::linear) return term(0, 1 - fraction) + term(1, fraction);
-  return term(-1, cubic_weight(1 + fraction, false)) + term(0, cubic_weight(fraction, true)) +
-         term(1, cubic_weight(1 - fraction, true)) + term(2, cubic_weight(2 - fraction, false));
+  constexpr double a = -0.75;
+  return term(-1, cubic_far(1 + fraction, a)) + term(0, cubic_near(fraction, a)) +
+         term(1, cubic_near(1 - fraction, a)) + term(2, cubic_far(2 - fraction, a));
 }
 
 }  // namespace

@@ -96,8 +96,11 @@ void Trace::write(const Tensor& target, const Tensor& value) {
   TensorImpl& impl = impl_of(target);
   if (!impl.is_traced()) fail("compile: a captured tensor is a constant and cannot be written: pass it as an argument");
   // A reduction's result is a view too, but of a value that nobody else can see.
-  if (impl.base && (impl.base.use_count() > 1 || !impl.base->is_traced()))
-    fail("compile: a write must target a whole tensor, not a view of one");
+  if (impl.base && (impl.base.use_count() > 1 || !impl.base->is_traced())) {
+    fail(
+        "compile: a write must target a whole tensor, not a view of one. A reduction's result counts as a view while "
+        "another view of it is held: write to its clone");
+  }
   node_of(target);  // checks that it belongs to this trace
   impl.base.reset();
   impl.node = node_of(value);

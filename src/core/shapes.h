@@ -70,16 +70,18 @@ bool may_overlap_itself(const Shape& shape, const Strides& strides);
 /// The strides that show the same elements under another shape, if there are any.
 std::optional<Strides> reshape_strides(const Shape& shape, const Strides& strides, const Shape& new_shape);
 
+/// The widest memory access that a kernel makes. More alignment than this gains nothing.
+constexpr int vector_bytes = 16;
+
 /// The offsets that a layout reaches, from its first element: [begin, end).
 struct Extent {
   int64_t begin = 0;
   int64_t end = 0;
   int64_t size() const { return end - begin; }
+  /// The bytes to allocate ahead of the first element, for it to be aligned and for reversed axes to have room.
+  size_t lead(size_t element, size_t alignment = vector_bytes) const { return round_up(-begin * element, alignment); }
 };
 Extent extent_of(const Shape& shape, const Strides& strides);
-
-/// The widest memory access that a kernel makes. More alignment than this gains nothing.
-constexpr int vector_bytes = 16;
 
 /// The largest power of two, up to vector_bytes, that divides an address or an offset.
 inline int alignment_of(std::uintptr_t address) { return 1 << __builtin_ctzll(address | vector_bytes); }

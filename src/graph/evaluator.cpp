@@ -309,7 +309,7 @@ void Evaluator::attend_row(NodeId id, Index index) {
         op.scale * dot(node, {}, k.shape[columns], {offset(0, index[rows], 0), offset(1, key, 0)}, steps).real;
     if (node.operands.size() == 3) continue;
     const double bias = read(node.operands[3], offset(3, index[rows], key)).real;
-    weights[key] = op.bias_fills && bias <= Attention::hiding_bias ? bias : static_cast<float>(weights[key] + bias);
+    weights[key] = op.bias_fills && bias <= math::hiding_bias ? bias : static_cast<float>(weights[key] + bias);
   }
   const double largest = std::ranges::max(weights);
   double total = 0;

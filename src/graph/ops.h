@@ -187,8 +187,6 @@ struct Conv {
 /// Only a pass makes one.
 struct Attention {
   static constexpr int64_t widest_head = 128;
-  /// A bias from here down absorbs any finite score. softmax.cuh has the same number.
-  static constexpr double hiding_bias = -1e20;
   double scale = 1;
   bool zero_for_nan = false;  ///< A row whose softmax is NaN, as it is when every key is masked, gives zeros.
   bool bias_fills = false;    ///< A bias that hides a key takes the place of its score, which may be NaN or infinite.

@@ -27,6 +27,9 @@ RABBET_INLINE T infinity() {
 }
 #endif
 
+/// An attention bias from here down absorbs any finite score.
+constexpr float hiding_bias = -1e20F;
+
 template <class T>
 RABBET_INLINE bool is_nan(T a) {
   return a != a;

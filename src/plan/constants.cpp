@@ -94,7 +94,7 @@ Stored Constants::value(NodeId root) const {
   const auto element = static_cast<int64_t>(size_of(node.dtype));
   const size_t bytes = extent.size() * element;
   if (&source.buffer->device() == settings_.device) return {source.buffer, source.byte_offset, bytes};
-  const int64_t lead = round_up(-extent.begin * element, vector_bytes);
+  const auto lead = static_cast<int64_t>(extent.lead(element));
   const auto upload = [&] {
     BufferPtr copy = settings_.device->allocate(lead + extent.end * element);
     transfer(*copy, copy->data() + lead + extent.begin * element, *source.buffer,

@@ -129,7 +129,7 @@ Explanation Plan::profile(Addresses arguments, StreamImpl& stream) const {
   for (const ValueLayout& result : parts_.results) {
     const Extent extent = extent_of(result.spec.shape, result.strides);
     const size_t element = size_of(result.spec.dtype);
-    const size_t lead = round_up(-extent.begin * element, vector_bytes);
+    const size_t lead = extent.lead(element);
     addresses.push_back(scratch.emplace_back(device_.allocate(lead + extent.end * element))->data() + lead);
   }
   const Instance instance = new_instance(stream);

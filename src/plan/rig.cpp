@@ -96,7 +96,7 @@ Rig::Operand Rig::make_operand(const Node& node, std::vector<std::byte> pattern)
   }
   // The first element is aligned as the group says, and no better.
   const size_t element = size_of(node.dtype);
-  const size_t lead = round_up(-operand.extent.begin * element, Arena::alignment) + node.alignment % vector_bytes;
+  const size_t lead = operand.extent.lead(element, Arena::alignment) + node.alignment % vector_bytes;
   operand.buffer = device_.allocate(lead + operand.extent.end * element);
   operand.first = operand.buffer->data() + lead;
   fill(operand, node.dtype);

@@ -6,6 +6,7 @@ import pytest
 findings = runpy.run_path(str(Path(__file__).parents[2] / "tools/check_includes.py"))["findings"]
 
 HEADERS = ["include/rabbet/a.h", "src/core/a.h", "src/plan/a.h", "src/api/a.h", "src/formats/a.h", "tests/a.h"]
+HEADERS += ["src/backends/cuda/codegen/a.h", "src/backends/cuda/hopper/device/a.cuh"]
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,10 @@ HEADERS = ["include/rabbet/a.h", "src/core/a.h", "src/plan/a.h", "src/api/a.h", 
         ("src/core/x.cpp", '"tests/a.h"', False),
         ("src/backends/cuda/x.cu", "<api/a.h>", False),
         ("src/backends/cuda/x.cpp", "<cudnn.h>", True),
+        ("src/backends/cuda/stem/x.cpp", '"backends/cuda/codegen/a.h"', True),
+        ("src/backends/cuda/hopper/x.cpp", '"backends/cuda/hopper/device/a.cuh"', True),
+        ("src/backends/cuda/stem/x.cuh", '"backends/cuda/hopper/device/a.cuh"', False),
+        ("src/backends/cuda/codegen/x.cpp", '"backends/cuda/hopper/device/a.cuh"', False),
         ("src/formats/x.cpp", '"core/a.h"', True),
         ("src/formats/onnx/x.cpp", '"formats/a.h"', True),
         ("src/formats/onnx/x.cpp", '"core/a.h"', False),

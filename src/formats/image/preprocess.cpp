@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "formats/cubic.h"
+#include "api/cubic.h"
 #include "formats/failure.h"
 #include "rabbet/image.h"
 #include "rabbet/views.h"

@@ -14,9 +14,8 @@ class FusedProvider final : public Provider {
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     const Node* anchor = group.anchor();
-    if (anchor != nullptr && (anchor->role() == Role::contraction || has_several_results(anchor->op))) {
+    if (group.has_several_results() || (anchor != nullptr && anchor->role() == Role::contraction))
       return Fit::declined();
-    }
     return {};
   }
 

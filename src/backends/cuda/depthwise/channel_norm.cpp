@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "backends/cuda/generated/leading_to.h"
+#include "backends/cuda/codegen/leading_to.h"
 
 namespace rabbet::detail::cuda {
 

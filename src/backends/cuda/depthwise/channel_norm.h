@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/codegen/writer.h"
 
 namespace rabbet::detail::cuda {
 

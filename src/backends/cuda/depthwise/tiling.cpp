@@ -1,6 +1,6 @@
 #include "backends/cuda/depthwise/tiling.h"
 
-#include "backends/cuda/generated/tile_ranking.h"
+#include "backends/cuda/codegen/tile_ranking.h"
 
 #include <algorithm>
 
@@ -9,7 +9,6 @@ namespace {
 
 using Tiling = DepthwiseTiling;
 
-constexpr int64_t warp_size = 32;
 constexpr size_t usual_shared_bytes = 96 << 10;
 constexpr int64_t most_held_values = 224;  ///< With its addresses, a thread then has 255 registers.
 constexpr int64_t most_open_rows = 31;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/generated/planar_conv.h"
+#include "backends/cuda/codegen/planar_conv.h"
 
 namespace rabbet::detail::cuda {
 

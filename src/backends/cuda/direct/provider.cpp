@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/generated/planar_conv.h"
-#include "backends/cuda/generated/tile_ranking.h"
+#include "backends/cuda/codegen/planar_conv.h"
+#include "backends/cuda/codegen/tile_ranking.h"
 #include "backends/cuda/runtime/compiler.h"
 
 namespace rabbet::detail::cuda {

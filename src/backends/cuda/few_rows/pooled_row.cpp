@@ -3,14 +3,16 @@
 
 #include <algorithm>
 
+#include "backends/cuda/few_rows/device/sizes.h"
+
 namespace rabbet::detail::cuda {
 namespace {
 
-constexpr int64_t parts = 8;
-constexpr int64_t threads = 32 * parts;
+constexpr int64_t parts = pooled_row_parts;
+constexpr int64_t threads = warp_size * parts;
 constexpr int64_t cluster_columns = 8 * parts;
 constexpr int64_t most_terms = threads * parts;
-constexpr int64_t most_pixels = 64;
+constexpr int64_t most_pixels = parts * pooled_row_warp_pixels;
 constexpr int64_t resident_blocks = 2;
 
 int64_t blocks_an_image(const Gemm& gemm) { return ceil_div(gemm.n, cluster_columns) * parts; }

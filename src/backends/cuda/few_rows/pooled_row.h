@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "backends/cuda/generated/channel_chain.h"
-#include "backends/cuda/generated/epilogue.h"
+#include "backends/cuda/codegen/channel_chain.h"
+#include "backends/cuda/codegen/epilogue.h"
 #include "graph/contraction.h"
 
 namespace rabbet::detail::cuda {

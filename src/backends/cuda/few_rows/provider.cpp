@@ -3,8 +3,9 @@
 #include <array>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/codegen/epilogue.h"
+#include "backends/cuda/few_rows/device/sizes.h"
 #include "backends/cuda/few_rows/pooled_row.h"
-#include "backends/cuda/generated/epilogue.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "graph/contraction.h"
 
@@ -12,7 +13,6 @@ namespace rabbet::detail::cuda {
 namespace {
 
 constexpr int64_t most_block_rows = 16;
-constexpr int64_t most_warps = 16;
 /// More rows take further blocks, which read the weights again. That is cheap only for small weights.
 constexpr int64_t most_rows = 64;
 constexpr int64_t most_reread_weights = 1 << 22;
@@ -92,15 +92,17 @@ struct Problem {
     writer.line(kernel, '(', epilogue.write(writer, 1), ");");
 
     // The operands in flight must leave room in a thread's registers.
-    const int64_t warp_limit = (config.columns + block_rows()) * config.depth / 2 > 80 ? most_warps / 2 : most_warps;
+    const int64_t warp_limit =
+        (config.columns + block_rows()) * config.depth / 2 > 80 ? few_rows_most_warps / 2 : few_rows_most_warps;
     const int64_t shares = ceil_div(steps(), config.depth);
     const int64_t warps = ceil_div(shares, ceil_div(shares, warp_limit));
     const size_t shared_bytes = warps * block_rows() * config.columns * sizeof(float);
-    Program program = writer.finish({"few_rows/device/few_rows.cuh"},
-                                    {.most_threads = 32 * warp_limit,
-                                     .least_blocks = 1,
-                                     .awaits_by_itself = graph.operand(product, 1).as<Input>().constant},
-                                    {{ceil_div(gemm.n, config.columns), row_blocks(), 32 * warps, shared_bytes}});
+    Program program =
+        writer.finish({"few_rows/device/few_rows.cuh"},
+                      {.most_threads = warp_size * warp_limit,
+                       .least_blocks = 1,
+                       .awaits_by_itself = graph.operand(product, 1).as<Input>().constant},
+                      {{ceil_div(gemm.n, config.columns), row_blocks(), warp_size * warps, shared_bytes}});
     program.takes_most_shared_memory = config.small_cache;
     return program;
   }

@@ -147,7 +147,7 @@ class FetchWriter {
     writer_.operand(node_.operands[i], permuted(strides, order_));
   }
 
-  /// Adds the words of three Slides, and returns their Spatial types.
+  /// Adds the words of three WindowAxis structs, and returns their Spatial types.
   std::string slides(const Shape& taps, const Window& window, const Strides& filter_strides, bool unrolled) {
     std::vector<std::string> types;
     for (size_t missing = taps.size(); missing < 3; ++missing) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/codegen/writer.h"
 
 namespace rabbet::detail::cuda {
 

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstdlib>
 
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -37,12 +37,10 @@ struct Lines {
 }  // namespace
 
 Program generate_scan(const Group& group, int processors) {
-  constexpr int threads = 256;
-  constexpr int64_t tile = int64_t{4} * threads;
   const Lines lines(group, group.anchor()->as<Scan>().axis);
   const bool by_threads = lines.length <= 32 || (std::abs(lines.in.strides[lines.axis]) != 1 && lines.count >= 4096);
   const int64_t wanted_parts = by_threads ? 1 : ceil_div(int64_t{16} * processors, lines.count);
-  const int64_t part_length = round_up(ceil_div(lines.length, wanted_parts), 4 * tile);
+  const int64_t part_length = round_up(ceil_div(lines.length, wanted_parts), int64_t{4} * scan_tile);
   const int64_t parts = ceil_div(lines.length, part_length);
 
   Writer writer(group);
@@ -55,14 +53,12 @@ Program generate_scan(const Group& group, int processors) {
   writer.line(scan, by_threads ? ".by_threads();" : ".by_blocks();");
 
   std::vector<Program::Grid> launches;
-  if (parts > 1) launches.push_back({lines.count, parts, threads, 0, {1}});
-  launches.push_back({by_threads ? ceil_div(lines.count, threads) : lines.count, parts, threads, 0, {0}});
-  return writer.finish({"generated/device/scan.cuh"}, {threads}, std::move(launches));
+  if (parts > 1) launches.push_back({lines.count, parts, scan_threads, 0, {1}});
+  launches.push_back({by_threads ? ceil_div(lines.count, scan_threads) : lines.count, parts, scan_threads, 0, {0}});
+  return writer.finish({"generated/device/scan.cuh"}, {scan_threads}, std::move(launches));
 }
 
 Program generate_sort(const Group& group) {
-  constexpr int threads = 1024;
-  constexpr int64_t tile = int64_t{2} * threads;
   const auto& op = group.anchor()->as<ArgSort>();
   const Lines lines(group, op.axis);
   if (lines.length >= int64_t{1} << 32) fail("the axis has 2^32 elements or more");
@@ -75,16 +71,16 @@ Program generate_sort(const Group& group) {
   writer.words({0, 0});
   lines.write(writer);
   writer.words({padded_bits});
-  writer.workspace(padded > tile ? lines.count * padded * 2 * std::max<size_t>(size_of(lines.in.dtype), 4) : 0);
+  writer.workspace(padded > sort_tile ? lines.count * padded * 2 * std::max<size_t>(size_of(lines.in.dtype), 4) : 0);
   writer.line(sort, "();");
 
-  const int64_t blocks = ceil_div(lines.count * padded, tile);
-  std::vector<Program::Grid> launches{{blocks, 1, threads, 0, {0, 0}}};
-  for (int64_t run = 2 * tile; run <= padded; run *= 2) {
-    for (int64_t distance = run / 2; distance >= tile / 2; distance /= 2)
-      launches.push_back({blocks, 1, threads, 0, {run, distance}});
+  const int64_t blocks = ceil_div(lines.count * padded, sort_tile);
+  std::vector<Program::Grid> launches{{blocks, 1, sort_threads, 0, {0, 0}}};
+  for (int64_t run = int64_t{2} * sort_tile; run <= padded; run *= 2) {
+    for (int64_t distance = run / 2; distance >= sort_tile / 2; distance /= 2)
+      launches.push_back({blocks, 1, sort_threads, 0, {run, distance}});
   }
-  return writer.finish({"generated/device/sort.cuh"}, {threads}, std::move(launches));
+  return writer.finish({"generated/device/sort.cuh"}, {sort_threads}, std::move(launches));
 }
 
 }  // namespace rabbet::detail::cuda

@@ -2,13 +2,10 @@
 #include <algorithm>
 
 #include "backends/cuda/generated/fetch.h"
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
 namespace {
-
-constexpr int threads = 256;
-constexpr int64_t square_side = 16;
 
 bool is_fetched(const Node& node) { return node.role() == Role::fetch || node.role() == Role::contraction; }
 
@@ -46,10 +43,10 @@ class MapGenerator {
     write_body();
     writer_.line("});");
 
-    const int64_t blocks = square_ ? element_count(counts) : ceil_div(element_count(counts), threads);
+    const int64_t blocks = square_ ? element_count(counts) : ceil_div(element_count(counts), map_threads);
     std::vector<std::string_view> headers{"generated/device/map.cuh"};
     if (group_.anchor() != nullptr) headers.emplace_back("generated/device/fetch.cuh");
-    Program program = writer_.finish(headers, {threads}, {{blocks, 1, threads}});
+    Program program = writer_.finish(headers, {map_threads}, {{blocks, 1, map_threads}});
     // A thread loads its whole tile before it stores any of it.
     for (size_t i = 0; i < load_count_; ++i) {
       const auto fetches_it = [&](const Node& node) {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/generated/program.h"
+#include "backends/cuda/generated/generate.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "core/text.h"
 

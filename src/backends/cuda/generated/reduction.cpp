@@ -41,7 +41,7 @@ class ReductionGenerator {
   }
 
   bool can_sweep() const {
-    return layout_.resident && !layout_.ragged && layout_.reduced.size() == 1 && layout_.team <= 32;
+    return layout_.resident && !layout_.ragged && layout_.reduced.size() == 1 && layout_.team <= warp_size;
   }
 
   /// The kernel of device/sweep.cuh, in at most so many blocks.

@@ -9,9 +9,7 @@ namespace {
 
 constexpr int64_t usual_threads = 256;
 constexpr int64_t most_threads = 1024;
-constexpr int64_t chunks_a_thread = 4;      // Team::depth
 constexpr int64_t longest_short_row = 256;  // in chunks
-constexpr size_t partial_bytes = 16;
 
 int64_t power_of_two_above(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(value)));
@@ -36,7 +34,7 @@ size_t total_bytes(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     const auto* op = std::get_if<Reduce>(&node.op);
     if (op != nullptr)
-      bytes = std::max(bytes, op->finds_position() ? partial_bytes : size_of(compute_type(op->operand_type)));
+      bytes = std::max(bytes, op->finds_position() ? size_t{partial_bytes} : size_of(compute_type(op->operand_type)));
   }
   return bytes;
 }
@@ -57,7 +55,7 @@ int64_t ReductionLayout::thread_limit() const { return several_passes_ && !acros
 std::vector<Program::Grid> ReductionLayout::launches() const {
   if (parts == 1) return {grid(whole_rows, team, 1)};
   return {grid(parts_of_rows, team, parts),
-          grid(merging_parts, std::min(power_of_two_above(parts), across_rows ? 32 : usual_threads), 1)};
+          grid(merging_parts, std::min(power_of_two_above(parts), across_rows ? warp_size : usual_threads), 1)};
 }
 
 size_t ReductionLayout::workspace_bytes() const {
@@ -128,7 +126,7 @@ void ReductionLayout::choose_teams(int processors) {
   const int64_t rows = element_count(kept);
   const int64_t chunks = element_count(reduced);
   const int64_t resident_threads = int64_t{processors} * 2048;
-  team = power_of_two_above(ceil_div(chunks, chunks_a_thread));
+  team = power_of_two_above(ceil_div(chunks, chunks_in_flight));
   // Merging costs a short row as much as reading it, so it is shared only while the device is nearly empty.
   const bool is_short = across_rows && chunks <= longest_short_row;
   if (across_rows) {
@@ -142,14 +140,15 @@ void ReductionLayout::choose_teams(int processors) {
   }
   // Several waves of parts, so that the last, partly empty one costs little.
   if (!several_passes_ && !is_short)
-    parts = std::clamp<int64_t>(chunks / (team * 4 * chunks_a_thread), 1,
+    parts = std::clamp<int64_t>(chunks / (team * 4 * chunks_in_flight), 1,
                                 std::max<int64_t>(4 * resident_threads / (rows * team), 1));
   parts = std::min<int64_t>(parts, 8192);
 }
 
 Program::Grid ReductionLayout::grid(Phase phase, int64_t members, int64_t row_parts) const {
   const int64_t rows = element_count(kept);
-  const int64_t threads = std::clamp(power_of_two_above(rows) * members, int64_t{32}, std::max(members, usual_threads));
+  const int64_t threads =
+      std::clamp(power_of_two_above(rows) * members, int64_t{warp_size}, std::max(members, usual_threads));
   return {ceil_div(rows, threads / members),
           row_parts,
           threads,

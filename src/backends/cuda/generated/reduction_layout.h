@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
 

@@ -3,22 +3,21 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cuda/generated/attention.h"
+#include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/hopper/tiling.h"
 
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
-constexpr int64_t tile = 64;  ///< Queries for a group of warps, and columns for a box.
-constexpr int64_t box_bytes = tile * row_bytes;
+constexpr int64_t usual_keys = 64;
 constexpr size_t head_axes = 3;
 
 struct Blocking {
   int64_t groups;
   int64_t share;  ///< Blocks for an SM.
-  int64_t keys = tile;
+  int64_t keys = usual_keys;
 
-  std::string name() const { return cat(groups * tile, 'x', keys, "-share", share); }
+  std::string name() const { return cat(groups * slab_rows, 'x', keys, "-share", share); }
 };
 
 /// The operands with exactly three leading axes: q, k, v, the result, and the bias.
@@ -41,7 +40,7 @@ struct Layout {
   }
 
   int64_t jobs(const Blocking& blocking) const {
-    return element_count(heads) * ceil_div(queries, tile * blocking.groups);
+    return element_count(heads) * ceil_div(queries, slab_rows * blocking.groups);
   }
 
   const Node& node;
@@ -54,12 +53,13 @@ struct Layout {
 std::vector<Blocking> blockings(const Layout& layout, int processors) {
   std::vector<Blocking> list{{2, 2}, {4, 1}, {1, 3}, {2, 1, 128}, {1, 2, 128}, {2, 1}, {1, 2}};
   // The groups of warps on an SM share its registers, of which wide heads need the most.
-  const bool is_wide = std::max(layout.key_size, layout.node.shape.back()) > tile;
+  const bool is_wide = std::max(layout.key_size, layout.node.shape.back()) > box_columns;
   std::erase_if(list, [&](const Blocking& one) {
-    return is_wide ? one.groups * one.share > 2 || one.keys > tile : one.keys > tile && one.keys >= 2 * layout.keys;
+    return is_wide ? one.groups * one.share > 2 || one.keys > usual_keys
+                   : one.keys > usual_keys && one.keys >= 2 * layout.keys;
   });
   std::ranges::stable_partition(list, [&](const Blocking& one) {
-    return one.groups == 1 || (layout.jobs(one) >= processors && layout.queries > tile * (one.groups - 1));
+    return one.groups == 1 || (layout.jobs(one) >= processors && layout.queries > slab_rows * (one.groups - 1));
   });
   return list;
 }
@@ -105,8 +105,9 @@ Program attention_program(const Group& group, int processors, const std::string&
   const int64_t value_size = layout.node.shape.back();
   const int64_t blocks = std::min(layout.jobs(*blocking), processors * blocking->share);
   const int64_t stage_bytes =
-      (ceil_div(layout.key_size, tile) + ceil_div(value_size, tile)) * blocking->keys * row_bytes;
-  const int64_t other_bytes = barrier_bytes + blocking->groups * ceil_div(layout.key_size, tile) * box_bytes;
+      (ceil_div(layout.key_size, box_columns) + ceil_div(value_size, box_columns)) * blocking->keys * box_row_bytes;
+  const int64_t other_bytes =
+      barrier_bytes + blocking->groups * ceil_div(layout.key_size, box_columns) * slab_rows * box_row_bytes;
   const int64_t tiles = ceil_div(layout.keys, blocking->keys) * ceil_div(layout.jobs(*blocking), blocks);
   const int64_t stages =
       std::min({(shared_bytes_for(blocking->share) - other_bytes) / stage_bytes, tiles + 2, int64_t{8}});
@@ -116,18 +117,18 @@ Program attention_program(const Group& group, int processors, const std::string&
       cat("Attention<", layout.node.dtype, ", ", blocking->groups, ", ", blocking->keys, ", ", layout.key_size, ", ",
           value_size, ", ", spelled(op.zero_for_nan), ", ", bias_arguments(group), '>'),
       "attention");
-  write_heads(writer, layout, 0, layout.queries, layout.key_size, 16);
+  write_heads(writer, layout, 0, layout.queries, layout.key_size, warp_rows);
   write_heads(writer, layout, 1, layout.keys, layout.key_size, blocking->keys);
   write_heads(writer, layout, 2, layout.keys, value_size, blocking->keys);
   Shape jobs = layout.heads;
-  jobs.push_back(ceil_div(layout.queries, tile * blocking->groups));
+  jobs.push_back(ceil_div(layout.queries, slab_rows * blocking->groups));
   writer.box(jobs);
   for (const size_t i : {3, 4}) writer.operand(layout.ids[i], layout.strides[i]);
   writer.words(
       {layout.queries, layout.keys, stages, static_cast<int64_t>(Word::of({.real = op.scale}, DType::f32).bits)});
   writer.line(attention, "();");
 
-  const int64_t threads = 128 * blocking->groups;
+  const int64_t threads = group_threads * blocking->groups;
   Program program = writer.finish({"hopper/device/attention.cuh"}, {threads, blocking->share, true},
                                   {{blocks, 1, threads, static_cast<size_t>(other_bytes + stages * stage_bytes)}});
   program.takes_most_shared_memory = true;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/generated/program.h"
+#include "backends/cuda/codegen/program.h"
 
 namespace rabbet::detail::cuda::hopper {
 

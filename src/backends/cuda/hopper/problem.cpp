@@ -136,7 +136,7 @@ Problem problem_of(const Group& group) {
     const bool is_plain = last.terms.size() == 1 && !term.left_map.walk && !term.right_across && is_constant(term) &&
                           last.planes == 1 && problem.layer.planes == 1 &&
                           last.epilogue.column_axis() == problem.layer.epilogue.column_axis();
-    if (!is_plain || last.columns() > widest_sequel || term.channels % TensorMapSpec::box_columns != 0)
+    if (!is_plain || last.columns() > widest_sequel || term.channels % box_columns != 0)
       fail("the second product must be pointwise and narrow, with constant weights");
   }
 

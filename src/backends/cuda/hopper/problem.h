@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "backends/cuda/generated/epilogue.h"
+#include "backends/cuda/codegen/epilogue.h"
 
 namespace rabbet::detail::cuda::hopper {
 
@@ -21,7 +21,7 @@ struct Term {
   Shape padding{0, 0};
   bool right_across = false;  ///< The right matrix is row-major, so its boxes run across the depth.
 
-  int64_t tap_steps() const { return ceil_div(channels, TensorMapSpec::box_columns); }
+  int64_t tap_steps() const { return ceil_div(channels, box_columns); }
   int64_t steps() const { return element_count(filter) * tap_steps(); }
 };
 

@@ -7,8 +7,6 @@
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
-constexpr int64_t warp_rows = 16;
-
 TensorMapSpec with_box(TensorMapSpec spec, int64_t rows) {
   spec.box_rows = rows;
   return spec;
@@ -48,7 +46,7 @@ class ProgramWriter {
                    arguments, ");");
     }
 
-    const int64_t threads = 32 * (tiling_.warps() + (problem_.sequel ? 4 : 1));
+    const int64_t threads = warp_size * (tiling_.warps() + (problem_.sequel ? group_warps : 1));
     Program program =
         writer_.finish({cat("hopper/device/", kernel, ".cuh")}, {threads, tiling_.parts > 0 ? 1 : tiling_.share, true},
                        {{schedule_.blocks, 1, threads, schedule_.shared_bytes}});
@@ -76,8 +74,7 @@ class ProgramWriter {
   }
 
   void write_term(const Term& term) {
-    const int64_t right_rows =
-        term.right_across ? TensorMapSpec::box_columns : tiling_.columns / (tiling_.paired ? 2 : 1);
+    const int64_t right_rows = term.right_across ? box_columns : tiling_.columns / (tiling_.paired ? 2 : 1);
     writer_.tensor_map(term.left, with_box(term.left_map, tiling_.rows()));
     writer_.tensor_map(term.right, with_box(term.right_map, right_rows));
     writer_.words({term.steps()});

@@ -6,9 +6,6 @@
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
-constexpr int64_t chunk_bytes = 16 * row_bytes;
-constexpr int64_t most_stages = 16;
-
 Tiling usual(Tiling tiling) {
   tiling.usual = true;
   return tiling;
@@ -78,10 +75,10 @@ Schedule::Outlet outlet_for(const Layer& layer, const Group& group, const Tiling
   const Exit exit = !layer.stored                                     ? Exit::nowhere
                     : size_of(result.dtype) == 2 && is_aligned_for(8) ? Exit::boxes
                                                                       : direct;
-  const int64_t chunks = tiling.slabs * columns / TensorMapSpec::box_columns;
+  const int64_t chunks = tiling.slabs * columns / box_columns;
   if (layer.epilogue.residual != no_node) return {exit, chunks};
   const bool is_one_run = layer.columns() <= columns && row_stride == layer.columns() && row_stride % 16 == 0;
-  if (exit == Exit::boxes && is_one_run && row_stride % TensorMapSpec::box_columns != 0) return {Exit::runs, chunks};
+  if (exit == Exit::boxes && is_one_run && row_stride % box_columns != 0) return {Exit::runs, chunks};
   return {exit, exit != Exit::boxes ? 0 : chunks < 3 ? chunks : 2 - chunks % 2};
 }
 
@@ -89,7 +86,7 @@ Schedule::Outlet outlet_for(const Layer& layer, const Group& group, const Tiling
 double predicted_cycles(const Problem& problem, const Schedule& schedule, int processors) {
   const Tiling& tiling = schedule.tiling;
   const auto area = static_cast<double>(tiling.rows() * tiling.columns);
-  const int64_t loaded = row_bytes * (tiling.rows() + tiling.columns / (tiling.paired ? 2 : 1));
+  const int64_t loaded = box_row_bytes * (tiling.rows() + tiling.columns / (tiling.paired ? 2 : 1));
   const double step = std::max(area / 32, static_cast<double>(loaded) / 50);
   const double epilogue = area * static_cast<double>(3 + problem.epilogue_instructions) / 100;
   const auto turns = [&](int64_t blocks) { return static_cast<double>(ceil_div(blocks, processors)); };
@@ -103,8 +100,7 @@ double predicted_cycles(const Problem& problem, const Schedule& schedule, int pr
                        static_cast<double>(problem.sequel ? problem.layer.columns() / tiling.columns : 1);
   const double multiplying = static_cast<double>(problem.layer.steps()) * step;
   // Boxes whose rows straddle cache lines are several times slower to store.
-  const bool straddles =
-      schedule.outlet.exit == Exit::boxes && problem.layer.columns() % TensorMapSpec::box_columns != 0;
+  const bool straddles = schedule.outlet.exit == Exit::boxes && problem.layer.columns() % box_columns != 0;
   const double finishing = epilogue + 400 + (straddles ? area / 8 : 0);
   const bool overlaps = tiling.teams * tiling.share > 1;
   return 300 + (overlaps ? count * std::max(multiplying, finishing) + std::min(multiplying, finishing)
@@ -114,10 +110,10 @@ double predicted_cycles(const Problem& problem, const Schedule& schedule, int pr
 bool suits(const Tiling& tiling, const Problem& problem) {
   const Layer& layer = problem.layer;
   const bool across = layer.terms[0].right_across;
-  if (across && (tiling.paired || tiling.columns < TensorMapSpec::box_columns)) return false;
+  if (across && (tiling.paired || tiling.columns < box_columns)) return false;
   if (tiling.parts > layer.steps() || (tiling.paired && (layer.steps() < 4 || layer.rows <= 1024))) return false;
   if (problem.sequel) return layer.columns() % tiling.columns == 0;
-  return tiling.columns < layer.columns() + TensorMapSpec::box_columns;
+  return tiling.columns < layer.columns() + box_columns;
 }
 
 /// The sums of both products and the first one's results are live at once.
@@ -148,21 +144,21 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
     if (!problem.sequel) useful_stages = layer.steps() * ceil_div(schedule.tiles * cluster, schedule.blocks);
   }
   if (problem.sequel) {
-    schedule.sequel_columns = round_up(problem.sequel->columns(), TensorMapSpec::box_columns);
+    schedule.sequel_columns = round_up(problem.sequel->columns(), box_columns);
     if (schedule.sequel_columns > tiling.rows() + tiling.columns ||
         !has_registers_for_sequel(tiling, schedule.sequel_columns)) {
       return std::nullopt;
     }
     schedule.sequel_outlet = outlet_for(*problem.sequel, group, tiling, schedule.sequel_columns);
-    fewest_stages = std::max(fewest_stages, tiling.columns / TensorMapSpec::box_columns);
+    fewest_stages = std::max(fewest_stages, tiling.columns / box_columns);
   }
 
-  const int64_t stage_bytes = (tiling.rows() + tiling.columns) * row_bytes;
+  const int64_t stage_bytes = (tiling.rows() + tiling.columns) * box_row_bytes;
   const int64_t other_bytes = barrier_bytes + inbox_bytes +
                               tiling.warps() * (schedule.outlet.buffers + schedule.sequel_outlet.buffers) * chunk_bytes;
   const int64_t room = (shared_bytes_for(tiling.share) - other_bytes) / stage_bytes;
   if (room < std::min(fewest_stages, useful_stages)) return std::nullopt;
-  schedule.stages = std::min({room, useful_stages, most_stages});
+  schedule.stages = std::min({room, useful_stages, int64_t{most_stages}});
   schedule.shared_bytes = other_bytes + schedule.stages * stage_bytes;
   schedule.predicted_cycles = predicted_cycles(problem, schedule, processors);
   return schedule;

@@ -4,12 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "backends/cuda/hopper/device/sizes.h"
 #include "backends/cuda/hopper/problem.h"
 
 namespace rabbet::detail::cuda::hopper {
-
-constexpr int64_t row_bytes = 128;  ///< Of a box.
-constexpr int64_t barrier_bytes = 1024;
 
 /// For each of so many blocks on an SM.
 constexpr int64_t shared_bytes_for(int64_t blocks) { return (228 << 10) / blocks - reserved_shared_bytes; }
@@ -26,16 +24,13 @@ struct Tiling {
   bool paired = false;
   bool usual = false;  ///< Among the few that quick tuning compiles.
 
-  int64_t rows() const { return 64 * groups * slabs; }
-  int64_t warps() const { return 4 * groups * teams; }
+  int64_t rows() const { return slab_rows * groups * slabs; }
+  int64_t warps() const { return group_warps * groups * teams; }
   /// For each multiplying thread of device/chained.cuh.
   int64_t chained_registers() const;
   /// "128x256", and then whatever sets it apart.
   std::string name() const;
 };
-
-/// How a layer's results leave the registers: device/outlet.cuh's Exit.
-enum class Exit : std::uint8_t { boxes, runs, vectors, scalars, nowhere };
 
 /// A tiling, applied to a problem.
 struct Schedule {

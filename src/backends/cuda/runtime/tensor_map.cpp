@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/codegen/device/sizes.h"
 #include "backends/cuda/runtime/driver.h"
 
 namespace rabbet::detail::cuda {
@@ -32,10 +33,10 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map
   if (spec.walk) {
     const auto steps = listed<cuuint32_t>({1, spec.walk->stride[0], spec.walk->stride[1]});
     RABBET_CU(cuTensorMapEncodeIm2col, out, type, rank, first, sizes.data(), strides.data(),
-              listed<int>(spec.walk->first).data(), listed<int>(spec.walk->last).data(), TensorMapSpec::box_columns,
-              spec.box_rows, steps.data(), plain, swizzle, promotion, zeros);
+              listed<int>(spec.walk->first).data(), listed<int>(spec.walk->last).data(), box_columns, spec.box_rows,
+              steps.data(), plain, swizzle, promotion, zeros);
   } else {
-    const auto box = listed<cuuint32_t>({TensorMapSpec::box_columns, spec.box_rows});
+    const auto box = listed<cuuint32_t>({box_columns, spec.box_rows});
     RABBET_CU(cuTensorMapEncodeTiled, out, type, rank, first, sizes.data(), strides.data(), box.data(),
               listed<cuuint32_t>({}).data(), plain, swizzle, promotion, zeros);
   }

@@ -13,9 +13,6 @@ constexpr size_t tensor_map_alignment = 64;
 /// All of a map but the address. Elements have 16 bits, and those outside the tensor read as zero. Lists start at the
 /// innermost axis, whose stride is 1.
 struct TensorMapSpec {
-  /// A box's rows are 64 elements, and swizzled so that the tensor cores read them with no bank conflict.
-  static constexpr int64_t box_columns = 64;
-
   /// For an image [channels, width, height, batch] whose boxes are rows of its im2col matrix. Each list is [x, y].
   struct Walk {
     Shape first;  ///< Where the filter's first position lies.

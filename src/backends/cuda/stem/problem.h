@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/generated/channel_chain.h"
-#include "backends/cuda/generated/epilogue.h"
+#include "backends/cuda/codegen/channel_chain.h"
+#include "backends/cuda/codegen/epilogue.h"
 
 namespace rabbet::detail::cuda {
 

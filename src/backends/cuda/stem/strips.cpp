@@ -6,9 +6,6 @@
 namespace rabbet::detail::cuda {
 namespace {
 
-constexpr int64_t threads = 128;
-constexpr int64_t block_channels = 64;
-
 struct Config {
   int64_t columns;  ///< Of the convolution, in a strip.
   int64_t resident_blocks;
@@ -28,7 +25,7 @@ int64_t strip_count(const StemProblem& problem, int64_t columns) {
 struct Shares {
   Shares(const StemProblem& problem, const Config& config, const DeviceProperties& device)
       : rows{problem.images, strip_count(problem, config.columns), problem.y.result},
-        channel_blocks(ceil_div(problem.channels(), block_channels)),
+        channel_blocks(ceil_div(problem.channels(), slab_rows)),
         rows_a_block(ceil_div(element_count(rows) * channel_blocks, device.processors * config.resident_blocks)),
         blocks(ceil_div(element_count(rows), rows_a_block)) {}
 
@@ -49,17 +46,16 @@ int64_t cost(const StemProblem& problem, const Config& config, const DevicePrope
 
 Program write(const Group& group, const StemProblem& problem, const Config& config, const DeviceProperties& device) {
   constexpr int64_t lanes = 2;
-  constexpr int64_t swizzle_alignment = 1024;
   const Shares shares(problem, config, device);
   Writer writer(group);
   problem.declare(writer, group, "Strips", {config.columns}, lanes);
   writer.box(shares.rows);
   writer.words({shares.rows_a_block});
   problem.call(writer, group, lanes, lanes);
-  const size_t shared_bytes = (ceil_div(problem.y.filter, 2) + 1) * config.columns * 128 + swizzle_alignment;
+  const size_t shared_bytes = (ceil_div(problem.y.filter, 2) + 1) * config.columns * box_row_bytes + box_alignment;
   Program program =
-      writer.finish({"stem/device/strips.cuh"}, {threads, config.resident_blocks, problem.has_constant_filters},
-                    {{shares.blocks, shares.channel_blocks, threads, shared_bytes}});
+      writer.finish({"stem/device/strips.cuh"}, {group_threads, config.resident_blocks, problem.has_constant_filters},
+                    {{shares.blocks, shares.channel_blocks, group_threads, shared_bytes}});
   program.takes_most_shared_memory = problem.is_small_for(device);
   return program;
 }

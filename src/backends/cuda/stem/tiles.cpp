@@ -75,7 +75,7 @@ class Tiling {
     int64_t width = 0;
   };
 
-  int64_t threads() const { return 32 * channel_warps_ * pixel_warps_; }
+  int64_t threads() const { return warp_size * channel_warps_ * pixel_warps_; }
   int64_t block_channels() const { return channel_warps_ * config_.warp_channels; }
   int64_t warp_pixels() const { return config_.warp_channels == 16 ? 32 : 16; }
 

@@ -1,13 +1,10 @@
 // Reading an image between its pixels.
 #pragma once
 
-#include "formats/cubic.h"
+#include "api/cubic.h"
 #include "formats/onnx/operators/common.h"
 
 namespace rabbet::detail::onnx {
-
-using formats::cubic_far;
-using formats::cubic_near;
 
 /// For every sample at once: one of the cells that it reads, and that cell's share.
 struct Tap {

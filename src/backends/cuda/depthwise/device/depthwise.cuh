@@ -9,8 +9,8 @@
 // A block that has all the channels can normalize over them. It then gathers its strip in shared memory first.
 #pragma once
 
+#include "backends/cuda/codegen/device/planar_conv.cuh"
 #include "backends/cuda/depthwise/device/pixel_team.cuh"
-#include "backends/cuda/generated/device/planar_conv.cuh"
 
 struct DepthwiseTile {
   int lanes;     ///< A thread's channels.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
+#include "backends/cuda/codegen/device/warp.cuh"
 
 /// Neighbouring lanes of a warp that share a pixel's channels, to take sums over them. The block's teams divide among
 /// them the pixels that lie in shared memory. `Place` gives the address of a pixel's result, or null.
@@ -25,16 +25,13 @@ struct PixelTeam {
     return bits_as<Pack<U, lanes>>(vectors);
   }
 
-  RABBET_INLINE static f32 sum(f32 part) {
-    UNROLL for (int distance = 1; distance < Members; distance *= 2) part += __shfl_xor_sync(~0u, part, distance);
-    return part;
-  }
+  RABBET_INLINE static f32 sum(f32 part) { return sum_across_lanes<Members>(part); }
 
   /// `body` turns a thread's values into its results.
   template <class Body>
   RABBET_INLINE void for_each_pixel(Body body) const {
     __syncthreads();
-    const int within_warp = threadIdx.x % warp_size / Members;
+    const int within_warp = lane_index() / Members;
     // A warp stays together for its shuffles, so spare teams redo the last pixel.
     NO_UNROLL for (int pixel = threadIdx.x / Members; pixel - within_warp < count; pixel += Threads / Members) {
       const auto results =

@@ -5,7 +5,7 @@
 // passes, so that one pass's stores drain while the next computes.
 #pragma once
 
-#include "backends/cuda/generated/device/planar_conv.cuh"
+#include "backends/cuda/codegen/device/planar_conv.cuh"
 
 struct DirectTile {
   int pixels, filters;  ///< A thread's, in a pass. Both are multiples of 4.

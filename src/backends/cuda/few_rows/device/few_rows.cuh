@@ -5,7 +5,8 @@
 // weights, and often all, are in registers before the previous kernel ends. The warps' sums are added in a fixed order.
 #pragma once
 
-#include "backends/cuda/generated/device/warp_mma.cuh"
+#include "backends/cuda/codegen/device/warp_mma.cuh"
+#include "backends/cuda/few_rows/device/sizes.h"
 
 /// A warp takes `Tiles` times 8 columns of `Rows` rows, 8 or 16, and has `Depth` times 32 terms in flight.
 template <class T, class Bias, class Result, bool HasResidual, int Rows, int Tiles, int Depth>
@@ -26,7 +27,7 @@ struct FewRows {
       return HasResidual && row < end_row ? load_vector<1>(residual.address({row}) + column) : Pack<T, 1>{};
     };
 
-    int first = threadIdx.x / warp_size * warp_terms;
+    int first = warp_index() * warp_terms;
     Vectors<Tiles> right = load<Tiles>(weights, blockIdx.x * block_columns, columns, first);
     f32 offset = 0;
     if constexpr (!is_same<Bias, void>) offset = widen(bias[min(column, columns - 1)]);
@@ -67,7 +68,7 @@ struct FewRows {
     Vectors<Count> vectors{};
     const int term = first_term + threadIdx.x % 4 * 8;
     UNROLL for (int i = 0; i < Count; ++i) {
-      const int line = first_line + 8 * i + threadIdx.x % warp_size / 4;
+      const int line = first_line + 8 * i + lane_index() / 4;
       const u32* pairs = reinterpret_cast<const u32*>(from.address({min(line, lines - 1)}) + term);
       UNROLL for (int step = 0; step < Depth; ++step) {
         if (line < lines && term + 32 * step < terms) vectors[i][step] = load_vector<4>(pairs + 16 * step);
@@ -96,7 +97,7 @@ struct FewRows {
 
   RABBET_INLINE static void publish(const Fragment (&sums)[Tiles]) {
     UNROLL for (int half = 0; half < Rows / 8; ++half) {
-      f32* own = partials(threadIdx.x / warp_size, 8 * half + threadIdx.x % warp_size / 4) + threadIdx.x % 4 * 2;
+      f32* own = partials(warp_index(), 8 * half + lane_index() / 4) + threadIdx.x % 4 * 2;
       UNROLL for (int tile = 0; tile < Tiles; ++tile) {
         store_vector(own + 8 * tile, Pack<f32, 2>{sums[tile][2 * half], sums[tile][2 * half + 1]});
       }
@@ -104,9 +105,8 @@ struct FewRows {
   }
 
   RABBET_INLINE static f32 total(int row) {
-    constexpr int most_warps = 16;
     f32 sum = 0;
-    UNROLL for (int warp = 0; warp < most_warps; ++warp) {
+    UNROLL for (int warp = 0; warp < few_rows_most_warps; ++warp) {
       sum += warp * warp_size < blockDim.x ? partials(warp, row)[threadIdx.x % block_columns] : 0;
     }
     return sum;

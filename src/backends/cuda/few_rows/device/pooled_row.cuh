@@ -4,8 +4,9 @@
 // of the weights. Each of its warps multiplies 8 of the columns, and sends their sums to the block of its own number.
 #pragma once
 
-#include "backends/cuda/generated/device/warp_mma.cuh"
-#include "backends/cuda/hopper/device/barrier.cuh"
+#include "backends/cuda/codegen/device/barrier.cuh"
+#include "backends/cuda/codegen/device/warp_mma.cuh"
+#include "backends/cuda/few_rows/device/sizes.h"
 
 /// A block has `Depth` times 32 channels.
 template <class T, class Bias, class Result, int Depth>
@@ -45,9 +46,9 @@ struct PooledRow {
   }
 
  private:
-  static constexpr int parts = 8;
+  static constexpr int parts = pooled_row_parts;
   static constexpr int block_terms = 32 * Depth;
-  static constexpr int warp_pixels = 8;
+  static constexpr int warp_pixels = pooled_row_warp_pixels;
 
   using Vectors = Pack<Pack<u32, 4>, Depth>;
 
@@ -59,7 +60,7 @@ struct PooledRow {
   };
 
   RABBET_INLINE static u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
-  RABBET_INLINE static int warp() { return threadIdx.x / warp_size; }
+  RABBET_INLINE static int warp() { return warp_index(); }
   RABBET_INLINE static int rank() { return blockIdx.x % parts; }
 
   RABBET_INLINE Vectors load_weights() const {

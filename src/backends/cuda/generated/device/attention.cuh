@@ -4,26 +4,24 @@
 // on this one.
 #pragma once
 
-#include "backends/cuda/generated/device/softmax.cuh"
+#include "backends/cuda/codegen/device/async_copy.cuh"
+#include "backends/cuda/codegen/device/softmax.cuh"
+#include "backends/cuda/generated/device/sizes.h"
 
-constexpr int attention_threads = 128, tile_rows = 64;
-
-/// 64 rows in shared memory, padded with zeros to a multiple of 16 columns. 16 more bytes a row spread them over the
-/// banks.
 template <int Columns>
 struct SharedTile {
-  static constexpr int steps = (Columns + 15) / 16, chunks = 2 * steps, row_bytes = 16 * chunks + 16,
-                       bytes = tile_rows * row_bytes;
+  static constexpr int steps = (Columns + 15) / 16, chunks = 2 * steps, row_bytes = attention_row_bytes(Columns),
+                       bytes = attention_rows * row_bytes;
   u32 base;
 
   RABBET_INLINE u32 at(int row, int chunk) const { return base + row * row_bytes + chunk * 16; }
 
   template <class T>
   RABBET_INLINE void load(const T* matrix, Index stride, Index first, Index rows) const {
-    UNROLL for (int i = 0; i < tile_rows * chunks / attention_threads; ++i) {
+    UNROLL for (int i = 0; i < attention_rows * chunks / attention_threads; ++i) {
       const u32 place = i * attention_threads + threadIdx.x, row = place / chunks, chunk = place % chunks;
       const bool real = first + Index(row) < rows && 8 * chunk < Columns;
-      copy_async(at(row, chunk), real ? matrix + (first + Index(row)) * stride + 8 * chunk : matrix, real);
+      start_copy<16>(at(row, chunk), real ? matrix + (first + Index(row)) * stride + 8 * chunk : matrix, real);
     }
   }
 };
@@ -54,17 +52,17 @@ struct Attention {
     const auto value_tile = [&](int stage) { return ValueTile{key_tile(stage).base + KeyTile::bytes}; };
 
     Coords<Rank + 1> at = blocks.coords(blockIdx.x);
-    const Index first_query = at[Rank] * tile_rows;
+    const Index first_query = at[Rank] * attention_rows;
     at[Rank] = 0;
-    const int lane = threadIdx.x % warp_size, warp_row = threadIdx.x / warp_size * 16;
+    const int lane = lane_index(), warp_row = warp_index() * 16;
     const Index row = first_query + warp_row + lane / 4;
     const auto load_keys = [&](int stage, Index first) {
       key_tile(stage).load(k.data + k.offset(at), k.stride(Rank), first, keys);
       value_tile(stage).load(v.data + v.offset(at), v.stride(Rank), first, keys);
     };
     const auto wait_for_loads = [] {
-      asm volatile("cp.async.wait_all;" ::: "memory");
-      __syncthreads();
+      close_copies();
+      await_copies_except<0>();
     };
 
     // The queries pass through the second stage on their way to registers.
@@ -77,21 +75,21 @@ struct Attention {
 
     Rows rows;
     int stage = 0;
-    for (Index first = 0; first < Index(keys); first += tile_rows, stage ^= 1) {
+    for (Index first = 0; first < Index(keys); first += attention_rows, stage ^= 1) {
       wait_for_loads();  // and for every warp to be done with the other stage
-      if (first + tile_rows < Index(keys)) load_keys(stage ^ 1, first + tile_rows);
+      if (first + attention_rows < Index(keys)) load_keys(stage ^ 1, first + attention_rows);
       if (first_query + warp_row >= Index(queries)) continue;
       const auto attend = [&](int count) {
-        TileBias<tile_rows, Bias, BiasAccess, BiasIsAlike, BiasFills> addends;
+        TileBias<attention_rows, Bias, BiasAccess, BiasIsAlike, BiasFills> addends;
         addends.load(bias_lines(bias, bias.offset(at), row, queries, first), bias.stride(Rank + 1), count);
-        Scores<tile_rows> scores = multiply_keys(query, key_tile(stage), count);
+        Scores<attention_rows> scores = multiply_keys(query, key_tile(stage), count);
         const Pack<f32, 2> decay = rows.softmax.update(scores, scale.value, addends, count);
         UNROLL for (int i = 0; i < 4 * ValueTile::chunks; ++i) rows.output[i / 4][i % 4] *= decay[i % 4 / 2];
         multiply_values(rows, scores, value_tile(stage), count);
       };
       // Two calls, so that a whole tile knows its count and has no branches.
-      if (first + tile_rows <= Index(keys))
-        attend(tile_rows);
+      if (first + attention_rows <= Index(keys))
+        attend(attention_rows);
       else
         attend(Index(keys) - first);
     }
@@ -99,11 +97,11 @@ struct Attention {
   }
 
  private:
-  RABBET_INLINE static Scores<tile_rows> multiply_keys(const Pack<Pack<u32, 4>, KeyTile::steps>& query, KeyTile tile,
-                                                       int count) {
-    const int lane = threadIdx.x % warp_size;
-    Scores<tile_rows> scores{};
-    UNROLL for (int part = 0; part < tile_rows / 16; ++part) {
+  RABBET_INLINE static Scores<attention_rows> multiply_keys(const Pack<Pack<u32, 4>, KeyTile::steps>& query,
+                                                            KeyTile tile, int count) {
+    const int lane = lane_index();
+    Scores<attention_rows> scores{};
+    UNROLL for (int part = 0; part < attention_rows / 16; ++part) {
       if (16 * part >= count) break;
       UNROLL for (int step = 0; step < KeyTile::steps; ++step) {
         const auto b = load_matrices<false>(tile.at(16 * part + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
@@ -114,9 +112,10 @@ struct Attention {
     return scores;
   }
 
-  RABBET_INLINE static void multiply_values(Rows& rows, const Scores<tile_rows>& weights, ValueTile tile, int count) {
-    const int lane = threadIdx.x % warp_size;
-    UNROLL for (int part = 0; part < tile_rows / 16; ++part) {
+  RABBET_INLINE static void multiply_values(Rows& rows, const Scores<attention_rows>& weights, ValueTile tile,
+                                            int count) {
+    const int lane = lane_index();
+    UNROLL for (int part = 0; part < attention_rows / 16; ++part) {
       if (16 * part >= count) break;
       const Pack<u32, 4> a = as_left_operand<T>(weights, part);
       UNROLL for (int step = 0; step < ValueTile::steps; ++step) {

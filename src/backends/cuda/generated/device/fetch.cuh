@@ -3,7 +3,7 @@
 // Axis numbers here are the kernel's, which follow the result's order in memory.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
+#include "backends/cuda/codegen/device/base.cuh"
 
 struct Iota {
   using Result = i64;
@@ -108,7 +108,7 @@ struct Pad {
       if ((Axes >> axis & 1) == 0) continue;
       const Index size = sizes[axis], position = at[axis] - Index(before[axis]);
       at[axis] = source(position, size);
-      inside = inside && (Mode != PadMode::constant || (position >= 0 && position < size));
+      inside = inside && (Mode != PadMode::constant || is_below(position, size));
     }
     Pack<Result, N> result;
     UNROLL for (int i = 0; i < N; ++i) result[i] = fill;
@@ -129,13 +129,13 @@ struct Pad {
 };
 
 /// A window along one spatial axis. Images with fewer than three have windows of 1 on axis -1.
-struct Slide {
+struct WindowAxis {
   i64 taps, image_size, stride, dilation, before, after, image_step, filter_step;
 
   RABBET_INLINE Index position(Index output, int tap) const {
     return output * Index(stride) + tap * Index(dilation) - Index(before);
   }
-  RABBET_INLINE bool covers(Index position) const { return position >= 0 && position < Index(image_size); }
+  RABBET_INLINE bool covers(Index position) const { return is_below(position, Index(image_size)); }
 };
 
 /// `Taps` is the window's size if that is small enough to unroll, else 0.
@@ -147,11 +147,11 @@ struct Spatial {
   }
 
   template <class Body>
-  RABBET_INLINE static void for_each_tap(const Slide& slide, Body body) {
+  RABBET_INLINE static void for_each_tap(const WindowAxis& along, Body body) {
     if constexpr (Taps > 0) {
       UNROLL for (int tap = 0; tap < Taps; ++tap) body(tap);
     } else {
-      for (int tap = 0; tap < int(slide.taps); ++tap) body(tap);
+      for (int tap = 0; tap < int(along.taps); ++tap) body(tap);
     }
   }
 };
@@ -162,7 +162,7 @@ template <class T, int Rank, Pooling Kind, class Depth, class Height, class Widt
 struct Pool {
   using Result = Wide<T>;
   Operand<const T, Rank> planes;  ///< With no strides on the spatial axes.
-  Slide slides[3];
+  WindowAxis axes[3];
 
   template <int N>
   RABBET_INLINE Pack<Result, N> fetch(const Coords<Rank>& at) const {
@@ -172,17 +172,17 @@ struct Pool {
     Pack<T, N> outside;
     UNROLL for (int i = 0; i < N; ++i) result[i] = neutral, outside[i] = narrow<T>(neutral);
     int cells = 0;
-    Depth::for_each_tap(slides[0], [&](int d) {
-      Height::for_each_tap(slides[1], [&](int h) {
-        Width::for_each_tap(slides[2], [&](int w) {
-          const Index position[] = {slides[0].position(Depth::of(at), d), slides[1].position(Height::of(at), h),
-                                    slides[2].position(Width::of(at), w)};
+    Depth::for_each_tap(axes[0], [&](int d) {
+      Height::for_each_tap(axes[1], [&](int h) {
+        Width::for_each_tap(axes[2], [&](int w) {
+          const Index position[] = {axes[0].position(Depth::of(at), d), axes[1].position(Height::of(at), h),
+                                    axes[2].position(Width::of(at), w)};
           bool inside = true, inside_padding = true;
           Index offset = 0;
           UNROLL for (int axis = 0; axis < 3; ++axis) {
-            inside &= slides[axis].covers(position[axis]);
-            inside_padding &= position[axis] < Index(slides[axis].image_size + slides[axis].after);
-            offset += position[axis] * Index(slides[axis].image_step);
+            inside &= axes[axis].covers(position[axis]);
+            inside_padding &= position[axis] < Index(axes[axis].image_size + axes[axis].after);
+            offset += position[axis] * Index(axes[axis].image_step);
           }
           cells += Kind == Pooling::padded_average ? inside_padding : inside;
           // A predicated load, not a branch: all of a small window's loads are then in flight at once.
@@ -229,7 +229,7 @@ struct Conv {
   const T* weight;
   i64 inputs_per_group, image_input_step, weight_input_step, weight_output_step, weight_group_step;
   Divisor outputs_per_group;
-  Slide slides[3];
+  WindowAxis axes[3];
 
   template <int N>
   RABBET_INLINE Pack<Result, 1> fetch(const Coords<Rank>& at) const {
@@ -238,12 +238,12 @@ struct Conv {
     const T* image = images.address(at) + group * Index(inputs_per_group * image_input_step);
     const T* filter = weight + group * Index(weight_group_step) + output * Index(weight_output_step);
     Result sum = 0;
-    Depth::for_each_tap(slides[0], [&](int d) {
-      Height::for_each_tap(slides[1], [&](int h) {
-        Width::for_each_tap(slides[2], [&](int w) {
+    Depth::for_each_tap(axes[0], [&](int d) {
+      Height::for_each_tap(axes[1], [&](int h) {
+        Width::for_each_tap(axes[2], [&](int w) {
           Index pixel = 0, tap = 0;
-          if (!step(slides[0], Depth::of(at), d, pixel, tap) || !step(slides[1], Height::of(at), h, pixel, tap) ||
-              !step(slides[2], Width::of(at), w, pixel, tap))
+          if (!step(axes[0], Depth::of(at), d, pixel, tap) || !step(axes[1], Height::of(at), h, pixel, tap) ||
+              !step(axes[2], Width::of(at), w, pixel, tap))
             return;
           for (Index input = 0; input < Index(inputs_per_group); ++input) {
             sum = multiply_add(widen(image[pixel + input * Index(image_input_step)]),
@@ -257,14 +257,15 @@ struct Conv {
 
  private:
   /// Moves both offsets along one axis. False if the tap meets no pixel there.
-  RABBET_INLINE static bool step(const Slide& slide, Index output, int tap, Index& pixel_offset, Index& tap_offset) {
-    Index position = slide.position(output, tap);
+  RABBET_INLINE static bool step(const WindowAxis& along, Index output, int tap, Index& pixel_offset,
+                                 Index& tap_offset) {
+    Index position = along.position(output, tap);
     if constexpr (Transposed) {
-      const Index spread = output - slide.position(0, tap);
-      position = spread % Index(slide.stride) == 0 ? spread / Index(slide.stride) : -1;
+      const Index spread = output - along.position(0, tap);
+      position = spread % Index(along.stride) == 0 ? spread / Index(along.stride) : -1;
     }
-    pixel_offset += position * Index(slide.image_step);
-    tap_offset += tap * Index(slide.filter_step);
-    return slide.covers(position);
+    pixel_offset += position * Index(along.image_step);
+    tap_offset += tap * Index(along.filter_step);
+    return along.covers(position);
   }
 };

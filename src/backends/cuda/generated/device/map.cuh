@@ -1,9 +1,8 @@
 // Kernels in which each thread computes one small tile of the result by itself.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
-
-constexpr int map_threads = 256;
+#include "backends/cuda/codegen/device/warp.cuh"
+#include "backends/cuda/generated/device/sizes.h"
 
 /// `Lanes` neighbours along the last axis, in each of `Rows` rows along the axis before it.
 template <int Rank, int Lanes, int Rows>
@@ -93,10 +92,10 @@ struct SquareTiling {
 
   template <class Body>
   RABBET_INLINE void run(Body body) const {
-    const int lane = threadIdx.x % warp_size, warp = threadIdx.x / warp_size;
+    const int lane = lane_index(), warp = warp_index();
     Coords<Rank> at = squares.coords(blockIdx.x);
-    at[Rank - 1] = (at[Rank - 1] * 16 + warp % 2 * 8 + lane % 8) * Lanes;
-    at[Rank - 2] = (at[Rank - 2] * 16 + warp / 2 * 4 + lane / 8) * Rows;
+    at[Rank - 1] = (at[Rank - 1] * square_side + warp % 2 * 8 + lane % 8) * Lanes;
+    at[Rank - 2] = (at[Rank - 2] * square_side + warp / 2 * 4 + lane / 8) * Rows;
     if (at[Rank - 1] < Index(width) && at[Rank - 2] < Index(height)) body(Tile<Rank, Lanes, Rows>{at, Lanes});
   }
 };

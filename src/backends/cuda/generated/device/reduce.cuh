@@ -2,7 +2,8 @@
 // Nothing here is atomic, and partial results are merged in a fixed order, so every run gives the same bits.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
+#include "backends/cuda/codegen/device/warp.cuh"
+#include "backends/cuda/generated/device/sizes.h"
 
 template <class Op, class T>
 struct Fold {
@@ -35,7 +36,7 @@ struct Find {
 
 /// Room for any of those.
 struct alignas(16) Partial {
-  char bytes[16];
+  char bytes[partial_bytes];
 };
 
 /// A few long rows cannot fill the device, so they are cut into parts: one launch reduces each part, and a second
@@ -78,7 +79,7 @@ class Team {
  public:
   static constexpr int lanes = Lanes;
   static constexpr int width = AcrossRows ? Lanes : 1;  ///< The rows that a team reduces at once.
-  static constexpr int depth = 4;                       ///< The chunks that a thread has in flight.
+  static constexpr int depth = chunks_in_flight;
   template <class T>
   using Tensor = Operand<T, Kept + Reduced>;
 
@@ -195,9 +196,7 @@ class Team {
   RABBET_INLINE void merge_team(Pack<Total, width>& totals) const {
     const int span = spacing_ * size_;
     for (int distance = spacing_; distance < min(span, warp_size); distance *= 2) {
-      UNROLL for (Total& total : totals.lanes) {
-        total.merge(shuffled(total, [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
-      }
+      UNROLL for (Total& total : totals.lanes) total.merge(from_partner(total, distance));
     }
     const int step = max(spacing_, warp_size);
     if (span <= step) return;

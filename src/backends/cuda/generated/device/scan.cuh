@@ -1,9 +1,8 @@
 // Running sums.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
-
-constexpr int scan_threads = 256;
+#include "backends/cuda/codegen/device/warp.cuh"
+#include "backends/cuda/generated/device/sizes.h"
 
 template <class In, class Out, int Rank>
 struct Scan {
@@ -27,7 +26,6 @@ struct Scan {
 
   /// A block for each part of each line.
   RABBET_INLINE void by_blocks() const {
-    constexpr int items = 4;
     const Coords<Rank> at = lines.coords(blockIdx.x);
     Sum* totals = part_totals + i64(blockIdx.x) * gridDim.y;
     Sum carry = 0;
@@ -37,13 +35,13 @@ struct Scan {
       sum_before(earlier, carry);
     }
     const i64 begin = blockIdx.y * part_length, end = min(begin + part_length, length);
-    for (i64 tile = begin; tile < end; tile += items * scan_threads) {
-      const i64 first = tile + items * threadIdx.x;
-      Sum sums[items];
-      UNROLL for (int i = 0; i < items; ++i) sums[i] =
+    for (i64 tile = begin; tile < end; tile += scan_tile) {
+      const i64 first = tile + scan_items * threadIdx.x;
+      Sum sums[scan_items];
+      UNROLL for (int i = 0; i < scan_items; ++i) sums[i] =
           (i > 0 ? sums[i - 1] : 0) + (first + i < end ? read(at, first + i) : 0);
-      const Sum before = sum_before(sums[items - 1], carry);
-      UNROLL for (int i = 0; i < items; ++i) {
+      const Sum before = sum_before(sums[scan_items - 1], carry);
+      UNROLL for (int i = 0; i < scan_items; ++i) {
         if (!totals_only && first + i < end) write(at, first + i, before + sums[i]);
       }
     }
@@ -62,7 +60,7 @@ struct Scan {
   /// It never subtracts, which would turn an infinity into NaN.
   RABBET_INLINE static Sum sum_before(Sum value, Sum& carry) {
     __shared__ Sum warp_totals[scan_threads / warp_size];
-    const int lane = threadIdx.x % warp_size, warp = threadIdx.x / warp_size;
+    const int lane = lane_index(), warp = warp_index();
     const auto from_below = [&](int distance) {
       const Sum other = shuffled(value, [&](u32 word) { return __shfl_up_sync(~0u, word, distance); });
       return lane >= distance ? other : Sum(0);

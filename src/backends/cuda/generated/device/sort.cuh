@@ -2,9 +2,8 @@
 // within a tile run in shared memory, and each longer one is a launch.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
-
-constexpr int sort_threads = 1024, sort_tile = 2 * sort_threads;
+#include "backends/cuda/codegen/device/base.cuh"
+#include "backends/cuda/generated/device/sizes.h"
 
 /// An unsigned number that sorts as the value does, with NaN last and -0 as 0.
 template <class T>

@@ -71,8 +71,10 @@ class Sweep {
 
   template <class Total>
   RABBET_INLINE static void merge(Pack<Total, 1>& total, Partial* /*partials*/) {
-    UNROLL for (int distance = 1; distance < Size; distance *= 2) total[0].merge(
-        shuffled(total[0], [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); }));
+    total[0] = across_lanes<Size>(total[0], [](Total own, const Total& other) {
+      own.merge(other);
+      return own;
+    });
   }
 
  private:

@@ -6,7 +6,7 @@
 // register goes to warps that compute them: the first of those does the loading too.
 #pragma once
 
-#include "backends/cuda/generated/device/softmax.cuh"
+#include "backends/cuda/codegen/device/softmax.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
 
 /// Three leading axes, and then rows and columns.
@@ -44,7 +44,7 @@ struct Attention {
   using Query = Pack<Pack<u32, 4>, key_steps>;
 
   RABBET_INLINE void operator()() const {
-    const u32 warp = uniform(threadIdx.x / warp_size);
+    const u32 warp = uniform(warp_index());
     if (warp == 0 && elect()) q.map.prefetch_descriptor(), k.map.prefetch_descriptor(), v.map.prefetch_descriptor();
     Pipeline<Shape> ring(stages);
     ring.init_barriers(warp);

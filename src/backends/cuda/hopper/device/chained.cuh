@@ -16,8 +16,7 @@ RABBET_INLINE void run_chained(const Product<Terms>& product, const Middle& midd
   constexpr u32 chunks = Tiles::columns / box_columns;
   static_assert(Tiles::slabs == 1 && Tiles::teams == 1 && !Tiles::paired &&
                 Columns * box_row_bytes <= Tiles::stage_bytes);
-  const u32 warp = uniform(threadIdx.x / warp_size), steps = product.steps, tiles = product.tiles,
-            width = middle.columns;
+  const u32 warp = uniform(warp_index()), steps = product.steps, tiles = product.tiles, width = middle.columns;
   if (warp == Tiles::warps && elect()) product.terms[0].right.prefetch_descriptor();
   Pipeline<Tiles> ring(product.stages);
   ring.init_barriers(warp);

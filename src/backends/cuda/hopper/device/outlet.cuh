@@ -1,16 +1,8 @@
 // From sums to memory. Each warp finishes and stores its own rows, so the epilogue needs no barrier between warps.
 #pragma once
 
-#include "backends/cuda/generated/device/warp_mma.cuh"
+#include "backends/cuda/codegen/device/warp_mma.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
-
-enum class Exit {
-  boxes,    ///< Through shared memory and the copy engine: narrow results with aligned rows.
-  runs,     ///< The same for a tile as wide as a dense result: 16 rows at once, since boxes would split cache lines.
-  vectors,  ///< Straight from registers.
-  scalars,  ///< The same, where rows are not aligned or have an odd length.
-  nowhere,  ///< The result only feeds the next product.
-};
 
 /// The ends of an epilogue. `Bias` is void if there is none. If the epilogue `Loads` anything else, it is asked only
 /// about places that exist.
@@ -68,7 +60,7 @@ template <class T, class Out, u32 Slabs, u32 Columns, u32 Buffers>
 class Drain {
  public:
   static constexpr u32 across = Columns / box_columns, chunks = Slabs * across;
-  static constexpr u32 chunk_bytes = warp_rows * box_row_bytes, bytes = Buffers * chunk_bytes;
+  static constexpr u32 bytes = Buffers * chunk_bytes;
   /// Four left operands for another multiplication, as it happens.
   using Chunk = Pack<Pack<u32, 4>, box_columns / mma_depth>;
 

@@ -7,7 +7,7 @@
 template <class Tiles, u32 Buffers, int Terms, class Out, class Epilogue>
 RABBET_INLINE void run_persistent(const Product<Terms>& product, const Out& outlet, Epilogue epilogue) {
   constexpr u32 cluster = Tiles::paired ? 2 : 1;
-  const u32 warp = uniform(threadIdx.x / warp_size), steps = product.steps, tiles = product.tiles;
+  const u32 warp = uniform(warp_index()), steps = product.steps, tiles = product.tiles;
   const u32 first_tile = blockIdx.x / cluster, tile_step = gridDim.x / cluster;
   if (warp == Tiles::warps && elect()) product.terms[0].right.prefetch_descriptor();
   Pipeline<Tiles> ring(product.stages);

@@ -1,8 +1,9 @@
 // A block is one loading thread and a few groups of multiplying warps, with a ring of stages between them. A stage
-// holds 64 steps of depth: the left operand's rows, and then the right one's.
+// holds one step, which is 64 terms deep: the left operand's rows, and then the right one's.
 #pragma once
 
-#include "backends/cuda/hopper/device/wgmma.cuh"
+#include "backends/cuda/codegen/device/wgmma.cuh"
+#include "backends/cuda/hopper/device/sizes.h"
 
 /// A tile is `Groups` x `Slabs` x 64 rows by `Columns`. Two `Teams` of such groups take tiles in turn, so that one's
 /// epilogue hides under the other's multiplications. `Paired` blocks have the same columns, and each loads half of the
@@ -23,14 +24,12 @@ struct Tiling {
   }
 };
 
-/// A thread's view of shared memory, which is 1 KB of barriers, the stages, and then the epilogue's buffers.
+/// A thread's view of shared memory, which is the barriers, the stages, and then the epilogue's buffers.
 template <class Tiles>
 class Pipeline {
  public:
-  static constexpr u32 most_stages = 16;
-
   RABBET_INLINE explicit Pipeline(u32 stages) : stages_(stages) {
-    extern __shared__ __align__(1024) char shared[];
+    extern __shared__ __align__(box_alignment) char shared[];
     base_ = uniform(__cvta_generic_to_shared(shared));
   }
 
@@ -47,8 +46,8 @@ class Pipeline {
   }
 
   RABBET_INLINE u32 stages() const { return stages_; }
-  RABBET_INLINE u32 stage() const { return base_ + 1024 + stage_ * Tiles::stage_bytes; }
-  RABBET_INLINE u32 buffers() const { return base_ + 1024 + stages_ * Tiles::stage_bytes; }
+  RABBET_INLINE u32 stage() const { return base_ + barrier_bytes + stage_ * Tiles::stage_bytes; }
+  RABBET_INLINE u32 buffers() const { return base_ + barrier_bytes + stages_ * Tiles::stage_bytes; }
   RABBET_INLINE Barrier full() const { return barrier(stage_); }
   RABBET_INLINE Barrier empty() const { return barrier(most_stages + stage_); }
   RABBET_INLINE Barrier turn(u32 team) const { return barrier(first_turn + team); }

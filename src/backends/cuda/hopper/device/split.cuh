@@ -2,7 +2,7 @@
 //
 // Sums move in units of 8 rows by 16 columns, four values a lane, which are dealt round the blocks. Every block sends
 // each unit to its owner, which adds them in the order of their ranks. That takes one hop, gives the same bits every
-// time, and needs no barrier across the cluster: an owner cannot exit before all that is sent to it has landed.
+// time, and needs no barrier at the end: an owner cannot exit before all that is sent to it has landed.
 #pragma once
 
 #include "backends/cuda/hopper/device/loader.cuh"
@@ -35,7 +35,7 @@ template <class Tiles, u32 Parts, int Terms, class Out, class Epilogue>
 RABBET_INLINE void run_split(const Product<Terms>& product, const Out& outlet, Epilogue epilogue) {
   using Unit = Units<Tiles, Parts>;
   static_assert(Tiles::slabs == 1 && Tiles::teams == 1 && !Tiles::paired);
-  const u32 warp = uniform(threadIdx.x / warp_size), rank = blockIdx.x % Parts;
+  const u32 warp = uniform(warp_index()), rank = blockIdx.x % Parts;
   const u32 begin = u32(product.steps) * rank / Parts, end = u32(product.steps) * (rank + 1) / Parts;
   const Corner tile = product.template corner<Tiles>(blockIdx.x / Parts);
   if (warp == Tiles::warps && elect()) product.terms[0].right.prefetch_descriptor();

@@ -4,7 +4,7 @@
 // convolution's epilogue, and `conclude` is the work after the pool.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
+#include "backends/cuda/codegen/device/base.cuh"
 
 /// Four narrow channels.
 using Pixel = Pack<u32, 2>;
@@ -42,6 +42,9 @@ class RawPixel {
 
   Pack<u32, word_count> words_{};
 };
+
+/// With no short circuit, which would become a branch.
+RABBET_INLINE bool is_within(int y, int x, int height, int width) { return is_below(y, height) & is_below(x, width); }
 
 RABBET_INLINE int clamped(int position, int size) { return min(max(position, 0), size - 1); }
 

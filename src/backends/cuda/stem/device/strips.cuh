@@ -6,7 +6,7 @@
 // work, the block fills the next box, and fetches the one after. The sums are pooled where they are, in registers.
 #pragma once
 
-#include "backends/cuda/hopper/device/wgmma.cuh"
+#include "backends/cuda/codegen/device/wgmma.cuh"
 #include "backends/cuda/stem/device/stem.cuh"
 
 /// The compiler would branch around each of these.
@@ -68,18 +68,17 @@ struct Strips {
 
   /// Where a thread's pixels lie in the image.
   struct Cursor {
-    int image, y, x;
-    u32 end_y;
+    int image, y, x, end_y;
 
     RABBET_INLINE bool reads(int row, int column, int width) const {
-      return u32(y + row) < end_y && u32(x + column) < u32(width);
+      return is_within(y + row, x + column, end_y, width);
     }
     RABBET_INLINE Cursor after(int boxes) const { return {image, y + 2 * boxes, x, end_y}; }
   };
 
   RABBET_INLINE static u32 ring() {
     extern __shared__ uint4 shared[];
-    return (u32(__cvta_generic_to_shared(shared)) + 1023) & ~1023;
+    return (u32(__cvta_generic_to_shared(shared)) + box_alignment - 1) & -box_alignment;
   }
   RABBET_INLINE static u32 wrapped(u32 offset) { return offset < ring_bytes ? offset : offset - ring_bytes; }
   RABBET_INLINE static int in_quad() { return threadIdx.x % 4; }
@@ -111,7 +110,7 @@ struct Strips {
     const int top = 2 * first_y - stem.y.padding;
     const bool is_spare = threadIdx.x >= Columns + 2 * row_steps - 1;
     const Cursor start{band.image, top, is_spare ? stem.x.image : 2 * (first_x + int(threadIdx.x)) - stem.x.padding,
-                       u32(clamped(top + 4 * band.height + form.filter_height, stem.y.image + 1))};
+                       clamped(top + 4 * band.height + form.filter_height, stem.y.image + 1)};
 
     Fetched first[window_boxes];
     UNROLL for (int box = 0; box < window_boxes; ++box) first[box] = fetch(start.after(box));
@@ -193,7 +192,7 @@ struct Strips {
       const int row = stem.row_of(image, y, own_x + i / 2 * 8 + i % 2);
       cells[i % 2][i / 2] = bits_as<u32>(finish(channels, row, summed_channel()));
     }
-    const int end_x = u32(y) < u32(stem.y.convolved) ? stem.x.convolved : x;
+    const int end_x = is_below(y, stem.y.convolved) ? stem.x.convolved : x;
     if (x + Columns > end_x) {
       UNROLL for (int i = 0; i < 2 * eights; ++i) {
         if (i / 2 * 8 + i % 2 >= end_x - own_x) cells[i % 2][i / 2] = minus_infinities;

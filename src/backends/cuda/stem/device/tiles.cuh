@@ -5,7 +5,7 @@
 // left operand of the tensor cores. One step covers four taps of eight pixels, and a lane's share of it is one pixel.
 #pragma once
 
-#include "backends/cuda/generated/device/warp_mma.cuh"
+#include "backends/cuda/codegen/device/warp_mma.cuh"
 #include "backends/cuda/stem/device/stem.cuh"
 
 /// A tile's sizes along y or x.
@@ -83,12 +83,10 @@ struct Tiles {
   }
   RABBET_INLINE T* convolved() const { return reinterpret_cast<T*>(patch() + patch_bytes); }
 
-  RABBET_INLINE static int quad() { return threadIdx.x % warp_size / 4; }
+  RABBET_INLINE static int quad() { return lane_index() / 4; }
   RABBET_INLINE static int in_quad() { return threadIdx.x % 4; }
   RABBET_INLINE static int first_channel() { return blockIdx.y * block_channels; }
-  RABBET_INLINE static int channel_in_block() {
-    return threadIdx.x / warp_size % ChannelWarps * WarpChannels + quad() * lanes;
-  }
+  RABBET_INLINE static int channel_in_block() { return warp_index() % ChannelWarps * WarpChannels + quad() * lanes; }
   RABBET_INLINE static bool has_tap(int step) { return 4 * step + 3 < taps || 4 * step + in_quad() < taps; }
   /// Threads past the last channel repeat others' work, and store nothing.
   RABBET_INLINE int summed_channel() const { return min(first_channel() + channel_in_block(), stem.channels - lanes); }
@@ -119,11 +117,11 @@ struct Tiles {
   RABBET_INLINE Fetched fetch(const Tile& tile) const {
     Fetched fetched{};
     const Point corner{stem.y.in_image(tile.corner.y), stem.x.in_image(tile.corner.x)};
-    const u32 end = clamped(corner.y + int(height.patch.value), stem.y.image + 1);
+    const int end = clamped(corner.y + int(height.patch.value), stem.y.image + 1);
     UNROLL for (int i = 0; i < Fetches; ++i) {
       const Point within = point_at(i * threads + threadIdx.x, width.patch);
       const Point at{corner.y + within.y, corner.x + within.x};
-      const bool inside = u32(at.y) < end && u32(at.x) < u32(stem.x.image);
+      const bool inside = is_within(at.y, at.x, end, stem.x.image);
       if (inside) fetched.pixels[i].load(stem.image.address({tile.image, at.y, at.x, 0}), stem.image.stride(3));
       fetched.inside |= u32(inside) << i;
     }
@@ -144,7 +142,7 @@ struct Tiles {
   template <class Finish>
   RABBET_INLINE void convolve(const Tile& tile, const Filters& own, Finish finish) const {
     const int count = int(height.convolved.value) * int(width.convolved.value);
-    const int start = threadIdx.x / warp_size / ChannelWarps * WarpPixels;
+    const int start = warp_index() / ChannelWarps * WarpPixels;
     NO_UNROLL for (int first = start; first < count; first += PixelWarps * WarpPixels) {
       const char* windows[groups];
       Fragment sums[groups][lanes / 2];

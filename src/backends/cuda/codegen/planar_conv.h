@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/generated/epilogue.h"
+#include "backends/cuda/codegen/epilogue.h"
 
 namespace rabbet::detail::cuda {
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/generated/tile_ranking.h"
+#include "backends/cuda/codegen/tile_ranking.h"
 
 #include <cctype>
 #include <cmath>

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/cuda/codegen/device/sizes.h"
 #include "backends/cuda/runtime/tensor_map.h"
 #include "plan/provider.h"
 
@@ -51,17 +52,5 @@ struct Program {
 
 /// Compiles a program, or finds it compiled.
 std::unique_ptr<Kernel> load(Program program, DeviceImpl& device);
-
-/// For any group but Svd and Custom. It needs no device.
-Program generate(const Group& group, int processors);
-
-Program generate_map(const Group& group);
-Program generate_reduction(const Group& group, int processors);
-/// For norms and softmaxes of short rows. Its source depends on their length.
-bool can_sweep(const Group& group);
-Program generate_sweep(const Group& group, int64_t most_blocks);
-Program generate_scan(const Group& group, int processors);
-Program generate_sort(const Group& group);
-Program generate_attention(const Group& group);
 
 }  // namespace rabbet::detail::cuda

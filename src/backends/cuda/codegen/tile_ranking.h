@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/cuda/generated/program.h"
+#include "backends/cuda/codegen/program.h"
 
 namespace rabbet::detail::cuda {
 

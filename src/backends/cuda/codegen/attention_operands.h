@@ -1,7 +1,7 @@
 // What the attention kernels' set-ups share.
 #pragma once
 
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/codegen/writer.h"
 
 namespace rabbet::detail::cuda {
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/codegen/writer.h"
 
 #include <algorithm>
 #include <bit>

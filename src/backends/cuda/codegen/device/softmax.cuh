@@ -2,7 +2,7 @@
 // Each row keeps a running maximum and sum, and its output is rescaled when the maximum grows.
 #pragma once
 
-#include "backends/cuda/generated/device/warp_mma.cuh"
+#include "backends/cuda/codegen/device/warp_mma.cuh"
 
 template <int Keys>
 using Scores = Pack<Fragment, Keys / 8>;
@@ -30,7 +30,6 @@ struct TileBias {
   }
 
   RABBET_INLINE f32 added_to(f32 score, int fragment, int i) const {
-    constexpr f32 hiding_bias = -1e20f;
     const f32 bias = widen(pairs[fragment][i / 2 % rows][i % 2]);
     if constexpr (Fills) return bias <= hiding_bias ? bias : score + bias;
     return score + bias;
@@ -64,7 +63,7 @@ class RunningSoftmax {
       }
     }
     UNROLL for (int row = 0; row < 2; ++row) {
-      largest[row] = across_row<maximum_op>(largest[row]);
+      largest[row] = across_lanes<row_lanes>(largest[row], [](f32 a, f32 b) { return greater(a, b); });
       shift[row] = largest[row] == lowest<f32>() ? 0 : largest[row];  // all masked so far is not yet NaN
       decay[row] = quick_exp2(late * (largest_[row] - shift[row]));
       total_[row] *= decay[row];
@@ -89,17 +88,12 @@ class RunningSoftmax {
   };
 
   RABBET_INLINE Norm norm(int row) const {
-    const f32 total = across_row<add_op>(total_[row]);
+    const f32 total = sum_across_lanes<row_lanes>(total_[row]);
     return {__frcp_rn(total), !(total > 0)};
   }
 
  private:
-  /// Over the four lanes that share a row.
-  template <class Op>
-  RABBET_INLINE static f32 across_row(f32 x) {
-    x = Op::apply(x, __shfl_xor_sync(~0u, x, 1));
-    return Op::apply(x, __shfl_xor_sync(~0u, x, 2));
-  }
+  static constexpr int row_lanes = 4;
 
   Pack<f32, 2> largest_{lowest<f32>(), lowest<f32>()};
   Pack<f32, 2> total_{};  ///< Of this lane's keys.

@@ -2,9 +2,7 @@
 // shared memory the 16-byte pieces of row r lie at their index XOR r % 8.
 #pragma once
 
-#include "backends/cuda/hopper/device/barrier.cuh"
-
-constexpr u32 box_columns = 64, box_row_bytes = 128;
+#include "backends/cuda/codegen/device/barrier.cuh"
 
 /// A box's first element, in a stack of matrices.
 struct Corner {

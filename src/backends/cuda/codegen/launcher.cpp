@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "backends/cuda/generated/program.h"
+#include "backends/cuda/codegen/program.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "backends/cuda/runtime/device.h"
 

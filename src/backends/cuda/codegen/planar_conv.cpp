@@ -1,4 +1,4 @@
-#include "backends/cuda/generated/planar_conv.h"
+#include "backends/cuda/codegen/planar_conv.h"
 
 #include <algorithm>
 

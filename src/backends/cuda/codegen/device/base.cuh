@@ -3,8 +3,10 @@
 // Every field of a parameter struct is 8 bytes wide, so the host writes parameters as a list of words.
 #pragma once
 
+#include "backends/cuda/codegen/device/sizes.h"
 #include "graph/scalar_math.h"
 
+using namespace rabbet::detail::cuda;
 using namespace rabbet::detail::math;
 
 #define UNROLL _Pragma("unroll")
@@ -26,8 +28,6 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
-
-constexpr int warp_size = 32;
 
 template <class A, class B>
 constexpr bool is_same = false;
@@ -269,6 +269,10 @@ struct alignas(8) Immediate {
   T value;
 };
 
+/// 0 <= i < end, in one comparison.
+RABBET_INLINE bool is_below(int i, int end) { return u32(i) < u32(end); }
+RABBET_INLINE bool is_below(i64 i, i64 end) { return u64(i) < u64(end); }
+
 /// Divides by multiplying (Granlund and Montgomery), for dividends below 2^31.
 struct Divisor {
   i64 value, multiplier, shift;
@@ -327,14 +331,4 @@ RABBET_INLINE Index checked_index(I given, i64 size, int* fault) {
   const u64 index = is_negative(given) ? given + size : i64(given);
   if (index >= size) *fault = 1;
   return index < size ? Index(index) : 0;
-}
-
-/// Exchanges any value within a warp. `move` shuffles one 32-bit word.
-template <class T, class Move>
-RABBET_INLINE T shuffled(T value, Move move) {
-  u32 words[(sizeof(T) + 3) / 4] = {};
-  memcpy(words, &value, sizeof value);
-  UNROLL for (u32& word : words) word = move(word);
-  memcpy(&value, words, sizeof value);
-  return value;
 }

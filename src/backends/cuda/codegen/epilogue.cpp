@@ -1,10 +1,10 @@
-#include "backends/cuda/generated/epilogue.h"
+#include "backends/cuda/codegen/epilogue.h"
 
 #include <algorithm>
 #include <ranges>
 #include <set>
 
-#include "backends/cuda/generated/leading_to.h"
+#include "backends/cuda/codegen/leading_to.h"
 
 namespace rabbet::detail::cuda {
 namespace {

@@ -1,12 +1,7 @@
 // The tensor cores as one warp drives them, from sm_80 on.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
-
-/// 16 bytes to shared memory, or zeros, without waiting.
-RABBET_INLINE void copy_async(u32 to, const void* from, bool real) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
-}
+#include "backends/cuda/codegen/device/warp.cuh"
 
 /// Four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool Transposed>

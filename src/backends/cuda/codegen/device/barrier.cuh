@@ -1,10 +1,8 @@
-// How the warps of a block, and the blocks of a cluster, wait for each other and for copies.
+// How the warps of a block, and the blocks of a cluster, wait for each other and for copies on Hopper.
 // Addresses in shared memory are 32-bit numbers throughout.
 #pragma once
 
-#include "backends/cuda/generated/device/base.cuh"
-
-RABBET_INLINE u32 lane_index() { return threadIdx.x % warp_size; }
+#include "backends/cuda/codegen/device/warp.cuh"
 
 /// True in one lane of a warp, and always the same one.
 RABBET_INLINE bool elect() {
@@ -12,9 +10,6 @@ RABBET_INLINE bool elect() {
   asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(yes));
   return yes;
 }
-
-/// Marks a value as the same in every lane. It also stops ptxas from rereading a slow special register in every loop.
-RABBET_INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 /// The same place in another block of the cluster.
 RABBET_INLINE u32 in_block(u32 rank, u32 address) {

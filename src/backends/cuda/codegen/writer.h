@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/generated/program.h"
+#include "backends/cuda/codegen/program.h"
 #include "core/text.h"
 
 namespace rabbet::detail::cuda {

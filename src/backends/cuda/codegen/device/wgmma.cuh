@@ -1,9 +1,9 @@
 // The tensor cores as a group of four warps drives them: sums[64 x N] += a[64 x 16] * b[16 x N], without waiting.
 #pragma once
 
-#include "backends/cuda/hopper/device/tma.cuh"
+#include "backends/cuda/codegen/device/tma.cuh"
 
-constexpr u32 group_warps = 4, slab_rows = 64, warp_rows = 16, mma_depth = 16;
+constexpr u32 mma_depth = 16;
 
 /// A warp has 16 of the rows. Of each 8 columns, lane i holds 2 * (i % 4) and the next, in row i / 4 and then in row
 /// i / 4 + 8.
@@ -15,7 +15,7 @@ using Sums = Pack<f32, N / 2>;
 template <class Pair>
 RABBET_INLINE Pack<Pair, 2> made_adjacent(Pair left, Pair right) {
   const bool odd = lane_index() % 2;
-  const Pair other = shuffled(odd ? left : right, [](u32 word) { return __shfl_xor_sync(~0u, word, 1); });
+  const Pair other = from_partner(odd ? left : right, 1);
   return {odd ? other : left, odd ? right : other};
 }
 

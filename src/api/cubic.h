@@ -1,6 +1,7 @@
+// It includes nothing, so that the ONNX importer may use it too.
 #pragma once
 
-namespace rabbet::detail::formats {
+namespace rabbet::detail {
 
 /// Keys' cubic kernel for distances up to 1, of numbers or of tensors.
 template <class T>
@@ -14,4 +15,4 @@ T cubic_far(const T& distance, double a) {
   return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a;
 }
 
-}  // namespace rabbet::detail::formats
+}  // namespace rabbet::detail

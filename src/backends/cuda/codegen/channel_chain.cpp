@@ -1,9 +1,9 @@
-#include "backends/cuda/generated/channel_chain.h"
+#include "backends/cuda/codegen/channel_chain.h"
 
 #include <ranges>
 #include <set>
 
-#include "backends/cuda/generated/leading_to.h"
+#include "backends/cuda/codegen/leading_to.h"
 
 namespace rabbet::detail::cuda {
 

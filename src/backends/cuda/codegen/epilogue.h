@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/generated/writer.h"
+#include "backends/cuda/codegen/writer.h"
 
 namespace rabbet::detail::cuda {
 

@@ -1,0 +1,21 @@
+#include "backends/cuda/codegen/attention_operands.h"
+
+namespace rabbet::detail::cuda {
+
+std::vector<NodeId> attention_operands(const Group& group) {
+  const std::vector<NodeId>& operands = group.anchor()->operands;
+  return {operands[0], operands[1], operands[2], group.graph.outputs[0], operands.back()};
+}
+
+std::string bias_arguments(const Group& group) {
+  const Node& node = *group.anchor();
+  if (node.operands.size() == 3) return "void, Access::strided, true, false";
+  const Node& bias = group.graph.operand(node, 3);
+  const size_t rank = node.shape.size();
+  const OperandLayout layout{&bias, broadcast_strides(bias.shape, bias.strides, rank)};
+  const bool has_pairs = bias.shape.back() % 2 == 0 && layout.is_vector(rank - 1, 2);
+  return cat(bias.dtype, has_pairs ? ", Access::vector, " : ", Access::strided, ",
+             spelled(layout.strides[rank - 2] == 0), ", ", spelled(node.as<Attention>().bias_fills));
+}
+
+}  // namespace rabbet::detail::cuda

@@ -1,0 +1,11 @@
+// What these kernels and their launches agree on.
+#pragma once
+
+namespace rabbet::detail::cuda {
+
+constexpr int few_rows_most_warps = 16;
+
+constexpr int pooled_row_parts = 8;        ///< The blocks of a cluster, and the warps of a block.
+constexpr int pooled_row_warp_pixels = 8;  ///< At most.
+
+}  // namespace rabbet::detail::cuda
