@@ -22,16 +22,9 @@ foreach(half 0 1)  # most tests keep one core busy
 endforeach()
 
 add_subdirectory(allocation)
-if(RABBET_FUZZERS)
-  add_subdirectory(fuzz)
-endif()
+add_subdirectory(install)
+add_subdirectory(fuzz)
 
 # Programs and libraries of their own.
 file(GLOB not_tests allocation/*.cpp fuzz/*.cpp install/consumer/main.cpp simulator/*.cpp)
 set_source_files_properties(${not_tests} PROPERTIES HEADER_FILE_ONLY ON)
-if(RABBET_INSTALL AND TARGET rabbet_shared)
-  add_test(NAME install COMMAND ${CMAKE_COMMAND}
-    -DSOURCE_DIR=${PROJECT_SOURCE_DIR} -DBUILD_DIR=${PROJECT_BINARY_DIR} -DARCHIVE=$<TARGET_FILE:rabbet_static>
-    -DNM=${CMAKE_NM} -DCXX=${CMAKE_CXX_COMPILER} "-DCXX_FLAGS=${CMAKE_CXX_FLAGS}" "-DGENERATOR=${CMAKE_GENERATOR}"
-    -DPROGRAMS=${RABBET_PROGRAMS} -P ${CMAKE_CURRENT_SOURCE_DIR}/install/check.cmake)
-endif()

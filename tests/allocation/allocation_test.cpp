@@ -13,6 +13,7 @@
 #include "core/fake_device.h"
 #include "core/parallel.h"
 #include "plan/choices.h"
+#include "support/protobuf.h"
 #include "support/support.h"
 
 namespace rabbet::test {
@@ -23,14 +24,6 @@ using Floats = std::vector<float>;
 
 /// Returns whether its result is right. It keeps what it has built for its next try.
 using Job = std::function<bool()>;
-
-// Fields of a protocol buffer, for numbers below 128 and lengths below 16384.
-std::string field(int number, int value) { return {static_cast<char>(number << 3), static_cast<char>(value)}; }
-std::string field(int number, const std::string& bytes) {
-  const auto size = static_cast<int>(bytes.size());
-  return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(size | 128), static_cast<char>(size >> 7)} +
-         bytes;
-}
 
 std::string node(const std::string& type, const std::string& inputs, const std::string& output) {
   std::string bytes = field(2, output) + field(4, type);

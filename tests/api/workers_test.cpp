@@ -20,7 +20,6 @@ namespace {
 using testing::ElementsAre;
 using testing::ElementsAreArray;
 using testing::HasSubstr;
-using Tensors = std::vector<Tensor>;
 
 CompileOptions untuned() { return {.tune = Tune::off}; }
 

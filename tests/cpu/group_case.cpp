@@ -27,7 +27,7 @@ Strides GroupCase::strides_for(const Shape& shape, Layout layout) {
   if (layout == Layout::row_major) return row_major_strides(shape);
   if (layout == Layout::channels_last) return channels_last_strides(shape);
   Axes order = row_major_order(shape.size());
-  std::ranges::shuffle(order, random_);
+  shuffle(order);
   if (layout == Layout::permuted) return dense_strides(shape, order);
   Shape padded = shape;
   for (int64_t& size : padded) size += between(0, 1);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <functional>
-#include <random>
 
 #include "backends/cpu/cpu.h"
+#include "support/dice.h"
 #include "support/support.h"
 
 namespace rabbet::detail::cpu {
@@ -12,16 +12,10 @@ namespace rabbet::detail::cpu {
 enum class Layout : std::uint8_t { row_major, channels_last, permuted, scattered };
 
 /// Its inputs are small whole numbers, so that sums are exact in any order and results can be compared exactly.
-class GroupCase {
+class GroupCase : public test::Dice {
  public:
-  explicit GroupCase(std::uint64_t seed) : random_(seed) {}
+  explicit GroupCase(std::uint64_t seed) : Dice(seed) {}
 
-  int64_t between(int64_t least, int64_t most) { return least + static_cast<int64_t>(random_() % (most - least + 1)); }
-  bool one_in(int64_t count) { return between(1, count) == 1; }
-  template <class T>
-  T one_of(std::initializer_list<T> choices) {
-    return choices.begin()[random_() % choices.size()];
-  }
   Layout any_layout() {
     return one_of({Layout::row_major, Layout::channels_last, Layout::permuted, Layout::scattered});
   }
@@ -50,7 +44,6 @@ class GroupCase {
   std::vector<Memory> run(const Kernel& kernel, bool in_place);
   void compare(std::vector<Memory>& got, std::vector<Memory>& want) const;
 
-  std::mt19937_64 random_;
   std::vector<Memory> inputs_;
 };
 

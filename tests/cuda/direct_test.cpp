@@ -9,19 +9,13 @@ namespace {
 
 using detail::cat;
 using std::int64_t;
-using Tensors = std::vector<Tensor>;
-
-template <class T>
-T any_of(Dice& dice, std::initializer_list<T> choices) {
-  return choices.begin()[dice.between(0, std::ssize(choices) - 1)];
-}
 
 /// A convolution whose sizes are drawn axis by axis.
 struct Layer {
   Layer(int64_t batch, int64_t channels, int64_t filters, int64_t groups)
       : input{batch, channels}, weight{filters, channels / groups}, options{{}, {}, {}, groups} {}
 
-  void add_axis(Dice& dice, int64_t taps, int64_t stride, int64_t dilation, int64_t most_results) {
+  void add_axis(TensorDice& dice, int64_t taps, int64_t stride, int64_t dilation, int64_t most_results) {
     const int64_t reach = (taps - 1) * dilation + 1;
     const bool is_centred = !dice.one_in(3);
     const int64_t before = is_centred ? reach / 2 : dice.between(0, reach + 1);
@@ -36,7 +30,7 @@ struct Layer {
   }
 
   /// With a NaN in its input, and one of several epilogues. Its weights are arguments at times.
-  KernelCase drawn(const std::string& provider, DType dtype, bool channels_last, Dice& dice) const {
+  KernelCase drawn(const std::string& provider, DType dtype, bool channels_last, TensorDice& dice) const {
     Shape per_filter(input.size() - 1, 1);
     per_filter[0] = weight[0];
     const Shape result = conv_shape(input, weight, options);
@@ -88,14 +82,14 @@ class CudaOwnKernelsDirect : public CudaTest {};
 
 TEST_F(CudaOwnKernelsDepthwise, RandomShapesMatchTheReference) {
   for (int seed = 0; seed < shape_count(8); ++seed) {
-    Dice dice(seed);
-    const int64_t channels = any_of(dice, {2, 8, 8}) * dice.between(1, 13);
+    TensorDice dice(seed);
+    const int64_t channels = dice.one_of({2, 8, 8}) * dice.between(1, 13);
     Layer layer(dice.between(1, 3), channels, channels, channels);
     for (int axes = dice.one_in(6) ? 1 : 2; axes > 0; --axes)
-      layer.add_axis(dice, any_of(dice, {1, 2, 3, 3, 5, 7, 9}), any_of(dice, {1, 1, 2, 3}),
-                     any_of(dice, {1, 1, 1, 2, 3}), 18);
+      layer.add_axis(dice, dice.one_of({1, 2, 3, 3, 5, 7, 9}), dice.one_of({1, 1, 2, 3}), dice.one_of({1, 1, 1, 2, 3}),
+                     18);
     SCOPED_TRACE(cat("seed ", seed, ": ", layer.text()));
-    check_kernels(layer.drawn("depthwise", any_of(dice, {DType::f16, DType::bf16, DType::f32}), true, dice), device,
+    check_kernels(layer.drawn("depthwise", dice.one_of({DType::f16, DType::bf16, DType::f32}), true, dice), device,
                   dice);
   }
 }
@@ -106,7 +100,7 @@ TEST_F(CudaOwnKernelsDepthwise, LargeTilesMatchTheReference) {
                              std::tuple(3, 1, "t4x4-b64x2-s4-r7-even"), std::tuple(7, 1, "t1x14-b64x1-s8-r4"),
                              std::tuple(5, 2, "t2x4-b16x8-s4-r28"),     std::tuple(5, 1, "t1x8-b96x2-s2-r9")};
   for (int seed = 0; seed < shape_count(4); ++seed) {
-    Dice dice(seed);
+    TensorDice dice(seed);
     const auto [taps, stride, tile] = tiles[seed % tiles.size()];
     const int64_t channels = 8 * dice.between(1, 10);
     Layer layer(dice.between(1, 2), channels, channels, channels);
@@ -119,7 +113,7 @@ TEST_F(CudaOwnKernelsDepthwise, LargeTilesMatchTheReference) {
 }
 
 TEST_F(CudaOwnKernelsDepthwise, LayersFollowEachOtherInBothDirections) {
-  Dice dice(1);
+  TensorDice dice(1);
   const auto body = [](const Tensors& all) {
     Tensor y = all[0];
     for (int i = 0; i < 3; ++i) y = relu(conv(y, all[1], {.padding = 1, .groups = 24}) + all[2]);
@@ -134,13 +128,12 @@ TEST_F(CudaOwnKernelsDepthwise, LayersFollowEachOtherInBothDirections) {
 
 TEST_F(CudaOwnKernelsDepthwise, ANormOverTheChannelsIsMerged) {
   for (int seed = 0; seed < shape_count(3); ++seed) {
-    Dice dice(seed);
-    const int64_t channels = any_of(dice, {24, 40, 64, 80, 96, 192});
-    const DType dtype = any_of(dice, {DType::f16, DType::bf16, DType::f32});
+    TensorDice dice(seed);
+    const int64_t channels = dice.one_of({24, 40, 64, 80, 96, 192});
+    const DType dtype = dice.one_of({DType::f16, DType::bf16, DType::f32});
     Layer layer(dice.between(1, 2), channels, channels, channels);
-    const int64_t taps = any_of(dice, {3, 5, 7});
-    for (int axis = 0; axis < 2; ++axis)
-      layer.add_axis(dice, taps, any_of(dice, {1, 1, 2}), dice.one_in(5) ? 2 : 1, 16);
+    const int64_t taps = dice.one_of({3, 5, 7});
+    for (int axis = 0; axis < 2; ++axis) layer.add_axis(dice, taps, dice.one_of({1, 1, 2}), dice.one_in(5) ? 2 : 1, 16);
     SCOPED_TRACE(cat("seed ", seed, ": ", layer.text()));
     const auto body = [&](const Tensors& all) {
       const Tensor y = permute(conv(all[0], all[1], layer.options) + all[2], {0, 2, 3, 1});
@@ -157,11 +150,10 @@ TEST_F(CudaOwnKernelsDepthwise, ANormOverTheChannelsIsMerged) {
 
 TEST_F(CudaOwnKernelsDirect, RandomShapesMatchTheReference) {
   for (int seed = 0; seed < shape_count(8); ++seed) {
-    Dice dice(seed);
-    Layer layer(dice.between(1, 3), dice.between(1, 6), any_of(dice, {1, 4}) * dice.between(1, 18), 1);
+    TensorDice dice(seed);
+    Layer layer(dice.between(1, 3), dice.between(1, 6), dice.one_of({1, 4}) * dice.between(1, 18), 1);
     for (int axes = dice.one_in(6) ? 1 : 2; axes > 0; --axes)
-      layer.add_axis(dice, any_of(dice, {1, 2, 3, 3, 5, 7}), any_of(dice, {1, 1, 2, 3}), any_of(dice, {1, 1, 1, 2}),
-                     20);
+      layer.add_axis(dice, dice.one_of({1, 2, 3, 3, 5, 7}), dice.one_of({1, 1, 2, 3}), dice.one_of({1, 1, 1, 2}), 20);
     SCOPED_TRACE(cat("seed ", seed, ": ", layer.text()));
     check_kernels(layer.drawn("direct", DType::f32, dice.one_in(2), dice), device, dice);
   }
@@ -170,7 +162,7 @@ TEST_F(CudaOwnKernelsDirect, RandomShapesMatchTheReference) {
 TEST_F(CudaOwnKernelsDirect, AFirstLayerIsOneKernelInEitherLayout) {
   const auto body = [](const Tensors& all) { return Tensors{conv(all[0], all[1], {.padding = 2}) + all[2]}; };
   for (const auto laid_out : {contiguous, channels_last}) {
-    Dice dice(2);
+    TensorDice dice(2);
     const KernelCase item{
         .provider = "direct",
         .body = body,

@@ -13,7 +13,6 @@ using detail::cat;
 using std::int64_t;
 using testing::HasSubstr;
 using testing::Not;
-using Tensors = std::vector<Tensor>;
 
 /// No comma: the whole function is one step.
 const auto is_one_step = Not(HasSubstr(","));
@@ -49,7 +48,7 @@ class CudaOwnKernelsStem : public CudaTest {
     return stem.stays_channels_last ? channels_last(y) : y;
   }
 
-  void check(const Stem& stem, Dice& dice, size_t candidates = 1) {
+  void check(const Stem& stem, TensorDice& dice, size_t candidates = 1) {
     const Shape& size = stem.image;
     const Shape interleaved{size[0], size[2], size[3], size[1]};
     const Tensor image = stem.given == Image::bytes
@@ -71,7 +70,7 @@ class CudaOwnKernelsStem : public CudaTest {
   }
 
   /// Chooses all but the windows and the image's size.
-  static Stem varied(Dice& dice, int64_t filter_height, int64_t filter_width) {
+  static Stem varied(TensorDice& dice, int64_t filter_height, int64_t filter_width) {
     const int64_t channels = dice.between(1, 4);
     return {.image = {dice.between(1, 3), channels, 1, 1},
             .filters = {8 * dice.between(1, dice.one_in(4) ? 20 : 8), channels, filter_height, filter_width},
@@ -82,7 +81,7 @@ class CudaOwnKernelsStem : public CudaTest {
             .dtype = dice.one_in(3) ? DType::bf16 : DType::f16};
   }
 
-  static PerAxis any_padding(Dice& dice, int64_t most) {
+  static PerAxis any_padding(TensorDice& dice, int64_t most) {
     return {dice.between(0, most), dice.between(0, most), dice.between(0, most), dice.between(0, most)};
   }
 };
@@ -90,7 +89,7 @@ class CudaOwnKernelsStem : public CudaTest {
 TEST_F(CudaOwnKernelsStem, RandomWindows) {
   for (int seed = 0; seed < shape_count(3); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
-    Dice dice(~seed);  // not the next test's choices
+    TensorDice dice(~seed);  // not the next test's choices
     Stem stem = varied(dice, dice.between(1, 7), dice.between(1, 7));
     stem.conv = {.stride = {dice.between(1, 3), dice.between(1, 4)},
                  .padding = any_padding(dice, 3),
@@ -106,7 +105,7 @@ TEST_F(CudaOwnKernelsStem, RandomWindows) {
 TEST_F(CudaOwnKernelsStem, RandomHalvingStems) {
   for (int seed = 0; seed < shape_count(3); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
-    Dice dice(seed);
+    TensorDice dice(seed);
     Stem stem = varied(dice, dice.between(1, 8), dice.between(1, 8));
     stem.conv = {.stride = 2, .padding = any_padding(dice, 3)};
     stem.image[2] = dice.between(12, 25);
@@ -125,14 +124,14 @@ TEST_F(CudaOwnKernelsStem, CommonStems) {
       {{1, 3, 40, 56}, {16, 3, 6, 6}, {.stride = 2, .padding = 2}},
       {{1, 3, 67, 67}, {64, 3, 11, 11}, {.stride = 4, .padding = 2}, 3, {.stride = 2}},
   }};
-  Dice dice(1);
+  TensorDice dice(1);
   // With more shapes, every candidate runs.
   const bool is_thorough = shape_count(0) > 0;
   for (size_t i = 0; i < (is_thorough ? stems.size() : 1); ++i) check(stems[i], dice, is_thorough ? 17 : 1);
 }
 
 TEST_F(CudaOwnKernelsStem, FiltersAndResidualAsArguments) {
-  Dice dice(2);
+  TensorDice dice(2);
   const auto body = [](const Tensors& in) { return Tensors{conv(in[0], in[1], {.padding = 1}) + in[2]}; };
   const auto interleaved = [&](const Shape& shape) { return channels_last(dice.normal(shape, DType::f16)); };
   const Tensors arguments{interleaved({2, 4, 9, 13}), interleaved({24, 4, 3, 3}), interleaved({2, 24, 9, 13})};
@@ -144,7 +143,7 @@ using CudaOwnKernelsFewRows = CudaTest;
 TEST_F(CudaOwnKernelsFewRows, RandomProducts) {
   for (int seed = 0; seed < shape_count(6); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
-    Dice dice(seed);
+    TensorDice dice(seed);
     const DType dtype = dice.one_in(3) ? DType::bf16 : DType::f16;
     const int64_t rows = dice.between(1, dice.one_in(4) ? 40 : 9);
     const int64_t terms = 8 * dice.between(1, dice.one_in(3) ? 600 : 40);
@@ -169,7 +168,7 @@ TEST_F(CudaOwnKernelsFewRows, RandomProducts) {
 }
 
 TEST_F(CudaOwnKernelsFewRows, SqueezeAndExcite) {
-  Dice dice(3);
+  TensorDice dice(3);
   const auto body = [](const Tensors& in) { return Tensors{sigmoid(conv(relu(conv(in[0], in[1]) + in[2]), in[3]))}; };
   const Tensors constants{dice.normal({24, 96, 1, 1}, DType::f16, 0.1), dice.normal({24, 1, 1}, DType::f16),
                           dice.normal({96, 24, 1, 1}, DType::f16, 0.2)};
@@ -181,7 +180,7 @@ TEST_F(CudaOwnKernelsFewRows, GlobalPoolAndClassifier) {
   if (device.properties().compute_capability != 90) GTEST_SKIP() << "it takes Hopper's clusters";
   for (int seed = 0; seed < shape_count(2); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
-    Dice dice(seed);
+    TensorDice dice(seed);
     const DType dtype = seed % 2 == 0 ? DType::f16 : DType::bf16;
     const int64_t channels = 8 * dice.between(1, 256);
     // It takes two blocks an SM at most, and a cluster of eight for each image and 64 columns.
@@ -204,7 +203,7 @@ using CudaOwnKernelsGlobalPool = CudaTest;
 TEST_F(CudaOwnKernelsGlobalPool, RandomColumnReductions) {
   for (int seed = 0; seed < shape_count(3); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
-    Dice dice(seed);
+    TensorDice dice(seed);
     const int64_t channels = dice.between(1, 40) * (dice.one_in(3) ? 2 : 8);
     const Shape shape{dice.between(1, 9), dice.between(2, seed % 2 == 0 ? 70 : 900), channels};
     const auto body = [&](const Tensors& in) -> Tensors {

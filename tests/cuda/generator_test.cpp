@@ -4,19 +4,18 @@
 #include "api/backends.h"
 #include "api/trace.h"
 #include "backends/cuda/backend.h"
-#include "backends/cuda/generated/program.h"
+#include "backends/cuda/generated/generate.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "core/parallel.h"
 #include "ops/cases.h"
 #include "plan/builder.h"
 #include "support/support.h"
+#include "support/tracing.h"
 
 namespace rabbet::test {
 namespace {
 
 using namespace detail;
-
-constexpr Target hopper{DeviceKind::cuda, 90, 132};
 
 /// Notes the source for every group that planning offers.
 class Listener final : public Provider {
@@ -40,14 +39,14 @@ std::set<std::string> sources_for(const std::function<Tensors(const Tensor&)>& b
   Trace trace(cpu_device());
   const Tensor argument = trace.input({DType::f32, shape, row_major_strides(shape), &cpu_device()});
   const Listener listener;
-  predict_plan(trace.finish(body(argument)).graph, {.target = hopper, .providers = {&listener}});
+  predict_plan(trace.finish(body(argument)).graph, {.target = h100, .providers = {&listener}});
   return listener.sources;
 }
 
 TEST(Generator, EveryCasesKernelsCompile) {
   if (const std::string error = error_of(cuda::compiler_version); error != "no error") GTEST_SKIP() << error;
   const Listener listener;
-  for (const Case& item : all_cases()) predict(item, hopper, {&listener});
+  for (const Case& item : all_cases()) predict(item, h100, {&listener});
   const std::vector<std::string> sources(listener.sources.begin(), listener.sources.end());
   ASSERT_GT(sources.size(), 100);
   // Few lines of device code depend on the target, so the targets take turns.

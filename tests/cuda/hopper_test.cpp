@@ -10,6 +10,7 @@
 #include "core/parallel.h"
 #include "cuda/own_kernels.h"
 #include "plan/harness.h"
+#include "support/tracing.h"
 
 namespace rabbet::test {
 namespace {
@@ -25,20 +26,20 @@ class CudaOwnKernelsHopper : public CudaTest {
   }
 
   /// Calls `make` with fresh dice for each seed.
-  void for_seeds(int count, const std::function<void(Dice&, DType)>& make) {
+  void for_seeds(int count, const std::function<void(TensorDice&, DType)>& make) {
     for (int seed = 0; seed < count && !HasFailure(); ++seed) {
       SCOPED_TRACE(cat("seed ", seed));
-      Dice dice(seed);
+      TensorDice dice(seed);
       make(dice, dice.one_in(4) ? DType::bf16 : DType::f16);
     }
   }
 };
 
-Tensor weights(Dice& dice, const Shape& shape, DType dtype, int64_t depth) {
+Tensor weights(TensorDice& dice, const Shape& shape, DType dtype, int64_t depth) {
   return dice.normal(shape, dtype, 1 / std::sqrt(depth));
 }
 
-Tensor image(Dice& dice, const Shape& shape, DType dtype) {
+Tensor image(TensorDice& dice, const Shape& shape, DType dtype) {
   const Tensor x = dice.normal(shape, dtype);
   return channels_last(dice.one_in(2) ? with_nan(x, dice) : x);
 }
@@ -62,7 +63,7 @@ Tensor finish(int64_t kind, const Tensor& y, const Tensor& vector, const Tensor&
 }
 
 TEST_F(CudaOwnKernelsHopper, Convolutions) {
-  for_seeds(shape_count(12), [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(12), [&](TensorDice& dice, DType dtype) {
     const int64_t channels = 8 * dice.between(1, dice.one_in(2) ? 8 : 24);
     const int64_t filters = 8 * dice.between(1, dice.one_in(3) ? 40 : 12);
     Shape x{dice.between(1, 3), channels};
@@ -95,7 +96,7 @@ TEST_F(CudaOwnKernelsHopper, Convolutions) {
 }
 
 TEST_F(CudaOwnKernelsHopper, ProductsWithWeights) {
-  for_seeds(shape_count(10), [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(10), [&](TensorDice& dice, DType dtype) {
     const bool tall = dice.one_in(4);
     const Shape x{dice.between(1, 2), tall ? dice.between(1025, 1300) : dice.between(1, 150),
                   8 * dice.between(1, tall ? 36 : 80)};
@@ -115,7 +116,7 @@ TEST_F(CudaOwnKernelsHopper, ProductsWithWeights) {
 }
 
 TEST_F(CudaOwnKernelsHopper, NarrowResultsLeaveInWholeRows) {
-  Dice dice(1);
+  TensorDice dice(1);
   for (const auto& [width, tile] : {std::pair(144, "192x192"), {96, "256x128-slabs2"}, {16, "64x64-teams"}}) {
     const auto body = [](const Tensors& in) { return Tensors{relu(matmul(in[0], in[1]))}; };
     KernelCase item{
@@ -126,7 +127,7 @@ TEST_F(CudaOwnKernelsHopper, NarrowResultsLeaveInWholeRows) {
 }
 
 TEST_F(CudaOwnKernelsHopper, ProductsOfActivations) {
-  for_seeds(shape_count(6), [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(6), [&](TensorDice& dice, DType dtype) {
     const int64_t planes = dice.between(1, 4);
     const int64_t depth = 8 * dice.between(1, 30);
     const int64_t width = 8 * dice.between(1, 30);
@@ -142,7 +143,7 @@ TEST_F(CudaOwnKernelsHopper, ProductsOfActivations) {
 }
 
 TEST_F(CudaOwnKernelsHopper, AShortcutFoldsIntoTheLastConvolution) {
-  for_seeds(shape_count(16) / 4, [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(16) / 4, [&](TensorDice& dice, DType dtype) {
     const int64_t stride = dice.between(1, 2);
     const int64_t filters = 8 * dice.between(1, 24);
     const int64_t taps = dice.one_in(2) ? 3 : 1;
@@ -163,7 +164,7 @@ TEST_F(CudaOwnKernelsHopper, AShortcutFoldsIntoTheLastConvolution) {
 }
 
 TEST_F(CudaOwnKernelsHopper, TwoProductsRunBackToBack) {
-  for_seeds(shape_count(64) / 16, [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(64) / 16, [&](TensorDice& dice, DType dtype) {
     const int64_t rows = 64 * device.properties().processors + dice.between(0, 700);
     const int64_t depth = 8 * dice.between(1, 12);
     const int64_t middle = 64 * dice.between(1, 4);
@@ -188,7 +189,7 @@ TEST_F(CudaOwnKernelsHopper, TwoProductsRunBackToBack) {
 }
 
 TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
-  for_seeds(shape_count(32) / 16, [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(32) / 16, [&](TensorDice& dice, DType dtype) {
     const auto body = [](const Tensors& in) {
       return Tensors{concat({relu(conv(in[0], in[1], {.padding = 1})), silu(conv(in[0], in[2]))}, 1)};
     };
@@ -202,7 +203,7 @@ TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
 }
 
 TEST_F(CudaOwnKernelsHopper, SomeOfAnImagesChannelsAreReadWhereTheyLie) {
-  for_seeds(shape_count(32) / 16, [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(32) / 16, [&](TensorDice& dice, DType dtype) {
     const int64_t half = 8 * dice.between(1, 10);
     const int64_t stride = dice.between(1, 2);
     const auto body = [&](const Tensors& in) {
@@ -219,7 +220,7 @@ TEST_F(CudaOwnKernelsHopper, SomeOfAnImagesChannelsAreReadWhereTheyLie) {
 }
 
 TEST_F(CudaOwnKernelsHopper, PatchesAreEmbeddedByAProduct) {
-  Dice dice(1);
+  TensorDice dice(1);
   for (const int64_t side : {8, 14}) {
     const auto body = [&](const Tensors& in) { return Tensors{conv(in[0], in[1], {.stride = side}) + in[2]}; };
     const KernelCase item{
@@ -234,7 +235,7 @@ TEST_F(CudaOwnKernelsHopper, PatchesAreEmbeddedByAProduct) {
 }
 
 TEST_F(CudaOwnKernelsHopper, Attention) {
-  for_seeds(shape_count(16) / 2, [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(16) / 2, [&](TensorDice& dice, DType dtype) {
     const auto length = [&] { return dice.one_in(6) ? 1 : dice.between(2, dice.one_in(2) ? 70 : 210); };
     const int64_t batch = dice.between(1, 2);
     const int64_t heads = dice.between(1, 2);
@@ -266,7 +267,7 @@ TEST_F(CudaOwnKernelsHopper, Attention) {
 }
 
 TEST_F(CudaOwnKernelsHopper, NormsSweepTheirRows) {
-  for_seeds(shape_count(16) / 4, [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(16) / 4, [&](TensorDice& dice, DType dtype) {
     const Shape x{dice.between(2, 3), dice.between(1, 300), 8 * dice.between(1, dice.one_in(2) ? 128 : 24)};
     const int64_t kind = dice.between(0, 2);
     const auto body = [&](const Tensors& in) {
@@ -284,7 +285,7 @@ TEST_F(CudaOwnKernelsHopper, NormsSweepTheirRows) {
 }
 
 TEST_F(CudaOwnKernelsHopper, EmbeddingsAreLookedUpByTheirNorm) {
-  for_seeds(shape_count(24) / 2, [&](Dice& dice, DType dtype) {
+  for_seeds(shape_count(24) / 2, [&](TensorDice& dice, DType dtype) {
     const bool sweeps = dice.one_in(2);
     const Shape tokens{dice.between(1, 3), dice.between(2, 40)};
     const int64_t width = sweeps ? 8 * dice.between(1, 128) : dice.between(2, dice.one_in(4) ? 40'000 : 2000);
@@ -322,7 +323,7 @@ TEST_F(CudaOwnKernelsHopper, ANormReportsABadTokenAndTheNextCallWorks) {
 }
 
 TEST_F(CudaOwnKernelsHopper, DependentLaunchChangesNoBit) {
-  Dice dice(1);
+  TensorDice dice(1);
   const Tensor x = image(dice, {2, 64, 9, 9}, DType::f16).to(device);
   const Tensor w = weights(dice, {64, 64, 3, 3}, DType::f16, 2000).to(device);
   const auto result = [&](const char* setting) {
@@ -370,8 +371,7 @@ TEST(Hopper, EachKindOfKernelAssembles) {
   Trace trace(cpu_device());
   const Tensor x = trace.input({DType::f16, {1100, 128}, {128, 1}, &cpu_device()});
   const Tensor folded = relu(matmul(x, w) + matmul(trace.input(impl_of(zeros({1100, 128}, DType::f16))), w * 2) + x);
-  predict_plan(trace.finish({matmul(folded, w)}).graph,
-               {.target = {DeviceKind::cuda, 90, 132}, .providers = {&lister}, .persistent = true});
+  predict_plan(trace.finish({matmul(folded, w)}).graph, {.target = h100, .providers = {&lister}, .persistent = true});
   const std::vector<std::string> names{"128x128-teams-pair", "64x64-split3-share2", "chained 128x128"};
   parallel_tasks(names.size(), [&](size_t i) {
     EXPECT_EQ(error_of([&] { cuda::kernel_cubin(lister.sources.at(names[i]), 90); }), "no error");

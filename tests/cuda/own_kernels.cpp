@@ -2,23 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
 
 #include "api/backends.h"
 #include "api/tensor_impl.h"
 #include "plan/harness.h"
+#include "support/environment.h"
 
 namespace rabbet::test {
 
 using namespace detail;
 
 namespace {
-
-int setting(const char* variable, int usual) {
-  const char* chosen = std::getenv(variable);
-  return chosen != nullptr ? std::stoi(chosen) : usual;
-}
 
 /// Offers one candidate of a provider, and nothing else.
 class Picker final : public Provider {
@@ -104,12 +99,12 @@ std::string difference(const Tensor& got, const Tensor& want, double tolerance) 
 
 }  // namespace
 
-int shape_count(int usual) { return setting("RABBET_TEST_SHAPES", usual); }
+int shape_count(int usual) { return static_cast<int>(number_from_environment("RABBET_TEST_SHAPES", usual)); }
 
-Dice::Dice(unsigned seed) : engine_(seed + setting("RABBET_TEST_SEED", 0)) {}
+TensorDice::TensorDice(unsigned seed) : Dice(seed + number_from_environment("RABBET_TEST_SEED", 0)) {}
 
-Tensor Dice::normal(const Shape& shape, DType dtype, double deviation) {
-  return cast(rabbet::normal(shape, engine_()) * deviation, dtype);
+Tensor TensorDice::normal(const Shape& shape, DType dtype, double deviation) {
+  return cast(rabbet::normal(shape, between(0, std::numeric_limits<int>::max())) * deviation, dtype);
 }
 
 Tensor with_nan(const Tensor& x, Dice& dice) {

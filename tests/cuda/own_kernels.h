@@ -1,8 +1,7 @@
 // Checks Rabbet's own GPU kernels against the reference, over seeded random shapes.
 #pragma once
 
-#include <random>
-
+#include "support/dice.h"
 #include "support/support.h"
 
 namespace rabbet::test {
@@ -10,19 +9,13 @@ namespace rabbet::test {
 /// $RABBET_TEST_SHAPES, or else `usual`.
 int shape_count(int usual);
 
-class Dice {
+class TensorDice : public Dice {
  public:
   /// $RABBET_TEST_SEED is added to the seed.
-  explicit Dice(unsigned seed);
+  explicit TensorDice(unsigned seed);
 
-  /// Both ends included.
-  std::int64_t between(std::int64_t low, std::int64_t high) { return low + engine_() % (high - low + 1); }
-  bool one_in(std::int64_t count) { return between(1, count) == 1; }
   /// On the CPU, with this standard deviation.
   Tensor normal(const Shape& shape, DType dtype, double deviation = 1);
-
- private:
-  std::mt19937 engine_;
 };
 
 /// Makes one element of a row-major tensor NaN.

@@ -2,14 +2,10 @@
 #include <string>
 #include <thread>
 
-#include "rabbet/creation.h"
-#include "rabbet/elementwise.h"
-#include "rabbet/image.h"
-#include "rabbet/onnx.h"
-#include "rabbet/views.h"
-#include "scratch.h"
+#include "formats/scratch.h"
+#include "support/protobuf.h"
 
-namespace rabbet::file_tests {
+namespace rabbet::test {
 namespace {
 
 using namespace std::string_literals;
@@ -18,12 +14,6 @@ using ::testing::FloatNear;
 using ::testing::HasSubstr;
 
 using Onnx = ScratchTest;
-
-// Fields of a protocol buffer, for numbers and lengths below 128.
-std::string field(int number, int value) { return {static_cast<char>(number << 3), static_cast<char>(value)}; }
-std::string field(int number, const std::string& bytes) {
-  return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
-}
 
 /// y = x * w, where x is f32[batch,?,2], w holds 1 and 2, and y declares no shape.
 std::string scaling_model(const std::string& more_nodes = "") {
@@ -69,10 +59,10 @@ TEST_F(Onnx, BecomesPartOfAnotherFunction) {
 TEST_F(Onnx, ChecksArguments) {
   const Function scale = compile(load_onnx(write(scaling_model())));
   const Tensor x = ones({1, 1, 2});
-  EXPECT_THAT(refusal([&] { scale(x, x); }), HasSubstr("takes 1 input ('x'), but got 2"));
-  EXPECT_THAT(refusal([&] { scale(ones({1, 2})); }), HasSubstr("input 'x' expects f32[batch,?,2], but got f32[1,2]"));
-  EXPECT_THAT(refusal([&] { scale(ones({1, 1, 1})); }), HasSubstr("but got f32[1,1,1]"));
-  EXPECT_THAT(refusal([&] { scale(cast(x, DType::f64)); }), HasSubstr("but got f64[1,1,2]"));
+  EXPECT_THAT(error_of([&] { scale(x, x); }), HasSubstr("takes 1 input ('x'), but got 2"));
+  EXPECT_THAT(error_of([&] { scale(ones({1, 2})); }), HasSubstr("input 'x' expects f32[batch,?,2], but got f32[1,2]"));
+  EXPECT_THAT(error_of([&] { scale(ones({1, 1, 1})); }), HasSubstr("but got f32[1,1,1]"));
+  EXPECT_THAT(error_of([&] { scale(cast(x, DType::f64)); }), HasSubstr("but got f64[1,1,2]"));
   EXPECT_THAT(scale(x).to_vector<float>(), ElementsAre(1, 2));
 }
 
@@ -137,7 +127,7 @@ TEST_F(Onnx, SegmentsWarmUpAndPinButDoNotBind) {
   fold.warm_up(arguments);
   fold.pin(fold.explain(arguments).steps.back().winner);
   EXPECT_EQ(fold.explain(arguments).steps.back().decision, Decision::pinned);
-  EXPECT_THAT(refusal([&] { fold.bind(arguments, {empty({2, 3})}); }),
+  EXPECT_THAT(error_of([&] { fold.bind(arguments, {empty({2, 3})}); }),
               HasSubstr("node 'fold' (Reshape): the values of 'shape'"));
 }
 
@@ -145,7 +135,7 @@ TEST_F(Onnx, InsideAnotherFunctionItCannotBeCut) {
   const Function fold = compile(load_onnx(write(reshaping_model())));
   EXPECT_EQ(compile([&](const Tensor& x) { return fold(x, sizes(3, 2)); })(ones({6})).shape(), Shape({3, 2}));
   const Function outer = compile([&](const Tensor& x, const Tensor& shape) { return fold(x, shape); });
-  EXPECT_THAT(refusal([&] { outer(ones({6}), sizes(3, 2)); }), HasSubstr("'shape' depend on the model's inputs"));
+  EXPECT_THAT(error_of([&] { outer(ones({6}), sizes(3, 2)); }), HasSubstr("'shape' depend on the model's inputs"));
 }
 
 TEST(Image, PreprocessesAView) {
@@ -156,9 +146,10 @@ TEST(Image, PreprocessesAView) {
 }
 
 TEST(Image, RefusesWhatIsNoImage) {
-  EXPECT_THAT(refusal([] { preprocess_image(zeros({3, 8, 8})); }), HasSubstr("u8[rows,columns,3], but got f32[3,8,8]"));
-  EXPECT_THAT(refusal([] { decode_image({}); }), HasSubstr("is empty"));
+  EXPECT_THAT(error_of([] { preprocess_image(zeros({3, 8, 8})); }),
+              HasSubstr("u8[rows,columns,3], but got f32[3,8,8]"));
+  EXPECT_THAT(error_of([] { decode_image({}); }), HasSubstr("is empty"));
 }
 
 }  // namespace
-}  // namespace rabbet::file_tests
+}  // namespace rabbet::test

@@ -1,17 +1,14 @@
 #pragma once
 
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <string>
 
-#include "rabbet/error.h"
+#include "support/support.h"
 
-namespace rabbet::file_tests {
+namespace rabbet::test {
 
 /// A test with a folder of its own.
 class ScratchTest : public ::testing::Test {
@@ -37,15 +34,4 @@ class ScratchTest : public ::testing::Test {
   std::string folder_ = std::filesystem::temp_directory_path() / "rabbet-test-XXXXXX";
 };
 
-/// The message of the Error that `action` throws.
-template <class Action>
-std::string refusal(Action action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "nothing was thrown";
-}
-
-}  // namespace rabbet::file_tests
+}  // namespace rabbet::test

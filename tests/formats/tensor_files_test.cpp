@@ -2,13 +2,9 @@
 #include <string>
 #include <utility>
 
-#include "rabbet/creation.h"
-#include "rabbet/elementwise.h"
-#include "rabbet/io.h"
-#include "rabbet/views.h"
-#include "scratch.h"
+#include "formats/scratch.h"
 
-namespace rabbet::file_tests {
+namespace rabbet::test {
 namespace {
 
 using namespace std::string_literals;
@@ -68,7 +64,7 @@ TEST_F(Npy, RefusesWithTheCause) {
   };
   for (const auto& [file, message] : cases) {
     write(file);
-    EXPECT_THAT(refusal([&] { load_npy(path()); }), HasSubstr(message));
+    EXPECT_THAT(error_of([&] { load_npy(path()); }), HasSubstr(message));
   }
 }
 
@@ -85,9 +81,9 @@ TEST_F(Npy, WritesAViewRowMajor) {
 
 TEST_F(Npy, AFailedWriteLeavesTheOldFileAndNoDraft) {
   write("precious");
-  EXPECT_THAT(refusal([&] { save_npy(path(), zeros({2}, DType::bf16)); }), HasSubstr(".npy has no bf16"));
-  EXPECT_THAT(refusal([&] { save_npy(path("absent/file"), zeros({2})); }), HasSubstr("cannot write"));
-  EXPECT_THAT(refusal([&] { save_npy(path(""), zeros({2})); }), HasSubstr("is a folder"));
+  EXPECT_THAT(error_of([&] { save_npy(path(), zeros({2}, DType::bf16)); }), HasSubstr(".npy has no bf16"));
+  EXPECT_THAT(error_of([&] { save_npy(path("absent/file"), zeros({2})); }), HasSubstr("cannot write"));
+  EXPECT_THAT(error_of([&] { save_npy(path(""), zeros({2})); }), HasSubstr("is a folder"));
   EXPECT_EQ(contents(), "precious");
   EXPECT_EQ(file_count(), 1);
 }
@@ -145,7 +141,7 @@ TEST_F(Safetensors, RefusesWithTheCause) {
   };
   for (const auto& [header, message] : cases) {
     write(safetensors("{" + header + "}", one_and_two));
-    EXPECT_THAT(refusal([&] { load_safetensors(path()); }), HasSubstr(message));
+    EXPECT_THAT(error_of([&] { load_safetensors(path()); }), HasSubstr(message));
   }
 }
 
@@ -174,4 +170,4 @@ TEST_F(Safetensors, EveryTypeSurvivesSavingOverTheFileThatItMaps) {
 }
 
 }  // namespace
-}  // namespace rabbet::file_tests
+}  // namespace rabbet::test

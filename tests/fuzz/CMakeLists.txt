@@ -1,4 +1,13 @@
 # libFuzzer programs for the readers. They link the same objects as the tests.
+if(NOT RABBET_FUZZERS)
+  # Never built: it tells clang-tidy how to read them.
+  file(GLOB sources *.cpp)
+  add_library(fuzzer_sources OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(fuzzer_sources PRIVATE rabbet_static)
+  target_include_directories(fuzzer_sources SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+  return()
+endif()
+
 set(coverage -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
 target_compile_options(rabbet_formats PRIVATE ${coverage})
 file(GLOB shape_rules ${PROJECT_SOURCE_DIR}/src/api/*.cpp ${PROJECT_SOURCE_DIR}/src/graph/shape_rules.cpp)

@@ -14,7 +14,7 @@ namespace rabbet::test::graphs {
 Sample random_sample(std::uint64_t seed) { return Author(seed).write(); }
 
 Author::Author(std::uint64_t seed)
-    : random_(seed),
+    : Dice(seed),
       sample_{.seed = seed},
       real_(one_of({DType::f32, DType::f32, DType::f32, DType::f32, DType::f16, DType::f16, DType::bf16, DType::f64})),
       has_specials_(chance(0.3)),
@@ -53,12 +53,6 @@ Sample Author::write() {
   return sample_;
 }
 
-int64_t Author::between(int64_t low, int64_t high) {
-  return high <= low ? low : low + static_cast<int64_t>(random_() % static_cast<std::uint64_t>(high - low + 1));
-}
-
-double Author::fraction() { return static_cast<double>(random_() >> 11) * 0x1p-53; }
-
 int64_t Author::length() { return chance(0.015) ? 0 : one_of({1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9}); }
 
 int64_t Author::width() {
@@ -82,7 +76,7 @@ Shape Author::broadcastable_to(Shape shape) {
 
 Axes Author::any_order(int64_t rank) {
   Axes order = row_major_order(rank);
-  for (int64_t i = 1; i < rank; ++i) std::swap(order[i], order[between(0, i)]);
+  shuffle(order);
   return order;
 }
 

@@ -1,31 +1,22 @@
 // Writes a random function through the public operations, while a trace records them.
 #pragma once
 
-#include <initializer_list>
-#include <random>
-
 #include "api/trace.h"
 #include "graphs/sample.h"
 #include "rabbet/rabbet.h"
+#include "support/dice.h"
 
 namespace rabbet::test::graphs {
 
-class Author {
+class Author : Dice {
  public:
   explicit Author(std::uint64_t seed);
   Sample write();
 
  private:
-  // Chance. The standard distributions differ between libraries, so they are not used.
-  int64_t between(int64_t low, int64_t high);
-  double fraction();
-  bool chance(double probability) { return fraction() < probability; }
+  // Chance.
   /// Whether to miss a pattern by a little.
   bool strays() { return chance(0.08); }
-  template <class T>
-  T one_of(std::initializer_list<T> choices) {
-    return choices.begin()[between(0, std::ssize(choices) - 1)];
-  }
   int64_t length();
   int64_t width();
   Shape any_shape();
@@ -82,7 +73,6 @@ class Author {
   Tensor masked(Tensor scores);
   Tensor attention();
 
-  std::mt19937_64 random_;
   Sample sample_;
   DType real_;  ///< Of the patterns.
   bool has_specials_;

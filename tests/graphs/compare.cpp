@@ -121,7 +121,7 @@ Runner on_device(Device device, Tune tune) {
 Runner planned_for_hopper() {
   return [](const Sample& sample) {
     static const StandIn stand_in;
-    PlanSettings settings{&cpu_device(), hopper, {&stand_in}, {sample.precision, Tune::off}};
+    PlanSettings settings{&cpu_device(), h100, {&stand_in}, {sample.precision, Tune::off}};
     settings.persistent = true;
     return call(*build_plan(sample.graph, settings), sample.arguments);
   };

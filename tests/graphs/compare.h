@@ -3,12 +3,10 @@
 
 #include <optional>
 
-#include "core/device.h"
 #include "graphs/oracle.h"
+#include "support/tracing.h"
 
 namespace rabbet::test::graphs {
-
-constexpr Target hopper{DeviceKind::cuda, 90, 132};
 
 /// Gives all of a sample's outputs, the written ones too.
 using Runner = std::function<Tensors(const Sample&)>;

@@ -8,20 +8,16 @@
 #include "graphs/compare.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
+#include "support/environment.h"
 #include "support/support.h"
 
 namespace rabbet::test::graphs {
 namespace {
 
-std::uint64_t setting(const char* name, std::uint64_t otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::stoull(text) : otherwise;
-}
-
 void expect_no_difference(const Runner& runner, std::uint64_t usual_count) {
   constexpr int most_reports = 5;
-  const std::uint64_t first = setting("RABBET_GRAPH_SEED", 0);
-  const std::uint64_t end = first + setting("RABBET_GRAPHS", usual_count);
+  const std::uint64_t first = number_from_environment("RABBET_GRAPH_SEED", 0);
+  const std::uint64_t end = first + number_from_environment("RABBET_GRAPHS", usual_count);
   Tally tally;
   int reports = 0;
   std::uint64_t seed = first;
@@ -79,8 +75,8 @@ TEST(RandomSamples, SetOffEveryPass) {
     note("sort_scatters", sort_scatters(graph));
     if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}));
     note("unfold_patches", unfold_patches(graph));
-    graph = optimize(sample.graph, hopper, {precision}, {});
-    changed["join_in_place"] += static_cast<int>(!join_in_place(graph, hopper).empty());
+    graph = optimize(sample.graph, h100, {precision}, {});
+    changed["join_in_place"] += static_cast<int>(!join_in_place(graph, h100).empty());
   }
   for (const auto& [pass, count] : changed) EXPECT_GT(count, 0) << pass;
 }

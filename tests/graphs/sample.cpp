@@ -7,6 +7,7 @@
 #include "api/backends.h"
 #include "api/trace.h"
 #include "core/buffer.h"
+#include "support/tracing.h"
 
 namespace rabbet::test::graphs {
 namespace {
@@ -50,10 +51,7 @@ std::string details_of(const Sample& sample, NodeId id) {
 }  // namespace
 
 Sample sample_of(const Function::Body& body, const Tensors& arguments, Precision precision) {
-  Trace trace(cpu_device());
-  Tensors inputs;
-  for (const Tensor& argument : arguments) inputs.push_back(trace.input(impl_of(argument)));
-  return {.graph = trace.finish(body(inputs)).graph, .arguments = arguments, .precision = precision};
+  return {.graph = traced(body, arguments, cpu_device()), .arguments = arguments, .precision = precision};
 }
 
 Function::Body body_of(const Sample& sample) {

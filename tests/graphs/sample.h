@@ -9,11 +9,11 @@
 #include "core/text.h"
 #include "graph/graph.h"
 #include "rabbet/compile.h"
+#include "support/tensors.h"
 
 namespace rabbet::test::graphs {
 
 using namespace detail;
-using Tensors = std::vector<Tensor>;
 
 struct Sample {
   std::uint64_t seed = 0;

@@ -11,10 +11,9 @@
 #include "ops/operands.h"
 #include "plan/provider.h"
 #include "rabbet/rabbet.h"
+#include "support/tensors.h"
 
 namespace rabbet::test {
-
-using Tensors = std::vector<Tensor>;
 
 /// An expression of the tensors a to e, and its text.
 struct Call {

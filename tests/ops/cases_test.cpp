@@ -14,6 +14,7 @@
 
 #include "core/text.h"
 #include "ops/check.h"
+#include "support/environment.h"
 #include "support/support.h"
 
 namespace rabbet::test {
@@ -21,13 +22,8 @@ namespace {
 
 using detail::cat;
 
-size_t number_from_environment(const char* name, size_t otherwise) {
-  const char* text = std::getenv(name);
-  return std::max<size_t>(text != nullptr ? std::strtoul(text, nullptr, 10) : otherwise, 1);
-}
-
 std::vector<const Case*> chosen_cases(std::string_view family) {
-  const size_t step = number_from_environment("RABBET_CASE_STEP", 1);
+  const size_t step = std::max<size_t>(number_from_environment("RABBET_CASE_STEP", 1), 1);
   const char* filter = std::getenv("RABBET_CASE_FILTER");
   std::vector<const Case*> chosen;
   for (size_t i = 0; i < all_cases().size(); i += step) {
@@ -107,7 +103,7 @@ TEST_P(Operations, MatchTheReference) {
   };
   // A GPU's time goes into compiling kernels. The CPU's kernels bring their own threads.
   const size_t usual = device.kind() == DeviceKind::cpu ? 1 : std::min(std::thread::hardware_concurrency(), 16U);
-  if (const size_t count = number_from_environment("RABBET_CASE_THREADS", usual); count == 1) {
+  if (const size_t count = number_from_environment("RABBET_CASE_THREADS", usual); count <= 1) {
     drain();
   } else {
     std::vector<std::jthread> threads(count);

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "ops/case_list.h"
 #include "ops/export.h"
+#include "support/tracing.h"
 
 namespace rabbet::test {
 namespace {
@@ -97,9 +98,7 @@ class Row {
   }
 
  private:
-  static std::vector<detail::Target> targets() {
-    return {detail::cpu_device().target(), {.kind = DeviceKind::cuda, .compute_capability = 90, .processors = 132}};
-  }
+  static std::vector<detail::Target> targets() { return {detail::cpu_device().target(), h100}; }
 
   void note_providers(const Case& item, const detail::Target& target, DType dtype) {
     const auto computes = [](const detail::Node& node) { return node.role() > detail::Role::view; };

@@ -8,7 +8,6 @@
 
 namespace rabbet::test {
 
-using Tensors = std::vector<Tensor>;
 using Floats = std::vector<float>;
 
 constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();

@@ -2,25 +2,16 @@
 #pragma once
 
 #include "api/call.h"
-#include "api/trace.h"
 #include "backends/cpu/cpu.h"
 #include "plan/builder.h"
 #include "support/support.h"
+#include "support/tracing.h"
 
 namespace rabbet::test {
 
-using Tensors = std::vector<Tensor>;
-
 inline std::shared_ptr<const detail::Plan> plan_of(const Function::Body& body, const Tensors& arguments,
                                                    const detail::PlanSettings& settings) {
-  detail::Graph graph;
-  {
-    detail::Trace trace(*settings.device);
-    Tensors inputs;
-    for (const Tensor& argument : arguments) inputs.push_back(trace.input(detail::impl_of(argument)));
-    graph = trace.finish(body(inputs)).graph;
-  }
-  return detail::build_plan(std::move(graph), settings);
+  return detail::build_plan(traced(body, arguments, *settings.device), settings);
 }
 
 /// Each step's operations, as in "conv+add+relu, sum".

@@ -26,7 +26,6 @@ class Omnivore final : public Provider {
 };
 
 const Omnivore omnivore;
-constexpr Target h100{DeviceKind::cuda, 90, 132};
 
 /// The plan always runs on the CPU, whatever it was made for.
 std::shared_ptr<const Plan> fully_fused(const Function::Body& body, const Tensors& arguments, Target target = {},

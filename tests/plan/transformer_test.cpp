@@ -178,10 +178,9 @@ class TransformerOnDevice : public DeviceTest {
   /// The steps for Hopper in f16. The reference loops run those, and the device runs its own.
   std::string check(const Function::Body& body, const Tensors& arguments) {
     const Tensor expected = body(arguments)[0];
-    const detail::Target hopper{DeviceKind::cuda, 90, 132};
     const auto plan =
         plan_of(body, arguments,
-                {&detail::cpu::device(), hopper, {&detail::cpu::reference_provider()}, {Precision::f16, Tune::off}});
+                {&detail::cpu::device(), h100, {&detail::cpu::reference_provider()}, {Precision::f16, Tune::off}});
     EXPECT_LT(relative_error(detail::call(*plan, arguments)[0], expected), 3e-3) << plan->explanation();
     EXPECT_LT(relative_error(Function(body, {Precision::f16, Tune::off, device}).run(arguments)[0], expected), 3e-3);
     return steps_of(plan->explanation());

@@ -1,4 +1,5 @@
 import os
+import pty
 import re
 import subprocess
 from pathlib import Path
@@ -41,6 +42,17 @@ class Program:
         assert (done.returncode, done.stdout) == (status, ""), done.stderr
         assert done.stderr.startswith("rabbet: ") and done.stderr.count("\n") == 1, done.stderr
         return done.stderr
+
+    def on_a_terminal(self, *arguments, **options):
+        """Its standard output, and the bytes that it shows on a terminal as its standard error."""
+        ours, theirs = pty.openpty()
+        with os.fdopen(ours, "rb", buffering=0) as screen, os.fdopen(theirs, "wb", buffering=0) as terminal:
+            done = self(*arguments, stderr=terminal, **options)
+            terminal.write(b"end")
+            shown = b""
+            while not shown.endswith(b"end"):
+                shown += screen.read(4096)
+        return done.stdout, shown.removesuffix(b"end")
 
     def verdicts(self, folders):
         """From the name of each folder to the line that one `rabbet check` prints about it."""

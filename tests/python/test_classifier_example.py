@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,19 +12,18 @@ LABELS = (EXAMPLE / "labels.txt").read_text().split()
 IMAGES = sorted((EXAMPLE / "images").iterdir())
 
 
-def classify(images, folder):
+def classify(rabbet, images, folder):
     # Copied to neutral names, so that a label in the output can only be an answer.
     names = [shutil.copy(image, folder / f"{i}{image.suffix}").name for i, image in enumerate(images)]
-    command = [ROOT / "build/rabbet", "run", EXAMPLE / "model.onnx", *names, "--top", "1"]
-    done = subprocess.run([*command, "--labels", EXAMPLE / "labels.txt"], cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [word for word in re.findall(r"[a-z]+", done.stdout) if word in LABELS]
+    flags = ["--top", 1, "--labels", EXAMPLE / "labels.txt", "--device", "auto", "--tune", "quick"]
+    answers = rabbet.succeeds("run", EXAMPLE / "model.onnx", *names, *flags, cwd=folder)
+    return [word for word in re.findall(r"[a-z]+", answers) if word in LABELS]
 
 
 @pytest.mark.parametrize("image", IMAGES, ids=lambda image: image.name)
-def test_names_one_image(image, tmp_path):
-    assert classify([image], tmp_path) == [image.stem]
+def test_names_one_image(rabbet, image, tmp_path):
+    assert classify(rabbet, [image], tmp_path) == [image.stem]
 
 
-def test_names_every_class_in_one_call(tmp_path):
-    assert classify(IMAGES, tmp_path) == LABELS
+def test_names_every_class_in_one_call(rabbet, tmp_path):
+    assert classify(rabbet, IMAGES, tmp_path) == LABELS

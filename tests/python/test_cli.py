@@ -1,8 +1,6 @@
 """Usage, exit statuses, and the commands other than `run`."""
 
 import json
-import os
-import pty
 from pathlib import Path
 
 import numpy as np
@@ -121,19 +119,11 @@ def test_providers_can_be_chosen(rabbet, classifier):
 
 
 def test_progress_shows_on_a_terminal_and_is_erased(rabbet, classifier, tmp_path):
-    ours, theirs = pty.openpty()
-    done = rabbet(
-        "explain", classifier, "--tune", "quick", "--json", stderr=theirs, env={"RABBET_CACHE_DIR": str(tmp_path)}
-    )
-    os.write(theirs, b"end")
-    shown = b""
-    while not shown.endswith(b"end"):
-        shown += os.read(ours, 4096)
-    os.close(ours)
-    os.close(theirs)
-    if all(step["decision"] != "tuned" for step in json.loads(done.stdout)["steps"]):
+    cache = {"RABBET_CACHE_DIR": str(tmp_path)}
+    plan, shown = rabbet.on_a_terminal("explain", classifier, "--tune", "quick", "--json", env=cache)
+    if all(step["decision"] != "tuned" for step in json.loads(plan)["steps"]):
         pytest.skip("this build has nothing to choose between")
-    assert b"tuning [" in shown and shown.endswith(b"\r\033[Kend")
+    assert b"tuning [" in shown and shown.endswith(b"\r\033[K")
 
 
 def test_check_reports_every_folder(rabbet, tmp_path):

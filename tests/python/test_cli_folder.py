@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import pty
 import resource
 import signal
 from pathlib import Path
@@ -187,13 +186,6 @@ def test_what_cannot_be_scored_is_refused(rabbet, save, folder, tmp_path):
 def test_progress_shows_on_a_terminal_and_is_erased(rabbet, save, folder):
     for index in range(3):
         save(f"in/{index}.npy", random(4))
-    ours, theirs = pty.openpty()
-    done = rabbet("run", save("m.onnx", identity(["n", 4])), folder, "--batch", 1, stderr=theirs)
-    os.write(theirs, b"end")
-    shown = b""
-    while not shown.endswith(b"end"):
-        shown += os.read(ours, 4096)
-    os.close(ours)
-    os.close(theirs)
-    assert len(from_csv(done.stdout)) == 3
-    assert b"scoring [" in shown and b"] 2/3" in shown and shown.endswith(b"\r\033[Kend")
+    table, shown = rabbet.on_a_terminal("run", save("m.onnx", identity(["n", 4])), folder, "--batch", 1)
+    assert len(from_csv(table)) == 3
+    assert b"scoring [" in shown and b"] 2/3" in shown and shown.endswith(b"\r\033[K")

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from PIL import Image
 
-from onnx_models import identity, model, node, port, random, reference, residual_classifier
+from onnx_models import identity, model, node, port, random, reference, relative_error, residual_classifier
 
 A, B = random(2, 3), random(2, 3, seed=1)
 SCORES = np.log(np.array([[1, 5, 2, 2]], np.float32))
@@ -29,7 +29,7 @@ def test_a_classifier_matches_onnxruntime(save, outputs_of, precision, bound):
     x = random(2, 3, 16, 16)
     (expected,) = reference(residual_classifier(), x)
     (got,) = outputs_of(save("m.onnx", residual_classifier()), save("x.npy", x), "--precision", precision)
-    assert got.dtype == np.float32 and np.linalg.norm(got - expected) < bound * np.linalg.norm(expected)
+    assert got.dtype == np.float32 and relative_error(got, expected) < bound
 
 
 @pytest.mark.parametrize("words", ["{a} {b}", "b={b} a={a}", "{b} a={a}", "b={b} {a}"])

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx_models import identity, model, node, port, random, reference, residual_classifier
+from onnx_models import identity, model, node, port, random, reference, relative_error, residual_classifier
 
 FIRST, SECOND = random(2, 3), random(3)
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 102400\n"
@@ -104,7 +104,7 @@ def test_a_model_saved_narrow(save, outputs_of, code, tolerance):
         value.type.tensor_type.elem_type = code
     proto.opset_import[0].version = 22  # the first whose Conv takes bf16
     (got,) = outputs_of(save("model.onnx", proto), save("x.npy", x))
-    assert np.linalg.norm(got - expected) < tolerance * np.linalg.norm(expected)
+    assert relative_error(got.astype(np.float32), expected) < tolerance
 
 
 def test_weights_listed_as_inputs_take_no_file(save, outputs_of):

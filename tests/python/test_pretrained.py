@@ -1,8 +1,6 @@
 """Pretrained ResNets, from both of PyTorch's exporters, against onnxruntime and on a real photo."""
 
 import re
-import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,14 +12,7 @@ from onnx_models import TOLERANCES, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 
-RABBET = Path(__file__).parents[2] / "build/rabbet"
 MODELS = [(name, exporter) for name in ["resnet18", "resnet50"] for exporter in ["torchscript", "dynamo"]]
-
-
-def rabbet(*arguments, cwd=None):
-    done = subprocess.run([RABBET, *arguments], cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module", params=MODELS, ids="-".join)
@@ -54,19 +45,20 @@ def exported(request, tmp_path_factory):
 
 
 @pytest.fixture(params=[("cpu", "f32"), ("cuda", "f32"), ("cuda", "f16")], ids="-".join)
-def settings(request):
+def settings(rabbet, request):
     device, precision = request.param
-    if device == "cuda" and not re.search(r"^ *cuda:0", rabbet("devices"), re.MULTILINE):
+    if device == "cuda" and not re.search(r"^ *cuda:0", rabbet.succeeds("devices"), re.MULTILINE):
         pytest.skip("no GPU")
-    return SimpleNamespace(flags=["--device", device, "--precision", precision], tolerance=TOLERANCES[precision])
+    flags = ["--device", device, "--precision", precision, "--tune", "quick"]
+    return SimpleNamespace(flags=flags, tolerance=TOLERANCES[precision])
 
 
-def test_matches_onnxruntime(exported, settings, tmp_path):
-    rabbet("run", "model.onnx", "images.npy", "--out", tmp_path, *settings.flags, cwd=exported.folder)
+def test_matches_onnxruntime(rabbet, exported, settings, tmp_path):
+    rabbet.succeeds("run", "model.onnx", "images.npy", "--out", tmp_path, *settings.flags, cwd=exported.folder)
     assert relative_error(np.load(tmp_path / "output_0.npy"), exported.logits) < settings.tolerance
 
 
 @pytest.mark.parametrize(("photo", "subject"), [("first.png", "cat"), ("second.jpg", "espresso")])
-def test_names_the_subject_of_a_photo(exported, settings, photo, subject):
+def test_names_the_subject_of_a_photo(rabbet, exported, settings, photo, subject):
     flags = ["--top", "1", "--labels", "labels.txt", *settings.flags]
-    assert re.search(rf"\b{subject}\b", rabbet("run", "model.onnx", photo, *flags, cwd=exported.folder))
+    assert re.search(rf"\b{subject}\b", rabbet.succeeds("run", "model.onnx", photo, *flags, cwd=exported.folder))

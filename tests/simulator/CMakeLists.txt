@@ -23,6 +23,7 @@ endfunction()
 
 stand_in(driver libcuda.so.1
   arithmetic.cpp bulk_copy.cpp driver.cpp launch.cpp matrix.cpp memory.cpp parser.cpp scheduler.cpp synchronization.cpp)
+target_include_directories(simulated_driver PRIVATE ..)
 target_compile_options(simulated_driver PRIVATE -march=native -ffp-contract=off -fvisibility=hidden)
 set_source_files_properties(driver.cpp launch.cpp parser.cpp PROPERTIES COMPILE_OPTIONS -O0)  # little time goes there
 set_source_files_properties(arithmetic.cpp PROPERTIES COMPILE_OPTIONS -frounding-math)

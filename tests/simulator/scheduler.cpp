@@ -4,6 +4,7 @@
 #include <random>
 
 #include "machine.h"
+#include "support/environment.h"
 
 namespace simulator {
 namespace {
@@ -12,11 +13,6 @@ using Flow = Instruction::Flow;
 
 constexpr u64 most_instructions_in_a_cluster = 1ULL << 30;
 constexpr int most_idle_rounds = 8;
-
-u32 from_environment(const char* name, u32 otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr && *text != '\0' ? std::strtoul(text, nullptr, 10) : otherwise;
-}
 
 Dim3 unflatten(u64 i, const Dim3& size) {
   return {u32(i % size[0]), u32(i / size[0] % size[1]), u32(i / size[0] / size[1])};
@@ -38,7 +34,7 @@ class Scheduler {
         module_(*launch.kernel->module),
         threads_(volume(launch.block)),
         block_warps_((threads_ + 31) / 32),
-        seed_(from_environment("RABBET_SIMULATOR_SEED", 0)),
+        seed_(rabbet::test::number_from_environment("RABBET_SIMULATOR_SEED", 0)),
         random_(seed_) {
     const u32 alignment = module_.dynamic_shared_alignment;
     const u32 static_end = first_shared_address + launch.kernel->static_shared_bytes;
@@ -249,7 +245,7 @@ class Scheduler {
 
 }  // namespace
 
-u32 processor_count() { return std::max(1U, from_environment("RABBET_SIMULATOR_SMS", 132)); }
+u32 processor_count() { return std::max<u32>(1, rabbet::test::number_from_environment("RABBET_SIMULATOR_SMS", 132)); }
 
 u64 run(const Launch& launch) {
   ++launches.current;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "rabbet/rabbet.h"
+#include "support/tensors.h"
 
 namespace rb = rabbet;
 
@@ -47,8 +48,5 @@ std::string error_of(const F& work) {
   }
   return "no error";
 }
-
-/// ||got - want|| / ||want||. Infinite if the shapes differ.
-double relative_error(const Tensor& got, const Tensor& want);
 
 }  // namespace rabbet::test

@@ -1,4 +1,4 @@
-#include "support/support.h"
+#include "support/tensors.h"
 
 #include <cmath>
 #include <limits>
