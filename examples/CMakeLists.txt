@@ -22,6 +22,7 @@ add_custom_command(
 add_executable(example_docs docs/main.cpp ${CMAKE_CURRENT_BINARY_DIR}/sections.cpp)
 target_include_directories(example_docs PRIVATE docs)
 target_compile_options(example_docs PRIVATE -O0 -UNDEBUG)  # the blocks only call the library, and check with assert
-target_link_libraries(example_docs PRIVATE rabbet_static)
+# As its readers link it, so that a name which the shared library hides fails here.
+target_link_libraries(example_docs PRIVATE $<IF:$<TARGET_EXISTS:rabbet_shared>,rabbet_shared,rabbet_static>)
 rabbet_example_test(example_docs example_docs portable)
 rabbet_example_test(example_docs_gpu example_docs gpu)

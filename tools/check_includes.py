@@ -58,6 +58,8 @@ def objection(root: Path, source: Path, name: str) -> str | None:
     source_layer, target_layer = layer(source), layer(target)
     if source_layer is None or target_layer is None or target_layer > source_layer:
         return f"a folder under src/ may include only those before it in: {', '.join(LAYERS)}"
+    if source.is_relative_to(GPU_BACK_END / "runtime") and target.is_relative_to(GPU_BACK_END / "codegen"):
+        return "codegen/ is built on runtime/"
     if gpu_provider(target) not in (None, gpu_provider(source)):
         return "what GPU providers share belongs in codegen/ or runtime/"
     return None

@@ -16,6 +16,8 @@ from ._core import Device, Error
 from ._loading import Array
 from ._session import CPU, CUDA, InferenceSession, Provider
 
+__all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 Inputs = Array | Sequence[Any] | Mapping[str, Any]
 
 

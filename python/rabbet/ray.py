@@ -9,6 +9,8 @@ import numpy as np
 from ._core import Device
 from ._loading import Array, Source, load_source, positions, run_on_arrays
 
+__all__ = ["Predictor"]
+
 
 class Predictor:
     """Adds a model's outputs to each batch as new columns, on the device that Ray gave this actor.

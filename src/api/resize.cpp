@@ -33,9 +33,8 @@ Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOpti
     return read(below + step) * reshape(cast(weight, compute_type(x.dtype())), along);
   };
   if (options.mode == Interpolation::linear) return term(0, 1 - fraction) + term(1, fraction);
-  constexpr double a = -0.75;
-  return term(-1, cubic_far(1 + fraction, a)) + term(0, cubic_near(fraction, a)) +
-         term(1, cubic_near(1 - fraction, a)) + term(2, cubic_far(2 - fraction, a));
+  return term(-1, cubic_far(1 + fraction)) + term(0, cubic_near(fraction)) + term(1, cubic_near(1 - fraction)) +
+         term(2, cubic_far(2 - fraction));
 }
 
 }  // namespace

@@ -24,6 +24,7 @@ HEADERS += ["src/backends/cuda/codegen/a.h", "src/backends/cuda/hopper/device/a.
         ("src/backends/cuda/hopper/x.cpp", '"backends/cuda/hopper/device/a.cuh"', True),
         ("src/backends/cuda/stem/x.cuh", '"backends/cuda/hopper/device/a.cuh"', False),
         ("src/backends/cuda/codegen/x.cpp", '"backends/cuda/hopper/device/a.cuh"', False),
+        ("src/backends/cuda/runtime/x.cpp", '"backends/cuda/codegen/a.h"', False),
         ("src/formats/x.cpp", '"core/a.h"', True),
         ("src/formats/onnx/x.cpp", '"formats/a.h"', True),
         ("src/formats/onnx/x.cpp", '"core/a.h"', False),

@@ -11,7 +11,7 @@ int main(int argc, char** argv) {
   const rb::Function block = rb::compile([&](const rb::Tensor& in) { return rb::conv(in, x, {.padding = 1}); });
   const rb::DeviceGroup group({rb::Device::best()});
   for (const float value : group.run(block, {x})[0].to_vector<float>()) std::cout << value << ' ';
-  std::cout << '\n' << rb::to_string(rb::load_image(argv[1]).dtype()) << '\n';
+  std::cout << '\n' << rb::to_string(rb::load_image(argv[1]).dtype()) << ' ' << x.shape().size() << '\n';
   try {
     rb::empty({1LL << 46});
   } catch (const rb::OutOfMemory&) {

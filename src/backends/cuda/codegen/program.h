@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/codegen/device/sizes.h"
+#include "backends/cuda/runtime/device/sizes.h"
 #include "backends/cuda/runtime/tensor_map.h"
 #include "plan/provider.h"
 

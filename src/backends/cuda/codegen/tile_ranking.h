@@ -49,6 +49,8 @@ class Ranking {
 };
 
 constexpr int64_t register_file = 65536;
+/// The most that a block asks for unless it must: every GPU from Ampere on gives this much.
+constexpr size_t usual_shared_bytes = 96 << 10;
 
 inline int64_t shared_bytes_of_processor(const DeviceProperties& device) {
   return static_cast<int64_t>(device.max_shared_bytes_per_block) + reserved_shared_bytes;

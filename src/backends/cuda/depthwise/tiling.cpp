@@ -9,7 +9,6 @@ namespace {
 
 using Tiling = DepthwiseTiling;
 
-constexpr size_t usual_shared_bytes = 96 << 10;
 constexpr int64_t most_held_values = 224;  ///< With its addresses, a thread then has 255 registers.
 constexpr int64_t most_open_rows = 31;
 constexpr std::string_view even_suffix = "-even";

@@ -56,7 +56,7 @@ struct Tile {
 
   bool fits(const PlanarConv& conv) const {
     return pixels % quad == 0 && filters % quad == 0 && pixels * filters <= 64 && conv.columns.reach(pixels) <= 64 &&
-           threads() <= 256 && shared_bytes(conv) <= 96 << 10;
+           threads() <= 256 && shared_bytes(conv) <= int64_t{usual_shared_bytes};
   }
 
   /// The constants are counts from the kernel's SASS for sm_90.

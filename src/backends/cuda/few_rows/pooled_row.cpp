@@ -69,7 +69,7 @@ Program PooledRow::write(const Group& group) const {
   const Node& product = graph[epilogue.products[0]];
   Writer writer(group);
   const std::string kernel = writer.field(cat("PooledRow<", product.dtype, ", ", epilogue.bias_type(), ", ",
-                                              group.output(0).dtype, ", ", ceil_div(gemm.k, 32 * parts), '>'),
+                                              group.output(0).dtype, ", ", ceil_div(gemm.k, step_terms * parts), '>'),
                                           "kernel");
   writer.operand(features, {image_stride, pixel_stride});
   writer.operand(product.operands[1], {gemm.b.column_stride});

@@ -20,11 +20,11 @@ constexpr int64_t most_reread_weights = 1 << 22;
 /// What a candidate's name says.
 struct Config {
   int64_t columns;  ///< Of a block.
-  int64_t depth;    ///< The steps of 32 terms that a warp has in flight.
+  int64_t depth;    ///< The steps that a warp has in flight.
   /// It can then overlap the tensor-core kernels around it, but the cache holds fewer loads in flight.
   bool small_cache;
 
-  std::string name() const { return cat('n', columns, "-k", 32 * depth, small_cache ? "-small-cache" : ""); }
+  std::string name() const { return cat('n', columns, "-k", step_terms * depth, small_cache ? "-small-cache" : ""); }
 
   static std::vector<Config> all() {
     std::vector<Config> configs;
@@ -60,7 +60,7 @@ struct Problem {
 
   int64_t block_rows() const { return gemm.m <= 8 ? 8 : most_block_rows; }
   int64_t row_blocks() const { return ceil_div(gemm.m, block_rows()); }
-  int64_t steps() const { return ceil_div(gemm.k, 32); }
+  int64_t steps() const { return ceil_div(gemm.k, step_terms); }
 
   /// Lower is likelier to be fast. Wide blocks share their loads of the rows, as long as every SM has one.
   int64_t rank(const Config& config, int64_t processors) const {

@@ -86,7 +86,7 @@ class FetchWriter {
     check_vector(0, planes);
     std::fill(planes.begin() + 2, planes.end(), 0);
     writer_.operand(node_.operands[0], permuted(planes, order_));
-    const std::string axes = slides(op.size, op.window, Strides(rank_), element_count(op.size) <= 27);
+    const std::string axes = window_axes(op.size, op.window, Strides(rank_), element_count(op.size) <= 27);
     return type("Pool", rank_, cat("Pooling::", kinds.at(static_cast<size_t>(op.kind))), axes);
   }
 
@@ -118,7 +118,7 @@ class FetchWriter {
     writer_.divisor(outputs);
     const Shape& filter = operand(1).shape;
     return type("Conv", rank_, place_[1], spelled(op.transposed),
-                slides({filter.begin() + 2, filter.end()}, op.window, weight, false));
+                window_axes({filter.begin() + 2, filter.end()}, op.window, weight, false));
   }
 
  private:
@@ -148,7 +148,7 @@ class FetchWriter {
   }
 
   /// Adds the words of three WindowAxis structs, and returns their Spatial types.
-  std::string slides(const Shape& taps, const Window& window, const Strides& filter_strides, bool unrolled) {
+  std::string window_axes(const Shape& taps, const Window& window, const Strides& filter_strides, bool unrolled) {
     std::vector<std::string> types;
     for (size_t missing = taps.size(); missing < 3; ++missing) {
       writer_.words({1, 1, 1, 1, 0, 0, 0, 0});

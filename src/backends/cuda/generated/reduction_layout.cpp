@@ -145,7 +145,7 @@ void ReductionLayout::choose_teams(int processors) {
   parts = std::min<int64_t>(parts, 8192);
 }
 
-Program::Grid ReductionLayout::grid(Phase phase, int64_t members, int64_t row_parts) const {
+Program::Grid ReductionLayout::grid(ReductionPhase phase, int64_t members, int64_t row_parts) const {
   const int64_t rows = element_count(kept);
   const int64_t threads =
       std::clamp(power_of_two_above(rows) * members, int64_t{warp_size}, std::max(members, usual_threads));

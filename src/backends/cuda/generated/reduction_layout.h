@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/generated/device/sizes.h"
 #include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
@@ -38,13 +39,11 @@ class ReductionLayout {
   bool ragged = false;       ///< A row may end within a chunk.
 
  private:
-  enum Phase : std::uint8_t { whole_rows, parts_of_rows, merging_parts };
-
   void choose_axes(bool finds_position);
   std::pair<LoopNest, LoopNest> coalesce_with_lookups(const Axes& kept_axes, const Axes& reduced_axes,
                                                       std::vector<Strides> strides);
   void choose_teams(int processors);
-  Program::Grid grid(Phase phase, int64_t members, int64_t row_parts) const;
+  Program::Grid grid(ReductionPhase phase, int64_t members, int64_t row_parts) const;
 
   const Graph& graph_;
   Shape shape_;

@@ -27,7 +27,7 @@ bool is_one_wave(const Schedule& schedule, int processors) {
 /// A chain of two products has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
 bool pays(const Problem& problem, int64_t processors) {
   const Layer& layer = problem.layer;
-  return !problem.sequel || (layer.rows >= 64 * processors && layer.columns() * layer.steps() <= 4096);
+  return !problem.sequel || (layer.rows >= slab_rows * processors && layer.columns() * layer.steps() <= 4096);
 }
 
 class HopperProvider final : public Provider {

@@ -138,7 +138,7 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
     schedule.blocks = schedule.tiles * tiling.parts;
     if (schedule.blocks > 4 * processors) return std::nullopt;
     useful_stages = ceil_div(layer.steps(), tiling.parts);
-    if (tiling.parts > 1) inbox_bytes = round_up(tiling.rows() * tiling.columns / 128, tiling.parts) * 512;
+    if (tiling.parts > 1) inbox_bytes = round_up(tiling.rows() * tiling.columns / unit_sums, tiling.parts) * unit_bytes;
   } else {
     schedule.blocks = cluster * std::min(schedule.tiles, std::max<int64_t>(processors * tiling.share / cluster, 1));
     if (!problem.sequel) useful_stages = layer.steps() * ceil_div(schedule.tiles * cluster, schedule.blocks);

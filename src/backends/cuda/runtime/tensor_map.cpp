@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cuda/codegen/device/sizes.h"
+#include "backends/cuda/runtime/device/sizes.h"
 #include "backends/cuda/runtime/driver.h"
 
 namespace rabbet::detail::cuda {

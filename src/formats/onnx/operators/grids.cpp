@@ -31,7 +31,7 @@ Taps grid_taps(Call& call, const Tensor& coordinate, std::int64_t size) {
   for (const int step : {-1, 0, 1, 2}) {
     const Tensor cell = floor(position) + step;
     const Tensor distance = abs(position - cell);
-    const Tensor weight = step == 0 || step == 1 ? cubic_near(distance, -0.75) : cubic_far(distance, -0.75);
+    const Tensor weight = step == 0 || step == 1 ? cubic_near(distance) : cubic_far(distance);
     taps.push_back({cast(round(folded(cell)), DType::i64), weight});
   }
   return zero_outside(taps, size);

@@ -11,7 +11,7 @@ struct Method {
   std::string_view mode;
   std::string_view coordinates = "asymmetric";
   std::string_view rounding = {};  ///< Empty before opset 11: down when enlarging, and up when shrinking.
-  double cubic_a = -0.75;
+  double cubic_a = usual_cubic_a;
   bool antialias = false;
   bool exclude_outside = false;
   double outside_value = 0;
@@ -185,7 +185,7 @@ Outputs trace_resize(Call& call) {
                   {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
                    "tf_half_pixel_for_nn", "tf_crop_and_resize"}),
       call.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}),
-      call.real("cubic_coeff_a", -0.75F),
+      call.real("cubic_coeff_a", usual_cubic_a),
       call.flag("antialias"),
       call.flag("exclude_outside"),
       call.real("extrapolation_value", 0),

@@ -3,7 +3,7 @@
 // Every field of a parameter struct is 8 bytes wide, so the host writes parameters as a list of words.
 #pragma once
 
-#include "backends/cuda/codegen/device/sizes.h"
+#include "backends/cuda/runtime/device/sizes.h"
 #include "graph/scalar_math.h"
 
 using namespace rabbet::detail::cuda;

@@ -56,7 +56,7 @@ struct FewRows {
 
  private:
   static constexpr int block_columns = 8 * Tiles;
-  static constexpr int warp_terms = 32 * Depth;
+  static constexpr int warp_terms = step_terms * Depth;
 
   /// Each quad of lanes holds one line, a row or a column, of each of `Count` eights.
   template <int Count>
@@ -71,7 +71,8 @@ struct FewRows {
       const int line = first_line + 8 * i + lane_index() / 4;
       const u32* pairs = reinterpret_cast<const u32*>(from.address({min(line, lines - 1)}) + term);
       UNROLL for (int step = 0; step < Depth; ++step) {
-        if (line < lines && term + 32 * step < terms) vectors[i][step] = load_vector<4>(pairs + 16 * step);
+        if (line < lines && term + step_terms * step < terms)
+          vectors[i][step] = load_vector<4>(pairs + step_terms / 2 * step);
       }
     }
     return vectors;

@@ -47,7 +47,7 @@ struct PooledRow {
 
  private:
   static constexpr int parts = pooled_row_parts;
-  static constexpr int block_terms = 32 * Depth;
+  static constexpr int block_terms = step_terms * Depth;
   static constexpr int warp_pixels = pooled_row_warp_pixels;
 
   using Vectors = Pack<Pack<u32, 4>, Depth>;
@@ -69,7 +69,7 @@ struct PooledRow {
     const u32* pairs = reinterpret_cast<const u32*>(weights.address({column}) + term);
     Vectors own{};
     UNROLL for (int step = 0; step < Depth; ++step) {
-      if (term + 32 * step < terms) own[step] = load_vector<4>(pairs + 16 * step);
+      if (term + step_terms * step < terms) own[step] = load_vector<4>(pairs + step_terms / 2 * step);
     }
     return own;
   }

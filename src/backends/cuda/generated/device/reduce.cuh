@@ -39,14 +39,10 @@ struct alignas(16) Partial {
   char bytes[partial_bytes];
 };
 
-/// A few long rows cannot fill the device, so they are cut into parts: one launch reduces each part, and a second
-/// merges them.
-enum Phase : i64 { whole_rows, parts_of_rows, merging_parts };
-
 /// Counted in chunks, each of which a thread loads at once.
 template <int Kept, int Reduced>
 struct Rows {
-  Phase phase;
+  i64 phase;      ///< A ReductionPhase.
   i64 team_bits;  ///< A team has 2^team_bits threads.
   i64 backward;   ///< Whether the first blocks take the last rows.
   Box<Kept> rows;

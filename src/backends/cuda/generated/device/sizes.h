@@ -6,6 +6,10 @@ namespace rabbet::detail::cuda {
 constexpr int map_threads = 256;
 constexpr int square_side = 16;  ///< In tiles, of which each thread has one.
 
+/// A few long rows cannot fill the device, so they are cut into parts: one launch reduces each part, and a second
+/// merges them.
+enum ReductionPhase : unsigned char { whole_rows, parts_of_rows, merging_parts };
+
 constexpr int chunks_in_flight = 4;  ///< For each thread of a reduction.
 constexpr int partial_bytes = 16;    ///< Room for any reduction's state.
 

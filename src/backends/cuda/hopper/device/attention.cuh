@@ -32,7 +32,8 @@ struct Attention {
   i64 queries, keys, stages;
   Immediate<f32> scale;
 
-  static constexpr u32 key_boxes = (KeySize + 63) / 64, value_boxes = (ValueSize + 63) / 64;
+  static constexpr u32 key_boxes = (KeySize + box_columns - 1) / box_columns;
+  static constexpr u32 value_boxes = (ValueSize + box_columns - 1) / box_columns;
   static constexpr u32 key_steps = (KeySize + mma_depth - 1) / mma_depth, width = value_boxes * box_columns;
   static constexpr u32 box_bytes = Keys * box_row_bytes, query_box_bytes = warp_rows * box_row_bytes;
   struct Shape {

@@ -127,7 +127,7 @@ class Drain {
     show_writes_to_copies();
     __syncwarp();
     if (!outlet_.holds(at) || !elect()) return;
-    const u32 columns = outlet_.columns, rows = min(u32(outlet_.rows) - at.row, warp_rows);
+    const u32 columns = outlet_.columns, rows = min(u32(outlet_.rows) - at.row, u32(warp_rows));
     store_bytes(outlet_.result.data + outlet_.flat_row(at) * columns, buffer(slab * across),
                 rows * columns * sizeof(T));
     close_store_group();

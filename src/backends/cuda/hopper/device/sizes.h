@@ -1,7 +1,7 @@
 // What these kernels and their launches agree on.
 #pragma once
 
-#include "backends/cuda/codegen/device/sizes.h"
+#include "backends/cuda/runtime/device/sizes.h"
 
 namespace rabbet::detail::cuda {
 
@@ -9,6 +9,9 @@ constexpr int most_stages = 16;
 constexpr int barrier_bytes = box_alignment;  ///< Ahead of the stages.
 /// What a warp's epilogue moves at a time.
 constexpr int chunk_bytes = warp_rows * box_row_bytes;
+/// Blocks that share a tile's depth exchange their sums in units of four floats a lane.
+constexpr int unit_sums = 4 * warp_size;
+constexpr int unit_bytes = 4 * unit_sums;
 
 /// How a layer's results leave the registers.
 enum class Exit : unsigned char {

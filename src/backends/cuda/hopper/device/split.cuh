@@ -10,7 +10,7 @@
 
 template <class Tiles, u32 Parts>
 struct Units {
-  static constexpr u32 bytes = 16 * warp_size, of_warp = Tiles::columns / 8, count = Tiles::warps * of_warp;
+  static constexpr u32 bytes = unit_bytes, of_warp = Tiles::columns / 8, count = Tiles::warps * of_warp;
   static constexpr u32 of_block = (count + Parts - 1) / Parts, slots = (of_block + Tiles::warps - 1) / Tiles::warps;
 
   /// The unit that a warp finishes in one of its slots. From `count` on there is none.
