@@ -41,10 +41,23 @@ RABBET_INLINE bool is_negative(T a) {
   return false;
 }
 
+/// The operand in a type whose arithmetic wraps around. NVRTC assumes that signed integers never overflow, and would
+/// fold a + 1 > a to true.
+template <class T>
+RABBET_INLINE auto wrapping(T a) {
+  if constexpr (is_float<T>) {
+    return a;
+  } else if constexpr (sizeof(T) == 8) {
+    return static_cast<unsigned long long>(a);
+  } else {
+    return static_cast<unsigned>(+a);
+  }
+}
+
 template <class T>
 RABBET_INLINE T magnitude(T a) {
   if constexpr (is_float<T>) return fabs(a);
-  return is_negative(a) ? T(0 - a) : a;
+  return is_negative(a) ? T(-wrapping(a)) : a;
 }
 
 // Unlike fmin and fmax, these keep NaN.
@@ -76,7 +89,7 @@ RABBET_INLINE T times(T a, T b) {
   if constexpr (is_bool<T>) {
     return a && b;
   } else {
-    return T(a * b);
+    return T(wrapping(a) * wrapping(b));
   }
 }
 
@@ -85,7 +98,7 @@ RABBET_INLINE T multiply_add(T a, T b, T c) {
   if constexpr (is_float<T>) {
     return fma(a, b, c);
   } else {
-    return T(a * b + c);
+    return T(wrapping(a) * wrapping(b) + wrapping(c));
   }
 }
 
@@ -95,7 +108,7 @@ RABBET_INLINE T truncated_quotient(T a, T b) {
   if constexpr (is_float<T>) {
     return trunc(a / b);
   } else {
-    return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? T(0ULL - a) : T(a / b);
+    return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? T(-wrapping(a)) : T(a / b);
   }
 }
 

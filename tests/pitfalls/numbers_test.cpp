@@ -75,6 +75,25 @@ TEST_P(Pitfall, IntegerTraps) {
   check(INT64_MIN);
 }
 
+// A compiler that rules out signed overflow would fold each of these into its opposite.
+TEST_P(Pitfall, IntegersWrapWithinAFusedStep) {
+  const auto check = [&]<class T>(T most) {
+    const T least = -most - 1;
+    const auto holds = [&](T value, const auto& claim) {
+      return run(claim, {from_host<T>({value}, {1}, device)}).template item<bool>();
+    };
+    EXPECT_TRUE(holds(most, [](const Tensor& a) { return a + 1 < a; }));
+    EXPECT_TRUE(holds(most, [](const Tensor& a) { return floor_divide(a * 2, 2) == -1; }));
+    EXPECT_TRUE(holds(most, [](const Tensor& a) { return fma(a, 1, 1) < a; }));
+    EXPECT_TRUE(holds(least, [](const Tensor& a) { return a - 1 > a; }));
+    EXPECT_TRUE(holds(least, [](const Tensor& a) { return (a < 0) & (-a < 0); }));
+    EXPECT_TRUE(holds(least, [](const Tensor& a) { return abs(a) < 0; }));
+    EXPECT_TRUE(holds(most / 4 + 1, [](const Tensor& a) { return (a != 0) & (square(a) == 0); }));
+  };
+  check(INT32_MAX);
+  check(INT64_MAX);
+}
+
 TEST_P(Pitfall, IntegersThroughFloats) {
   EXPECT_EQ(run([](const Tensor& x) { return pow(x, 3); }, {from_host({-6}, {1}, device)}).item<int>(), -216);
 

@@ -49,7 +49,7 @@ foreach(library cudnn.so.9 cublasLt.so.${major} cusolver.so.${cusolver_major})
 endforeach()
 
 # Few SMs make persistent kernels loop. The generated kernels take long to compile, so only a sample of them runs.
-add_test(NAME simulated_gpu COMMAND rabbet_tests --gtest_brief=1 --gtest_filter=*OwnKernels*:*Simulator*:*BadIndex*:*Graphs.*/cuda:Of/Operations.*_cuda-*svd*)
+add_test(NAME simulated_gpu COMMAND rabbet_tests --gtest_brief=1 --gtest_filter=*OwnKernels*:*Simulator*:*BadIndex*:*IntegersWrap*/cuda_compiled:*Graphs.*/cuda:Of/Operations.*_cuda-*svd*)
 set_tests_properties(simulated_gpu PROPERTIES
   ENVIRONMENT "RABBET_SIMULATOR_SMS=4;RABBET_SIMULATOR_SEED=1;RABBET_CASE_STEP=100"
   ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_prepend:${folder};RABBET_CACHE_DIR=unset:")
