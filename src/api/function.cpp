@@ -76,7 +76,10 @@ FunctionImpl::FunctionImpl(Function::Body body, CompileOptions options)
 
 std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& arguments) const {
   const std::scoped_lock lock(build_mutex_);
-  return body_(arguments);
+  std::vector<Tensor> results = body_(arguments);
+  // Results are new tensors here too, even where the body returns an argument, or one value twice.
+  for (Tensor& result : results) result = Trace::current()->detached(result);
+  return results;
 }
 
 DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const {

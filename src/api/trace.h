@@ -47,6 +47,8 @@ class Trace : Immovable {
   Tensor record(const Op& op, std::span<const Tensor> operands);
   std::vector<Tensor> record_several(const Op& op, std::span<const Tensor> operands);
   Tensor record_copy(const Tensor& source, Strides strides);
+  /// Another tensor for the same value. A write to either leaves the other as it was.
+  Tensor detached(const Tensor& value) { return tensor_for(node_of(value)); }
   /// From here on `target` stands for `value`, which has its shape and type.
   void write(const Tensor& target, const Tensor& value);
   /// Notes that the graph depends on the values that a real tensor has now.

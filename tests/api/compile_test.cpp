@@ -147,6 +147,19 @@ TEST_P(CompileTest, AFunctionInsideAnotherJoinsItsGraphAndKeepsItsLabels) {
   EXPECT_THAT(outer.explain(on_host).steps.at(0).labels, ElementsAre("inner"));
 }
 
+TEST_P(CompileTest, AFunctionInsideAnotherGivesNewTensors) {
+  const Function inner = compile([](const Tensor& x) { return std::vector{x, x, flip(x, 0)}; });
+  const auto body = [&](const Tensor& x) {
+    const std::vector<Tensor> results = inner.run({x});
+    add(results[0], 10, results[0]);
+    add(results[2], 20, results[2]);
+    return concat(results, 0);
+  };
+  const Tensor x = floats({1, 2});
+  EXPECT_THAT(values_of(compile(body, untuned)(x)), ElementsAre(11, 12, 1, 2, 22, 21));
+  EXPECT_THAT(values_of(x), ElementsAre(1, 2));
+}
+
 TEST_P(CompileTest, PinsACandidateFromExplain) {
   const Function twice = compile([](const Tensor& x) { return x + x; }, untuned);
   const Tensor x = floats({1, 2});
