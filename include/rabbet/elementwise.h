@@ -1,6 +1,6 @@
 // Operations on each element. Operands broadcast and promote as in NumPy.
-// With `out`, the result is written there. It needs the result's shape, may overlap an operand, and may have another
-// dtype of the same or a higher kind (bool, integer, float).
+// With `out`, the result is written there. The result broadcasts to its shape. It may overlap an operand, and may have
+// another dtype of the same or a higher kind (bool, integer, float).
 #pragma once
 
 #include <type_traits>
@@ -25,7 +25,7 @@ class Operand {
 };
 
 /// Floats round to nearest. A float becomes an integer by truncation, saturating, with NaN as 0. Integers wrap.
-/// Returns `x` itself if it has that type.
+/// f16 and bf16 are reached through f32. Returns `x` itself if it has that type.
 Tensor cast(const Tensor& x, DType dtype);
 
 // Arithmetic. Integers wrap around; dividing one by zero gives 0, and so does the remainder.

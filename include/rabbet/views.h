@@ -66,6 +66,7 @@ enum class ScatterMode : std::uint8_t { replace, add, multiply, minimum, maximum
 
 /// A copy of `x` with each update applied where `gather` would read it. `indices` and `updates` broadcast over the
 /// other axes of `x`. Repeated indices apply in order, so the last one wins under `replace`.
+/// The updates are first cast to the type of `x`.
 Tensor scatter(const Tensor& x, const Tensor& indices, const Tensor& updates, std::int64_t axis,
                ScatterMode mode = ScatterMode::replace);
 

@@ -39,6 +39,8 @@ REFLECTED: dict[np.ufunc, str] = {
     np.bitwise_xor: "__rxor__",
     np.left_shift: "__rlshift__",
     np.right_shift: "__rrshift__",
+}
+COMPARISONS: dict[np.ufunc, str] = {
     np.equal: "__eq__",
     np.not_equal: "__ne__",
     np.less: "__gt__",
@@ -86,12 +88,16 @@ def fit_to_copy(data: Any, dtype: DTypeLike | None) -> Any:
     """As in NumPy, an array's values wrap around, but Python's numbers must fit."""
     if hasattr(data, "resolve_neg"):
         return data.resolve_neg()
-    if dtype is not None and isinstance(data, int | float | Sequence) and as_dtype(dtype).name[0] in "iu":
-        try:
-            np.array(data, numpy_dtype(as_dtype(dtype)))
-        except (OverflowError, ValueError) as error:
-            raise Error(f"the values do not fit {as_dtype(dtype).name}: {error}") from None
-    return data
+    if dtype is None or not isinstance(data, int | float | Sequence):
+        return data
+    wanted, plain = as_dtype(dtype), np.asarray(data)
+    is_huge = plain.dtype == object and all(isinstance(value, int | float) for value in plain.flat)
+    if not is_huge and (wanted.name[0] not in "iu" or plain.dtype.kind not in "iuf"):
+        return data
+    try:  # from the numbers themselves, since `plain` may have rounded them to f64
+        return np.array(data, numpy_dtype(wanted) if wanted.name[0] in "iu" else np.float64)
+    except (OverflowError, ValueError) as error:
+        raise Error(f"the values do not fit {wanted.name}: {error}") from None
 
 
 def snapshot(data: Any) -> NumPyArray:
@@ -157,9 +163,11 @@ def as_array(tensor: Tensor, dtype: npt.DTypeLike | None, copy: bool | None) -> 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
     """`array + tensor` is Rabbet's to compute. NumPy does the rest, `array += tensor` too, on the tensors' values."""
-    if method == "__call__" and not options and ufunc in REFLECTED and isinstance(inputs[0], np.ndarray | np.generic):
+    reflected = REFLECTED.get(ufunc) or COMPARISONS.get(ufunc)
+    if method == "__call__" and not options and reflected and isinstance(inputs[0], np.ndarray | np.generic):
         left, right = inputs
-        return getattr(right, REFLECTED[ufunc])(left if left.ndim else left[()])
+        # NumPy makes an array of a scalar before it compares.
+        return getattr(right, reflected)(left[()] if ufunc in COMPARISONS and not left.ndim else left)
     if any(isinstance(target, Tensor) for target in (inputs[:1] if method == "at" else options.get("out", ()))):
         return NotImplemented
 

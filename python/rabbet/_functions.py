@@ -95,7 +95,7 @@ class Function:
     _compiled: _core.Compiled
     _body: Body
     _count: int | None = None  # of arguments that need no second look
-    _gives_tuple = False
+    _gives_tuple: bool | None = None  # even for fewer than two results
 
     def __init__(self, body: Body, **options: Unpack[Options]) -> None:
         if not callable(body):
@@ -181,11 +181,15 @@ class Function:
 
     def _trace(self, arguments: list[Tensor]) -> Sequence[Tensor]:
         returned = self._body(*arguments)
-        self._gives_tuple = isinstance(returned, tuple | list)
+        is_tuple = isinstance(returned, tuple | list)
         results = returned if isinstance(returned, tuple | list) else () if returned is None else (returned,)
         for result in results:
             if not isinstance(result, Tensor):
                 raise TypeError(f"a compiled function must return tensors, but gave a {type(result).__name__}")
+        if len(results) < 2:
+            if self._gives_tuple not in (None, is_tuple):
+                raise TypeError("a compiled function must wrap a lone result in a tuple for every shape, or for none")
+            self._gives_tuple = is_tuple
         return results
 
     def _resolve(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> Resolved:

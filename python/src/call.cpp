@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "dlpack.h"
+#include "rabbet/creation.h"
 
 namespace rabbet::python {
 namespace {
@@ -194,7 +195,7 @@ Scalar to_scalar(nb::handle number) {
   if (PyLong_Check(number.ptr())) {
     if (std::int64_t value = 0; nb::try_cast(number, value)) return value;
     if (std::uint64_t value = 0; nb::try_cast(number, value)) return value;
-    throw Error(std::string(nb::repr(number).c_str()) + " does not fit 64 bits");
+    throw Error(std::string(nb::repr(number).c_str()) + " does not fit 64 bits: give it as a float");
   }
   if (is_numpy_scalar(number)) {
     if (const nb::object item = number.attr("item")(); !is_numpy_scalar(item)) return to_scalar(item);
@@ -243,6 +244,10 @@ HeldOperand::HeldOperand(Call& call, nb::handle value) {
   } else {
     tensor = call.take(value);
   }
+}
+
+Tensor HeldOperand::as_tensor(DType dtype, Device device) const {
+  return tensor.defined() ? tensor : full({}, number, dtype, device);
 }
 
 }  // namespace rabbet::python

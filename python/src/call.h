@@ -80,6 +80,8 @@ RABBET_NAMED_OBJECT(PathLike, "rabbet._arrays.PathLike", is_anything);
 struct HeldOperand {
   HeldOperand(Call& call, nb::handle value);
   operator Operand() const { return tensor.defined() ? Operand(tensor) : Operand(number); }
+  /// A number becomes a tensor with no axes.
+  Tensor as_tensor(DType dtype, Device device) const;
   Tensor tensor;
   Scalar number = 0;
 };
@@ -103,6 +105,7 @@ struct Parameter {
 RABBET_PARAMETER(Tensor, ArrayLike, call.take(value));
 RABBET_PARAMETER(Tensors, ArraysLike, call.take_all(value));
 RABBET_PARAMETER(Operand, OperandLike, HeldOperand(call, value));
+RABBET_PARAMETER(HeldOperand, OperandLike, HeldOperand(call, value));
 RABBET_PARAMETER(Scalar, NumberLike, to_scalar(value));
 RABBET_PARAMETER(Integers, IntegersLike, to_integers(value));
 RABBET_PARAMETER(std::optional<Integers>, IntegersLike,

@@ -89,6 +89,8 @@ void bind_reductions(nb::module_& module) {
              "x"_a, "k"_a, last_axis, named, "largest"_a = true, "The values and their indices.");
 }
 
+Tensor positions_in(In x, const HeldOperand& indices) { return indices.as_tensor(indices.number.dtype(), x.device()); }
+
 void bind_views(nb::module_& module) {
   const auto first_axis = "axis"_a = 0;
   define(module, Table<In, Each>{OP(reshape), OP(broadcast_to)}, "x"_a, "shape"_a);
@@ -100,15 +102,19 @@ void bind_views(nb::module_& module) {
   module.def("slice", converting(slice), "x"_a, "axis"_a, "start"_a.none(), "stop"_a.none(), "step"_a = 1);
   module.def("select", converting(rabbet::select), "x"_a, "axis"_a, "index"_a);
   module.def("split", converting(split), "x"_a, "sizes"_a, first_axis);
-  module.def("take", converting(take), "x"_a, "indices"_a, first_axis);
+  module.def("take", converting(+[](In x, const HeldOperand& indices, int64_t axis) {
+               return take(x, positions_in(x, indices), axis);
+             }),
+             "x"_a, "indices"_a, first_axis);
   module.def("gather", converting(gather), "x"_a, "indices"_a, "axis"_a);
   module.def("pad", converting(+[](In x, Each before, Each after, const std::string& mode, Scalar value) {
                return pad(x, before, after,
                           {choice<PadMode>("mode", mode, {"constant", "edge", "reflect", "wrap"}), value});
              }),
              "x"_a, "before"_a, "after"_a, nb::kw_only(), "mode"_a = "constant", "value"_a = 0);
-  module.def("scatter", converting(+[](In x, In indices, In updates, int64_t axis, const std::string& mode) {
-               return scatter(x, indices, updates, axis,
+  module.def("scatter",
+             converting(+[](In x, In indices, const HeldOperand& updates, int64_t axis, const std::string& mode) {
+               return scatter(x, indices, updates.as_tensor(x.dtype(), x.device()), axis,
                               choice<ScatterMode>("mode", mode, {"replace", "add", "multiply", "minimum", "maximum"}));
              }),
              "x"_a, "indices"_a, "updates"_a, "axis"_a, nb::kw_only(), "mode"_a = "replace");

@@ -6,6 +6,7 @@
 #include "rabbet/creation.h"
 #include "rabbet/image.h"
 #include "rabbet/linalg.h"
+#include "rabbet/reductions.h"
 #include "rabbet/views.h"
 
 namespace rabbet::python {
@@ -67,9 +68,12 @@ Tensor indexed(Tensor view, nb::handle index) {
 void assign(const Tensor& self, const Index& index, const OperandLike& value) {
   Call call;
   const Tensor target = indexed(self, index);
-  const HeldOperand source(call, value);
+  const bool is_list = nb::isinstance<nb::list>(value) || nb::isinstance<nb::tuple>(value);
+  HeldOperand source(call,
+                     is_list ? nb::cast(wrap_numpy(helper("fit_to_copy")(value, self.dtype()))) : nb::borrow(value));
   const Unlocked unlocked;
   if (source.tensor.defined()) {
+    while (source.tensor.rank() > target.rank() && source.tensor.dim(0) == 1) source.tensor = squeeze(source.tensor, 0);
     target.copy_from(broadcast_to(source.tensor, target.shape()));
   } else {
     target.fill(source.number);
@@ -225,6 +229,8 @@ void bind_class(nb::module_& module) {
       .def(
           "__iter__", [](nb::handle self) { return helper("rows")(self); },
           nb::sig("def __iter__(self) -> collections.abc.Iterator[Tensor]"))
+      .def("__contains__",
+           converting(+[](const Tensor& self, Operand value) { return any(equal(self, value)).item<bool>(); }))
       .def("__bool__", &Tensor::item<bool>, WithoutGil())
       .def("__float__", &Tensor::item<double>, WithoutGil())
       .def("__int__", [](const Tensor& self) { return nb::int_(item(self)); })

@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "graph/scalar_math.h"
+#include "graph/shape_rules.h"
 
 namespace rabbet::detail {
 namespace {
@@ -105,10 +106,9 @@ Value Evaluator::operand(const Node& reader, size_t i, const Index& index, DType
 int64_t Evaluator::position_along(const Node& reader, const Index& index, int64_t axis) {
   const int64_t size = graph_.operand(reader, 0).shape[axis];
   const int64_t position = operand(reader, 1, index, DType::i64).whole;
-  const int64_t least = is_signed_integer(graph_.operand(reader, 1).dtype) ? -size : 0;
-  if (position < least || position >= size) {
-    fail(name_of(reader.op), ": index ", position, " is out of range for an axis of size ", size);
-  }
+  const DType dtype = graph_.operand(reader, 1).dtype;
+  const int64_t least = is_signed_integer(dtype) ? -size : 0;
+  if (position < least || position >= size) refuse_index(name_of(reader.op), position, dtype, size);
   return position < 0 ? position + size : position;
 }
 

@@ -255,4 +255,9 @@ std::vector<TensorSpec> result_specs(const Op& op, Operands operands) {
   return results;
 }
 
+void refuse_index(std::string_view operation, int64_t index, DType dtype, int64_t size) {
+  fail(operation, ": index ", dtype == DType::u64 ? std::to_string(static_cast<std::uint64_t>(index)) : cat(index),
+       " is out of range for an axis of size ", size);
+}
+
 }  // namespace rabbet::detail

@@ -13,4 +13,7 @@ TensorSpec result_spec(const Op& op, std::span<const TensorSpec> operands);
 /// For the operations that have several.
 std::vector<TensorSpec> result_specs(const Op& op, std::span<const TensorSpec> operands);
 
+/// The error for an index of type `dtype` that a gather or a scatter found outside its axis.
+[[noreturn]] void refuse_index(std::string_view operation, int64_t index, DType dtype, int64_t size);
+
 }  // namespace rabbet::detail

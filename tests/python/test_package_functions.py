@@ -93,6 +93,14 @@ def test_a_function_is_traced_once_a_shape():
     assert_array_equal(compiled(lambda x: (both(x, x)[1],))(X)[0], 0 * X)
 
 
+def test_a_lone_result_is_wrapped_for_every_shape_or_none():
+    function = rb.compile(lambda x: x if x.ndim == 1 else (x,))
+    function(rb.ones(2))
+    with pytest.raises(TypeError, match="every shape"):
+        function(rb.ones((1, 2)))
+    assert isinstance(function(rb.ones(2)), rb.Tensor)
+
+
 def test_a_function_may_write_to_an_argument():
     @compiled
     def increment(x):

@@ -321,6 +321,36 @@ def test_python_numbers_must_fit(data):
     assert rb.tensor([255, 1.5], "u8").tolist() == [255, 1] and rb.tensor(np.array(300), "u8").item() == 44
 
 
+def test_lists_keep_every_bit_and_must_fit_where_they_are_assigned():
+    values = [2**63 + 1, 1]
+    x = rb.tensor(values, "u64", DEVICE)
+    assert x.tolist() == values
+    x[:] = [values[::-1]]
+    assert x.tolist() == values[::-1]
+    with pytest.raises(rb.Error, match="do not fit u64"):
+        x[:] = [-1, 0]
+    assert rb.tensor([10**20, 1], "f64").tolist() == [1e20, 1]
+    for data in "12", ["1"], [None]:
+        with pytest.raises(rb.Error, match="real numbers"):
+            rb.tensor(data, "i32")
+
+
+def test_an_array_with_no_axes_is_an_array_on_either_side():
+    x, hundred = rb.tensor([200], "u8"), np.array(100)
+    assert (hundred + x).tolist() == (x + hundred).tolist() == [300]
+    with pytest.raises(rb.Error, match="captured"):
+        rb.compile(lambda a: hundred * a)(x)
+
+
+def test_take_and_scatter_accept_numbers():
+    x, first = rb.tensor([200, 7], "u8", DEVICE), rb.tensor([0], device=DEVICE)
+    assert rb.take(x, -1).item() == 7 and rb.scatter(x, first, 5, 0).tolist() == [5, 7]
+    with pytest.raises(rb.Error, match="300 is out of range for u8"):
+        rb.scatter(x, first, 300, 0, mode="minimum")
+    with pytest.raises(rb.Error, match=f"index {2**64 - 1} is out of range"):
+        rb.take(x.to("cpu"), 2**64 - 1)
+
+
 def test_a_lazy_negation_is_never_lost():
     torch = pytest.importorskip("torch")
     negated = torch.tensor([1 + 2j]).conj().imag
@@ -332,6 +362,7 @@ def test_a_lazy_negation_is_never_lost():
 def test_everyday_idioms():
     x = on_device(BLOCK)
     assert (f"{x[0, 0, 1]:.3f}", f"{x}") == ("1.000", str(x))
+    assert 23 in x and 24 not in x
     best = rb.argmax(x[0, 0])
     assert ("abcd"[best], np.array(list("abcd"))[best], x[0, 1][best].item()) == ("d", "d", 7)
     assert_array_equal(x.T, BLOCK.T)

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "graph/shape_rules.h"
 
 namespace rabbet::detail::cpu {
 namespace {
@@ -220,11 +221,10 @@ class PadFetch {
 IndexRule::IndexRule(const Graph& graph, const Node& node, int64_t axis)
     : operation_(name_of(node.op)),
       size_(graph.operand(node, 0).shape[axis]),
-      least_(is_signed_integer(graph.operand(node, 1).dtype) ? -size_ : 0) {}
+      dtype_(graph.operand(node, 1).dtype),
+      least_(is_signed_integer(dtype_) ? -size_ : 0) {}
 
-void IndexRule::refuse(int64_t index) const {
-  fail(operation_, ": index ", index, " is out of range for an axis of size ", size_);
-}
+void IndexRule::refuse(int64_t index) const { refuse_index(operation_, index, dtype_, size_); }
 
 Instruction make_fetch(const Group& group, const Node& node, Space& space) {
   if (node.is<Iota>()) return make_iota(node, space);

@@ -26,6 +26,7 @@ class IndexRule {
 
   std::string_view operation_;
   int64_t size_;
+  DType dtype_;
   int64_t least_;
 };
 
