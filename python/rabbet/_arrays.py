@@ -104,7 +104,7 @@ def snapshot(data: Any) -> NumPyArray:
     if hasattr(data, "detach"):  # NumPy takes no torch tensor that has a gradient or is on a GPU
         data = data.detach().cpu()
     is_foreign = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
-    return np.array(np.from_dlpack(data) if is_foreign else data)
+    return np.array(np.from_dlpack(data) if is_foreign else exact_array(data))
 
 
 def needs_native_copy(data: Any) -> bool:
@@ -113,9 +113,19 @@ def needs_native_copy(data: Any) -> bool:
     return not (data.flags.aligned and data.dtype.isnative) or data.dtype.name == "bfloat16"
 
 
+def exact_array(data: Any) -> NumPyArray:
+    """NumPy would round a list to f64 if some of its integers need u64 and others do not."""
+    array = np.asarray(data)
+    if isinstance(data, Sequence) and array.dtype == np.float64 and (array >= 2**63).any():
+        numbers = np.array(data, object)
+        if all(isinstance(number, int) and number >= 0 for number in numbers.flat):
+            return numbers.astype(np.uint64)
+    return array
+
+
 def native_copy(data: Any) -> tuple[NumPyArray, DType]:
     """The bits of the values, aligned and in this machine's byte order, and their type."""
-    array = np.asarray(data)
+    array = exact_array(data)
     if array.dtype.name not in DTYPES:
         raise Error(f"expected an array of real numbers, but this {type(data).__name__} holds {array.dtype.name}")
     copy = array.astype(array.dtype.newbyteorder("="), order="C")

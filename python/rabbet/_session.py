@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ._arrays import NUMPY_NAMES
+from ._arrays import NUMPY_NAMES, exact_array
 from ._core import Device, Error, Port, ReadLimits
 from ._loading import Array, Source, load_source, positions, run_on_arrays
 
@@ -110,7 +108,7 @@ class InferenceSession:
             raise ValueError(f"the feed lacks the inputs {missing}; it has {list(input_feed)}")
         positions(list(input_feed), self._input_names, "input")
         wanted = positions(output_names or self._output_names, self._output_names, "output")
-        arguments = [np.asarray(input_feed[name]) for name in self._input_names]
+        arguments = [exact_array(input_feed[name]) for name in self._input_names]
         return run_on_arrays(self._model, arguments, wanted)
 
     def get_inputs(self) -> list[NodeArg]:

@@ -108,7 +108,10 @@ class DeviceGroup(Threads):
         return Batch(function, variant, self._group.submit(variant._compiled, arrays))
 
     def stream(self, function: Function, batches: Iterable[ArrayLike | tuple[ArrayLike, ...]]) -> Iterator[Any]:
-        """The results in the order of the batches, of which it reads a few ahead. A tuple holds several arguments."""
+        """The results in the order of the batches, of which it reads a few ahead: so give each its own memory.
+
+        A tuple holds several arguments.
+        """
         pending: collections.deque[Batch] = collections.deque()
         for batch in batches:
             pending.append(self.submit(function, *(batch if isinstance(batch, tuple) else (batch,))))

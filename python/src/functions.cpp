@@ -45,9 +45,12 @@ auto callable(const Callback& callback) {
 /// NumPy makes f64 and i64 unless told otherwise. Rounding a float is harmless; changing a number is not.
 Tensor converted(const Tensor& values, const Port& port) {
   Tensor result = cast(values, port.dtype);
-  if (is_tracing()) return result;
   if (is_floating(port.dtype) == is_floating(values.dtype()) && promote(values.dtype(), port.dtype) == port.dtype)
     return result;
+  if (is_tracing()) {
+    throw Error("compile: input '" + port.name + "' is " + to_string(port) + ", and traced " +
+                to_string(values.dtype()) + " values cannot be checked to fit: cast them first");
+  }
   const Tensor kept = is_floating(port.dtype) ? equal(isfinite(result), isfinite(values)) : equal(result, values);
   if (all(kept).item<bool>()) return result;
   throw Error("input '" + port.name + "' is " + to_string(port) + ", which cannot hold these " +

@@ -50,8 +50,11 @@ Tensor indexed(Tensor view, nb::handle index) {
       Py_ssize_t step = 0;
       if (PySlice_Unpack(part.ptr(), &start, &stop, &step) != 0) throw nb::python_error();
       const Py_ssize_t count = PySlice_AdjustIndices(view.dim(axis), &start, &stop, step);
-      view = count <= 1 ? slice(view, axis, start, start + count)
-                        : slice(view, axis, start, stop < 0 ? std::nullopt : std::optional(stop), step);
+      // A whole axis takes no view, so that a compiled function may write to x[:].
+      if (count < view.dim(axis) || step != 1) {
+        view = count <= 1 ? slice(view, axis, start, start + count)
+                          : slice(view, axis, start, stop < 0 ? std::nullopt : std::optional(stop), step);
+      }
       ++axis;
     } else if (is_position(part)) {
       const std::int64_t position = to_integers(nb::int_(part))[0];
@@ -68,7 +71,7 @@ Tensor indexed(Tensor view, nb::handle index) {
 void assign(const Tensor& self, const Index& index, const OperandLike& value) {
   Call call;
   const Tensor target = indexed(self, index);
-  const bool is_list = nb::isinstance<nb::list>(value) || nb::isinstance<nb::tuple>(value);
+  const bool is_list = PySequence_Check(value.ptr()) != 0 && !nb::hasattr(value, "__dlpack__");
   HeldOperand source(call,
                      is_list ? nb::cast(wrap_numpy(helper("fit_to_copy")(value, self.dtype()))) : nb::borrow(value));
   const Unlocked unlocked;

@@ -54,6 +54,23 @@ def test_ports_names_and_conversions(two_by_two):
         assert_array_equal(z, np.array([3]), strict=True)
 
 
+def test_a_model_inside_a_function_converts_only_what_cannot_be_lost(two_by_two):
+    outer, x = compiled(lambda x, ids: two_by_two(x, ids)), np.ones((1, 1, 2), np.float32)
+    assert outer(x, np.array([-3], np.int32))[1].tolist() == [3]
+    with pytest.raises(rb.Error, match=r"input 'ids'.*cast them first"):
+        outer(x, np.array([1.5]))
+
+
+def test_a_whole_slice_may_be_written():
+    @compiled
+    def overwrite(x):
+        x[:] = [1, 2]
+
+    x = rb.zeros(2, device=DEVICE)
+    overwrite(x)
+    assert x.tolist() == [1, 2]
+
+
 def test_wrong_inputs_are_named(two_by_two):
     x = np.ones((1, 1, 2), np.float32)
     for arguments, named, message in [

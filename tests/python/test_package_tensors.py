@@ -327,8 +327,10 @@ def test_lists_keep_every_bit_and_must_fit_where_they_are_assigned():
     assert x.tolist() == values
     x[:] = [values[::-1]]
     assert x.tolist() == values[::-1]
-    with pytest.raises(rb.Error, match="do not fit u64"):
-        x[:] = [-1, 0]
+    assert rb.clone(values).tolist() == values
+    for negative in [-1, 0], range(-1, 1):
+        with pytest.raises(rb.Error, match="do not fit u64"):
+            x[:] = negative
     assert rb.tensor([10**20, 1], "f64").tolist() == [1e20, 1]
     for data in "12", ["1"], [None]:
         with pytest.raises(rb.Error, match="real numbers"):
