@@ -53,8 +53,10 @@ std::map<fs::path, std::int64_t> write_times(const fs::path& folder) {
 }
 
 TEST_P(Stress, ATunedPlanGivesTheSameBitsHereAndInANewProcess) {
-  const auto both = [image = image_network(), text = text_network()](const Tensor& pixels, const Tensor& ids) {
-    return std::vector{image(pixels), text(ids)};
+  const Tensor filters = normal({64, 64, 3, 3}, 11) / 24;
+  const auto both = [&, image = image_network(), text = text_network()](const Tensor& pixels, const Tensor& ids) {
+    // The image network's mean would hide a change in a convolution's last bits.
+    return std::vector{image(pixels), text(ids), conv(pixels, filters, {.padding = 1})};
   };
   const Tensor pixels = images(2, 0);
   const Tensor ids = token_ids(40, 0);
