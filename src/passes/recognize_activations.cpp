@@ -9,9 +9,9 @@
 namespace rabbet::detail {
 namespace {
 
-class Matcher {
+class ActivationMatcher {
  public:
-  Matcher(const Graph& graph, DType dtype) : graph_(graph), dtype_(dtype) {}
+  ActivationMatcher(const Graph& graph, DType dtype) : graph_(graph), dtype_(dtype) {}
 
   /// The activation that `top` computes, and its operand.
   std::optional<std::pair<Fn, NodeId>> activation(const Node& top) const {
@@ -101,7 +101,7 @@ class Matcher {
 Graph recognize_activations(Graph graph) {
   return rewrite(std::move(graph), [](Graph& out, Node& node, NodeId /*old*/) {
     if (is_floating(node.dtype) && (node.is(Fn::multiply) || node.is(Fn::divide))) {
-      const auto found = Matcher(out, node.dtype).activation(node);
+      const auto found = ActivationMatcher(out, node.dtype).activation(node);
       if (found && out[found->second].spec() == node.spec()) return out.add(found->first, {found->second}, node.label);
     }
     return out.append(std::move(node));

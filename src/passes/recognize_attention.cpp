@@ -36,9 +36,9 @@ struct Scores {
   bool has_fill = false;
 };
 
-class Matcher {
+class AttentionMatcher {
  public:
-  Matcher(Graph& graph, const std::vector<std::string>& kept) : graph_(graph), kept_(kept) {}
+  AttentionMatcher(Graph& graph, const std::vector<std::string>& kept) : graph_(graph), kept_(kept) {}
 
   /// The fused form of a matmul, or no_node.
   NodeId fuse(const Node& weighted_sum) {
@@ -258,7 +258,7 @@ Graph recognize_attention(Graph graph, const CompileOptions& options) {
   const std::vector<bool> constant = graph.constant_nodes();
   return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId old) {
     if (node.is<MatMul>() && !constant[old] && will_be_narrow(node.dtype, options.precision)) {
-      if (const NodeId fused = Matcher(out, options.keep_f32).fuse(node); fused != no_node) return fused;
+      if (const NodeId fused = AttentionMatcher(out, options.keep_f32).fuse(node); fused != no_node) return fused;
     }
     return out.append(std::move(node));
   });

@@ -11,12 +11,12 @@
 namespace rabbet::detail {
 namespace {
 
-struct Pool {
+struct ConstantPool {
   std::mutex mutex;
   std::unordered_map<std::string, std::weak_ptr<Buffer>> buffers;
 
-  static Pool& instance() {
-    static auto* const pool = new Pool;
+  static ConstantPool& instance() {
+    static auto* const pool = new ConstantPool;
     return *pool;
   }
 };
@@ -30,13 +30,13 @@ struct Member : Immovable {
     if (entry != pool.buffers.end() && entry->second.expired()) pool.buffers.erase(entry);
   }
 
-  Pool& pool = Pool::instance();
+  ConstantPool& pool = ConstantPool::instance();
   std::string key;
   BufferPtr buffer;
 };
 
 BufferPtr pooled(const std::string& key, const std::function<BufferPtr()>& make) {
-  Pool& pool = Pool::instance();
+  ConstantPool& pool = ConstantPool::instance();
   {
     const std::scoped_lock lock(pool.mutex);
     const auto entry = pool.buffers.find(key);

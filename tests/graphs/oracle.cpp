@@ -11,8 +11,6 @@ namespace {
 
 using Values = std::vector<Value>;
 
-constexpr double nan = std::numeric_limits<double>::quiet_NaN();
-
 bool is_reduction(const Node& node, std::initializer_list<Reduction> kinds) {
   return node.is<Reduce>() && std::ranges::count(kinds, node.as<Reduce>().kind) > 0;
 }

@@ -8,8 +8,6 @@
 namespace rabbet::test::graphs {
 namespace {
 
-constexpr double nan = std::numeric_limits<double>::quiet_NaN();
-
 bool is_among(Fn fn, std::initializer_list<Fn> list) { return std::ranges::find(list, fn) != list.end(); }
 
 /// The places in an operand's range where a function may take its extremes, jump or stop being defined.

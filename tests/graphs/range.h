@@ -10,6 +10,7 @@
 namespace rabbet::test::graphs {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr double nan = std::numeric_limits<double>::quiet_NaN();
 
 struct Range {
   Value value;  ///< The reference's.

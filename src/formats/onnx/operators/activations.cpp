@@ -86,7 +86,7 @@ Outputs trace_dropout(Call& call) {
   return std::vector{x, ones(x.shape(), call.opset() < 10 ? x.dtype() : DType::boolean)};
 }
 
-constexpr Operator table[] = {
+constexpr Operator activation_table[] = {
     {"Celu", 12, trace_celu},
     {"Dropout", 7, trace_dropout},
     {"Elu", 7, trace_elu},
@@ -116,6 +116,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators activation_operators() { return table; }
+Operators activation_operators() { return activation_table; }
 
 }  // namespace rabbet::detail::onnx

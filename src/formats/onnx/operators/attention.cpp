@@ -159,7 +159,7 @@ Outputs trace_linear_attention(Call& call) {
   return std::vector{cast(merge_heads(y), call.input(0).dtype()), cast(state, state_type), cast(history, state_type)};
 }
 
-constexpr Operator table[] = {
+constexpr Operator attention_table[] = {
     {"Attention", 23, trace_attention},
     {"LinearAttention", 27, trace_linear_attention},
     {"RotaryEmbedding", 23, trace_rotary_embedding},
@@ -167,6 +167,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators attention_operators() { return table; }
+Operators attention_operators() { return attention_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -39,7 +39,7 @@ Outputs trace_range(Call& call) {
   return arange(call.input_scalar(0), call.input_scalar(1), call.input_scalar(2), call.input(0).dtype());
 }
 
-constexpr Operator table[] = {
+constexpr Operator constant_table[] = {
     {"Constant", 7, trace_constant},
     {"ConstantOfShape", 9, trace_constant_of_shape},
     {"Range", 11, trace_range},
@@ -49,6 +49,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators constant_operators() { return table; }
+Operators constant_operators() { return constant_table; }
 
 }  // namespace rabbet::detail::onnx

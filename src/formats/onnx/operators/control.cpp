@@ -237,7 +237,7 @@ Outputs trace_sequence_map(Call& call) {
   return results;
 }
 
-constexpr Operator table[] = {
+constexpr Operator control_table[] = {
     {"If", 7, trace_if},
     {"Loop", 7, trace_loop},
     {"Scan", 8, trace_batched_scan},
@@ -247,6 +247,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators control_operators() { return table; }
+Operators control_operators() { return control_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -94,13 +94,13 @@ Outputs trace_col2im(Call& call) {
   return reshape(slice(sums, 2, 0, -1), joined({x.dim(0), channels}, image));
 }
 
-constexpr Operator table[] = {
+constexpr Operator convolution_table[] = {
     {"CausalConvWithState", 27, trace_causal_conv}, {"Col2Im", 18, trace_col2im},          {"Conv", 7, trace_conv},
     {"ConvTranspose", 7, trace_conv_transpose},     {"DeformConv", 19, trace_deform_conv},
 };
 
 }  // namespace
 
-Operators convolution_operators() { return table; }
+Operators convolution_operators() { return convolution_table; }
 
 }  // namespace rabbet::detail::onnx

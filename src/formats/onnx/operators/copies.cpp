@@ -100,7 +100,7 @@ Outputs trace_space_to_depth(Call& call) {
                  {x.dim(0), x.dim(1) * block * block, blocks.dim(2), blocks.dim(4)});
 }
 
-constexpr Operator table[] = {
+constexpr Operator copy_table[] = {
     {"CenterCropPad", 18, trace_center_crop_pad}, {"Concat", 7, trace_concat},
     {"DepthToSpace", 7, trace_depth_to_space},    {"Pad", 7, trace_pad},
     {"SpaceToDepth", 7, trace_space_to_depth},    {"Tile", 7, trace_tile},
@@ -108,6 +108,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators copy_operators() { return table; }
+Operators copy_operators() { return copy_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -136,10 +136,10 @@ Outputs trace_einsum(Call& call) {
   return cast(arranged(reduced(result, output), output), call.input(0).dtype());
 }
 
-constexpr Operator table[] = {{"Einsum", 12, trace_einsum}};
+constexpr Operator einsum_table[] = {{"Einsum", 12, trace_einsum}};
 
 }  // namespace
 
-Operators einsum_operators() { return table; }
+Operators einsum_operators() { return einsum_table; }
 
 }  // namespace rabbet::detail::onnx

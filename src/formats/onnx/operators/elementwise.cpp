@@ -93,7 +93,7 @@ Outputs trace_bit_cast(Call& call) {
 /// ONNX's Erf keeps an integer type, where Rabbet's gives a float.
 Outputs trace_erf(Call& call) { return cast(erf(call.input(0)), call.input(0).dtype()); }
 
-constexpr Operator table[] = {
+constexpr Operator elementwise_table[] = {
     {"Abs", 7, unary<abs>},
     {"Acos", 7, unary<acos>},
     {"Acosh", 9, unary<acosh>},
@@ -155,6 +155,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators elementwise_operators() { return table; }
+Operators elementwise_operators() { return elementwise_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -164,7 +164,7 @@ Outputs trace_max_roi_pool(Call& call) {
   return permute(max(where(rows.filled & columns.filled, values, 0), {3, 4}), {0, 3, 1, 2});
 }
 
-constexpr Operator table[] = {
+constexpr Operator grid_table[] = {
     {"AffineGrid", 20, trace_affine_grid},
     {"GridSample", 16, trace_grid_sample},
     {"MaxRoiPool", 7, trace_max_roi_pool},
@@ -173,6 +173,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators grid_operators() { return table; }
+Operators grid_operators() { return grid_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -152,7 +152,7 @@ Outputs trace_eye_like(Call& call) {
   return cast(diagonal_of(x) == call.integer("k", 0), type_attribute(call, "dtype", x.dtype()));
 }
 
-constexpr Operator table[] = {
+constexpr Operator indexing_table[] = {
     {.type = "EyeLike", .since = 9, .trace = trace_eye_like, .reads_values = false},
     {"Gather", 7, trace_gather},
     {"GatherElements", 11, trace_gather_elements},
@@ -168,6 +168,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators indexing_operators() { return table; }
+Operators indexing_operators() { return indexing_table; }
 
 }  // namespace rabbet::detail::onnx

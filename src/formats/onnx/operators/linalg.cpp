@@ -46,7 +46,7 @@ Outputs trace_det(Call& call) {
   return cast(reshape(determinant, batch), call.input(0).dtype());
 }
 
-constexpr Operator table[] = {
+constexpr Operator linalg_table[] = {
     {"Det", 11, trace_det},
     {"Gemm", 7, trace_gemm},
     {"MatMul", 7, trace_matmul},
@@ -54,6 +54,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators linalg_operators() { return table; }
+Operators linalg_operators() { return linalg_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -27,13 +27,13 @@ Outputs trace_cross_entropy(Call& call) {
   return std::vector{negative_log_likelihood(call, log_probabilities), cast(log_probabilities, call.input(0).dtype())};
 }
 
-constexpr Operator table[] = {
+constexpr Operator loss_table[] = {
     {"NegativeLogLikelihoodLoss", 12, trace_likelihood},
     {"SoftmaxCrossEntropyLoss", 12, trace_cross_entropy},
 };
 
 }  // namespace
 
-Operators loss_operators() { return table; }
+Operators loss_operators() { return loss_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -48,10 +48,10 @@ Outputs trace_tf_idf(Call& call) {
   return x.rank() == 1 ? squeeze(y, 0) : y;
 }
 
-constexpr Operator table[] = {{"TfIdfVectorizer", 9, trace_tf_idf}};
+constexpr Operator ngram_table[] = {{"TfIdfVectorizer", 9, trace_tf_idf}};
 
 }  // namespace
 
-Operators ngram_operators() { return table; }
+Operators ngram_operators() { return ngram_table; }
 
 }  // namespace rabbet::detail::onnx

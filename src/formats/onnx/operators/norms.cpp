@@ -105,7 +105,7 @@ Outputs trace_local_response_norm(Call& call) {
   return cast(x * pow(base, -call.real("beta", 0.75F)), x.dtype());
 }
 
-constexpr Operator table[] = {
+constexpr Operator norm_table[] = {
     {"BatchNormalization", 7, trace_batch_norm},
     {"GroupNormalization", 18, trace_group_norm},
     {"InstanceNormalization", 7, trace_instance_norm},
@@ -118,6 +118,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators norm_operators() { return table; }
+Operators norm_operators() { return norm_table; }
 
 }  // namespace rabbet::detail::onnx

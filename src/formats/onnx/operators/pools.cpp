@@ -77,7 +77,7 @@ Outputs trace_max_unpool(Call& call) {
   return reshape(scatter(zeros({product(shape)}, x.dtype()), indices, reshape(x, {x.size()}), 0), shape);
 }
 
-constexpr Operator table[] = {
+constexpr Operator pool_table[] = {
     {"AveragePool", 7, trace_average_pool},
     {"LpPool", 7, trace_lp_pool},
     {"MaxPool", 7, trace_max_pool},
@@ -86,6 +86,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators pool_operators() { return table; }
+Operators pool_operators() { return pool_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -88,7 +88,7 @@ Outputs trace_quantized_conv(Call& call) {
   return quantized(cast(sums, DType::f32) * scale, reshape(call.input(7), {}));
 }
 
-constexpr Operator table[] = {
+constexpr Operator quantization_table[] = {
     {"ConvInteger", 10, trace_conv_integer},
     {"DequantizeLinear", 10, trace_dequantize},
     {"DynamicQuantizeLinear", 11, trace_dynamic_quantize},
@@ -100,6 +100,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators quantization_operators() { return table; }
+Operators quantization_operators() { return quantization_table; }
 
 }  // namespace rabbet::detail::onnx

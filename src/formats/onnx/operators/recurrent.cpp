@@ -193,7 +193,7 @@ Outputs trace_lstm(Call& call) {
   return trace_recurrence(call, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, step});
 }
 
-constexpr Operator table[] = {
+constexpr Operator recurrent_table[] = {
     {"GRU", 7, trace_gru},
     {"LSTM", 7, trace_lstm},
     {"RNN", 7, trace_rnn},
@@ -201,6 +201,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators recurrent_operators() { return table; }
+Operators recurrent_operators() { return recurrent_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -89,7 +89,7 @@ Outputs trace_global_lp_pool(Call& call) {
   return cast(pow(sum(pow(abs(widened(x)), p), spatial_axes(x), {.keep_dims = true}), 1 / p), x.dtype());
 }
 
-constexpr Operator table[] = {
+constexpr Operator reduction_table[] = {
     {"ArgMax", 7, position_of<argmax>},
     {"ArgMin", 7, position_of<argmin>},
     {"GlobalAveragePool", 7, global_pool<mean>},
@@ -110,6 +110,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators reduction_operators() { return table; }
+Operators reduction_operators() { return reduction_table; }
 
 }  // namespace rabbet::detail::onnx

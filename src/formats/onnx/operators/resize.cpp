@@ -210,7 +210,7 @@ Outputs trace_resize(Call& call) {
   return resample(call, stretches, method);
 }
 
-constexpr Operator table[] = {
+constexpr Operator resize_table[] = {
     {"Resize", 10, trace_upsample},
     {"Resize", 11, trace_resize},
     {"Upsample", 7, trace_upsample},
@@ -218,6 +218,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators resize_operators() { return table; }
+Operators resize_operators() { return resize_table; }
 
 }  // namespace rabbet::detail::onnx

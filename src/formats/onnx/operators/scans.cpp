@@ -39,7 +39,7 @@ Outputs trace_log_cum_sum_exp(Call& call) {
   return cast(scan_by_doubling(widened(x), call.integer("axis", 0), -infinity, log_add_exp), x.dtype());
 }
 
-constexpr Operator table[] = {
+constexpr Operator scan_table[] = {
     {"CumProd", 26, cumulative<cumprod, 1>},
     {"CumSum", 11, cumulative<cumsum, 0>},
     {"LogCumSumExp", 29, trace_log_cum_sum_exp},
@@ -47,6 +47,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators scan_operators() { return table; }
+Operators scan_operators() { return scan_table; }
 
 }  // namespace rabbet::detail::onnx

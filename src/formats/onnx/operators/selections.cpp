@@ -157,7 +157,7 @@ Outputs trace_non_max_suppression(Call& call) {
   return from_host(selected, {std::ssize(selected) / 3, 3});
 }
 
-constexpr Operator table[] = {
+constexpr Operator selection_table[] = {
     {"Compress", 9, trace_compress},
     {.type = "NonMaxSuppression", .since = 10, .trace = trace_non_max_suppression, .on_host = true},
     {"NonZero", 9, trace_non_zero},
@@ -166,6 +166,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators selection_operators() { return table; }
+Operators selection_operators() { return selection_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -85,7 +85,7 @@ Outputs trace_identity(Call& call) {
   return call.value(0);
 }
 
-constexpr Operator table[] = {
+constexpr Operator sequence_table[] = {
     {"ConcatFromSequence", 11, trace_concat_from_sequence},
     {"Identity", 7, trace_identity},
     {"Optional", 15, trace_optional},
@@ -102,6 +102,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators sequence_operators() { return table; }
+Operators sequence_operators() { return sequence_table; }
 
 }  // namespace rabbet::detail::onnx

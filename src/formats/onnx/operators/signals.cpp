@@ -95,7 +95,7 @@ Outputs trace_mel_weights(Call& call) {
   return cast(where(bin == peak, 1, maximum(slope, 0)), type_attribute(call, "output_datatype", DType::f32));
 }
 
-constexpr Operator table[] = {
+constexpr Operator signal_table[] = {
     {"BlackmanWindow", 17, trace_blackman},
     {"DFT", 17, trace_dft},
     {"HammingWindow", 17, trace_exact_hamming},
@@ -107,6 +107,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators signal_operators() { return table; }
+Operators signal_operators() { return signal_table; }
 
 }  // namespace rabbet::detail::onnx

@@ -97,7 +97,7 @@ Outputs trace_split(Call& call) {
   return split(x, sizes, axis);
 }
 
-constexpr Operator table[] = {
+constexpr Operator view_table[] = {
     {"Expand", 8, trace_expand},       {"Flatten", 7, trace_flatten},     {"Reshape", 7, trace_reshape},
     {"Slice", 7, trace_slice},         {"Split", 7, trace_split},         {"Squeeze", 7, trace_squeeze},
     {"Transpose", 7, trace_transpose}, {"Unsqueeze", 7, trace_unsqueeze},
@@ -105,6 +105,6 @@ constexpr Operator table[] = {
 
 }  // namespace
 
-Operators view_operators() { return table; }
+Operators view_operators() { return view_table; }
 
 }  // namespace rabbet::detail::onnx
