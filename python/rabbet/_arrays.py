@@ -84,13 +84,22 @@ def fields_of(record: object, *names: str) -> str:
     return f"{type(record).__name__}({', '.join(f'{name}={getattr(record, name)!r}' for name in fields)})"
 
 
+def plain_array(data: Any) -> NumPyArray:
+    try:
+        return np.asarray(data)
+    except TypeError:  # ml_dtypes takes no tensor for an element of a list
+        if not isinstance(data, Sequence):
+            raise
+    return np.array([plain_array(item) for item in data])
+
+
 def fit_to_copy(data: Any, dtype: DTypeLike | None) -> Any:
     """As in NumPy, an array's values wrap around, but Python's numbers must fit."""
     if hasattr(data, "resolve_neg"):
         return data.resolve_neg()
     if dtype is None or not isinstance(data, int | float | Sequence):
         return data
-    wanted, plain = as_dtype(dtype), np.asarray(data)
+    wanted, plain = as_dtype(dtype), plain_array(data)
     is_huge = plain.dtype == object and all(isinstance(value, int | float) for value in plain.flat)
     if not is_huge and (wanted.name[0] not in "iu" or plain.dtype.kind not in "iuf"):
         return data
@@ -115,7 +124,7 @@ def needs_native_copy(data: Any) -> bool:
 
 def exact_array(data: Any) -> NumPyArray:
     """NumPy would round a list to f64 if some of its integers need u64 and others do not."""
-    array = np.asarray(data)
+    array = plain_array(data)
     if isinstance(data, Sequence) and array.dtype == np.float64 and (array >= 2**63).any():
         numbers = np.array(data, object)
         if all(isinstance(number, int) and number >= 0 for number in numbers.flat):

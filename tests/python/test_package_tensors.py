@@ -337,6 +337,14 @@ def test_lists_keep_every_bit_and_must_fit_where_they_are_assigned():
             rb.tensor(data, "i32")
 
 
+@pytest.mark.parametrize("dtype", list(rb.DType))
+def test_a_list_of_a_tensors_elements_is_data(dtype):
+    one, zero = rb.tensor([1, 0], dtype)
+    joined = rb.tensor([[one, zero], [zero, one]])
+    assert joined.dtype is dtype and joined.tolist() == [[1, 0], [0, 1]]
+    assert rb.tensor([zero, one], "i32").tolist() == [0, 1]
+
+
 def test_an_array_with_no_axes_is_an_array_on_either_side():
     x, hundred = rb.tensor([200], "u8"), np.array(100)
     assert (hundred + x).tolist() == (x + hundred).tolist() == [300]
