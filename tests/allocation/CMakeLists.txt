@@ -7,7 +7,6 @@ target_link_libraries(rabbet_allocation_tests PRIVATE rabbet_static GTest::gmock
 add_test(NAME allocation COMMAND rabbet_allocation_tests --gtest_brief=1)
 set_tests_properties(allocation PROPERTIES TIMEOUT 300 ENVIRONMENT OMP_WAIT_POLICY=passive)
 if(TARGET simulator)
-  add_test(NAME simulated_allocation COMMAND rabbet_allocation_tests --gtest_brief=1 --gtest_filter=Cuda*)
-  set_tests_properties(simulated_allocation PROPERTIES TIMEOUT 300 ENVIRONMENT RABBET_SIMULATOR_SMS=4
-    ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_prepend:${PROJECT_BINARY_DIR}/simulator;RABBET_CACHE_DIR=unset:")
+  add_simulated_test(simulated_allocation rabbet_allocation_tests --gtest_brief=1 --gtest_filter=Cuda*)
+  set_tests_properties(simulated_allocation PROPERTIES TIMEOUT 300)
 endif()

@@ -157,6 +157,7 @@ def test_steps_carry_nvtx_ranges_into_a_graph(rabbet, save, tmp_path):
     nodes = [node("CumSum", f"{old} axis", new, name=f"to_{new}") for old, new in pairwise(values)]
     path = save("model.onnx", model(nodes, [port("x", [4])], weights={"axis": 0}))
     environment = {"LD_LIBRARY_PATH": str(simulator), "RABBET_CACHE_DIR": str(tmp_path / "cache")}
+    environment["RABBET_CUDA_ROOTS"] = ""  # importing the package may have put the real NVRTC there
     environment["NVTX_INJECTION64_PATH"] = str(simulator / "libnvtx_listener.so")
     done = rabbet("run", path, *[save("x.npy", random(4))] * 3, "--device", "cuda", env=environment)
     assert done.returncode == 0, done.stderr

@@ -48,8 +48,13 @@ foreach(library cudnn.so.9 cublasLt.so.${major} cusolver.so.${cusolver_major})
   file(CREATE_LINK libnothing.so ${folder}/lib${library} SYMBOLIC)
 endforeach()
 
-# Few SMs make persistent kernels loop. The generated kernels take long to compile, so only a sample of them runs.
-add_test(NAME simulated_gpu COMMAND rabbet_tests --gtest_brief=1 --gtest_filter=*OwnKernels*:*Simulator*:*BadIndex*:*IntegersWrap*/cuda_compiled:*Graphs.*/cuda:Of/Operations.*_cuda-*svd*)
-set_tests_properties(simulated_gpu PROPERTIES
-  ENVIRONMENT "RABBET_SIMULATOR_SMS=4;RABBET_SIMULATOR_SEED=1;RABBET_CASE_STEP=100"
-  ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_prepend:${folder};RABBET_CACHE_DIR=unset:")
+# A test under the stand-ins. Few SMs make persistent kernels loop. RABBET_CUDA_ROOTS would bring in the real libraries.
+function(add_simulated_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_property(TEST ${name} PROPERTY ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${PROJECT_BINARY_DIR}/simulator
+    RABBET_SIMULATOR_SMS=set:4 RABBET_CUDA_ROOTS=unset: RABBET_CACHE_DIR=unset:)
+endfunction()
+
+# The generated kernels take long to compile, so only a sample of them runs.
+add_simulated_test(simulated_gpu rabbet_tests --gtest_brief=1 --gtest_filter=*OwnKernels*:*Simulator*:*BadIndex*:*IntegersWrap*/cuda_compiled:*Graphs.*/cuda:Of/Operations.*_cuda-*svd*)
+set_tests_properties(simulated_gpu PROPERTIES ENVIRONMENT "RABBET_SIMULATOR_SEED=1;RABBET_CASE_STEP=100")

@@ -89,7 +89,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const auto load = [&] {
     const std::string_view ptx = static_cast<const char*>(image);
     if (ptx.find(".version") == std::string_view::npos)
-      fault("this is not PTX; is RABBET_CACHE_DIR shared with a GPU?");
+      fault("this is not PTX; is RABBET_CACHE_DIR shared with a GPU, or RABBET_CUDA_ROOTS set?");
     *module = reinterpret_cast<CUmodule>(new Module(ptx));
   };
   return call(__func__, load, CUDA_ERROR_INVALID_IMAGE);
