@@ -8,6 +8,7 @@ option(RABBET_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RABBET_FUZZERS "Build the fuzzers with the tests; they need Clang and a sanitizer" OFF)
 option(RABBET_PYTHON_PACKAGE "Build the Python package, for the Python_EXECUTABLE that has nanobind" OFF)
 option(RABBET_INSTALL "Let `cmake --install` copy the library, its headers and the command" ${PROJECT_IS_TOP_LEVEL})
+option(RABBET_UNITY "Compile each folder's files as one: quicker from nothing, slower after an edit" OFF)
 
 include(cmake/settings.cmake)
 

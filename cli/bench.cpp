@@ -9,8 +9,8 @@
 namespace rabbet::cli {
 namespace {
 
-constexpr double warm_up_ms = 300;
-constexpr std::int64_t most_batches = 31;
+constexpr double bench_warm_up_ms = 300;
+constexpr std::int64_t most_bench_batches = 31;
 constexpr double latency_budget_ms = 200;
 
 Measurement measure(const Request& request) {
@@ -29,7 +29,7 @@ Measurement measure(const Request& request) {
   // The tuner's scratch memory is gone by now, and is no part of what running takes.
   result.device.reset_peak_memory();
 
-  const auto [times, calls_each] = timer.back_to_back(warm_up_ms, most_batches);
+  const auto [times, calls_each] = timer.back_to_back(bench_warm_up_ms, most_bench_batches);
   result.median_ms = median(times);
   result.min_ms = std::ranges::min(times);
   result.max_ms = std::ranges::max(times);

@@ -15,8 +15,8 @@
 namespace rabbet::cli {
 namespace {
 
-constexpr double warm_up_ms = 200;
-constexpr std::int64_t most_batches = 11;
+constexpr double profile_warm_up_ms = 200;
+constexpr std::int64_t most_profile_batches = 11;
 constexpr std::size_t listed_steps = 12;
 constexpr double plausible_ratio = 10;
 constexpr double plausible_overhead_us = 1000;
@@ -33,7 +33,7 @@ Profile measure(const Request& request, const ProfileFlags& flags) {
   const Timer timer(result.device, [&] { session.function.run(arguments); });
   timer.call_and_wait();  // builds the plan
   clear_progress();
-  result.call_time = 1e3 * median(timer.back_to_back(warm_up_ms, most_batches).times);
+  result.call_time = 1e3 * median(timer.back_to_back(profile_warm_up_ms, most_profile_batches).times);
   result.plan = session.function.profile(arguments);
   result.rates = measure_rates(result.device, result.plan, options);
   return result;

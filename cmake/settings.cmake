@@ -26,11 +26,28 @@ add_compile_options($<$<CONFIG:>:-O2>)  # inside a project that names no build t
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
+# Most of a file's time goes into the standard library's templates, which the files of a folder can share.
+function(join_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  foreach(file IN LISTS ARGN)
+    file(STRINGS ${file} macros REGEX "^#define")
+    if(NOT macros)
+      cmake_path(GET file PARENT_PATH folder)
+      cmake_path(GET folder FILENAME group)
+      set_property(SOURCE ${file} PROPERTY UNITY_GROUP ${group})
+    endif()
+  endforeach()
+endfunction()
+
 # Adds the .cpp files under the given folders to a target.
 function(rabbet_sources target)
   foreach(folder IN LISTS ARGN)
     file(GLOB_RECURSE files CONFIGURE_DEPENDS ${folder}/*.cpp)
     target_sources(${target} PRIVATE ${files})
+    if(RABBET_UNITY)
+      join_by_folder(${target} ${files})
+    endif()
   endforeach()
 endfunction()
 

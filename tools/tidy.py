@@ -32,14 +32,22 @@ class Compilation:
     arguments: tuple[str, ...]
 
 
+def sources_in(file: Path) -> list[Path]:
+    """With RABBET_UNITY, what is compiled is a list of includes."""
+    if file.parent.name != "Unity":
+        return [file]
+    return [Path(name).resolve() for name in re.findall(r'#include "(.+)"', file.read_text(encoding="utf-8"))]
+
+
 def compilations(build: Path) -> dict[Path, Compilation]:
     # omp.h comes from GCC, which spares installing LLVM's OpenMP.
     gcc_headers = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
     result = {}
     for entry in json.loads((build / "compile_commands.json").read_text(encoding="utf-8")):
-        file, command = Path(entry["file"]).resolve(), shlex.split(entry["command"])
-        flags = command[1 : command.index("-o")]
-        result[file] = Compilation(entry["directory"], (*flags, f"-iquote{file.parent}", f"-idirafter{gcc_headers}"))
+        command = shlex.split(entry["command"])
+        flags = (*command[1 : command.index("-o")], f"-idirafter{gcc_headers}", "-Wno-unknown-warning-option")
+        for file in sources_in(Path(entry["file"]).resolve()):
+            result[file] = Compilation(entry["directory"], (*flags, f"-iquote{file.parent}"))
     return result
 
 

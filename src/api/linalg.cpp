@@ -38,8 +38,8 @@ Tensor outer(const Tensor& a, const Tensor& b) {
   return unsqueeze(a, 1) * b;
 }
 
-rabbet::Svd svd(const Tensor& x) {
-  const std::vector<Tensor> results = dispatch_several(detail::Svd{}, {&x, 1});
+Svd svd(const Tensor& x) {
+  const std::vector<Tensor> results = dispatch_several(Decompose{}, {&x, 1});
   return {results[0], results[1], results[2]};
 }
 

@@ -196,7 +196,7 @@ struct Attention {
 // The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.
 
 /// Gives u, s and vt.
-struct Svd {
+struct Decompose {
   RABBET_PRIMITIVE("svd", standalone, )
 };
 
@@ -221,8 +221,9 @@ struct Pick {
 
 #undef RABBET_PRIMITIVE
 
-using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
-                        Broadcast, Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Attention, Svd, Custom, Pick>;
+using Op =
+    std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice, Broadcast,
+                 Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Attention, Decompose, Custom, Pick>;
 
 Role role_of(const Op& op);
 /// As the user knows it: "relu", "sum", "max_pool".
@@ -230,7 +231,7 @@ std::string_view name_of(const Op& op);
 std::string_view name_of(Reduction kind);
 void add_to_key(Key& key, const Op& op);
 inline bool has_several_results(const Op& op) {
-  return std::holds_alternative<Svd>(op) || std::holds_alternative<Custom>(op);
+  return std::holds_alternative<Decompose>(op) || std::holds_alternative<Custom>(op);
 }
 
 /// Where a view finds its elements: in elements, from its operand's first.

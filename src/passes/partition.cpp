@@ -7,7 +7,7 @@ namespace rabbet::detail {
 namespace {
 
 // These keep a kernel's parameters and registers within bounds.
-constexpr size_t most_nodes = 64;
+constexpr size_t most_group_nodes = 64;
 constexpr size_t most_outside_operands = 24;
 
 /// A group that is being formed. It is open until another group reads from it. Nothing depends on an open group, so
@@ -108,7 +108,7 @@ class Clustering {
   bool can_merge(const Cluster& own, const Cluster& source) const {
     // An epilogue holds only what follows from its product.
     if (!source.open || own.role == Role::contraction || !forms_match(own, source)) return false;
-    if (own.nodes.size() + source.nodes.size() > most_nodes) return false;
+    if (own.nodes.size() + source.nodes.size() > most_group_nodes) return false;
     std::vector<NodeId> outside;
     for (const Cluster* cluster : {&own, &source}) {
       for (const NodeId id : cluster->nodes) {

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "api/backends.h"
 #include "api/dispatch.h"
+#include "graphs/range.h"
 
 namespace rabbet::test::graphs {
 
@@ -81,7 +81,6 @@ Axes Author::any_order(int64_t rank) {
 }
 
 Value Author::draw(DType dtype, const Spread& spread, double special_share, bool is_coarse) {
-  constexpr double infinity = std::numeric_limits<double>::infinity();
   if (dtype == DType::boolean) return {.whole = static_cast<int64_t>(chance(0.7))};
   if (!is_floating(dtype)) {
     if (chance(special_share)) return chance(0.5) ? lowest_value(dtype) : highest_value(dtype);

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "graphs/author.h"
+#include "graphs/range.h"
 
 namespace rabbet::test::graphs {
 
@@ -250,7 +251,6 @@ Tensor Author::visible(const Shape& scores) {
 }
 
 Tensor Author::masked(Tensor scores) {
-  constexpr double infinity = std::numeric_limits<double>::infinity();
   // One kind of mask at a time: beside a fill, an added mask hides a NaN too.
   const bool fills = chance(0.55);
   for (int64_t step = one_of({0, 1, 1, 1, 2}); step > 0; --step) {

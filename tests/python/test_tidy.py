@@ -28,6 +28,16 @@ def test_local_names_may_clash(tmp_path):
     assert complaints(tmp_path, {"a.cpp": source, "b.cpp": source}) is None
 
 
+def test_the_files_of_a_unity_build_are_read(tmp_path):
+    source, unity = tmp_path / "a.cpp", tmp_path / "Unity/unity_0.cxx"
+    source.write_text("int* pointer = 0;\n")
+    unity.parent.mkdir()
+    unity.write_text(f'#include "{source}"\n')
+    command = {"directory": str(tmp_path), "file": str(unity), "command": f"c++ -o x.o -c {unity}"}
+    (tmp_path / "compile_commands.json").write_text(json.dumps([command]))
+    assert "a.cpp:1:" in tidy(PROGRAM, str(tmp_path), str(source))
+
+
 @pytest.mark.parametrize(
     ("source", "place", "check"),
     [

@@ -79,7 +79,7 @@ class EigenProvider final : public Provider {
   }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    return group.anchored_by<Svd>() ? Fit{} : Fit::declined();
+    return group.anchored_by<Decompose>() ? Fit{} : Fit::declined();
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,

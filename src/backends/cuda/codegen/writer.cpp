@@ -8,8 +8,6 @@
 
 namespace rabbet::detail::cuda {
 
-using Slot = Program::Slot;
-
 Writer::Writer(const Group& group) : group_(group), rounded_(group.rounded_nodes()) {}
 
 std::string Writer::field(const std::string& type, const std::string& name) {
@@ -21,14 +19,14 @@ void Writer::words(const std::vector<int64_t>& values) {
   program_.words.insert(program_.words.end(), values.begin(), values.end());
 }
 
-void Writer::slot(Slot::Kind kind, size_t index) {
+void Writer::slot(Program::Slot::Kind kind, size_t index) {
   program_.slots.push_back(
-      {kind, index, program_.words.size(), kind == Slot::host_value ? size_of(group_.input(index).dtype) : 0});
+      {kind, index, program_.words.size(), kind == Program::Slot::host_value ? size_of(group_.input(index).dtype) : 0});
   words({0});
 }
 
 void Writer::workspace(size_t bytes) {
-  slot(Slot::workspace);
+  slot(Program::Slot::workspace);
   program_.words.back() = static_cast<int64_t>(program_.workspace_bytes);
   program_.workspace_bytes += round_up(bytes, Arena::alignment);
 }
@@ -48,9 +46,9 @@ void Writer::box(const Shape& sizes) {
 void Writer::operand(NodeId id, const Strides& strides) {
   const std::vector<NodeId>& outputs = group_.graph.outputs;
   if (group_.graph[id].is<Input>()) {
-    slot(Slot::input, group_.input_index(id));
+    slot(Program::Slot::input, group_.input_index(id));
   } else {
-    slot(Slot::output, std::ranges::find(outputs, id) - outputs.begin());
+    slot(Program::Slot::output, std::ranges::find(outputs, id) - outputs.begin());
   }
   words(strides);
 }
@@ -104,7 +102,7 @@ void Writer::define_immediates() {
     if (node.is<Literal>()) {
       words({static_cast<int64_t>(node.as<Literal>().word.bits)});
     } else {
-      slot(Slot::host_value, group_.input_index(id));
+      slot(Program::Slot::host_value, group_.input_index(id));
     }
   }
 }
@@ -122,7 +120,7 @@ bool fits_32_bits(const Group& group) {
 }
 
 Program Writer::finish(const std::vector<std::string_view>& headers, Entry entry, std::vector<Program::Grid> launches) {
-  if (std::ranges::any_of(program_.slots, [](const Slot& slot) { return slot.map.has_value(); }))
+  if (std::ranges::any_of(program_.slots, [](const Program::Slot& slot) { return slot.map.has_value(); }))
     align_for_tensor_map();
   if (program_.words.size() > Program::most_words) fail("the kernel has too many parameters");
   // Named after its work, for profilers.

@@ -144,7 +144,7 @@ class SolverProvider final : public Provider {
   }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    if (!group.anchored_by<Svd>()) return Fit::declined();
+    if (!group.anchored_by<Decompose>()) return Fit::declined();
     const Shape& shape = group.input(0).shape;
     if (shape.end()[-2] * shape.back() > std::numeric_limits<int>::max())
       return Fit::declined("a matrix has too many elements");

@@ -6,7 +6,7 @@
 
 namespace rabbet::detail::cuda {
 
-/// For any group but Svd and Custom. It needs no device.
+/// For any group but Decompose and Custom. It needs no device.
 Program generate(const Group& group, int processors);
 
 Program generate_map(const Group& group);

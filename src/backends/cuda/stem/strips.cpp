@@ -6,7 +6,7 @@
 namespace rabbet::detail::cuda {
 namespace {
 
-struct Config {
+struct StripConfig {
   int64_t columns;  ///< Of the convolution, in a strip.
   int64_t resident_blocks;
 };
@@ -23,7 +23,7 @@ int64_t strip_count(const StemProblem& problem, int64_t columns) {
 
 /// How the pooled rows of all strips are dealt to the blocks.
 struct Shares {
-  Shares(const StemProblem& problem, const Config& config, const DeviceProperties& device)
+  Shares(const StemProblem& problem, const StripConfig& config, const DeviceProperties& device)
       : rows{problem.images, strip_count(problem, config.columns), problem.y.result},
         channel_blocks(ceil_div(problem.channels(), slab_rows)),
         rows_a_block(ceil_div(element_count(rows) * channel_blocks, device.processors * config.resident_blocks)),
@@ -36,7 +36,7 @@ struct Shares {
 };
 
 /// A guess at the work of the busiest SM, in convolved pixels.
-int64_t cost(const StemProblem& problem, const Config& config, const DeviceProperties& device) {
+int64_t cost(const StemProblem& problem, const StripConfig& config, const DeviceProperties& device) {
   constexpr int64_t row_overhead = 16;
   const Shares shares(problem, config, device);
   const int64_t together = ceil_div(shares.blocks * shares.channel_blocks, device.processors);
@@ -44,7 +44,8 @@ int64_t cost(const StemProblem& problem, const Config& config, const DevicePrope
   return (2 * together + 1) * (2 * shares.rows_a_block + 1) * (config.columns + row_overhead);
 }
 
-Program write(const Group& group, const StemProblem& problem, const Config& config, const DeviceProperties& device) {
+Program write(const Group& group, const StemProblem& problem, const StripConfig& config,
+              const DeviceProperties& device) {
   constexpr int64_t lanes = 2;
   const Shares shares(problem, config, device);
   Writer writer(group);
@@ -64,11 +65,11 @@ Program write(const Group& group, const StemProblem& problem, const Config& conf
 
 std::vector<StemCandidate> strip_candidates(const StemProblem& problem, const DeviceProperties& device) {
   if (device.compute_capability != 90 || !suits_strips(problem.y) || !suits_strips(problem.x)) return {};
-  std::vector<Config> configs{{112, 3}, {112, 2}, {64, 3}, {64, 2}, {32, 4}};
-  std::ranges::stable_sort(configs, {}, [&](const Config& config) { return cost(problem, config, device); });
+  std::vector<StripConfig> configs{{112, 3}, {112, 2}, {64, 3}, {64, 2}, {32, 4}};
+  std::ranges::stable_sort(configs, {}, [&](const StripConfig& config) { return cost(problem, config, device); });
   std::vector<StemCandidate> candidates;
   candidates.reserve(configs.size());
-  for (const Config& config : configs) {
+  for (const StripConfig& config : configs) {
     candidates.push_back({cat("strips-n", config.columns, "-b", config.resident_blocks),
                           [=](const Group& group) { return write(group, problem, config, device); }});
   }
