@@ -32,7 +32,7 @@ function(join_by_folder target)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   foreach(file IN LISTS ARGN)
     file(STRINGS ${file} macros REGEX "^#define")
-    if(NOT macros)
+    if(NOT macros)  # they would reach the files that follow
       cmake_path(GET file PARENT_PATH folder)
       cmake_path(GET folder FILENAME group)
       set_property(SOURCE ${file} PROPERTY UNITY_GROUP ${group})
