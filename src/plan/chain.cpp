@@ -71,7 +71,7 @@ bool beats(const Trial& challenger, const Trial& holder, int repeats) {
 }
 
 bool is_safe_on_made_up_data(const Assignment& assignment) {
-  return assignment.kernel->capturable && !assignment.piece.group.has_several_results();
+  return assignment.kernel->capturable && Rig::suits(assignment.piece.group);
 }
 
 }  // namespace

@@ -49,8 +49,7 @@ void Contest::open() {
          ranking_.empty() ? "no such provider takes it" : ranking_.back().rejection);
   }
   const Tune effort = settings_.options.tune;
-  const bool can_be_timed = !group_.has_several_results();
-  if (effort != Tune::off && can_be_timed && !offers_.regular.empty()) {
+  if (effort != Tune::off && Rig::suits(group_) && !offers_.regular.empty()) {
     // Asking a library for its version loads it, which a plan of Rabbet's own kernels should not pay for.
     if (take_cached({})) return;
     load_providers();

@@ -11,6 +11,9 @@ namespace rabbet::detail {
 /// Runs candidates for one group on made-up operands, so that tuning never touches the caller's data.
 class Rig {
  public:
+  /// False where made-up operands would not be valid, or would say nothing about the real ones.
+  static bool suits(const Group& group);
+
   Rig(const Group& group, DeviceImpl& device);
 
   /// See microseconds_a_launch.

@@ -95,6 +95,17 @@ TEST_P(MendedGraphs, AConvolutionKeepsMinusInfinity) {
   }
 }
 
+TEST_P(MendedGraphs, AScatterSurvivesTuning) {
+  const Tensor indices = from_host<int64_t>({6, -3, 0, 2}, {4});
+  for (const auto& [dtype, tune] : {std::pair(DType::f16, Tune::quick), std::pair(DType::f32, Tune::full)}) {
+    for (const ScatterMode mode : {ScatterMode::replace, ScatterMode::add}) {
+      const auto body = [&](const Tensors& in) { return Tensors{scatter(in[0], in[1], in[2], 0, mode)}; };
+      const Sample sample = sample_of(body, {normal({9}, 1, dtype), indices, normal({4}, 2, dtype)}, Precision::f32);
+      EXPECT_EQ(difference(sample, on_device(device, tune)), std::nullopt);
+    }
+  }
+}
+
 TEST_P(MendedGraphs, AScaleIsNotFoldedIntoWeightsThatItWouldTakeOutOfRange) {
   const Tensor rows = normal({4, 16}, 1);
   const Tensor weights = normal({16, 8}, 2);

@@ -1,6 +1,5 @@
 // Random graphs against the oracle. RABBET_GRAPHS is how many, and RABBET_GRAPH_SEED the first one's seed.
-// RABBET_GRAPH_TUNE, if it is set, has the tuner choose the kernels.
-#include <cstdlib>
+// RABBET_TEST_TUNE=quick or full has the tuner choose the kernels.
 #include <iostream>
 #include <map>
 
@@ -10,6 +9,7 @@
 #include "passes/rewrite.h"
 #include "support/environment.h"
 #include "support/support.h"
+#include "support/tune.h"
 
 namespace rabbet::test::graphs {
 namespace {
@@ -40,8 +40,7 @@ class RandomGraphs : public DeviceTest {};
 RABBET_ON_EVERY_DEVICE(RandomGraphs);
 
 TEST_P(RandomGraphs, MatchTheReference) {
-  const Tune tune = std::getenv("RABBET_GRAPH_TUNE") != nullptr ? Tune::quick : Tune::off;
-  expect_no_difference(on_device(device, tune), device == Device::cpu() ? 600 : 12);
+  expect_no_difference(on_device(device, tune_from_environment()), device == Device::cpu() ? 600 : 12);
 }
 
 TEST(RandomGraphsPlannedForHopper, MatchTheReference) { expect_no_difference(planned_for_hopper(), 400); }

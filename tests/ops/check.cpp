@@ -10,6 +10,7 @@
 #include "api/tensor_impl.h"
 #include "core/text.h"
 #include "graph/evaluator.h"
+#include "support/tune.h"
 
 namespace rabbet::test {
 
@@ -155,7 +156,8 @@ class Trial {
       return case_.call(all, device_);
     };
     const Function function(
-        body, {.precision = case_.precision, .tune = Tune::off, .device = device_, .providers = preferred});
+        body,
+        {.precision = case_.precision, .tune = tune_from_environment(), .device = device_, .providers = preferred});
 
     const std::string steps = describe(function.explain(inputs), provider);
     if (!plans_.insert(steps).second) return;
