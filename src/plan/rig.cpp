@@ -47,19 +47,6 @@ double tolerance(const Group& group) {
   return result;
 }
 
-/// Results below this have lost bits, or been flushed to zero.
-double underflow(DType dtype) { return dtype == DType::f16 ? 0x1p-24 : dtype == DType::f64 ? 0x1p-1022 : 0x1p-126; }
-
-/// For a sum or an average of made-up numbers, the most that one of them adds. Rounding follows that, however well they
-/// cancel. Otherwise 0.
-double largest_term(const Graph& graph, const Node& node) {
-  if (node.operands.empty() || !graph.operand(node, 0).is<Input>()) return 0;
-  if (node.is<Reduce>() && node.as<Reduce>().kind == Reduction::sum) return 1;
-  if (node.is<Pool>() && node.as<Pool>().kind != Pooling::max)
-    return 1 / static_cast<double>(element_count(node.as<Pool>().size));
-  return 0;
-}
-
 std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_samples) {
   const int64_t size = element_count(shape);
   std::vector<Evaluator::Index> positions;
@@ -203,16 +190,14 @@ std::string Rig::compare(size_t output, const std::vector<Sample>& samples) {
   for (const Sample& sample : samples) {
     if (const double value = to_double(sample.expected, dtype); std::isfinite(value)) squares += value * value;
   }
-  const double typical = std::max(std::sqrt(squares / static_cast<double>(samples.size())),
-                                  largest_term(group_.graph, group_.output(output)));
+  const double typical = std::sqrt(squares / static_cast<double>(samples.size()));
   for (size_t i = 0; i < samples.size(); ++i) {
     const Value result = load_value(dtype, &results[i * element]);
     const double got = to_double(result, dtype);
     const double want = to_double(samples[i].expected, dtype);
     if (std::isnan(want) && !std::isnan(got)) return "it loses a NaN";
-    const double allowed = tolerance(group_) * (std::abs(want) + typical) + underflow(dtype);
     const bool right = !is_floating(dtype)   ? result.whole == samples[i].expected.whole
-                       : std::isfinite(want) ? std::abs(got - want) <= allowed
+                       : std::isfinite(want) ? std::abs(got - want) <= tolerance(group_) * (std::abs(want) + typical)
                                              : std::isnan(want) || got == want;
     if (!right) return cat("it gives ", got, " where the reference gives ", want);
   }

@@ -28,7 +28,9 @@ class GeneratedProvider final : public Provider {
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     const Node* anchor = group.anchor();
     if (group.has_several_results()) return Fit::declined();
-    return {anchor != nullptr && anchor->role() == Role::contraction ? Fit::last_resort : Fit::yes};
+    if (anchor != nullptr && anchor->role() == Role::contraction) return {Fit::last_resort};
+    // Made-up operands can cancel or underflow, and so fail a right kernel. Tuning must not refuse what runs untuned.
+    return {.also_last_resort = true};
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {
