@@ -1,17 +1,16 @@
 // Narrowness starts at convolutions and matrix products, and spreads through the full-size values that follow them.
-// Statistics, and chains that start from integers or masks, never meet it and so stay f32. Arithmetic is f32 either
+// Statistics never meet it, and values that may be out of range stop it, so both stay f32. Arithmetic is f32 either
 // way: a node's dtype only says how it is stored if it reaches memory.
 #include <algorithm>
 #include <cmath>
 #include <set>
 
 #include "passes/passes.h"
+#include "passes/ranges.h"
 #include "passes/rewrite.h"
 
 namespace rabbet::detail {
 namespace {
-
-constexpr double largest_f16 = 65504;
 
 /// The values from which a gather's indices are worked out. f16 is too coarse to place a sample in a wide image.
 std::vector<bool> coordinates(const Graph& graph) {
@@ -30,13 +29,11 @@ bool is_one_of(const Node& node, std::initializer_list<Fn> functions) {
   return std::ranges::any_of(functions, [&](Fn fn) { return node.is(fn); });
 }
 
-/// Whether a node puts a number into its result that f16 would lose: a mask, or a floor that guards a logarithm.
-bool holds_number_beyond_f16(const Graph& graph, const Node& node) {
-  const bool masks = is_one_of(node, {Fn::where, Fn::add, Fn::subtract, Fn::multiply});
-  const bool guards = is_one_of(node, {Fn::add, Fn::maximum, Fn::clip});
-  return (masks || guards) && std::ranges::any_of(node.operands, [&](NodeId id) {
+/// Whether a node puts a floor that f16 would lose under its result, as one that guards a logarithm does.
+bool guards_below_f16(const Graph& graph, const Node& node) {
+  return is_one_of(node, {Fn::add, Fn::maximum, Fn::clip}) && std::ranges::any_of(node.operands, [&](NodeId id) {
            const double size = std::abs(graph.literal_value(id).value_or(0));
-           return (masks && size > largest_f16 && std::isfinite(size)) || (guards && size > 0 && size < 0x1p-14);
+           return size > 0 && size < 0x1p-14;
          });
 }
 
@@ -53,13 +50,13 @@ NodeId summed_powers(const Graph& graph, const Node& node) {
 }
 
 /// The values that must keep f32's range or precision.
-std::vector<bool> wide_nodes(const Graph& graph, DType narrow) {
+std::vector<bool> wide_nodes(const Graph& graph, DType narrow, const Ranges& ranges) {
   std::vector<bool> wide = coordinates(graph);
   for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
   std::vector<bool> feeds_a_maximum(graph.nodes.size());
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
-    if (narrow == DType::f16 && holds_number_beyond_f16(graph, node)) wide[id] = true;
+    if (ranges.of[id] != Range::fits || (narrow == DType::f16 && guards_below_f16(graph, node))) wide[id] = true;
     if (const NodeId terms = summed_powers(graph, node); terms != no_node) wide[terms] = true;
     if (node.is<Reduce>() && node.as<Reduce>().kind == Reduction::max)
       feeds_a_maximum[graph.root_of(node.operands[0])] = true;
@@ -81,7 +78,8 @@ class Lowering {
       : graph_(graph),
         kept_(kept.begin(), kept.end()),
         narrow_(narrow),
-        wide_(wide_nodes(graph, narrow)),
+        ranges_(graph, narrow),
+        wide_(wide_nodes(graph, narrow, ranges_)),
         constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) const {
@@ -111,16 +109,13 @@ class Lowering {
       for (size_t i = 0; i < 3; ++i) cast(out, node, i, narrow_);
     } else if (node.role() == Role::contraction || node.role() == Role::fetch) {
       const auto can_be_narrow = [&](size_t i) { return is_lowered(i) || (is_constant(i) && !wide_[old]); };
-      if (node.role() == Role::contraction ||
-          (std::ranges::any_of(data, is_lowered) && std::ranges::all_of(data, can_be_narrow))) {
+      if (node.role() == Role::contraction
+              ? !ranges_.needs_f32(graph_[old])
+              : std::ranges::any_of(data, is_lowered) && std::ranges::all_of(data, can_be_narrow)) {
         node.dtype = narrow_;
       }
       for (const size_t i : data) {
-        if (!node.is<Pad>() || i == 0) {
-          cast(out, node, i, node.dtype);
-        } else if (node.dtype == narrow_ && is_constant(i)) {
-          node.operands[i] = saturated(out, node.operands[i]);
-        }
+        if (!node.is<Pad>() || i == 0) cast(out, node, i, node.dtype);
       }
     } else if (node.role() == Role::elementwise && !wide_[old] && std::ranges::any_of(data, [&](size_t i) {
                  return is_lowered(i) && out.operand(node, i).size() == node.size();
@@ -130,7 +125,7 @@ class Lowering {
       const auto is_product = [&](NodeId id) { return out[out.root_of(id)].role() == Role::contraction; };
       if (!node.is(Fn::add) || std::ranges::none_of(node.operands, is_product)) return;
       for (const size_t i : data) {
-        if (is_constant(i) && !out.literal_value(node.operands[i])) node.operands[i] = saturated(out, node.operands[i]);
+        if (is_constant(i) && !out.literal_value(node.operands[i])) cast(out, node, i, narrow_);
       }
     }
   }
@@ -139,21 +134,10 @@ class Lowering {
     node.operands[i] = out.add_cast(node.operands[i], dtype, node.label);
   }
 
-  /// A finite mask must stay finite, and an infinite one infinite. A number stays one, and keeps its type.
-  NodeId saturated(Graph& out, NodeId value) const {
-    const double largest = narrow_ == DType::f16 ? largest_f16 : 0x1.fep127;
-    if (const std::optional<double> number = out[value].is<Literal>() ? out.literal_value(value) : std::nullopt)
-      return std::isfinite(*number) ? out.add_literal({.real = std::clamp(*number, -largest, largest)}, DType::f32)
-                                    : value;
-    const NodeId low = out.add_literal({.real = -largest}, DType::f32);
-    const NodeId high = out.add_literal({.real = largest}, DType::f32);
-    const NodeId infinite = out.add(Fn::isinf, {value});
-    return out.add_cast(out.add(Fn::where, {infinite, value, out.add(Fn::clip, {value, low, high})}), narrow_);
-  }
-
   const Graph& graph_;
   std::set<std::string> kept_;
   DType narrow_;
+  Ranges ranges_;
   std::vector<bool> wide_;
   std::vector<bool> constant_;
 };

@@ -1,11 +1,29 @@
+// How large a constant's elements are.
 #pragma once
+
+#include <algorithm>
+#include <limits>
+#include <optional>
 
 #include "graph/graph.h"
 
 namespace rabbet::detail {
 
-/// No element of this value, a float that depends on no input, is larger. Infinite if one may be NaN, or if finding out
-/// would take long.
+struct Bounds {
+  double low = std::numeric_limits<double>::infinity();  ///< Of the finite elements. Above `high` if there are none.
+  double high = -std::numeric_limits<double>::infinity();
+  bool all_finite = true;
+
+  double magnitude() const { return std::max({0.0, -low, high}); }
+  void include(const Bounds& other) {
+    *this = {std::min(low, other.low), std::max(high, other.high), all_finite && other.all_finite};
+  }
+};
+
+/// For a value that depends on no input. Nothing if finding out would take long. A stored one is read once.
+std::optional<Bounds> bounds_of(const Graph& graph, NodeId constant);
+
+/// No element of such a value is larger. Infinite if one may not be finite.
 double largest_magnitude(const Graph& graph, NodeId constant);
 
 }  // namespace rabbet::detail

@@ -2,9 +2,11 @@
 // additions and masked fills, and PyTorch's guard may follow the softmax.
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <span>
 
 #include "passes/passes.h"
+#include "passes/ranges.h"
 #include "passes/rewrite.h"
 
 namespace rabbet::detail {
@@ -38,13 +40,15 @@ struct Scores {
 
 class AttentionMatcher {
  public:
-  AttentionMatcher(Graph& graph, const std::vector<std::string>& kept) : graph_(graph), kept_(kept) {}
+  /// `wide` are the products that must stay f32.
+  AttentionMatcher(Graph& graph, const std::vector<std::string>& kept, const std::set<NodeId>& wide)
+      : graph_(graph), kept_(kept), wide_(wide) {}
 
   /// The fused form of a matmul, or no_node.
   NodeId fuse(const Node& weighted_sum) {
     const NodeId logits = softmax_operand(unguarded(bare(weighted_sum.operands[0])));
     const std::optional<Scores> scores = logits == no_node ? std::nullopt : as_scores(logits, 8);
-    if (!scores) return no_node;
+    if (!scores || wide_.contains(scores->product)) return no_node;
     const Node product = graph_[scores->product];
     const Shape weights = graph_.operand(weighted_sum, 0).shape;
     if (is_kept(product) || is_kept(weighted_sum) || !std::ranges::equal(leading(weights), leading(weighted_sum.shape)))
@@ -249,6 +253,7 @@ class AttentionMatcher {
 
   Graph& graph_;
   const std::vector<std::string>& kept_;
+  const std::set<NodeId>& wide_;
   Attention op_;
 };
 
@@ -256,9 +261,18 @@ class AttentionMatcher {
 
 Graph recognize_attention(Graph graph, const CompileOptions& options) {
   const std::vector<bool> constant = graph.constant_nodes();
+  std::vector<bool> needs_f32(graph.nodes.size());
+  if (will_be_narrow(DType::f32, options.precision)) {
+    const Ranges ranges(graph, options.precision == Precision::f16 ? DType::f16 : DType::bf16);
+    for (NodeId id = 0; id < graph.size(); ++id)
+      needs_f32[id] = graph[id].is<MatMul>() && graph[id].dtype == DType::f32 && ranges.needs_f32(graph[id]);
+  }
+  std::set<NodeId> wide;
   return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId old) {
-    if (node.is<MatMul>() && !constant[old] && will_be_narrow(node.dtype, options.precision)) {
-      if (const NodeId fused = AttentionMatcher(out, options.keep_f32).fuse(node); fused != no_node) return fused;
+    if (needs_f32[old]) {
+      wide.insert(out.size());
+    } else if (node.is<MatMul>() && !constant[old] && will_be_narrow(node.dtype, options.precision)) {
+      if (const NodeId fused = AttentionMatcher(out, options.keep_f32, wide).fuse(node); fused != no_node) return fused;
     }
     return out.append(std::move(node));
   });

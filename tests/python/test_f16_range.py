@@ -1,5 +1,7 @@
 """Values that f16 cannot hold, in models whose inputs and results it can. onnxruntime gives the answers, in f32."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -9,6 +11,9 @@ WEIGHTS = {
     "eye": np.eye(2, dtype=np.float32),
     "filter": np.eye(2, dtype=np.float32).reshape(2, 2, 1, 1),
     "hidden": np.full((1, 2), -1e9, np.float32),
+    "lowest": np.float32([[0, np.finfo("f").min]]),
+    "huge": np.eye(2, dtype=np.float32) * 1e6,
+    **{"tiny": np.float32(1e-36), "thousand": np.float32(1000), "gap": np.float32(7680)},
     "never": np.zeros((1, 2), bool),
     **{name: np.float32(value) for name, value in {"mask": -1e9, "floor": 1e-10, "three": 3, "third": 1 / 3}.items()},
     **{"axis": 1, "zero": [0], "one": [1], "swap": [1, 0], "first_row": [[0]], "after": [0, 0, 0, 1]},
@@ -45,6 +50,21 @@ CASES = {
     "guard_with_two_readers": of_rows(
         [[0, 1]], node("Add", "a floor", "b"), node("Log", "b", "c"), node("MatMul", "b eye", "d"), node("Add", "c d")
     ),
+    "masked_minimum": of_rows(
+        [[1, 2]], node("Where", "never a mask", "b"), node("Gather", "b swap", "c", axis=1), node("Div", "c mask")
+    ),
+    "lowest_joined_and_scaled": of_rows(
+        [[1, 2]], node("Add", "a lowest", "b"), node("Concat", "b a", "c", axis=1), node("Mul", "c tiny")
+    ),
+    "mask_through_a_product": of_rows(
+        [[1, 2]], node("Add", "a hidden", "b"), node("MatMul", "b eye", "c"), node("Div", "c mask")
+    ),
+    "huge_weights": of_rows([[1, 2]], node("MatMul", "a huge", "b"), node("Gather", "b swap", axis=1)),
+    "scaled_in_two_steps": of_rows(
+        [[1, 2]],
+        *[node("Abs", "a", "b"), node("Mul", "b thousand", "c"), node("Abs", "c", "d"), node("Mul", "d thousand", "e")],
+        *[node("Gather", "e swap", "f", axis=1), node("Sqrt", "f")],
+    ),
     "spectrum": ([node("DFT", "x")], np.full((1, 256, 1), 300, np.float32)),
 }
 
@@ -56,3 +76,36 @@ def test_matches_f32(save, outputs_of, name):
     (got,) = outputs_of(save("model.onnx", proto), save("x.npy", x), "--precision", "f16")
     (expected,) = reference(proto, x)
     np.testing.assert_allclose(got, expected, rtol=2e-3, atol=1e-4 * np.abs(expected).max())
+
+
+ARGUMENTS = {
+    # Detectors keep classes apart by adding class * 7680 to the boxes.
+    "class_offset": (np.int64([[60, 2]]), node("Mul", "float gap", "term")),
+    "large_integers": (np.int64([[100_000, 3]]), node("Identity", "float", "term")),
+    "mask": (np.float32([[0, -1e9]]), node("Identity", "float", "term")),
+    "positions": (np.int64([[4097, 70_001]]), node("MatMul", "float eye", "term")),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_an_argument_that_no_product_vouches_for_keeps_its_range(save, outputs_of, name):
+    given, term = ARGUMENTS[name]
+    nodes = [node("MatMul", "x eye", "a"), node("Cast", "given", "float", to=1), term, node("Add", "a term", "b")]
+    nodes += [node("Gather", "b swap", "c", axis=1), node("Neg", "c")]
+    proto, x = model(nodes, [port("x"), port("given", None, given.dtype)], weights=WEIGHTS), np.float32([[1, 2]])
+    (got,) = outputs_of(save("m.onnx", proto), save("x.npy", x), save("given.npy", given), "--precision", "f16")
+    np.testing.assert_array_equal(got, reference(proto, x, given)[0])
+
+
+def test_the_lowest_f32_is_beyond_bf16_too(save, outputs_of):
+    nodes, x = CASES["lowest_joined_and_scaled"]
+    proto = model(nodes, [port("x", x.shape)], weights=WEIGHTS)
+    (got,) = outputs_of(save("model.onnx", proto), save("x.npy", x), "--precision", "bf16")
+    np.testing.assert_allclose(got, reference(proto, x)[0], rtol=1e-6)
+
+
+def test_products_are_narrow_again_once_a_mask_has_done_its_work(rabbet, save):
+    nodes = [node("MatMul", "x eye", "a"), node("Add", "a hidden", "b"), node("Relu", "b", "c")]
+    proto = model([*nodes, node("MatMul", "c eye")], [port("x", [1, 2])], weights=WEIGHTS)
+    plan = json.loads(rabbet.succeeds("explain", save("m.onnx", proto), "--precision", "f16", "--json"))
+    assert [step["work"]["precision"] for step in plan["steps"] if "matmul" in step["operations"]] == ["f16", "f16"]

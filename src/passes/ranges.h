@@ -1,0 +1,33 @@
+// Which f32 values a 16-bit float may be unable to hold.
+//
+// Whoever asks for f16 vouches that the model's activations fit it, so the results of convolutions and matrix products,
+// and the arguments that those read, count as lying between -1 and 1. Interval arithmetic from there shows where the
+// graph's own numbers, such as a mask of -1e9, take a value out of range. Nothing is known of the other arguments.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace rabbet::detail {
+
+enum class Range : std::uint8_t {
+  fits,
+  unknown,   ///< An argument that nobody vouched for takes part, such as a mask or a class number.
+  integers,  ///< It comes from integer arguments alone, such as positions.
+  exceeds,
+};
+
+struct Ranges {
+  Ranges(const Graph& graph, DType narrow);
+
+  /// Whether the operands of a convolution or a matrix product must stay f32.
+  bool needs_f32(const Node& product) const {
+    return of[product.operands[0]] >= Range::integers || of[product.operands[1]] >= Range::integers;
+  }
+
+  std::vector<Range> of;  ///< For each node.
+};
+
+}  // namespace rabbet::detail
