@@ -323,3 +323,14 @@ def test_a_graph_given_to_a_function_cannot_read_around_the_call(rabbet, save):
     nodes = [node("Relu", "x", "t"), node("Choose", "x c", domain="local", body=branch)]
     proto = with_functions(model(nodes, [X_PORT], weights={"c": True}), choose)
     assert "reads values around the call" in rabbet.refuses("run", save("model.onnx", proto), save("x.npy", X))
+
+
+@pytest.mark.parametrize(("trips", "start", "expected"), [("most", 0, 8), ("most", -2000, -976), ("", 0, 8)])
+def test_a_loop_without_a_condition_of_its_own_stops_at_its_bodys(save, outputs_of, trips, start, expected):
+    """As onnxscript writes `for ... break`."""
+    steps = [node("Add", "n one", "next"), node("Less", "next eight", "again")]
+    inputs = [port("turn", [], np.int64), port("running", [], bool), port("n", [])]
+    body = helper.make_graph(steps, "body", inputs, [port("again", [], bool), port("next", [])])
+    weights = {"most": np.int64(1024), "one": np.float32(1), "eight": np.float32(8)}
+    proto = model([node("Loop", f"{trips}  x", body=body)], [port("x", [])], weights=weights)
+    assert outputs_of(save("m.onnx", proto), save("x.npy", np.array(start, "f")))[0] == expected

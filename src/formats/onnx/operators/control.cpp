@@ -136,7 +136,8 @@ bool condition_may_change(const Graph& body) {
 
 Outputs trace_loop(Call& call) {
   const bool has_condition = call.has_input(1);
-  if (!has_condition && !call.has_input(0)) fail("it has neither a trip count nor a condition, so it would never end");
+  // ONNX's text ignores the body's condition where the node has none, but exporters write `for ... break` that way.
+  const bool is_endless = !has_condition && !call.has_input(0);
   const auto most =
       call.has_input(0) ? steering<std::int64_t>(call.input(0)) : std::numeric_limits<std::int64_t>::max();
   Turns turns(call, values_between(call, 2, call.input_count()), 1);
@@ -144,10 +145,10 @@ Outputs trace_loop(Call& call) {
   bool goes_on = !has_condition || steering<bool>(call.input(1));
   for (std::int64_t turn = 0; goes_on && turn < most; ++turn) {
     const Value condition = turns.turn({{from_host({turn}, {}), call.walker().is_tracing()}, running}, {}).front();
-    goes_on = !has_condition || steering<bool>(tensor_of(condition));
-    const bool first_shows_all =
-        turn == 0 && goes_on && !(has_condition && condition_may_change(subgraph(call, "body")));
-    if (first_shows_all) turns.expect(most - 1);
+    goes_on = steering<bool>(tensor_of(condition));
+    if (turn > 0 || !goes_on || condition_may_change(subgraph(call, "body"))) continue;
+    if (is_endless) fail("it has neither a trip count nor a condition, so it would never end");
+    turns.expect(most - 1);
   }
   return turns.finish(Integers(turns.trail_count()), Integers(turns.trail_count()));
 }
