@@ -16,7 +16,10 @@ using Tag = dnnl::memory::format_tag;
 constexpr auto f32 = dnnl::memory::data_type::f32;
 
 const dnnl::engine& engine() {
-  static const auto* const instance = new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  static const auto* const instance = [] {
+    dnnl::set_primitive_cache_capacity(0);  // plans hold their primitives, and it would keep a thousand more
+    return new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  }();
   return *instance;
 }
 
@@ -229,6 +232,9 @@ Fit conv_fit(const Group& group) {
       return Fit::declined("an image is neither row-major nor channels last");
     }
   }
+  // Its AVX-512 kernels keep tables that grow with a row's width, and each new length of a sound needs its own.
+  constexpr int64_t widest_row = 2048;
+  if (group.output(0).shape.back() > widest_row) return Fit::declined("its kernel for rows this long takes megabytes");
   if (!is_dense(filter.shape, filter.strides)) return Fit::declined("the weight is not dense");
   const auto& conv = node.as<Conv>();
   for (size_t i = 0; i < conv.window.stride.size(); ++i) {
