@@ -41,6 +41,10 @@ class Function {
 
   explicit Function(Body body, CompileOptions options = {});
 
+  /// Another body, such as the same code with other numbers in it. The two have their options, their pins, the values
+  /// of what they capture and the bound on their plans in common. Variants that differ only in numbers share one plan.
+  Function variant(Body body) const;
+
   /// For a function with one result, or none.
   template <std::same_as<Tensor>... Tensors>
   Tensor operator()(const Tensors&... arguments) const {
@@ -64,6 +68,12 @@ class Function {
   Explanation profile(const std::vector<Tensor>& arguments) const;
   /// The likely plan on "cpu" or a GPU such as "sm_90", which need not be present. Nothing is run or loaded.
   Explanation predict(const std::vector<TensorSpec>& arguments, std::string_view target) const;
+
+  /// Whether it is proven that any `rows` neighbours along the first axis of such arguments get the results which they
+  /// would get in a call of their own. With all the rows: that no row depends on another. It traces, and runs nothing.
+  /// `results` are the positions of those that matter, or empty for all.
+  bool can_batch(const std::vector<TensorSpec>& batch, std::int64_t rows,
+                 const std::vector<std::size_t>& results = {}) const;
 
   /// From now on, uses this candidate from `explain` for its step, and for steps with the same id.
   void pin(const Candidate& candidate) const;
@@ -109,6 +119,7 @@ Function::Body adapt(F body, std::index_sequence<I...> /*unused*/) {
 
 /// Compiles a function of tensors that returns a Tensor, a std::vector<Tensor>, or nothing.
 /// Tensors that it captures are constants: writing one makes it an error to call a plan that was built before.
+/// A write that Rabbet cannot see, through a pointer or by another library, leaves the function with the old values.
 template <class F>
 Function compile(F body, CompileOptions options = {}) {
   return Function(detail::adapt(std::move(body), std::index_sequence<>{}), std::move(options));

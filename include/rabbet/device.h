@@ -50,9 +50,9 @@ class Device {
   static Device cpu();
   /// Throws, with the reason, if there is no such GPU.
   static Device cuda(int index = 0);
-  /// cuda:0, else the CPU.
+  /// The first usable GPU, else the CPU.
   static Device best();
-  /// Every usable GPU, then the CPU.
+  /// Every usable GPU, then the CPU. The warning handler hears why any other GPU is not.
   static std::vector<Device> all();
   /// "auto", "cpu", "cuda" or "cuda:N".
   static Device parse(std::string_view name);

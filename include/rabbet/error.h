@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <stdexcept>
+#include <string>
 
 namespace rabbet {
 
@@ -15,5 +17,10 @@ class OutOfMemory : public Error {
  public:
   using Error::Error;
 };
+
+/// Is told when work goes on, but far slower than this machine could do it: a GPU or a library is unusable. The message
+/// says why, and what to install. There is no handler at first. It runs on the thread that made the call, and may
+/// throw.
+void set_warning_handler(std::function<void(const std::string& message)> handler);
 
 }  // namespace rabbet

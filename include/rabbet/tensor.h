@@ -43,7 +43,7 @@ class Tensor {
   Strides strides() && { return strides(); }
   /// Whether it is dense and row-major.
   bool is_contiguous() const;
-  /// Whether a write would be an error: it maps a file, or was wrapped so.
+  /// Whether a write would be an error: it was read from a file of weights, or wrapped so.
   bool is_read_only() const;
 
   /// This tensor if it is on `device` already, else a copy there.
@@ -69,6 +69,8 @@ class Tensor {
   const void* data() const;
   /// The same, for writing.
   void* mutable_data() const;
+  /// The same, for another library that may or may not write. Compiled functions keep the values that they captured.
+  void* shared_data() const;
 
  private:
   friend struct detail::Access;

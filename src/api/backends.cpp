@@ -3,6 +3,7 @@
 
 #include "backends/cpu/cpu.h"
 #include "core/text.h"
+#include "core/warnings.h"
 
 #ifdef RABBET_WITH_CUDA
 #include "backends/cuda/backend.h"
@@ -41,6 +42,29 @@ Providers gpu_providers() { return {}; }
 #ifdef RABBET_WITH_CUDA
 int gpu_count() { return cuda::device_count(); }
 DeviceImpl& gpu_device(int index) { return cuda::device(index); }
+
+std::vector<DeviceImpl*> usable_gpus() {
+  std::vector<DeviceImpl*> usable;
+  const auto attempt = [](const std::string& name, const auto& work) {
+    try {
+      work();
+    } catch (const OutOfMemory&) {
+      throw;
+    } catch (const Error& error) {
+      warn(cat(name, " is not used: ", error.what()));
+    }
+  };
+  if (gpu_count() == 0 && cuda::may_have_gpu()) attempt("the GPU", driver_version);
+  for (int index = 0; index < gpu_count(); ++index) {
+    DeviceImpl& device = gpu_device(index);
+    attempt(cat(device.name(), " (", device.properties().model, ')'), [&] {
+      cuda::check_compiler(device);
+      usable.push_back(&device);
+    });
+  }
+  return usable;
+}
+
 Arena* pinned_arena() { return gpu_count() > 0 ? &cuda::pinned_arena() : nullptr; }
 std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const std::string& code,
                                         const std::vector<std::string>& options) {
@@ -49,6 +73,7 @@ std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const
 #else
 int gpu_count() { return 0; }
 DeviceImpl& gpu_device(int index) { fail("cannot use cuda:", index, ": this build of Rabbet has no CUDA back end"); }
+std::vector<DeviceImpl*> usable_gpus() { return {}; }
 Arena* pinned_arena() { return nullptr; }
 std::shared_ptr<ModuleImpl> load_module(DeviceImpl& /*device*/, CodeKind /*kind*/, const std::string& /*code*/,
                                         const std::vector<std::string>& /*options*/) {

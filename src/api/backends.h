@@ -15,6 +15,8 @@ DeviceImpl& cpu_device();
 int gpu_count();
 /// Throws, with the reason, if there is no such GPU.
 DeviceImpl& gpu_device(int index);
+/// Those that kernels can be compiled for. It warns of any other that the machine has.
+std::vector<DeviceImpl*> usable_gpus();
 /// Page-locked host memory, or null without a GPU.
 Arena* pinned_arena();
 std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const std::string& code,

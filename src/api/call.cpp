@@ -77,6 +77,7 @@ std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments) {
 void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor> results) {
   DeviceImpl& device = plan.device();
   StreamImpl& stream = device.current_stream();
+  stream.check_not_captured();
   const bool are_new = results.empty() || !results[0].defined();  // and so ready on this stream
   for (size_t i = 0; are_new && i < results.size(); ++i)
     results[i] = allocate_tensor(plan.results()[i].spec, plan.results()[i].strides, device);
@@ -94,6 +95,7 @@ void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor>
 
 Explanation profile(const Plan& plan, std::span<const Tensor> arguments) {
   StreamImpl& stream = plan.device().current_stream();
+  stream.check_not_captured();
   std::vector<std::byte*> addresses;
   gather_addresses(arguments, {}, stream, addresses);
   return plan.profile(addresses, stream);

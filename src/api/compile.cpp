@@ -27,6 +27,7 @@ class detail::BindingImpl {
   Plan::Instance instance;
 
   void record_for(StreamImpl& current) {
+    current.check_not_captured();
     gather_addresses(inputs, outputs, current, addresses);
     if (stream == &current) return;
     instance = specialization->plan->bind(addresses, current);
@@ -86,17 +87,23 @@ Target parse_target(std::string_view name) {
 Function::Function(Body body, CompileOptions options)
     : impl_(std::make_shared<FunctionImpl>(std::move(body), std::move(options))) {}
 
+Function Function::variant(Body body) const {
+  Function other = *this;
+  other.impl_ = std::make_shared<FunctionImpl>(std::move(body), *impl_);
+  return other;
+}
+
 std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
   if (Trace::current() != nullptr) return impl_->inline_into_trace(arguments);
   DeviceImpl& device = impl_->device_for(arguments);
-  const std::vector<Tensor> placed = moved_to(device, arguments);
+  std::vector<Tensor> placed = moved_to(device, arguments);
   const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
   if (!specialization->plan) return impl_->run_in_segments(device, placed, Tuning::first_shape_only);
   specialization->check_captures();
 
   const std::vector<size_t>& updated = specialization->updated_arguments;
   for (const size_t i : updated) check_updatable(arguments, i, specialization->late_arguments);
-  std::vector<Tensor> results = call(*specialization->plan, placed);
+  std::vector<Tensor> results = call(*specialization->plan, specialization->with_numbers(std::move(placed)));
   const size_t returned = results.size() - updated.size();
   for (size_t i = 0; i < updated.size(); ++i) arguments[updated[i]].copy_from(results[returned + i]);
   results.resize(returned);
@@ -105,7 +112,9 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
 
 void Function::warm_up(const std::vector<Tensor>& arguments) const {
   const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::always);
-  if (plan) plan->prepare(plan->device().current_stream());
+  if (!plan) return;
+  plan->device().current_stream().check_not_captured();
+  plan->prepare(plan->device().current_stream());
 }
 
 Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) const {
@@ -148,7 +157,7 @@ Explanation Function::profile(const std::vector<Tensor>& arguments) const {
   const std::vector<Tensor> placed = moved_to(device, arguments);
   const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
   specialization->check_captures();
-  if (specialization->plan) return detail::profile(*specialization->plan, placed);
+  if (specialization->plan) return detail::profile(*specialization->plan, specialization->with_numbers(placed));
   Inquiry segments{.timed = true};
   impl_->run_in_segments(device, placed, Tuning::first_shape_only, &segments);
   return segments.explanation;
@@ -158,6 +167,11 @@ Explanation Function::predict(const std::vector<TensorSpec>& arguments, std::str
   Explanation explanation = impl_->predict(arguments, parse_target(target));
   explanation.device = target;
   return explanation;
+}
+
+bool Function::can_batch(const std::vector<TensorSpec>& batch, std::int64_t rows,
+                         const std::vector<std::size_t>& results) const {
+  return impl_->can_batch(batch, rows, results);
 }
 
 void Function::pin(const Candidate& candidate) const { impl_->pin(candidate); }
@@ -171,6 +185,11 @@ void Binding::operator()() const {
   if (Trace::current() != nullptr) fail("a Binding cannot be called inside `compile`: call its Function");
   const std::scoped_lock lock(impl_->mutex);
   impl_->specialization->check_captures();
+  if (impl_->specialization->captures.were_shared()) {
+    const Binding renewed = impl_->function.bind(impl_->inputs, impl_->outputs);
+    impl_->specialization = renewed.impl_->specialization;
+    impl_->stream = nullptr;
+  }
   if (checks_finite()) {
     const std::vector<Tensor> results = impl_->function.run(impl_->inputs);
     for (size_t i = 0; i < results.size(); ++i) impl_->outputs[i].copy_from(results[i]);

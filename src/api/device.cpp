@@ -16,11 +16,12 @@ Device Device::cpu() { return {}; }
 
 Device Device::cuda(int index) { return Device(&detail::gpu_device(index)); }
 
-Device Device::best() { return detail::gpu_count() > 0 ? cuda() : cpu(); }
+Device Device::best() { return all().front(); }
 
 std::vector<Device> Device::all() {
-  std::vector<Device> devices(detail::gpu_count() + 1);
-  for (int index = 0; index < detail::gpu_count(); ++index) devices[index] = cuda(index);
+  std::vector<Device> devices;
+  for (detail::DeviceImpl* gpu : detail::usable_gpus()) devices.push_back(Device(gpu));
+  devices.push_back(cpu());
   return devices;
 }
 

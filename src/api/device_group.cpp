@@ -6,7 +6,9 @@
 #include <mutex>
 
 #include "api/pipeline.h"
+#include "api/tensor_impl.h"
 #include "core/parallel.h"
+#include "core/shapes.h"
 #include "core/stream.h"
 #include "core/text.h"
 #include "rabbet/views.h"
@@ -188,7 +190,11 @@ const Worker& DeviceGroup::worker(std::size_t index) const {
 
 Tensors DeviceGroup::run(const Function& function, const Tensors& arguments) const {
   const std::int64_t rows = common_rows(arguments);
-  const std::int64_t parts = std::clamp<std::int64_t>(rows, 1, static_cast<std::int64_t>(size()));
+  std::int64_t parts = std::clamp<std::int64_t>(rows, 1, static_cast<std::int64_t>(size()));
+  std::vector<TensorSpec> specs;
+  for (const Tensor& argument : arguments) specs.push_back(argument.spec());
+  if (parts > 1 && !(function.can_batch(specs, rows / parts) && function.can_batch(specs, ceil_div(rows, parts))))
+    parts = 1;
   const auto start_of = [&](std::int64_t part) { return rows * part / parts; };
   Pending pending;
   for (std::int64_t part = 0; part < parts; ++part) {
@@ -200,15 +206,8 @@ Tensors DeviceGroup::run(const Function& function, const Tensors& arguments) con
   std::vector<Tensors> pieces;  // of each result
   for (std::int64_t part = 0; part < parts; ++part) {
     const Tensors results = pending.take_oldest();
-    const std::int64_t share = start_of(part + 1) - start_of(part);
-    if (part == 0) pieces.resize(results.size());
-    if (results.size() != pieces.size()) fail("DeviceGroup::run: the number of results depends on the batch's size");
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      if (results[i].rank() == 0 || results[i].dim(0) != share) {
-        fail("DeviceGroup::run: ", share, " rows gave a result ", results[i].spec(), ", which has no row for each");
-      }
-      pieces[i].push_back(results[i]);
-    }
+    pieces.resize(results.size());
+    for (std::size_t i = 0; i < results.size(); ++i) pieces[i].push_back(results[i]);
   }
   Tensors joined;
   for (const Tensors& result : pieces) joined.push_back(parts == 1 ? result[0] : concat(result));
@@ -223,6 +222,11 @@ void DeviceGroup::stream(const Function& function, const std::function<std::opti
                          const std::function<void(Tensors)>& consume) const {
   Pending pending;
   while (std::optional<Tensors> batch = next()) {
+    // It reads ahead, and `next` may fill the same memory again.
+    for (Tensor& argument : *batch) {
+      const TensorImpl& impl = impl_of(argument);
+      if (has_other_holders(argument) || impl.is_traced() || impl.buffer->is_callers()) argument = clone(argument);
+    }
     pending.add(submit(function, std::move(*batch)));
     while (pending.size() > batches_per_worker * size() || pending.oldest_is_ready()) consume(pending.take_oldest());
   }

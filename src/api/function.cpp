@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "api/backends.h"
+#include "api/batching.h"
 #include "api/call.h"
+#include "core/faulting_stream.h"
 #include "core/key.h"
 #include "plan/builder.h"
 
@@ -12,6 +14,11 @@ namespace {
 
 constexpr size_t most_plans = 64;
 constexpr size_t most_segments = 1024;
+
+Function::Body non_empty(Function::Body body) {
+  if (!body) fail("compile: the function is empty");
+  return body;
+}
 
 void check_providers(const CompileOptions& options) {
   const std::vector<std::string>& names = options.providers;
@@ -45,6 +52,12 @@ std::vector<Destination> destinations_for(const Trace::Result& traced, const std
   return destinations;
 }
 
+/// One whose captures were written is there to report that.
+bool serves(const Specialization& known, FunctionImpl::Tuning tuning) {
+  return (known.tuned || tuning != FunctionImpl::Tuning::always) &&
+         (!known.captures.were_shared() || known.captures.were_written());
+}
+
 Key key_for(const DeviceImpl& device, const std::vector<Tensor>& arguments) {
   Key key;
   add_device(key.add(checks_finite(), arguments.size()), device);
@@ -55,27 +68,36 @@ Key key_for(const DeviceImpl& device, const std::vector<Tensor>& arguments) {
 }  // namespace
 
 void Specialization::check_captures() const {
-  for (const Capture& capture : captures) {
-    if (capture.buffer->version() != capture.version) {
-      fail(
-          "a tensor that this function captured was written after it was compiled: compile it again, or pass the "
-          "tensor as an argument");
-    }
-  }
+  if (!captures.were_written()) return;
+  fail(
+      "a tensor that this function captured was written after it was compiled: compile it again, or pass the tensor as "
+      "an argument");
+}
+
+std::vector<Tensor> Specialization::with_numbers(std::vector<Tensor> arguments) const {
+  arguments.insert(arguments.end(), numbers.begin(), numbers.end());
+  return arguments;
+}
+
+FunctionImpl::Family::Family(CompileOptions chosen)
+    : options(std::move(chosen)),
+      templates(most_plans),
+      proofs(most_plans),
+      plans(most_plans),
+      segments(most_segments) {
+  check_providers(options);
 }
 
 FunctionImpl::FunctionImpl(Function::Body body, CompileOptions options)
-    : body_(std::move(body)),
+    : body_(non_empty(std::move(body))),
       program_(body_.target<Program>()),
-      options_(std::move(options)),
-      plans_(most_plans),
-      segments_(most_segments) {
-  if (!body_) fail("compile: the function is empty");
-  check_providers(options_);
-}
+      family_(std::make_shared<Family>(std::move(options))) {}
+
+FunctionImpl::FunctionImpl(Function::Body body, const FunctionImpl& original)
+    : body_(non_empty(std::move(body))), program_(nullptr), family_(original.family_), variant_(++family_->variants) {}
 
 std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& arguments) const {
-  const std::scoped_lock lock(build_mutex_);
+  const std::scoped_lock lock(family_->build_mutex);
   std::vector<Tensor> results = body_(arguments);
   // Results are new tensors here too, even where the body returns an argument, or one value twice.
   for (Tensor& result : results) result = Trace::current()->detached(result);
@@ -83,7 +105,7 @@ std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& a
 }
 
 DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const {
-  if (options_.device) return Access::impl(*options_.device);
+  if (family_->options.device) return Access::impl(*family_->options.device);
   if (arguments.empty()) return Access::impl(Device::best());
   DeviceImpl& device = *impl_of(arguments[0]).device;
   for (size_t i = 1; i < arguments.size(); ++i) {
@@ -99,15 +121,15 @@ template <class Make>
 std::shared_ptr<const Specialization> FunctionImpl::cached(Cache& cache, std::string_view key, Tuning tuning,
                                                            const Make& make) {
   const auto find = [&] {
-    const std::scoped_lock lock(plans_mutex_);
+    const std::scoped_lock lock(family_->plans_mutex);
     const auto* found = cache.find(key);
-    return found != nullptr && ((*found)->tuned || tuning != Tuning::always) ? *found : nullptr;
+    return found != nullptr && serves(**found, tuning) ? *found : nullptr;
   };
   if (auto found = find()) return found;
-  const std::scoped_lock build_lock(build_mutex_);
+  const std::scoped_lock build_lock(family_->build_mutex);
   if (auto found = find()) return found;
   auto made = std::make_shared<const Specialization>(make());
-  const std::scoped_lock lock(plans_mutex_);
+  const std::scoped_lock lock(family_->plans_mutex);
   return cache.put(key, std::move(made));
 }
 
@@ -115,7 +137,8 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& devic
                                                                Tuning tuning, const std::vector<Tensor>& destinations) {
   Key key = key_for(device, arguments);
   for (const Tensor& destination : destinations) add_layout(key, impl_of(destination));
-  return cached(plans_, key.view(), tuning, [&] {
+  return cached(family_->plans, key.add(variant_).view(), tuning, [&] {
+    if (variant_ > 0 && destinations.empty()) return build_from_template(device, arguments, tuning);
     try {
       return build(device, trace(device, arguments, body_), tuning, nullptr, destinations);
     } catch (const NeedsValues& cut) {
@@ -131,7 +154,7 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize_segment(DeviceImp
                                                                        std::string_view values,
                                                                        const ProgramCall::SegmentBody& body) {
   Key key = key_for(device, arguments);
-  return cached(segments_, key.add(reinterpret_cast<std::uintptr_t>(site), values).view(), tuning, [&] {
+  return cached(family_->segments, key.add(reinterpret_cast<std::uintptr_t>(site), values).view(), tuning, [&] {
     ProgramCall::Segment segment;
     Trace::Result traced = trace(device, arguments, [&](const std::vector<Tensor>& inputs) {
       segment = body(inputs);
@@ -164,15 +187,73 @@ Specialization FunctionImpl::build(DeviceImpl& device, Trace::Result traced, Tun
   return built;
 }
 
-Explanation FunctionImpl::predict(const std::vector<TensorSpec>& arguments, const Target& target) {
-  std::vector<Tensor> shapes;
-  for (const TensorSpec& spec : arguments) {
-    check_shape("predict", spec.shape);
-    shapes.push_back(Access::tensor({spec.dtype, spec.shape, row_major_strides(spec.shape), &cpu_device()}));
+Specialization FunctionImpl::build_from_template(DeviceImpl& device, const std::vector<Tensor>& arguments,
+                                                 Tuning tuning) {
+  device.current_stream().check_not_captured();
+  const std::uint64_t moment = next_moment();
+  Trace::Result traced = trace(device, arguments, body_);
+  Numbers numbers(traced.graph, moment);
+  Key key = key_for(device, arguments);
+  key.add(numbers.structure(), traced.updated_arguments, traced.late_arguments);
+  const Template* known = family_->templates.find(key.view());
+  const Captures own = traced.captures;
+  if (known == nullptr || !numbers.lift_as(known->numbers) || !serves(known->specialization, tuning) ||
+      known->specialization.captures.were_written()) {
+    numbers.lift(traced.graph);
+    known = &family_->templates.put(key.view(), {numbers, build(device, std::move(traced), tuning, nullptr, {})});
   }
-  const std::scoped_lock lock(build_mutex_);
+  Specialization made = known->specialization;
+  made.captures.add(own);
+  made.numbers = numbers.arguments(device);
+  return made;
+}
+
+bool FunctionImpl::can_batch(const std::vector<TensorSpec>& batch, int64_t rows, const std::vector<size_t>& results) {
+  Key key;
+  key.add(variant_, rows, results);
+  for (const TensorSpec& spec : batch) {
+    if (spec.shape.empty() || spec.shape[0] != batch[0].shape[0]) return false;
+    key.add(spec.dtype, spec.shape);
+  }
+  if (batch.empty() || rows < 1 || rows > batch[0].shape[0]) return false;
+  if (batch[0].shape[0] == 1) return true;
+  const std::scoped_lock lock(family_->build_mutex);
+  if (const bool* known = family_->proofs.find(key.view())) return *known;
   try {
-    return predict_plan(trace(cpu_device(), shapes, body_).graph, settings_for(nullptr, target));
+    return family_->proofs.put(key.view(), prove_batching(batch, rows, results));
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error&) {
+    return family_->proofs.put(key.view(), false);  // it runs in segments, or a call will report this
+  }
+}
+
+bool FunctionImpl::prove_batching(const std::vector<TensorSpec>& batch, int64_t rows,
+                                  const std::vector<size_t>& results) const {
+  const auto graph_for = [&](const std::vector<TensorSpec>& arguments) {
+    Trace::Result traced = trace(arguments);
+    if (!traced.updated_arguments.empty()) fail("it writes to an argument");
+    std::vector<NodeId> wanted;
+    for (const size_t result : results) {
+      if (result >= traced.graph.outputs.size()) fail("it has no result ", result);
+      wanted.push_back(traced.graph.outputs[result]);
+    }
+    if (!results.empty()) traced.graph.outputs = wanted;
+    return std::move(traced.graph);
+  };
+  const std::uint64_t moment = next_moment();
+  const int64_t all = batch[0].shape[0];
+  const std::optional<std::string> among_others = formula_of_rows(graph_for(batch), moment, all, rows);
+  if (!among_others || rows == all) return among_others.has_value();
+  std::vector<TensorSpec> alone = batch;
+  for (TensorSpec& spec : alone) spec.shape[0] = rows;
+  return *among_others == formula_of(graph_for(alone), moment);
+}
+
+Explanation FunctionImpl::predict(const std::vector<TensorSpec>& arguments, const Target& target) {
+  const std::scoped_lock lock(family_->build_mutex);
+  try {
+    return predict_plan(trace(arguments).graph, settings_for(nullptr, target));
   } catch (const NeedsValues& cut) {
     if (program_ == nullptr) throw;
     fail("predict: the function runs in segments, which only `explain` with real arguments can show: ", cut.what());
@@ -183,30 +264,42 @@ void FunctionImpl::pin(const Candidate& candidate) {
   if (candidate.step.empty() || candidate.name.empty()) fail("pin: the candidate must be one that `explain` listed");
   if (!candidate.rejection.empty())
     fail("pin: ", candidate.provider, ' ', candidate.name, " was rejected: ", candidate.rejection);
-  const std::scoped_lock lock(build_mutex_, plans_mutex_);
-  pins_[candidate.step] = candidate;
-  plans_.clear();
-  segments_.clear();
+  const std::scoped_lock lock(family_->build_mutex, family_->plans_mutex);
+  family_->pins[candidate.step] = candidate;
+  family_->templates.clear();
+  family_->plans.clear();
+  family_->segments.clear();
 }
 
 Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                   const Function::Body& body) const {
   const LabelScope unlabelled("");  // the plan will serve calls under other labels
-  Trace trace(device, program_ != nullptr);
+  family_->snapshots.prune();
+  Trace trace(device, program_ != nullptr, &family_->snapshots);
   std::vector<Tensor> inputs;
   inputs.reserve(arguments.size());
   for (const Tensor& argument : arguments) inputs.push_back(trace.input(impl_of(argument)));
   return trace.finish(body(inputs));
 }
 
+Trace::Result FunctionImpl::trace(const std::vector<TensorSpec>& arguments) const {
+  std::vector<Tensor> shapes;
+  for (const TensorSpec& spec : arguments) {
+    check_shape("predict", spec.shape);
+    shapes.push_back(Access::tensor({spec.dtype, spec.shape, row_major_strides(spec.shape), &cpu_device()}));
+  }
+  return trace(cpu_device(), shapes, body_);
+}
+
 PlanSettings FunctionImpl::settings_for(DeviceImpl* device, const Target& target) const {
   Providers providers = providers_for(target.kind);
-  if (!options_.libraries) std::erase_if(providers, [](const Provider* provider) { return provider->is_library(); });
+  if (!family_->options.libraries)
+    std::erase_if(providers, [](const Provider* provider) { return provider->is_library(); });
   return {.device = device,
           .target = target,
           .providers = std::move(providers),
-          .options = options_,
-          .pins = pins_,
+          .options = family_->options,
+          .pins = family_->pins,
           .persistent = true};
 }
 

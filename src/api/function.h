@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -7,6 +8,7 @@
 #include <tuple>
 #include <vector>
 
+#include "api/lifting.h"
 #include "api/program.h"
 #include "api/trace.h"
 #include "core/lru.h"
@@ -22,18 +24,22 @@ struct Specialization {
       plan;  ///< Null if the function runs in segments, and for a segment with nothing to compute.
   std::vector<size_t> updated_arguments;  ///< Their new values follow the plan's other results.
   std::vector<size_t> late_arguments;     ///< These may not overlap an updated one.
-  std::vector<Capture> captures;
+  Captures captures;
   bool tuned = false;
   std::shared_ptr<const void> notes;  ///< A segment's.
   std::string cut;                    ///< Why the function runs in segments.
+  std::vector<Tensor> numbers;        ///< The plan takes these after the arguments.
 
   /// Throws if a constant was written since the plan was built.
   void check_captures() const;
+  std::vector<Tensor> with_numbers(std::vector<Tensor> arguments) const;
 };
 
 class FunctionImpl : Immovable {
  public:
   FunctionImpl(Function::Body body, CompileOptions options);
+  /// See Function::variant.
+  FunctionImpl(Function::Body body, const FunctionImpl& original);
 
   /// Records the body into the current trace.
   std::vector<Tensor> inline_into_trace(const std::vector<Tensor>& arguments) const;
@@ -53,32 +59,54 @@ class FunctionImpl : Immovable {
   std::vector<Tensor> run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning,
                                       Inquiry* inquiry = nullptr);
   Explanation predict(const std::vector<TensorSpec>& arguments, const Target& target);
+  bool can_batch(const std::vector<TensorSpec>& batch, int64_t rows, const std::vector<size_t>& results);
   void pin(const Candidate& candidate);
 
  private:
   using Cache = LruCache<std::shared_ptr<const Specialization>>;
 
+  /// A plan of some variant's, which serves every graph that differs only in the numbers that it takes as arguments.
+  struct Template {
+    Numbers numbers;
+    Specialization specialization;
+  };
+
+  /// What a function has in common with its variants.
+  struct Family {
+    explicit Family(CompileOptions chosen);
+
+    CompileOptions options;
+    std::atomic<std::uint64_t> variants = 0;
+
+    /// One thread traces and builds at a time, while the others go on calling the plans that exist.
+    std::recursive_mutex build_mutex;
+    std::map<std::string, Candidate> pins;
+    Snapshots snapshots;
+    LruCache<Template> templates;
+    LruCache<bool> proofs;  ///< Of `can_batch`.
+
+    std::mutex plans_mutex;
+    Cache plans;
+    Cache segments;
+  };
+
   template <class Make>
   std::shared_ptr<const Specialization> cached(Cache& cache, std::string_view key, Tuning tuning, const Make& make);
   Trace::Result trace(DeviceImpl& device, const std::vector<Tensor>& arguments, const Function::Body& body) const;
+  Trace::Result trace(const std::vector<TensorSpec>& arguments) const;
   /// `site` is null for the whole function.
   Specialization build(DeviceImpl& device, Trace::Result traced, Tuning tuning, const void* site,
                        const std::vector<Tensor>& destinations);
+  Specialization build_from_template(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning);
+  bool prove_batching(const std::vector<TensorSpec>& batch, int64_t rows, const std::vector<size_t>& results) const;
   PlanSettings settings_for(DeviceImpl* device, const Target& target) const;
 
   Function::Body body_;
   const Program* program_;  ///< The body, if it is one.
-  CompileOptions options_;
-
-  /// One thread traces and builds at a time, while the others go on calling the plans that exist.
-  mutable std::recursive_mutex build_mutex_;
-  std::map<std::string, Candidate> pins_;
-  std::set<std::tuple<const DeviceImpl*, int, const void*>>
-      tuned_;  ///< Each device, its number of processors, and a site.
-
-  std::mutex plans_mutex_;
-  Cache plans_;
-  Cache segments_;
+  std::shared_ptr<Family> family_;
+  std::uint64_t variant_ = 0;  ///< 0 for the original.
+  /// Each device, its number of processors, and a site. The build mutex guards it.
+  std::set<std::tuple<const DeviceImpl*, int, const void*>> tuned_;
 };
 
 }  // namespace rabbet::detail

@@ -87,8 +87,7 @@ std::vector<Tensor> ProgramCall::on_device(std::span<const Tensor> tensors) cons
 std::vector<Tensor> ProgramCall::as_results(std::vector<Tensor> tensors) const {
   tensors = on_device(tensors);
   for (Tensor& tensor : tensors) {
-    const bool shared = Access::shared_impl(tensor).use_count() > 1 || impl_of(tensor).buffer.use_count() > 1;
-    if (shared || !tensor.is_contiguous()) tensor = clone(tensor);
+    if (has_other_holders(tensor) || !tensor.is_contiguous()) tensor = clone(tensor);
   }
   return tensors;
 }

@@ -15,13 +15,6 @@ using namespace detail;
 
 namespace {
 
-/// The first byte that a tensor reaches, and the one after its last.
-std::pair<const std::byte*, const std::byte*> byte_range(const TensorImpl& tensor) {
-  const Extent extent = extent_of(tensor.shape, tensor.strides);
-  const auto element = static_cast<int64_t>(size_of(tensor.dtype));
-  return {tensor.data + extent.begin * element, tensor.data + extent.end * element};
-}
-
 /// Whether two tensors keep to different parts of every `period` bytes, as two blocks of one matrix's columns do.
 bool interleave(const TensorImpl& a, const TensorImpl& b, int64_t period) {
   const auto within_period = [&](TensorImpl tensor) {
@@ -53,6 +46,16 @@ Tensor detail::allocate_tensor(const TensorSpec& spec, const Strides& strides, D
 
 Tensor detail::number_tensor(Scalar value, DType dtype) {
   return Access::tensor({.dtype = dtype, .number = Word::of(to_value(value, dtype), dtype)});
+}
+
+std::pair<const std::byte*, const std::byte*> detail::byte_range(const TensorImpl& tensor) {
+  const Extent extent = extent_of(tensor.shape, tensor.strides);
+  const auto element = static_cast<int64_t>(size_of(tensor.dtype));
+  return {tensor.data + extent.begin * element, tensor.data + extent.end * element};
+}
+
+bool detail::has_other_holders(const Tensor& tensor) {
+  return Access::shared_impl(tensor).use_count() > 1 || impl_of(tensor).buffer.use_count() > 1;
 }
 
 bool detail::may_overlap(const TensorImpl& a, const TensorImpl& b) {
@@ -102,7 +105,13 @@ const void* Tensor::data() const {
 void* Tensor::mutable_data() const {
   const TensorImpl& impl = in_memory(*this);
   impl.buffer->write_on(impl.device->current_stream());
+  impl.buffer->share();
   return impl.data;
+}
+
+void* Tensor::shared_data() const {
+  in_memory(*this).buffer->share();
+  return const_cast<void*>(data());
 }
 
 Tensor from_bytes(std::span<const std::byte> bytes, const Shape& shape, DType dtype, Device device) {

@@ -61,6 +61,10 @@ Tensor allocate_tensor(const TensorSpec& spec, const Strides& strides, DeviceImp
 /// A number as an operand that goes with any device. Kernels take it by value.
 Tensor number_tensor(Scalar value, DType dtype);
 
+/// The first byte that a tensor in memory reaches, and the one after its last.
+std::pair<const std::byte*, const std::byte*> byte_range(const TensorImpl& tensor);
+/// Whether anything but this one copy of the Tensor holds it or its buffer.
+bool has_other_holders(const Tensor& tensor);
 /// Whether two tensors in memory may share a byte.
 bool may_overlap(const TensorImpl& a, const TensorImpl& b);
 /// Throws unless every element of a tensor in memory can be written on its own.

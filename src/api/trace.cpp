@@ -46,8 +46,12 @@ std::vector<size_t> short_sources(const Graph& graph, NodeId value) {
 
 std::string& current_label() { return per_thread<std::string, LabelScope>(); }
 
-Trace::Trace(DeviceImpl& device, bool can_be_cut)
-    : id_(next_trace_id()), device_(device), can_be_cut_(can_be_cut), outer_(std::exchange(current_trace, this)) {}
+Trace::Trace(DeviceImpl& device, bool can_be_cut, Snapshots* snapshots)
+    : id_(next_trace_id()),
+      device_(device),
+      can_be_cut_(can_be_cut),
+      snapshots_(snapshots),
+      outer_(std::exchange(current_trace, this)) {}
 
 Trace::~Trace() { current_trace = outer_; }
 
@@ -109,10 +113,7 @@ void Trace::write(const Tensor& target, const Tensor& value) {
   if (first_after_write_ == no_node && std::ranges::any_of(arguments_, is_target)) first_after_write_ = graph_.size();
 }
 
-void Trace::capture(const TensorImpl& tensor) {
-  if (!tensor.buffer->read_only())
-    captures_.try_emplace(tensor.buffer->id(), Capture{tensor.buffer, tensor.buffer->version()});
-}
+TensorImpl Trace::capture(const TensorImpl& tensor) { return captures_.add(tensor, snapshots_); }
 
 Tensor Trace::evaluate(const Tensor& value) {
   const NodeId id = node_of(value);
@@ -136,7 +137,7 @@ Trace::Result Trace::finish(const std::vector<Tensor>& results) {
     result.updated_arguments.push_back(i);
   }
   result.late_arguments = late_arguments();
-  for (auto& [buffer, capture] : captures_) result.captures.push_back(std::move(capture));
+  result.captures = std::move(captures_);
   result.graph = pruned(std::move(graph_));
   return result;
 }
@@ -166,8 +167,8 @@ NodeId Trace::node_of(const Tensor& tensor) {
   return impl.node;
 }
 
-NodeId Trace::constant_node(const TensorImpl& tensor) {
-  capture(tensor);
+NodeId Trace::constant_node(const TensorImpl& captured) {
+  const TensorImpl tensor = capture(captured);
   Buffer& buffer = *tensor.buffer;
   if (tensor.device->is_cpu() && element_count(tensor.shape) == 1) {
     buffer.read_on(tensor.device->current_stream());

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <map>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "api/captures.h"
 #include "api/small_constants.h"
 #include "api/tensor_impl.h"
 
@@ -12,17 +12,11 @@ namespace rabbet::detail {
 
 class ProgramCall;
 
-/// A buffer that a graph takes for constant, and how it was then.
-struct Capture {
-  BufferPtr buffer;
-  std::uint64_t version;
-};
-
 /// Records this thread's operations into a graph, from its construction to its destruction.
 class Trace : Immovable {
  public:
   /// `device` is what traced tensors report.
-  explicit Trace(DeviceImpl& device, bool can_be_cut = false);
+  explicit Trace(DeviceImpl& device, bool can_be_cut = false, Snapshots* snapshots = nullptr);
   ~Trace();
 
   /// Null if operations should run.
@@ -51,8 +45,8 @@ class Trace : Immovable {
   Tensor detached(const Tensor& value) { return tensor_for(node_of(value)); }
   /// From here on `target` stands for `value`, which has its shape and type.
   void write(const Tensor& target, const Tensor& value);
-  /// Notes that the graph depends on the values that a real tensor has now.
-  void capture(const TensorImpl& tensor);
+  /// Notes that the graph depends on a real tensor, and gives the one to read in its place.
+  TensorImpl capture(const TensorImpl& tensor);
   /// Computes a value that depends on constants alone, on the CPU. Throws NeedsValues for any other.
   Tensor evaluate(const Tensor& value);
 
@@ -60,25 +54,26 @@ class Trace : Immovable {
     Graph graph;  ///< Its outputs are the results, and then the new values of the updated arguments.
     std::vector<size_t> updated_arguments;
     std::vector<size_t> late_arguments;  ///< Those that are read or written after the first write to any.
-    std::vector<Capture> captures;
+    Captures captures;
   };
   Result finish(const std::vector<Tensor>& results);
 
  private:
   NodeId node_of(const Tensor& tensor);
-  NodeId constant_node(const TensorImpl& tensor);
+  NodeId constant_node(const TensorImpl& captured);
   Tensor tensor_for(NodeId id) const;
   std::vector<size_t> late_arguments() const;
 
   std::uint64_t id_;
   DeviceImpl& device_;
   bool can_be_cut_;
+  Snapshots* snapshots_;
   Trace* outer_;
   Graph graph_;
   SmallConstants small_constants_{graph_};
   std::vector<Tensor> arguments_;
   NodeId first_after_write_ = no_node;
-  std::map<std::uint64_t, Capture> captures_;
+  Captures captures_;
 };
 
 /// This thread's innermost LabelScope.

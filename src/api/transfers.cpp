@@ -72,8 +72,9 @@ void Tensor::read(DType dtype, int64_t count, void* destination) const {
   if (count != size()) fail("item: ", spec(), " has ", size(), " values, not one");
   Trace* trace = Trace::current();
   if (impl_->is_traced() && trace == nullptr) fail_outside_trace();
-  if (trace != nullptr && !impl_->is_traced()) trace->capture(*impl_);
-  const Tensor known = impl_->is_traced() ? trace->evaluate(*this) : *this;
+  const Tensor known = trace == nullptr     ? *this
+                       : impl_->is_traced() ? trace->evaluate(*this)
+                                            : Access::tensor(trace->capture(*impl_));
 
   const Trace::Pause pause;
   const Tensor values = contiguous(cast(known, dtype));

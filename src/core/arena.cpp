@@ -10,6 +10,7 @@ namespace rabbet::detail {
 namespace {
 
 constexpr size_t largest_small_chunk = size_t{512} << 10;
+constexpr size_t largest_medium_chunk = size_t{16} << 20;
 constexpr size_t page_bytes = size_t{2} << 20;
 constexpr size_t large_region_bytes = size_t{32} << 20;
 
@@ -41,6 +42,10 @@ Arena::Chunk* Arena::allocate(size_t bytes, StreamImpl& stream) {
   collect_finished();
   Bin& bin = bin_for(size, stream);
   Chunk* chunk = take(bin, size);
+  if (chunk == nullptr && size > largest_medium_chunk && size <= stats_.limit) {
+    // Or sizes that keep rising would leave a region each. Larger ones stay, so a repeating pattern soon stops this.
+    for (Bin& outgrown : std::span(bins_[&stream]).subspan(1)) release_free_regions(outgrown, region_size_for(size));
+  }
   if (chunk == nullptr && grow(bin, region_size_for(size))) chunk = take(bin, size);
   if (chunk == nullptr && size <= stats_.limit) chunk = take_under_pressure(bin, size, stream);
   if (chunk == nullptr) {
@@ -106,7 +111,7 @@ MemoryStats Arena::stats() {
 }
 
 Arena::Bin& Arena::bin_for(size_t bytes, StreamImpl& stream) {
-  Bin& bin = bins_[&stream][bytes <= largest_small_chunk ? 0 : 1];
+  Bin& bin = bins_[&stream][bytes <= largest_small_chunk ? 0 : bytes <= largest_medium_chunk ? 1 : 2];
   if (bin.stream == nullptr) bin.stream = &stream;
   return bin;
 }
@@ -195,22 +200,26 @@ void Arena::wait_for_oldest() {
 }
 
 void Arena::release_free_regions() {
-  const auto is_whole_region = [](const Chunk* chunk) { return chunk->previous == nullptr && chunk->next == nullptr; };
   for (auto& [stream, bins] : bins_) {
-    for (Bin& bin : bins) {
-      if (std::ranges::none_of(bin.chunks, is_whole_region)) continue;
-      stream->record(StreamImpl::Timing::off)->synchronize();  // free chunks may still have queued work
-      for (auto at = bin.chunks.begin(); at != bin.chunks.end();) {
-        if (!is_whole_region(*at)) {
-          ++at;
-          continue;
-        }
-        const std::unique_ptr<Chunk> region(*at);
-        at = bin.chunks.erase(at);
-        source_->release(region->data);
-        stats_.reserved -= region->size;
-      }
+    for (Bin& bin : bins) release_free_regions(bin, std::numeric_limits<size_t>::max());
+  }
+}
+
+void Arena::release_free_regions(Bin& bin, size_t smaller_than) {
+  const auto goes = [&](const Chunk* chunk) {
+    return chunk->previous == nullptr && chunk->next == nullptr && chunk->size < smaller_than;
+  };
+  if (std::ranges::none_of(bin.chunks, goes)) return;
+  bin.stream->record(StreamImpl::Timing::off)->synchronize();  // free chunks may still have queued work
+  for (auto at = bin.chunks.begin(); at != bin.chunks.end();) {
+    if (!goes(*at)) {
+      ++at;
+      continue;
     }
+    const std::unique_ptr<Chunk> region(*at);
+    at = bin.chunks.erase(at);
+    source_->release(region->data);
+    stats_.reserved -= region->size;
   }
 }
 

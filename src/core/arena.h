@@ -92,13 +92,14 @@ class Arena : Immovable {
   void collect_finished();
   void wait_for_oldest();
   void release_free_regions();
+  void release_free_regions(Bin& bin, std::size_t smaller_than);
   MemoryStats stats_locked() const;
 
   std::string name_;
   std::unique_ptr<MemorySource> source_;
   std::mutex mutex_;
-  /// Small and large chunks come from separate regions, so that a long-lived small one pins no large region.
-  std::map<StreamImpl*, std::array<Bin, 2>> bins_;
+  /// Small, medium and large chunks come from separate regions, so that a long-lived one pins no far larger region.
+  std::map<StreamImpl*, std::array<Bin, 3>> bins_;
   std::deque<Pending> pending_;
   /// The last chunk freed, still counted as in use. A loop is likely to ask for its size next.
   Chunk* unmerged_ = nullptr;

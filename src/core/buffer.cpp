@@ -5,10 +5,15 @@
 #include "core/device.h"
 #include "core/faulting_stream.h"
 #include "core/poison.h"
+#include "core/shapes.h"
 #include "core/text.h"
 
 namespace rabbet::detail {
 namespace {
+
+/// One for all buffers, since each is captured and shared once at most.
+std::mutex snapshots_mutex;
+std::atomic<std::uint64_t> late_copy_count = 0;
 
 std::uint64_t last_written(const Buffer& buffer) { return std::max(buffer.id(), buffer.version()); }
 
@@ -32,6 +37,7 @@ Buffer::Buffer(Arena& arena, std::size_t bytes, StreamImpl& stream, bool pinned)
       arena_(&arena),
       chunk_(arena.allocate(bytes, stream)),
       data_(chunk_->data),
+      bytes_(bytes),
       pinned_(pinned),
       id_(next_moment()),
       last_user_(&stream),
@@ -39,11 +45,18 @@ Buffer::Buffer(Arena& arena, std::size_t bytes, StreamImpl& stream, bool pinned)
   if (device_.is_cpu() && !pinned_) unpoison(data_, bytes);
 }
 
+Buffer::Buffer(DeviceImpl& device, const std::shared_ptr<void>& memory, std::size_t bytes, bool read_only)
+    : Buffer(device, memory.get(), memory, read_only) {
+  bytes_ = bytes;
+  shared_ = false;
+}
+
 Buffer::Buffer(DeviceImpl& device, void* data, std::shared_ptr<const void> owner, bool read_only)
     : device_(device),
       owner_(std::move(owner)),
       data_(static_cast<std::byte*>(data)),
       read_only_(read_only),
+      shared_(true),
       id_(next_moment()) {}
 
 Buffer::~Buffer() {
@@ -83,6 +96,47 @@ void Buffer::write_on(StreamImpl& stream) {
 void Buffer::report_faults() {
   const std::scoped_lock lock(mutex_);
   check_writer(writer_, *this);
+}
+
+std::uint64_t Snapshot::late_copies() { return late_copy_count.load(std::memory_order_acquire); }
+
+std::shared_ptr<const Snapshot> Buffer::snapshot(const std::byte* begin, std::size_t bytes) {
+  const std::scoped_lock lock(snapshots_mutex);
+  std::shared_ptr<Snapshot> snapshot = uncopied_.lock();
+  if (snapshot && snapshot->version == version()) return snapshot;
+  snapshot = std::make_shared<Snapshot>(version());
+  if (is_shared()) {
+    copy_into(*snapshot, begin, bytes);
+  } else {
+    uncopied_ = snapshot;
+  }
+  return snapshot;
+}
+
+void Buffer::share() {
+  if (is_shared()) return;
+  const std::scoped_lock lock(snapshots_mutex);
+  if (const std::shared_ptr<Snapshot> snapshot = uncopied_.lock(); snapshot && snapshot->version == version()) {
+    copy_into(*snapshot, data_, bytes_);
+    ++late_copy_count;
+  }
+  uncopied_.reset();
+  shared_.store(true, std::memory_order_release);
+}
+
+void Buffer::copy_into(Snapshot& snapshot, const std::byte* begin, std::size_t bytes) {
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(begin) % vector_bytes;  // so that it is aligned alike
+  snapshot.copy = device_.allocate(lead + bytes);
+  snapshot.origin = begin - lead;
+  transfer(*snapshot.copy, snapshot.copy->data() + lead, *this, begin, bytes);
+  // Another library's write would wait neither for the copy, nor for the plans that read this buffer in place.
+  StreamImpl& stream = device_.current_stream();
+  {
+    const std::scoped_lock lock(mutex_);
+    for (StreamImpl* reader : readers_) stream.follow(*reader);
+  }
+  stream.synchronize();
+  snapshot.is_copied = true;
 }
 
 void transfer(Buffer& to, std::byte* to_address, Buffer& from, const std::byte* from_address, std::size_t bytes) {

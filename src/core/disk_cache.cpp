@@ -1,13 +1,19 @@
 #include "core/disk_cache.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
+#include <charconv>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <vector>
 
 #include "core/key.h"
+#include "core/shapes.h"
 #include "core/text.h"
 #include "rabbet/device.h"
 
@@ -17,6 +23,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::uintmax_t largest_entry = 256 << 20;
+constexpr std::uintmax_t block_bytes = 4096;
+constexpr std::array section_names{"kernels", "tuning"};
 
 fs::path root() {
   if (const char* chosen = std::getenv("RABBET_CACHE_DIR")) return chosen;
@@ -27,10 +35,47 @@ fs::path root() {
   return home != nullptr ? fs::path(home) / ".cache" / "rabbet" : fs::path();
 }
 
+std::uintmax_t limit() {
+  const char* setting = std::getenv("RABBET_CACHE_LIMIT_MB");
+  const std::string_view text = setting != nullptr && *setting != 0 ? setting : "1024";
+  std::uint32_t megabytes = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), megabytes);
+  if (error != std::errc() || end != text.end()) fail("RABBET_CACHE_LIMIT_MB is '", text, "', not a whole number");
+  return std::uintmax_t{megabytes} << 20;
+}
+
+/// Drops the entries that were used least recently. The folder may be one of the user's, so other files are left alone.
+void shrink(const fs::path& folder, std::uintmax_t most_bytes) {
+  std::vector<std::tuple<std::int64_t, std::uintmax_t, fs::path>> entries;
+  std::uintmax_t total = 0;
+  std::error_code error;
+  for (const char* section : section_names) {
+    for (fs::directory_iterator at(folder / section, error); at != fs::directory_iterator(); at.increment(error)) {
+      const std::string name = at->path().filename();
+      struct stat status{};
+      if (name.substr(0, name.find('.')).size() != 32 || name.find_first_not_of("0123456789abcdef.") != name.npos ||
+          ::lstat(at->path().c_str(), &status) != 0) {
+        continue;
+      }
+      const std::uintmax_t bytes = round_up<std::uintmax_t>(status.st_size, block_bytes);
+      entries.emplace_back(status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec, bytes, at->path());
+      total += bytes;
+    }
+  }
+  std::ranges::sort(entries);
+  for (const auto& [used, bytes, path] : entries) {
+    if (total <= most_bytes) break;
+    fs::remove(path, error);
+    total -= bytes;
+  }
+}
+
 /// An entry's first line. It ties the value to its key and to this release, and shows any damage.
 std::string stamp(std::string_view key, std::string_view value) {
   return cat("rabbet ", version(), ' ', digest(key), ' ', digest(value), '\n');
 }
+
+const char* name_of(Section section) { return section_names.at(static_cast<size_t>(section)); }
 
 /// A file that goes with its scope, unless it was renamed.
 struct Draft {
@@ -43,10 +88,10 @@ struct Draft {
 
 }  // namespace
 
-std::optional<std::string> load(std::string_view section, std::string_view key) {
+std::optional<std::string> load(Section section, std::string_view key) {
   const fs::path folder = root();
   if (folder.empty()) return std::nullopt;
-  const fs::path path = folder / section / digest(key);
+  const fs::path path = folder / name_of(section) / digest(key);
   std::error_code error;
   const std::uintmax_t size = fs::file_size(path, error);
   if (error || size > largest_entry) return std::nullopt;
@@ -55,27 +100,38 @@ std::optional<std::string> load(std::string_view section, std::string_view key) 
     return std::nullopt;
   std::string value = content.substr(content.find('\n') + 1);
   if (!content.starts_with(stamp(key, value))) return std::nullopt;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), error);  // many mounts keep no access time
   return value;
 }
 
-void store(std::string_view section, std::string_view key, std::string_view value) {
+void store(Section section, std::string_view key, std::string_view value) {
   const fs::path folder = root();
   if (folder.empty()) return;
+  const std::uintmax_t most_bytes = limit();
   std::error_code ignored;
   // Backups skip a folder with this tag, so one that the user made does not get it.
   if (fs::create_directories(folder, ignored)) {
     std::ofstream(folder / "CACHEDIR.TAG") << "Signature: 8a477f597d28d172789f06886806bc55\n"
                                               "# Rabbet's tuning cache. It is safe to delete at any time.\n";
   }
-  fs::create_directory(folder / section, ignored);
+  const fs::path path = folder / name_of(section) / digest(key);
+  fs::create_directory(path.parent_path(), ignored);
   // A rename is atomic, so other processes see a whole entry or none.
   static std::atomic<unsigned> count = 0;
-  const std::string name = digest(key);
-  const Draft draft{folder / section / cat(name, '.', getpid(), '.', count++)};
+  const Draft draft{cat(path.string(), '.', getpid(), '.', count++)};
+  const std::string head = stamp(key, value);
   std::ofstream file(draft.path, std::ios::binary);
-  file << stamp(key, value) << value;
+  file << head << value;
   file.close();
-  if (file) fs::rename(draft.path, folder / section / name, ignored);
+  if (file) fs::rename(draft.path, path, ignored);
+
+  // Listing the folder is slow, so a process does it at its first store, and makes room for many more.
+  static std::atomic<std::int64_t> room = 0;
+  const auto slack = static_cast<std::int64_t>(most_bytes / 16);
+  if (room > slack || (room -= static_cast<std::int64_t>(round_up(head.size() + value.size(), block_bytes))) < 0) {
+    room = slack;
+    shrink(folder, most_bytes - slack);
+  }
 }
 
 }  // namespace rabbet::detail::disk_cache

@@ -1,4 +1,4 @@
-// Tells AddressSanitizer which parts of an arena's region, or of a mapping, hold data. Otherwise these do nothing.
+// Tells AddressSanitizer which parts of an arena's region hold data. Otherwise these do nothing.
 #pragma once
 
 #include <cstddef>

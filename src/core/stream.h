@@ -60,6 +60,8 @@ class StreamImpl : Immovable {
 
   virtual void* native() const = 0;
   virtual void synchronize() = 0;
+  /// Throws if the stream is the caller's, and they are capturing it into a graph of their own.
+  virtual void check_not_captured() const {}
   /// Throws, once, if a kernel that has finished met a bad index.
   virtual void report_faults() {}
 

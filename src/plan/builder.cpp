@@ -239,6 +239,7 @@ Graph optimized(Graph graph, const PlanSettings& settings) {
 
 std::shared_ptr<const Plan> build_plan(Graph graph, const PlanSettings& settings) {
   const auto start = std::chrono::steady_clock::now();
+  settings.device->current_stream().check_not_captured();
   Plan::Parts parts = assemble(optimized(std::move(graph), settings), settings);
   parts.explanation.build_seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return std::make_shared<Plan>(*settings.device, std::move(parts), settings.persistent);

@@ -12,7 +12,7 @@
 namespace rabbet::detail {
 namespace {
 
-constexpr std::string_view section = "tuning";
+constexpr auto section = disk_cache::Section::tuning;
 
 /// One line a candidate: provider, name, nanoseconds or -1, workspace, rejection.
 std::string to_text(const Ranking& ranking) {
@@ -49,6 +49,7 @@ struct Memory {
   };
   std::mutex mutex;
   std::map<std::string, std::map<std::string, Entry>> families;
+  size_t kept = 0;
 
   static Memory& instance() {
     static auto* const memory = new Memory;
@@ -57,6 +58,8 @@ struct Memory {
 
   void keep(const Group& group, const std::string& context, const std::string& versions, const Ranking& ranking) {
     const std::scoped_lock lock(mutex);
+    constexpr size_t most_entries = 16384;  // the disk still has them
+    if (++kept % most_entries == 0) families.clear();
     families[context + group.family_key()][group.key()] = {group.volume(), versions, ranking};
   }
 };

@@ -8,6 +8,7 @@
 
 #include "core/key.h"
 #include "core/text.h"
+#include "core/warnings.h"
 #include "plan/rig.h"
 
 namespace rabbet::detail {
@@ -21,18 +22,6 @@ std::pair<bool, double> standing(const Candidate& candidate) {
   return {!candidate.rejection.empty(), candidate.microseconds.value_or(never)};
 }
 
-/// Turns a candidate's failure into its rejection. Running out of memory says nothing about the candidate.
-template <class F>
-void attempt(Candidate& candidate, const F& work) {
-  try {
-    work();
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Error& error) {
-    candidate.rejection = error.what();
-  }
-}
-
 }  // namespace
 
 std::string step_id(const Group& group) { return digest(group.key()).substr(0, 12); }
@@ -40,6 +29,27 @@ std::string step_id(const Group& group) { return digest(group.key()).substr(0, 1
 Contest::Contest(Group group, const PlanSettings& settings)
     : group_(std::move(group)), settings_(settings), id_(step_id(group_)), offers_(Offers::of(group_, settings)) {
   for (const Provider* provider : offers_.regular) names_ += cat(provider->name(), ';');
+}
+
+/// Turns a candidate's failure into its rejection. Running out of memory says nothing about the candidate, and after an
+/// error that ends CUDA for the process every candidate would fail.
+template <class F>
+bool Contest::attempt(Candidate& candidate, const F& work) const {
+  try {
+    work();
+    return true;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    candidate.rejection = error.what();
+  }
+  try {
+    settings_.device->current_stream().synchronize();
+  } catch (const Error& error) {
+    fail(settings_.device->name(), " was lost before or while ", candidate.provider, candidate.name.empty() ? "" : " ",
+         candidate.name, " was tried, and cannot be used again in this process: ", error.what());
+  }
+  return false;
 }
 
 void Contest::open() {
@@ -88,25 +98,36 @@ bool Contest::take_nearest() {
   return false;
 }
 
+std::optional<std::string> Contest::version_of(const Provider& provider) {
+  Candidate failure{.provider = std::string(provider.name())};
+  std::string version;
+  if (attempt(failure, [&] { version = provider.version(); })) return version;
+  offers_.declined.push_back(failure);
+  unusable_.push_back(failure.rejection);
+  return std::nullopt;
+}
+
 void Contest::load_providers() {
   std::erase_if(offers_.regular, [&](const Provider* provider) {
-    Candidate failure{.provider = std::string(provider->name())};
-    attempt(failure, [&] { versions_ += cat(provider->name(), ' ', provider->version(), ';'); });
-    if (!failure.rejection.empty()) offers_.declined.push_back(failure);
-    return !failure.rejection.empty();
+    const std::optional<std::string> version = version_of(*provider);
+    versions_ += cat(provider->name(), ' ', version.value_or("none"), ';');
+    return !version;
   });
 }
 
 std::string Contest::context(Tune effort) const {
   const std::string& model = settings_.device->properties().model;
-  return Key().add(model, settings_.target.processors, names_, settings_.options.workspace_limit, effort).bytes();
+  constexpr int check_revision = 2;  // rankings hold the check's verdicts
+  return Key()
+      .add(check_revision, model, settings_.target.processors, names_, settings_.options.workspace_limit, effort)
+      .bytes();
 }
 
 std::vector<Contest::Entry> Contest::list(const Provider& provider, Tune effort) {
+  if (provider.is_library() && !version_of(provider)) return {};
   std::vector<Entry> entries;
   Candidate failure{.provider = std::string(provider.name())};
   attempt(failure, [&] {
-    if (provider.is_library()) provider.version();  // throws if it is too old
     for (std::string& name : provider.candidates(group_, *settings_.device, effort)) {
       entries.push_back({&provider, {failure.provider, std::move(name)}});
     }
@@ -145,9 +166,7 @@ bool Contest::needs_check(const Provider& provider) const {
 }
 
 std::string Contest::check(const Entry& entry, Rig& rig) const {
-  std::string fault = rig.check(*entry.kernel);
-  return fault.empty() && is_library_conv_on_gpu(*entry.provider) ? rig.check(*entry.kernel, Rig::Plant::infinity)
-                                                                  : fault;
+  return rig.check(*entry.kernel, is_library_conv_on_gpu(*entry.provider));
 }
 
 bool Contest::take(Entry entry) {
@@ -209,15 +228,16 @@ void Contest::judge(bool in_a_hurry) {
     try {
       Rig rig(group_, *settings_.device);
       double best = never;
+      bool all_ran = true;
       for (Entry& entry : entries) {
         if (entry.kernel)
-          attempt(entry.candidate, [&] { entry.candidate.microseconds = rig.time(*entry.kernel, best); });
+          all_ran &= attempt(entry.candidate, [&] { entry.candidate.microseconds = rig.time(*entry.kernel, best); });
         best = std::min(best, entry.candidate.microseconds.value_or(never));
       }
       std::ranges::stable_sort(entries, {}, [](const Entry& entry) { return standing(entry.candidate); });
       for (Entry& entry : entries) {
         if (!kernel_ && entry.kernel && entry.candidate.rejection.empty()) {
-          attempt(entry.candidate, [&] { entry.candidate.rejection = check(entry, rig); });
+          all_ran &= attempt(entry.candidate, [&] { entry.candidate.rejection = check(entry, rig); });
           if (entry.candidate.rejection.empty()) kernel_ = entry.kernel;
         }
         if (entry.kernel || !entry.candidate.rejection.empty()) ranking_.push_back(entry.candidate);
@@ -229,7 +249,8 @@ void Contest::judge(bool in_a_hurry) {
                standing(entry.candidate) < std::pair(false, 1.15 * microseconds().value_or(0) + overlap_microseconds);
       });
       decision_ = Decision::tuned;
-      worth_storing_ = true;
+      worth_storing_ =
+          kernel_ || all_ran;  // a launch may fail for a passing reason, which must not bar the step for good
       return;
     } catch (const OutOfMemory&) {
       ranking_.clear();  // there is no room for made-up operands beside the real ones, so it goes untimed
@@ -263,7 +284,9 @@ void Contest::conclude(size_t head_nodes, std::optional<double> split_microsecon
 void Contest::store() const {
   const Candidate& best = ranking_.front();
   const auto winner = std::ranges::find(offers_.regular, best.provider, &Provider::name);
-  const bool is_own = best.rejection.empty() && (winner == offers_.regular.end() || !(*winner)->is_library());
+  // A win over a library that was missing must not outlast its installation.
+  const bool is_own =
+      unusable_.empty() && best.rejection.empty() && (winner == offers_.regular.end() || !(*winner)->is_library());
   store_ranking(group_, context(settings_.options.tune), is_own ? "" : versions_, ranking_);
 }
 
@@ -304,15 +327,19 @@ int64_t Contest::nanoseconds_saved() const {
 }
 
 void Contest::take_last_resort() {
-  if (kernel_ || take_first_of(offers_.last_resort)) return;
+  if (kernel_) return;
+  const Node* anchor = group_.anchor();
+  const std::string_view operation = name_of((anchor != nullptr ? *anchor : group_.output(0)).op);
+  if (take_first_of(offers_.last_resort)) {
+    if (!unusable_.empty()) warn(cat(operation, " runs on a slow fallback kernel. ", join(unusable_, " ")));
+    return;
+  }
   std::vector<std::string> reasons;
   for (const auto* failures : {&ranking_, &offers_.declined}) {
     for (const Candidate& failure : *failures) reasons.push_back(cat(failure.provider, ": ", failure.rejection));
   }
   if (!settings_.options.libraries) reasons.emplace_back("libraries are turned off");
-  const Node* anchor = group_.anchor();
-  fail(name_of((anchor != nullptr ? *anchor : group_.output(0)).op), ": nothing on ", settings_.device->name(),
-       " can run it (", join(reasons, "; "), ')');
+  fail(operation, ": nothing on ", settings_.device->name(), " can run it (", join(reasons, "; "), ')');
 }
 
 size_t Contest::best_split() const {

@@ -58,6 +58,10 @@ class Contest {
     std::shared_ptr<const Kernel> kernel;
   };
 
+  template <class F>
+  bool attempt(Candidate& candidate, const F& work) const;
+  /// Loads it. If that fails, it has declined.
+  std::optional<std::string> version_of(const Provider& provider);
   void load_providers();
   std::string context(Tune effort) const;
   bool take_cached(const std::string& versions);
@@ -81,6 +85,7 @@ class Contest {
   Offers offers_;
   std::string names_;  ///< Of the providers that accept the group, whether they load or not.
   std::string versions_;
+  std::vector<std::string> unusable_;  ///< Why those that did not load did not.
   std::vector<Entry> entries_;
   std::vector<Entry> finalists_;
   bool time_required_ = false;

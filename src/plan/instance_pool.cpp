@@ -18,35 +18,56 @@ InstancePool::InstancePool(DeviceImpl& device) : most_bytes_(device.properties()
   device.add_cache([this] { drop(nullptr); });
 }
 
-std::optional<Plan::Instance> InstancePool::take(const Plan* plan, const StreamImpl& stream) {
-  const std::scoped_lock lock(mutex_);
-  const auto found = std::ranges::find_if(idle_, [&](const Entry& e) { return e.plan == plan && e.stream == &stream; });
-  if (found == idle_.end()) return std::nullopt;
-  Plan::Instance instance = std::move(found->instance);
-  bytes_ -= found->bytes;
-  idle_.erase(found);
-  return instance;
+InstancePool::Lease::Lease(InstancePool& pool, const StreamImpl& stream) : pool_(pool) {
+  const std::scoped_lock lock(pool.mutex_);
+  // Several threads may call on one stream of torch's.
+  block_ =
+      std::ranges::find_if(pool.blocks_, [&](const Block& one) { return one.stream == &stream && !one.is_leased; });
+  if (block_ == pool.blocks_.end()) block_ = pool.blocks_.insert(block_, {&stream});
+  block_->is_leased = true;
 }
 
-void InstancePool::give(const Plan* plan, const StreamImpl& stream, Plan::Instance instance) {
-  constexpr size_t most_instances = 512;  // a graph takes memory of the driver's that no count of bytes shows
-  const size_t bytes = plan->explanation().activation_bytes + plan->explanation().workspace_bytes;
-  const std::scoped_lock lock(mutex_);
-  idle_.push_front({plan, &stream, bytes, std::move(instance)});
-  bytes_ += bytes;
-  while (idle_.size() > 1 && (bytes_ > most_bytes_ || idle_.size() > most_instances)) {
-    bytes_ -= idle_.back().bytes;
-    idle_.pop_back();
+InstancePool::Lease::Lease(const Plan& plan, const StreamImpl& stream, size_t bytes)
+    : Lease(of(plan.device()), stream) {
+  std::unique_lock lock(pool_.mutex_);
+  Instances& instances = block_->instances;
+  if (!block_->memory || block_->bytes < bytes) {
+    instances.clear();  // their graphs hold the old block's addresses
+    block_->memory.reset();
+    lock.unlock();
+    block_->memory = plan.device().allocate(bytes);
+    lock.lock();
+    block_->bytes = bytes;
   }
+  const auto found = std::ranges::find(instances, &plan, &Instances::value_type::first);
+  if (found != instances.end()) {
+    held_.splice(held_.end(), instances, found);
+  } else {
+    held_.emplace_back(&plan, Plan::Instance{});
+  }
+}
+
+InstancePool::Lease::~Lease() {
+  constexpr size_t most_instances = 512;  // a graph takes memory of the driver's that no count of bytes shows
+  const std::scoped_lock lock(pool_.mutex_);
+  block_->is_leased = false;
+  block_->instances.splice(block_->instances.begin(), held_);
+  if (block_->instances.size() > most_instances) block_->instances.pop_back();
+  pool_.blocks_.splice(pool_.blocks_.begin(), pool_.blocks_, block_);
+  size_t bytes = 0;
+  pool_.blocks_.remove_if([&](const Block& block) {
+    if (block.is_leased) return false;
+    const bool is_past_limit = bytes > 0 && bytes + block.bytes > pool_.most_bytes_;
+    bytes += block.bytes;
+    return is_past_limit || block.instances.empty();
+  });
 }
 
 void InstancePool::drop(const Plan* plan) {
   const std::scoped_lock lock(mutex_);
-  idle_.remove_if([&](const Entry& entry) {
-    const bool goes = plan == nullptr || entry.plan == plan;
-    if (goes) bytes_ -= entry.bytes;
-    return goes;
-  });
+  for (Block& block : blocks_)
+    block.instances.remove_if([&](const auto& instance) { return plan == nullptr || instance.first == plan; });
+  blocks_.remove_if([](const Block& block) { return !block.is_leased && block.instances.empty(); });
 }
 
 }  // namespace rabbet::detail

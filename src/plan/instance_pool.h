@@ -2,37 +2,56 @@
 
 #include <list>
 #include <mutex>
-#include <optional>
+#include <utility>
 
 #include "plan/plan.h"
 
 namespace rabbet::detail {
 
-/// A device's idle plan instances. An instance stays with one stream, whose order alone keeps its calls apart.
-/// The least recently used go when they hold more than an eighth of the memory, and all go when memory runs out.
+/// A device's blocks of activations, and the plan instances that were recorded over them. A block stays with one
+/// stream, whose order alone keeps calls apart, so all the plans that run there share it. The least recently used go
+/// when they hold more than an eighth of the memory, and all go when memory runs out.
 class InstancePool : Immovable {
+  using Instances = std::list<std::pair<const Plan*, Plan::Instance>>;  ///< Most recently used first.
+
+  struct Block {
+    const StreamImpl* stream;
+    bool is_leased = false;
+    BufferPtr memory;
+    size_t bytes = 0;
+    Instances instances;
+  };
+
  public:
   static InstancePool& of(DeviceImpl& device);
 
-  std::optional<Plan::Instance> take(const Plan* plan, const StreamImpl& stream);
-  void give(const Plan* plan, const StreamImpl& stream, Plan::Instance instance);
+  /// A plan's instance, with a block to itself until the end of the scope. A new instance has no block yet.
+  class Lease : Immovable {
+   public:
+    Lease(const Plan& plan, const StreamImpl& stream, size_t bytes);
+    ~Lease();
+
+    Plan::Instance& instance() { return held_.front().second; }
+    const BufferPtr& block() const { return block_->memory; }
+
+   private:
+    /// Once this has run, so will the destructor, even if the other constructor throws.
+    Lease(InstancePool& pool, const StreamImpl& stream);
+
+    InstancePool& pool_;
+    std::list<Block>::iterator block_;
+    Instances held_;
+  };
+
   /// Null drops every plan's.
   void drop(const Plan* plan);
 
  private:
-  struct Entry {
-    const Plan* plan;
-    const StreamImpl* stream;
-    size_t bytes;
-    Plan::Instance instance;
-  };
-
   explicit InstancePool(DeviceImpl& device);
 
   size_t most_bytes_;
   std::mutex mutex_;
-  std::list<Entry> idle_;  ///< Most recently used first.
-  size_t bytes_ = 0;
+  std::list<Block> blocks_;  ///< Most recently used first.
 };
 
 }  // namespace rabbet::detail

@@ -18,7 +18,6 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
     if (fit.slow_to_build) offers.slow_to_build.push_back(provider);
     const bool is_preferred = std::ranges::count(settings.options.providers, provider->name()) > 0;
     (is_preferred ? preferred : fit.kind == Fit::yes ? offers.regular : offers.last_resort).push_back(provider);
-    if (fit.also_last_resort) offers.last_resort.push_back(provider);
   }
   if (!preferred.empty()) {
     offers.last_resort.insert(offers.last_resort.begin(), offers.regular.begin(), offers.regular.end());

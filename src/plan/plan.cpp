@@ -79,9 +79,9 @@ void Plan::run(Addresses addresses, StreamImpl& stream) const {
     launch(0, parts_.tasks.size(), addresses, block_of(instance), stream);
     return;
   }
-  InstancePool& pool = InstancePool::of(device_);
-  std::optional<Instance> idle = pool.take(this, stream);
-  Instance instance = idle ? std::move(*idle) : new_instance(stream);
+  InstancePool::Lease lease(*this, stream, block_bytes());
+  Instance& instance = lease.instance();
+  if (!instance.block) instance = new_instance(stream, lease.block());
   if (const Recordings* whole = forms_habits_ ? recordings_for_habit(instance, addresses, stream) : nullptr) {
     play(bound_segments_, *whole, addresses, block_of(instance), stream);
   } else {
@@ -90,7 +90,6 @@ void Plan::run(Addresses addresses, StreamImpl& stream) const {
       instance.recordings = record(segments_, addresses, block_of(instance), stream);
     play(segments_, instance.recordings, addresses, block_of(instance), stream);
   }
-  pool.give(this, stream, std::move(instance));
 }
 
 /// Each border between a graph and a direct launch idles the GPU for microseconds. A habit's one graph has none.
@@ -163,11 +162,10 @@ double Plan::time_step(size_t step, Addresses addresses, std::byte* block, Strea
 
 void Plan::prepare(StreamImpl& stream) const {
   if (!keeps_instances_) return;
-  InstancePool& pool = InstancePool::of(device_);
-  std::optional<Instance> idle = pool.take(this, stream);
-  Instance instance = idle ? std::move(*idle) : new_instance(stream);
+  InstancePool::Lease lease(*this, stream, block_bytes());
+  Instance& instance = lease.instance();
+  if (!instance.block) instance = new_instance(stream, lease.block());
   if (instance.recordings.empty()) instance.recordings = record(segments_, {}, block_of(instance), stream);
-  pool.give(this, stream, std::move(instance));
 }
 
 Plan::Instance Plan::bind(Addresses addresses, StreamImpl& stream) const {
@@ -180,11 +178,12 @@ void Plan::run_bound(const Instance& instance, Addresses addresses, StreamImpl& 
   play(bound_segments_, instance.recordings, addresses, block_of(instance), stream);
 }
 
-Plan::Instance Plan::new_instance(StreamImpl& stream) const {
+size_t Plan::block_bytes() const { return parts_.explanation.activation_bytes + parts_.explanation.workspace_bytes; }
+
+Plan::Instance Plan::new_instance(StreamImpl& stream, BufferPtr block) const {
   // Nothing writes a constant, so announcing the stream once covers every call of the instance.
   for (const BufferPtr& constant : parts_.constants) constant->read_on(stream);
-  const size_t bytes = parts_.explanation.activation_bytes + parts_.explanation.workspace_bytes;
-  return {bytes > 0 ? device_.allocate(bytes) : nullptr};
+  return {!block && block_bytes() > 0 ? device_.allocate(block_bytes()) : std::move(block)};
 }
 
 Plan::Recordings Plan::record(const std::vector<Segment>& segments, Addresses addresses, std::byte* block,

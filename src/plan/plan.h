@@ -92,7 +92,9 @@ class Plan : Immovable {
   };
 
   std::vector<Segment> segments(bool record_caller_buffers) const;
-  Instance new_instance(StreamImpl& stream) const;
+  size_t block_bytes() const;
+  /// With a block of its own, unless it is given one.
+  Instance new_instance(StreamImpl& stream, BufferPtr block = nullptr) const;
   const Recordings* recordings_for_habit(Instance& instance, Addresses addresses, StreamImpl& stream) const;
   Recordings record(const std::vector<Segment>& segments, Addresses addresses, std::byte* block,
                     StreamImpl& stream) const;

@@ -58,8 +58,6 @@ struct Fit {
 
   /// It compiles anew for every size, so a plan that is not being tuned prefers any other provider.
   bool slow_to_build = false;
-  /// For `yes`: it also runs what is left when the tuner's check rejects every candidate, its own included.
-  bool also_last_resort = false;
 
   static Fit declined(std::string reason = {}) { return {no, std::move(reason)}; }
 };

@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "core/text.h"
-#include "graph/evaluator.h"
 #include "graph/scalar_math.h"
 #include "plan/timing.h"
 
@@ -46,6 +45,9 @@ double tolerance(const Group& group) {
   }
   return result;
 }
+
+/// A last place of f16's subnormals, and all of the other types', which may be flushed.
+double underflow(DType dtype) { return dtype == DType::f16 ? 0x1p-24 : dtype == DType::f64 ? 0x1p-1022 : 0x1p-126; }
 
 std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_samples) {
   const int64_t size = element_count(shape);
@@ -142,62 +144,98 @@ bool Rig::takes_plant() const {
   return !inputs_.empty() && is_floating(group_.input(0).dtype) && inputs_[0].extent.size() > 1;
 }
 
-Rig::Samples Rig::choose_samples(Plant plant) const {
-  const bool is_planted = takes_plant();
-  Evaluator evaluator(group_, [&](size_t input, int64_t offset) -> Value {
-    if (is_planted && input == 0 && offset == 0) return value_of(plant);
-    const DType dtype = group_.input(input).dtype;
-    return load_value(dtype, &inputs_[input].pattern[(offset - inputs_[input].extent.begin) % period * size_of(dtype)]);
-  });
-  // In a merged group each may take a product of products. An infinity shows only near the first element.
-  const size_t random_samples = plant == Plant::infinity ? 0 : group_.merged ? 32 : 192;
-  Samples chosen;
-  for (const NodeId id : group_.graph.outputs) {
-    std::vector<Sample>& samples = chosen.emplace_back();
-    for (const Evaluator::Index& index : positions_in(group_.graph[id].shape, random_samples)) {
-      samples.push_back({Evaluator::offset_of(index, group_.graph[id].strides), evaluator.at(id, index)});
-    }
-  }
-  return chosen;
+/// `nudge` raises each float by that share of its magnitude.
+Evaluator Rig::reference(Plant plant, double nudge) const {
+  const bool is_planted = plant != Plant::none && takes_plant();
+  return {group_, [=, this](size_t input, int64_t offset) -> Value {
+            if (is_planted && input == 0 && offset == 0) return value_of(plant);
+            const DType dtype = group_.input(input).dtype;
+            Value value = load_value(dtype, pattern_at(input, offset));
+            if (is_floating(dtype)) value.real += nudge * std::abs(value.real);
+            return value;
+          }};
 }
 
-std::string Rig::check(const Kernel& kernel, Plant plant) {
-  if (!samples_.contains(plant)) samples_.emplace(plant, choose_samples(plant));
-  if (takes_plant()) {
-    const Word word = Word::of(value_of(plant), group_.input(0).dtype);
-    stream_.upload(inputs_[0].first, &word, size_of(group_.input(0).dtype));
+const std::byte* Rig::pattern_at(size_t input, int64_t offset) const {
+  const Operand& operand = inputs_[input];
+  return &operand.pattern[(offset - operand.extent.begin) % period * size_of(group_.input(input).dtype)];
+}
+
+const Rig::Samples& Rig::samples_for(Plant plant) {
+  if (const auto known = samples_.find(plant); known != samples_.end()) return known->second;
+  Evaluator evaluator = reference(plant);
+  // In a merged group each may take a product of products. An infinity shows only near the first element.
+  const size_t random_samples = plant == Plant::infinity ? 0 : group_.merged ? 32 : 192;
+  Samples chosen(outputs_.size());
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const auto add = [&](const Evaluator::Index& index) {
+      chosen[i].push_back({index, evaluator.at(group_.graph.outputs[i], index)});
+    };
+    if (plant != Plant::none) {
+      std::ranges::for_each(positions_in(group_.output(i).shape, random_samples), add);
+      continue;
+    }
+    // Those that the NaN hid, which are all of them in a product of one row. An index or a flag may have hidden any.
+    for (const Sample& sample : samples_for(Plant::nan)[i]) {
+      if (!is_floating(group_.output(i).dtype) || std::isnan(sample.expected.real)) add(sample.index);
+    }
   }
-  for (size_t i = 0; i < outputs_.size(); ++i) fill(outputs_[i], group_.output(i).dtype);
-  const Extras extras = prepare(kernel);
-  kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream_});
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    if (std::string fault = compare(i, samples_.at(plant)[i]); !fault.empty()) return fault;
+  return samples_.emplace(plant, std::move(chosen)).first->second;
+}
+
+std::string Rig::check(const Kernel& kernel, bool with_infinity) {
+  for (const Plant plant : {Plant::nan, Plant::none, Plant::infinity}) {
+    if (plant == Plant::infinity ? !with_infinity : plant == Plant::none && !takes_plant()) continue;
+    if (takes_plant()) {
+      const DType dtype = group_.input(0).dtype;
+      const Word word = Word::of(plant == Plant::none ? load_value(dtype, pattern_at(0, 0)) : value_of(plant), dtype);
+      stream_.upload(inputs_[0].first, &word, size_of(dtype));
+    }
+    for (size_t i = 0; i < outputs_.size(); ++i) fill(outputs_[i], group_.output(i).dtype);
+    const Extras extras = prepare(kernel);
+    kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream_});
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      if (std::string fault = compare(i, plant); !fault.empty()) return fault;
+    }
   }
   return {};
 }
 
-std::string Rig::compare(size_t output, const std::vector<Sample>& samples) {
+std::string Rig::compare(size_t output, Plant plant) {
+  const std::vector<Sample>& samples = samples_for(plant)[output];
+  if (samples.empty()) return {};
   const DType dtype = group_.output(output).dtype;
   const auto element = static_cast<int64_t>(size_of(dtype));
   const BufferPtr gathered = device_.allocate(samples.size() * element);
   for (size_t i = 0; i < samples.size(); ++i) {
-    stream_.copy(gathered->data() + i * element, outputs_[output].first + samples[i].offset * element, element);
+    const int64_t offset = Evaluator::offset_of(samples[i].index, group_.output(output).strides);
+    stream_.copy(gathered->data() + i * element, outputs_[output].first + offset * element, element);
   }
   std::vector<std::byte> results(samples.size() * element);
   stream_.download(results.data(), gathered->data(), results.size());
 
+  // The few that a NaN hid may all be small, so the others count too.
   double squares = 0;
-  for (const Sample& sample : samples) {
-    if (const double value = to_double(sample.expected, dtype); std::isfinite(value)) squares += value * value;
+  for (const Plant source : {Plant::nan, plant}) {
+    for (const Sample& sample : samples_for(source)[output]) {
+      if (const double value = to_double(sample.expected, dtype); std::isfinite(value)) squares += value * value;
+    }
+    if (plant == Plant::nan) break;
   }
-  const double typical = std::sqrt(squares / static_cast<double>(samples.size()));
+  const double typical = std::sqrt(squares / static_cast<double>(samples_for(Plant::nan)[output].size()));
+  Evaluator nudged = reference(plant, tolerance(group_) < 1e-6 ? 0x1p-46 : 0x1p-20);
   for (size_t i = 0; i < samples.size(); ++i) {
     const Value result = load_value(dtype, &results[i * element]);
     const double got = to_double(result, dtype);
     const double want = to_double(samples[i].expected, dtype);
     if (std::isnan(want) && !std::isnan(got)) return "it loses a NaN";
+    const auto is_close = [&] {
+      const double excess = std::abs(got - want) - tolerance(group_) * (std::abs(want) + typical) - underflow(dtype);
+      // Terms that cancel leave a sum that is far smaller than their rounding. It moves as much when they do.
+      return excess <= 0 || excess <= std::abs(nudged.at(group_.graph.outputs[output], samples[i].index).real - want);
+    };
     const bool right = !is_floating(dtype)   ? result.whole == samples[i].expected.whole
-                       : std::isfinite(want) ? std::abs(got - want) <= tolerance(group_) * (std::abs(want) + typical)
+                       : std::isfinite(want) ? is_close()
                                              : std::isnan(want) || got == want;
     if (!right) return cat("it gives ", got, " where the reference gives ", want);
   }

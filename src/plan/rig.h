@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "graph/evaluator.h"
 #include "plan/provider.h"
 
 namespace rabbet::detail {
@@ -19,11 +20,11 @@ class Rig {
   /// See microseconds_a_launch.
   double time(const Kernel& kernel, double to_beat);
 
-  enum class Plant : std::uint8_t { nan, infinity };
+  enum class Plant : std::uint8_t { none, nan, infinity };
 
-  /// Compares a sample of each output, corners and last tiles among them, with the evaluator. The
-  /// outputs are poisoned first, and one input element is the plant. Returns what is wrong, or nothing.
-  std::string check(const Kernel& kernel, Plant plant = Plant::nan);
+  /// Compares a sample of each output, corners and last tiles among them, with the evaluator. The outputs are poisoned
+  /// first. One input element is a NaN, then a number, and then perhaps an infinity. Returns what is wrong, or nothing.
+  std::string check(const Kernel& kernel, bool with_infinity);
 
   /// Of the inputs and then the outputs.
   std::vector<std::byte*> addresses() const;
@@ -45,7 +46,7 @@ class Rig {
   };
 
   struct Sample {
-    int64_t offset;
+    Evaluator::Index index;
     Value expected;
   };
   using Samples = std::vector<std::vector<Sample>>;  ///< For each output.
@@ -54,8 +55,10 @@ class Rig {
   void fill(const Operand& operand, DType dtype);
   Extras prepare(const Kernel& kernel);
   bool takes_plant() const;
-  Samples choose_samples(Plant plant) const;
-  std::string compare(size_t output, const std::vector<Sample>& samples);
+  const std::byte* pattern_at(size_t input, int64_t offset) const;
+  Evaluator reference(Plant plant, double nudge = 0) const;
+  const Samples& samples_for(Plant plant);
+  std::string compare(size_t output, Plant plant);
 
   const Group& group_;
   DeviceImpl& device_;

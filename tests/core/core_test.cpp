@@ -97,6 +97,19 @@ class ArenaTest : public testing::Test {
   Arena arena{"fake", std::make_unique<Addresses>(ledger)};
 };
 
+TEST_F(ArenaTest, RisingSizesLeaveNoRegionsBehindAndARepeatedPatternSettles) {
+  std::vector<Arena::Chunk*> kept;
+  for (size_t size = 20 * mib; size <= 300 * mib; size += 3 * mib) {
+    use_and_free(arena.allocate(size, first), first);
+    kept.push_back(arena.allocate(600 * kib, first));  // which must pin none of those regions
+    ASSERT_LE(ledger.reserved, size + 100 * mib);
+  }
+  const auto regions = ledger.regions;
+  for (const size_t size : {40 * mib, 299 * mib, 100 * mib}) use_and_free(arena.allocate(size, first), first);
+  EXPECT_EQ(ledger.regions, regions);
+  for (Arena::Chunk* chunk : kept) use_and_free(chunk, first);
+}
+
 TEST_F(ArenaTest, AMillionRandomStepsNeitherOverlapNorRaceAndAllMergesBack) {
   struct Held {
     Arena::Chunk* chunk;

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "core/device.h"
+#include "rabbet/error.h"
 
 namespace rabbet::test {
 
@@ -40,7 +41,10 @@ class FakeStream final : public detail::StreamImpl {
   }
 
   void* native() const override { return nullptr; }
-  void synchronize() override { finished_.join(queued_); }
+  void synchronize() override {
+    if (is_lost) throw Error("the device is lost");
+    finished_.join(queued_);
+  }
   detail::EventPtr record(Timing /*timing*/) override { return std::make_shared<Event>(*this); }
   void wait(const detail::EventImpl& event) override { queued_.join(static_cast<const Event&>(event).moment); }
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
@@ -49,6 +53,8 @@ class FakeStream final : public detail::StreamImpl {
   std::unique_ptr<detail::Recording> capture(const std::function<void(StreamImpl&)>& launches) override {
     return std::make_unique<Rerun>(launches);
   }
+
+  bool is_lost = false;
 
  private:
   struct Event final : detail::EventImpl {

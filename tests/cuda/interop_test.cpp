@@ -54,6 +54,40 @@ class CudaInterop : public CudaTest {
   CUdeviceptr memory = 0;
 };
 
+TEST_F(CudaInterop, NoContextIsLeftCurrent) {
+  std::thread([&] {
+    EXPECT_EQ(sum(ones({100}, DType::i32, device)).item<int>(), 100);
+    CUcontext current = nullptr;
+    RABBET_CU(cuCtxGetCurrent, &current);
+    EXPECT_EQ(current, nullptr);
+  }).join();
+}
+
+TEST_F(CudaInterop, WorkOnAStreamThatIsBeingCapturedIsRefusedAndSpoilsNothing) {
+  const Stream theirs = Stream::wrap(stream, device);
+  const Function twice = compile([](const Tensor& x) { return x * 2; });
+  const Tensor x = ones({count}, DType::i32, device);
+  Tensor used = ones({count}, DType::i32, device);
+  const StreamScope scope(theirs);
+  twice(used);
+  device.synchronize();
+  const size_t in_use = device.memory().in_use;
+
+  RABBET_CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  EXPECT_THAT(error_of([&] { twice(x); }), HasSubstr("being captured"));
+  EXPECT_THAT(error_of([&] { twice(slice(x, 0, 0, 5)); }), HasSubstr("being captured"));
+  EXPECT_THAT(error_of([&] { x.to_vector<int>(); }), HasSubstr("being captured"));
+  EXPECT_THAT(error_of([&] { Stream::wrap(stream, device); }), HasSubstr("being captured"));
+  used = {};
+  CUgraph graph = nullptr;
+  RABBET_CU(cuStreamEndCapture, stream, &graph);
+  RABBET_CU(cuGraphDestroy, graph);
+
+  EXPECT_THAT(twice(x).to_vector<int>(), Each(2));
+  device.trim_memory();
+  EXPECT_LE(device.memory().in_use, in_use - count * sizeof(int));
+}
+
 TEST_F(CudaInterop, PinnedMemoryOutlivesTheCallersContext) {
   using Create = CUresult (*)(CUcontext*, unsigned, CUdevice);  // later versions take other arguments
   CUcontext own = nullptr;

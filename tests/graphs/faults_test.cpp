@@ -106,18 +106,22 @@ TEST_P(MendedGraphs, AScatterSurvivesTuning) {
   }
 }
 
-TEST_P(MendedGraphs, AKernelThatTheTunersCheckDoubtsStillRuns) {
+TEST_P(MendedGraphs, TheTunersCheckAcceptsSumsThatCancelAndProductsThatUnderflow) {
   const auto expect_runs = [&](const std::function<Tensor(const Tensor&)>& body, const Tensor& rows) {
     const Sample sample = sample_of([&](const Tensors& in) { return Tensors{body(in[0])}; }, {rows}, Precision::f32);
-    for (const Tune tune : {Tune::full, Tune::quick})  // the second finds the first one's rejections in the cache
-      EXPECT_EQ(difference(sample, on_device(device, tune)), std::nullopt);
+    EXPECT_EQ(difference(sample, on_device(device, Tune::full)), std::nullopt);
+    const Explanation plan = compile(body, {.tune = Tune::full}).explain(rows.to(device));
+    for (const Step& step : plan.steps)
+      EXPECT_THAT(step.others, testing::Each(testing::Field(&Candidate::rejection, ""))) << plan;
   };
   // At these lengths, the made-up numbers of the row without the planted NaN cancel, or their product is subnormal.
-  for (const int64_t length : {1578, 21814}) {
+  for (const int64_t length : {1578, 3627, 5092, 21814}) {
     expect_runs([](const Tensor& x) { return sum(x, {2}); }, normal({1, 2, length}, 1));
     expect_runs([=](const Tensor& x) { return average_pool(x, {length}); }, normal({1, 2, length}, 2));
   }
   expect_runs([](const Tensor& x) { return prod(x, {2}); }, normal({1, 2, 759}, 3, DType::f64) / 8 + 1);
+  for (const int64_t length : {88, 94, 100})
+    expect_runs([](const Tensor& x) { return prod(x, {2}); }, normal({1, 2, length}, 4) / 8 + 1);
 }
 
 TEST_P(MendedGraphs, AScaleIsNotFoldedIntoWeightsThatItWouldTakeOutOfRange) {

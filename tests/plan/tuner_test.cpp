@@ -71,6 +71,10 @@ class Actor final : public Provider {
     void launch(const Launch& launch) const override {
       ++actor.launches;
       if (role == "crashing") fail("the launch failed");
+      if (role == "fatal") {
+        static_cast<FakeStream&>(launch.stream).is_lost = true;
+        fail("an illegal address");
+      }
       const std::span out(static_cast<float*>(launch.outputs[0]), size);
       const float old_tail = out.back();
       honest->launch(launch);
@@ -180,6 +184,59 @@ TEST_F(TunerTest, FallsBackWhenEveryCandidateIsWrongAndSaysSoWhenItCannot) {
   EXPECT_EQ(explain().steps.at(0).declined.at(0).rejection, "libactor is missing");
   settings.providers = {&actor};
   EXPECT_EQ(error_of([&] { explain(); }), "add: nothing on cpu can run it (actor: libactor is missing)");
+}
+
+TEST_F(TunerTest, AWrongKernelIsCaughtWhereTheNaNReachesEveryResult) {
+  actor.roles = {"lying", "fast"};
+  const Tensor weight = normal({8, 5}, 2);
+  EXPECT_EQ(explain([&](const Tensors& in) { return Tensors{matmul(in[0], weight)}; }, 1).steps.at(0).winner.name,
+            "fast");
+}
+
+TEST_F(TunerTest, AKernelThatWasRejectedNeverRuns) {
+  actor.roles = {"lying"};
+  settings.providers = {&actor};
+  settings.options.tune = Tune::full;
+  EXPECT_THAT(error_of([&] { explain(); }), HasSubstr("nothing on cpu can run it (actor: it gives"));
+}
+
+TEST_F(TunerTest, ALostDeviceIsAnErrorAndLeavesNothingInTheCache) {
+  actor.roles = {"slow", "fatal", "fast"};
+  EXPECT_THAT(error_of([&] { explain(); }), HasSubstr("was lost before or while actor fatal was tried"));
+  FakeDevice::instance().streams[0].is_lost = false;
+  actor.roles = {"slow", "fast"};
+  EXPECT_EQ(verdict_in_a_new_process(), "fast tuned");
+}
+
+TEST_F(TunerTest, AWinOverAMissingLibraryEndsWithItsInstallation) {
+  Actor library;
+  library.title = "library";
+  library.library = true;
+  library.release = "";
+  library.roles = {"fastest"};
+  settings.providers = {&actor, &library};
+  EXPECT_EQ(verdict(), "fast tuned");
+  EXPECT_EQ(verdict_in_a_new_process(), "fast cached");
+  library.release = "1.0";
+  EXPECT_EQ(verdict_in_a_new_process(), "fastest tuned");
+}
+
+TEST_F(TunerTest, TheCacheDropsWhatWasUsedLeastRecently) {
+  constexpr auto section = disk_cache::Section::kernels;
+  const std::string value(100'000, 'v');
+  setenv("RABBET_CACHE_LIMIT_MB", "1", 1);
+  disk_cache::store(section, "favourite", value);
+  std::ofstream(cache / "kernels" / "notes.txt") << "the user's";
+  for (int i = 0; i < 40; ++i) {
+    disk_cache::store(section, cat(i), value);
+    EXPECT_TRUE(disk_cache::load(section, "favourite")) << i;
+  }
+  unsetenv("RABBET_CACHE_LIMIT_MB");
+  std::uintmax_t bytes = 0;
+  for (const fs::directory_entry& entry : fs::directory_iterator(cache / "kernels")) bytes += entry.file_size();
+  EXPECT_LE(bytes, 1 << 20);
+  EXPECT_TRUE(disk_cache::load(section, "39") && !disk_cache::load(section, "0"));
+  EXPECT_TRUE(fs::exists(cache / "kernels" / "notes.txt"));
 }
 
 TEST_F(TunerTest, ALoneCandidateIsNeitherTimedNorChecked) {
@@ -434,8 +491,8 @@ TEST_F(TunerTest, RacingWritersLeaveWholeEntries) {
   const std::array values{std::string(50'000, 'a'), std::string(70'000, 'b')};
   const auto race = [&](const std::string& own) {
     for (int round = 0; round < 50; ++round) {
-      disk_cache::store("tuning", "key", own);
-      const std::optional<std::string> seen = disk_cache::load("tuning", "key");
+      disk_cache::store(disk_cache::Section::tuning, "key", own);
+      const std::optional<std::string> seen = disk_cache::load(disk_cache::Section::tuning, "key");
       EXPECT_TRUE(!seen || seen == values[0] || seen == values[1]);
     }
   };
@@ -443,7 +500,7 @@ TEST_F(TunerTest, RacingWritersLeaveWholeEntries) {
     const std::jthread rival(race, values[0]);
     race(values[1]);
   }
-  EXPECT_TRUE(disk_cache::load("tuning", "key"));
+  EXPECT_TRUE(disk_cache::load(disk_cache::Section::tuning, "key"));
   EXPECT_EQ(std::distance(fs::directory_iterator(cache / "tuning"), {}), 1);
 }
 

@@ -2,6 +2,7 @@
 #include "driver.h"
 
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 
 #include "machine.h"
@@ -31,6 +32,13 @@ thread_local CUcontext current_context = nullptr;
 CUresult failure = CUDA_SUCCESS;  // as on a GPU, a kernel's fault spoils the context
 auto& memory = *new std::map<u64, std::shared_ptr<u8>>;
 
+int setting(const char* name, int usual) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : usual;
+}
+
+int architecture() { return setting("RABBET_SIMULATOR_ARCH", 90); }
+
 template <class T, class Value>
 CUresult give(T* result, Value value) {
   *result = value;
@@ -52,6 +60,8 @@ CUresult reserve(u64& address, size_t bytes, bool on_host) {
   const CUresult result = call("cuMemAlloc", body);
   return result == CUDA_SUCCESS && address == 0 ? CUDA_ERROR_OUT_OF_MEMORY : result;
 }
+
+bool is_capturing(CUstream stream) { return stream > CU_STREAM_PER_THREAD && stream->capture; }
 
 /// Work that is not a kernel, and so waits for all before it.
 CUresult enqueue_in_order(CUstream stream, const std::function<void()>& work) {
@@ -91,7 +101,7 @@ CUresult call(const char* name, const std::function<void()>& body, CUresult refu
 CUresult enqueue(CUstream stream, std::function<void()> work) {
   const std::scoped_lock lock(mutex);
   if (failure != CUDA_SUCCESS) return failure;
-  if (stream > CU_STREAM_PER_THREAD && stream->capture) {
+  if (is_capturing(stream)) {
     stream->capture->work.push_back(std::move(work));
     return CUDA_SUCCESS;
   }
@@ -104,8 +114,8 @@ CUresult enqueue(CUstream stream, std::function<void()> work) {
 using namespace simulator;
 
 // NOLINTBEGIN(readability-identifier-naming)
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
+CUresult cuInit(unsigned) { return static_cast<CUresult>(setting("RABBET_SIMULATOR_INIT", CUDA_SUCCESS)); }
+CUresult cuDriverGetVersion(int* version) { return give(version, setting("RABBET_SIMULATOR_DRIVER", CUDA_VERSION)); }
 CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }  // NVRTC asks
 
 CUresult cuGetErrorString(CUresult error, const char** text) {
@@ -121,15 +131,15 @@ CUresult cuDeviceGet(CUdevice* device, int index) { return index == 0 ? give(dev
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, memory_bytes); }
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice) {
-  std::snprintf(name, size, "Simulator of sm_90 with %u SMs", processor_count());
+  std::snprintf(name, size, "Simulator of sm_%d with %u SMs", architecture(), processor_count());
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, processor_count());
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, architecture() / 10);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, architecture() % 10);
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return give(value, 32);
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return give(value, 2048);
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
@@ -226,20 +236,26 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
 
 CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
-CUresult cuEventRecord(CUevent event, CUstream) {
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  if (is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return enqueue(nullptr, [=] { event->ticks = ++ticks; });
 }
 CUresult cuEventQuery(CUevent) { return cuStreamQuery(nullptr); }
 CUresult cuEventSynchronize(CUevent) { return cuStreamSynchronize(nullptr); }
 
 /// A tick counts as long as it takes to simulate, roughly, so the tuner asks for few repeats.
-CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+#undef cuEventElapsedTime  // the version that every driver has
+extern "C" [[gnu::visibility("default")]] CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   return give(milliseconds, 1e-4F * i64(end->ticks - start->ticks));
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   return call(__func__, [&] { stream->capture = std::make_unique<CUgraph_st>(); });
 }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return give(status, is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, stream->capture.release()); }
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }

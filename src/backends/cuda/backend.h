@@ -10,7 +10,11 @@ namespace rabbet::detail::cuda {
 std::string driver_version();
 /// 0 if CUDA cannot be used.
 int device_count();
+/// Whether there is a driver that does not deny having one.
+bool may_have_gpu();
 DeviceImpl& device(int index);
+/// Throws, with the reason and what to install, unless kernels can be compiled for it.
+void check_compiler(const DeviceImpl& device);
 Arena& pinned_arena();
 
 std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const std::string& code,

@@ -15,13 +15,30 @@ using Slot = Program::Slot;
 
 bool launches_early(const DeviceImpl& device) {
   const char* setting = std::getenv("RABBET_DEPENDENT_LAUNCH");
-  return device.properties().compute_capability >= 90 && (setting == nullptr || std::string_view(setting) != "0");
+  // Graphs hold such launches from CUDA 12.3.
+  return device.properties().compute_capability >= 90 && driver_cuda_version() >= 12030 &&
+         (setting == nullptr || std::string_view(setting) != "0");
+}
+
+/// CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, which early headers and drivers of CUDA 12 lack.
+constexpr auto carveout_attribute = static_cast<CUlaunchAttributeID>(14);
+bool has_carveout_attribute() { return driver_cuda_version() >= 12060; }
+
+/// Without that attribute the carveout is the function's, so this use of the source needs a function of its own.
+CUfunction function_for(const Program& program, DeviceImpl& device) {
+  if (!program.takes_most_shared_memory || has_carveout_attribute())
+    return kernel_function(device, program.source, program.name);
+  CUfunction function = kernel_function(device, program.source + "// most shared memory\n", program.name);
+  const ContextScope scope(context_of(device));
+  RABBET_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+            CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
+  return function;
 }
 
 class ProgramKernel final : public Kernel {
  public:
   ProgramKernel(Program program, DeviceImpl& device)
-      : function_(kernel_function(device, program.source, program.name)),
+      : function_(function_for(program, device)),
         words_(std::move(program.words)),
         slots_(std::move(program.slots)),
         launches_(std::move(program.launches)) {
@@ -31,8 +48,10 @@ class ProgramKernel final : public Kernel {
     reversible = std::ranges::count(slots_, Slot::backward, &Slot::kind) > 0;
     if (launches_early(device))
       add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
-    if (program.takes_most_shared_memory)
-      add(CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT).sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+    if (program.takes_most_shared_memory && has_carveout_attribute()) {
+      const unsigned carveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+      std::memcpy(&add(carveout_attribute), &carveout, sizeof carveout);
+    }
     if (program.cluster > 1)
       add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {static_cast<unsigned>(program.cluster), 1, 1};
     for (const Program::Grid& grid : launches_) {
@@ -43,7 +62,7 @@ class ProgramKernel final : public Kernel {
 
   void launch(const Launch& launch) const override {
     const CudaStream& stream = as_cuda(launch.stream);
-    const ContextScope scope(stream.context());
+    const LaunchScope scope(stream.context());
     alignas(tensor_map_alignment) std::array<int64_t, Program::most_words> words;
     std::ranges::copy(words_, words.begin());
     for (const Slot& slot : slots_) fill(slot, launch, words[slot.word]);

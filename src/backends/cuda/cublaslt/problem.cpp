@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <map>
 
+#include "backends/cuda/runtime/toolkit.h"
+
 namespace rabbet::detail::cuda {
 namespace {
 
 const Library& cublaslt() {
-  static const auto* const library = new Library(toolkit_soname("cublasLt"));
+  static const auto* const library =
+      toolkit_library("cuBLASLt", [](int major) { return Library(toolkit_soname("cublasLt", major)); });
   return *library;
 }
 

@@ -3,11 +3,37 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/runtime/nvrtc.h"
+#include "backends/cuda/runtime/toolkit.h"
+
 namespace rabbet::detail::cuda {
 
+namespace {
+
+/// Its name is the same for every release of CUDA, and a process can hold only one, which may be torch's. So Rabbet
+/// takes whichever there is, with the libraries of the release that it was built for.
+Library load_cudnn() {
+  Library library("libcudnn.so.9");
+  const std::string advice = cat("Install cuDNN 9 for CUDA ", toolkit_majors().front(), ", which is nvidia-cudnn-cu",
+                                 toolkit_majors().front(), " with pip.");
+  if (!library.is_loaded()) {
+    library.explain_failure(cat("cuDNN was not found (", library.failure(), "). ", advice));
+    return library;
+  }
+  const auto runtime = reinterpret_cast<decltype(&cudnnGetCudartVersion)>(library.symbol("cudnnGetCudartVersion"));
+  const auto major = static_cast<int>(runtime() / 1000);
+  if (const int most = driver_cuda_version() / 1000; most > 0 && major > most)
+    fail("cuDNN is built for CUDA ", major, ", but the driver supports CUDA ", most, ". ", advice);
+  // It asks for these by name alone.
+  nvrtc_of(major);
+  const Library products(toolkit_soname("cublasLt", major));
+  return library;
+}
+
+}  // namespace
+
 const Library& cudnn() {
-  static const auto* const library =
-      new Library(cat("libcudnn.so.", CUDNN_MAJOR), {toolkit_soname("nvrtc"), toolkit_soname("cublasLt")});
+  static const auto* const library = new Library(load_cudnn());
   return *library;
 }
 

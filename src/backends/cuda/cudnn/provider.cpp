@@ -9,10 +9,12 @@
 namespace rabbet::detail::cuda {
 namespace {
 
-constexpr size_t oldest_version = 91400;
+constexpr size_t first_with_attention = 91400;
 
 Descriptor graph_of(const Group& group, cudnnHandle_t handle) {
-  return group.anchored_by<Conv>() ? conv_graph(group, handle) : attention_graph(group, handle);
+  if (group.anchored_by<Conv>()) return conv_graph(group, handle);
+  if (RABBET_SYMBOL(cudnn, cudnnGetVersion)() < first_with_attention) fail("its attention needs version 9.14");
+  return attention_graph(group, handle);
 }
 
 class CudnnKernel final : public Kernel {
@@ -54,9 +56,8 @@ class CudnnProvider final : public Provider {
 
   std::string version() const override {
     const size_t version = RABBET_SYMBOL(cudnn, cudnnGetVersion)();
-    const std::string text = cat(version / 10000, '.', version / 100 % 100, '.', version % 100);
-    if (version < oldest_version) fail("cuDNN ", text, " is too old: Rabbet needs 9.14 or later");
-    return text;
+    return cat(version / 10000, '.', version / 100 % 100, '.', version % 100, " for CUDA ",
+               RABBET_SYMBOL(cudnn, cudnnGetCudartVersion)() / 1000);
   }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {

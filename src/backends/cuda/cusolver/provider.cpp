@@ -7,14 +7,17 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/runtime/handle_pool.h"
+#include "backends/cuda/runtime/toolkit.h"
 
 namespace rabbet::detail::cuda {
 namespace {
 
 const Library& cusolver() {
-  static const auto* const library = new Library(
-      cat("libcusolver.so.", CUSOLVER_VER_MAJOR),
-      {toolkit_soname("nvJitLink"), toolkit_soname("cublasLt"), toolkit_soname("cublas"), "libcusparse.so.12"});
+  static const auto* const library = toolkit_library("cuSOLVER", [](int major) {
+    return Library(toolkit_soname("cusolver", major - 1),
+                   {toolkit_soname("nvJitLink", major), toolkit_soname("cublasLt", major),
+                    toolkit_soname("cublas", major), "libcusparse.so.12"});
+  });
   return *library;
 }
 

@@ -28,7 +28,10 @@ void check_cubin(const std::string& image) {
 
 class CudaModule final : public ModuleImpl, public std::enable_shared_from_this<CudaModule> {
  public:
-  CudaModule(DeviceImpl& device, const std::string& image) : device_(device), identity_(device.name() + digest(image)) {
+  CudaModule(DeviceImpl& device, const std::string& image)
+      : device_(device),
+        identity_(device.name() + digest(image)),
+        module_(nullptr, {context_of(device), RABBET_SYMBOL(driver, cuModuleUnload)}) {
     const ContextScope scope(context_of(device));
     std::array<char, 4096> log{};
     std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
@@ -74,7 +77,8 @@ class CudaModule final : public ModuleImpl, public std::enable_shared_from_this<
       arguments[i] = value.empty() ? static_cast<void*>(&addresses[i]) : const_cast<char*>(value.data());
     }
     const auto& [grid, block, shared_bytes] = call.config;
-    const ContextScope scope(as_cuda(stream).context());
+    stream.check_not_captured();
+    const LaunchScope scope(as_cuda(stream).context());
     RABBET_CU(cuLaunchKernel, call.function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes,
               as_cuda(stream).handle(), arguments.data(), nullptr);
   }
@@ -92,11 +96,14 @@ class CudaModule final : public ModuleImpl, public std::enable_shared_from_this<
 
   static void check_parameters(std::string_view name, CUfunction function,
                                const std::vector<KernelParameter>& parameters) {
+    if (driver_cuda_version() < 12040)
+      fail(name, ": its arguments cannot be checked under a driver before CUDA 12.4. Install driver 550 or later.");
+    static auto* const parameter_info =  // headers before 12.4 lack it
+        reinterpret_cast<CUresult (*)(CUfunction, size_t, size_t*, size_t*)>(driver().symbol("cuFuncGetParamInfo"));
     std::vector<size_t> sizes;
     size_t offset = 0;
     size_t size = 0;
-    while (RABBET_SYMBOL(driver, cuFuncGetParamInfo)(function, sizes.size(), &offset, &size) == CUDA_SUCCESS)
-      sizes.push_back(size);
+    while (parameter_info(function, sizes.size(), &offset, &size) == CUDA_SUCCESS) sizes.push_back(size);
     if (sizes.size() != parameters.size())
       fail(name, ": the kernel takes ", sizes.size(), " arguments, but got ", parameters.size());
     for (size_t i = 0; i < sizes.size(); ++i) {
@@ -135,7 +142,7 @@ class CudaModule final : public ModuleImpl, public std::enable_shared_from_this<
 
   DeviceImpl& device_;
   std::string identity_;
-  Owned<CUmodule> module_{nullptr, [](CUmodule old) { RABBET_SYMBOL(driver, cuModuleUnload)(old); }};
+  OwnedInContext<CUmodule> module_;
 };
 
 }  // namespace

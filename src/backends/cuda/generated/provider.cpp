@@ -29,8 +29,7 @@ class GeneratedProvider final : public Provider {
     const Node* anchor = group.anchor();
     if (group.has_several_results()) return Fit::declined();
     if (anchor != nullptr && anchor->role() == Role::contraction) return {Fit::last_resort};
-    // Made-up operands can cancel or underflow, and so fail a right kernel. Tuning must not refuse what runs untuned.
-    return {.also_last_resort = true};
+    return {};
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {

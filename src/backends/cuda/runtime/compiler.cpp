@@ -4,21 +4,15 @@
 
 #include <unordered_map>
 
+#include "backends/cuda/backend.h"
 #include "backends/cuda/runtime/device.h"
 #include "backends/cuda/runtime/device_code.h"
+#include "backends/cuda/runtime/nvrtc.h"
 #include "core/disk_cache.h"
 #include "core/key.h"
 
 namespace rabbet::detail::cuda {
 namespace {
-
-const Library& nvrtc() {
-  static const auto* const library =
-      new Library(toolkit_soname("nvrtc"), {cat(toolkit_soname("nvrtc-builtins"), '.', CUDA_VERSION % 1000 / 10)});
-  return *library;
-}
-
-#define RABBET_NVRTC(function, ...) RABBET_CHECKED(nvrtc, function, __VA_ARGS__)
 
 const std::string& device_code_digest() {
   static const auto* const result = [] {
@@ -31,18 +25,18 @@ const std::string& device_code_digest() {
 
 }  // namespace
 
-static void check(nvrtcResult result, const char* call) {
-  if (result != NVRTC_SUCCESS) fail(call, ": ", RABBET_SYMBOL(nvrtc, nvrtcGetErrorString)(result));
-}
+std::string compiler_version() { return any_nvrtc().name(); }
 
-std::string compiler_version() {
-  int major = 0;
-  int minor = 0;
-  RABBET_NVRTC(nvrtcVersion, &major, &minor);
-  return cat("NVRTC ", major, '.', minor);
-}
+void check_compiler(const DeviceImpl& device) { toolchain_for(device.properties().compute_capability); }
 
 std::string compile_cubin(const std::string& source, int compute_capability, const std::vector<std::string>& options) {
+  const Toolchain toolchain = toolchain_for(compute_capability);
+  const Nvrtc& nvrtc = toolchain.nvrtc;
+  const auto text_of = RABBET_NVRTC_SYMBOL(nvrtc, nvrtcGetErrorString);
+  const auto check_call = [&](nvrtcResult result) {
+    if (result == NVRTC_ERROR_OUT_OF_MEMORY) throw OutOfMemory("NVRTC: out of memory");
+    if (result != NVRTC_SUCCESS) fail("NVRTC: ", text_of(result));
+  };
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const DeviceFile& file : device_files()) {
@@ -50,36 +44,45 @@ std::string compile_cubin(const std::string& source, int compute_capability, con
     texts.push_back(file.text);
   }
   nvrtcProgram program = nullptr;
-  RABBET_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(),
-               names.data());
-  const Owned<nvrtcProgram> owner(program, [](nvrtcProgram old) { RABBET_SYMBOL(nvrtc, nvrtcDestroyProgram)(&old); });
+  check_call(RABBET_NVRTC_SYMBOL(nvrtc, nvrtcCreateProgram)(
+      &program, source.c_str(), "kernel.cu", static_cast<int>(names.size()), texts.data(), names.data()));
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(
+      &program, RABBET_NVRTC_SYMBOL(nvrtc, nvrtcDestroyProgram));
+  const auto fetch = [&](auto get_size, auto get) {
+    size_t size = 0;
+    check_call(get_size(program, &size));
+    std::string bytes(size, '\0');
+    check_call(get(program, bytes.data()));
+    return bytes;
+  };
 
   // Hopper's own instructions need the target that runs on Hopper alone.
-  const std::string target = cat("--gpu-architecture=sm_", compute_capability, compute_capability == 90 ? "a" : "");
+  const std::string target = cat("--gpu-architecture=", toolchain.gives_ptx ? "compute_" : "sm_",
+                                 toolchain.architecture, compute_capability == 90 ? "a" : "");
   std::vector<const char*> arguments{target.c_str()};
   for (const std::string& option : options) arguments.push_back(option.c_str());
   const nvrtcResult result =
-      RABBET_SYMBOL(nvrtc, nvrtcCompileProgram)(program, static_cast<int>(arguments.size()), arguments.data());
-  size_t size = 0;
+      RABBET_NVRTC_SYMBOL(nvrtc, nvrtcCompileProgram)(program, static_cast<int>(arguments.size()), arguments.data());
+  if (result == NVRTC_ERROR_OUT_OF_MEMORY) check_call(result);
   if (result != NVRTC_SUCCESS) {
-    RABBET_NVRTC(nvrtcGetProgramLogSize, program, &size);
-    std::string log(size, '\0');
-    RABBET_NVRTC(nvrtcGetProgramLog, program, log.data());
-    fail("the CUDA source does not compile (", RABBET_SYMBOL(nvrtc, nvrtcGetErrorString)(result), "):\n",
-         log.substr(0, log.find('\0')));
+    const std::string log =
+        fetch(RABBET_NVRTC_SYMBOL(nvrtc, nvrtcGetProgramLogSize), RABBET_NVRTC_SYMBOL(nvrtc, nvrtcGetProgramLog));
+    fail("the CUDA source does not compile (", text_of(result), "):\n", log.substr(0, log.find('\0')));
   }
-  RABBET_NVRTC(nvrtcGetCUBINSize, program, &size);
-  std::string cubin(size, '\0');
-  RABBET_NVRTC(nvrtcGetCUBIN, program, cubin.data());
-  return cubin;
+  return toolchain.gives_ptx
+             ? fetch(RABBET_NVRTC_SYMBOL(nvrtc, nvrtcGetPTXSize), RABBET_NVRTC_SYMBOL(nvrtc, nvrtcGetPTX))
+             : fetch(RABBET_NVRTC_SYMBOL(nvrtc, nvrtcGetCUBINSize), RABBET_NVRTC_SYMBOL(nvrtc, nvrtcGetCUBIN));
 }
 
 std::string kernel_cubin(const std::string& source, int compute_capability) {
   const std::vector<std::string> options{"--std=c++20", "--device-as-default-execution-space"};
-  const std::string key = Key().add(source, compute_capability, options, device_code_digest(), CUDA_VERSION).bytes();
-  if (std::optional<std::string> cached = disk_cache::load("kernels", key)) return std::move(*cached);
+  // Not NVRTC's version, since asking would load it. The driver's says that it can load the result.
+  const std::string key =
+      Key().add(source, compute_capability, options, device_code_digest(), driver_cuda_version()).bytes();
+  if (std::optional<std::string> cached = disk_cache::load(disk_cache::Section::kernels, key))
+    return std::move(*cached);
   std::string cubin = compile_cubin(source, compute_capability, options);
-  disk_cache::store("kernels", key, cubin);
+  disk_cache::store(disk_cache::Section::kernels, key, cubin);
   return cubin;
 }
 

@@ -13,7 +13,7 @@ namespace rabbet::detail::cuda {
 /// Throws, with the reason, if NVRTC cannot be loaded.
 std::string compiler_version();
 
-/// A cubin, since PTX may be newer than the driver. It needs no GPU. An error carries the compiler's log.
+/// A cubin, or PTX for a GPU that is newer than NVRTC. It needs no GPU. An error carries the compiler's log.
 std::string compile_cubin(const std::string& source, int compute_capability, const std::vector<std::string>& options);
 
 /// The same, through the disk cache. The source may include Rabbet's device headers.

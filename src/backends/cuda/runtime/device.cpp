@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <map>
 
 #include "backends/cuda/backend.h"
 
 namespace rabbet::detail::cuda {
 namespace {
+
+std::atomic<int> latest_in_use = 0;
 
 DeviceProperties properties_of(CUdevice device) {
   const auto attribute = [&](CUdevice_attribute which) {
@@ -67,7 +70,10 @@ CudaDevice::CudaDevice(int index, CUdevice handle)
       handle_(handle) {}
 
 CUcontext CudaDevice::context() {
-  std::call_once(context_made_, [this] { RABBET_CU(cuDevicePrimaryCtxRetain, &context_, handle_); });
+  std::call_once(context_made_, [this] {
+    RABBET_CU(cuDevicePrimaryCtxRetain, &context_, handle_);
+    latest_in_use = index();
+  });
   return context_;
 }
 
@@ -90,6 +96,7 @@ std::shared_ptr<StreamImpl> CudaDevice::wrap_stream(void* native) {
   const ContextScope scope(context());
   auto* const handle = static_cast<CUstream>(native);
   if (handle == CU_STREAM_PER_THREAD) fail("Stream::wrap: cudaStreamPerThread names another stream on each thread");
+  refuse_if_captured(handle, context());
   CUcontext owner = nullptr;
   RABBET_CU(cuStreamGetCtx, handle, &owner);
   if (owner != context()) fail("Stream::wrap: the stream does not belong to the primary context of ", name());
@@ -109,6 +116,14 @@ void CudaDevice::check_address(const void* begin, size_t bytes) {
     if (type == CU_MEMORYTYPE_HOST || (type == CU_MEMORYTYPE_DEVICE && ordinal == index())) continue;
     fail("wrap: the ", address == begin ? "first" : "last", " element is not in memory of ", name());
   }
+}
+
+DeviceImpl& device_in_use() {
+  CUcontext current = nullptr;
+  CUdevice index = latest_in_use;
+  RABBET_CU(cuCtxGetCurrent, &current);
+  if (current != nullptr) RABBET_CU(cuCtxGetDevice, &index);
+  return device(index);
 }
 
 DeviceImpl& device(int index) {

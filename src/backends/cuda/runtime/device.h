@@ -31,6 +31,9 @@ class CudaDevice final : public DeviceImpl {
   std::vector<CudaStream*> idle_streams_;
 };
 
+/// The GPU of this thread's context, or else one that Rabbet has a context on, or else the first.
+DeviceImpl& device_in_use();
+
 inline CUcontext context_of(DeviceImpl& device) { return static_cast<CudaDevice&>(device).context(); }
 
 }  // namespace rabbet::detail::cuda

@@ -1,6 +1,7 @@
 #include "backends/cuda/runtime/driver.h"
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/runtime/toolkit.h"
 
 namespace rabbet::detail::cuda {
 
@@ -18,19 +19,28 @@ void check(CUresult result, const char* call) {
   throw Error(message);
 }
 
+int driver_cuda_version() {
+  static const int version = [] {
+    int found = 0;
+    if (driver().is_loaded()) RABBET_SYMBOL(driver, cuDriverGetVersion)(&found);
+    return found;
+  }();
+  return version;
+}
+
 std::string driver_version() {
-  try {
-    driver().symbol("cuInit");
-  } catch (const Error& error) {
-    fail("no NVIDIA driver was found (", error.what(), ')');
+  if (!driver().is_loaded()) fail("no NVIDIA driver was found (", driver().failure(), ')');
+  const CUresult result = RABBET_SYMBOL(driver, cuInit)(0);
+  if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_SYSTEM_DRIVER_MISMATCH) {
+    fail("the NVIDIA driver does not start (error ", static_cast<int>(result), "). ",
+         result == CUDA_ERROR_NOT_INITIALIZED ? "CUDA does not survive a fork: start the process with spawn."
+                                              : "Its library and its kernel module differ: restart the machine.");
   }
-  int version = 0;
-  RABBET_CU(cuDriverGetVersion, &version);
+  check(result, "the NVIDIA driver does not start");
+  const int version = driver_cuda_version();
   const std::string text = cat(version / 1000, '.', version % 1000 / 10);
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    fail("the NVIDIA driver supports CUDA ", text, ", but this build needs ", CUDA_VERSION / 1000, ".0 or later");
-  }
-  RABBET_CU(cuInit, 0);
+  if (version / 1000 < oldest_cuda)
+    fail("the NVIDIA driver supports CUDA ", text, ", but Rabbet needs 12.0 or later. Install driver 525 or later.");
   return text;
 }
 
@@ -46,6 +56,12 @@ int device_count() {
     return found;
   }();
   return count;
+}
+
+bool may_have_gpu() {
+  if (!driver().is_loaded()) return false;
+  const CUresult result = RABBET_SYMBOL(driver, cuInit)(0);
+  return result != CUDA_ERROR_NO_DEVICE && result != CUDA_ERROR_STUB_LIBRARY;
 }
 
 }  // namespace rabbet::detail::cuda

@@ -10,9 +10,18 @@ namespace rabbet::detail::cuda {
 class Library {
  public:
   /// Takes a copy that is loaded already. Otherwise it looks under $RABBET_CUDA_ROOTS, where the system does, and
-  /// beside the headers that Rabbet was built with. `needs` are libraries that it loads by name itself, and would not
-  /// find there.
+  /// beside the headers that Rabbet was built with. `needs` are libraries that it would not find there by itself.
   explicit Library(std::string soname, const std::vector<std::string>& needs = {});
+
+  /// Whether a copy is loaded, or else under which of $RABBET_CUDA_ROOTS it lies: lower is nearer. It loads nothing.
+  static std::size_t distance_to(const std::string& soname);
+
+  bool is_loaded() const { return handle_ != nullptr; }
+  /// Why it is not.
+  const std::string& failure() const { return failure_; }
+  void explain_failure(std::string text) { failure_ = std::move(text); }
+  /// Loads a library that this one will ask for by name, from this one's folder.
+  void load_sibling(const std::string& soname) const;
 
   /// Throws, with the reason, if the library or the symbol is missing.
   void* symbol(const char* name) const;

@@ -15,15 +15,6 @@ namespace {
 constexpr size_t piece_bytes = size_t{8} << 20;
 constexpr size_t most_staging_bytes = size_t{128} << 20;
 
-/// The GPU of this thread's context, or else the first.
-DeviceImpl& device_in_use() {
-  CUcontext current = nullptr;
-  CUdevice index = 0;
-  RABBET_CU(cuCtxGetCurrent, &current);
-  if (current != nullptr) RABBET_CU(cuCtxGetDevice, &index);
-  return device(index);
-}
-
 /// Every GPU can reach it. It comes from a primary context, since it would go with one that the caller destroys.
 class PinnedMemory final : public MemorySource {
  public:

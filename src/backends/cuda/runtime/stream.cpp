@@ -8,7 +8,8 @@ namespace {
 
 class CudaEvent final : public EventImpl {
  public:
-  CudaEvent(CUstream stream, CUcontext context, StreamImpl::Timing timing) : context_(context) {
+  CudaEvent(CUstream stream, CUcontext context, StreamImpl::Timing timing)
+      : context_(context), event_(nullptr, {context, RABBET_SYMBOL(driver, cuEventDestroy)}) {
     const ContextScope scope(context);
     CUevent event = nullptr;
     RABBET_CU(cuEventCreate, &event, timing == StreamImpl::Timing::on ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
@@ -36,18 +37,43 @@ class CudaEvent final : public EventImpl {
       fail("milliseconds_since: the events are from different devices");
     const ContextScope scope(context_);
     float milliseconds = 0;
-    RABBET_CU(cuEventElapsedTime, &milliseconds, earlier->handle(), handle());
+    // Later headers rename it to a version that drivers before 12.8 lack.
+    static auto* const elapsed = reinterpret_cast<decltype(&cuEventElapsedTime)>(driver().symbol("cuEventElapsedTime"));
+    check(elapsed(&milliseconds, earlier->handle(), handle()), "cuEventElapsedTime");
     return milliseconds;
   }
 
  private:
   CUcontext context_;
-  Owned<CUevent> event_{nullptr, [](CUevent event) { RABBET_SYMBOL(driver, cuEventDestroy)(event); }};
+  OwnedInContext<CUevent> event_;
+};
+
+/// Stands for the work on a stream that the caller is capturing, where an event would become part of their graph.
+/// It is recorded once they have finished.
+class LateEvent final : public EventImpl {
+ public:
+  explicit LateEvent(CudaStream& stream) : stream_(stream) {}
+
+  const EventImpl& recorded() const {
+    const std::scoped_lock lock(mutex_);
+    if (!event_) event_ = stream_.record_now(StreamImpl::Timing::off);
+    return *event_;
+  }
+
+  bool done() const override { return !stream_.is_captured() && recorded().done(); }
+  void synchronize() const override { recorded().synchronize(); }
+  double milliseconds_since(const EventImpl& start) const override { return recorded().milliseconds_since(start); }
+
+ private:
+  CudaStream& stream_;
+  mutable std::mutex mutex_;
+  mutable EventPtr event_;
 };
 
 class CudaGraph final : public Recording {
  public:
-  explicit CudaGraph(CUgraph graph) {
+  CudaGraph(CUgraph graph, CUcontext context)
+      : executable_(nullptr, {context, RABBET_SYMBOL(driver, cuGraphExecDestroy)}) {
     CUgraphExec executable = nullptr;
     RABBET_CU(cuGraphInstantiateWithFlags, &executable, graph, 0);
     executable_.reset(executable);
@@ -59,30 +85,53 @@ class CudaGraph final : public Recording {
   }
 
  private:
-  Owned<CUgraphExec> executable_{nullptr, [](CUgraphExec graph) { RABBET_SYMBOL(driver, cuGraphExecDestroy)(graph); }};
+  OwnedInContext<CUgraphExec> executable_;
 };
 
-Owned<CUstream> new_stream(CUcontext context) {
+OwnedInContext<CUstream> new_stream(CUcontext context) {
   const ContextScope scope(context);
   CUstream stream = nullptr;
   RABBET_CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  return {stream, [](CUstream old) { RABBET_SYMBOL(driver, cuStreamDestroy)(old); }};
+  return {stream, {context, RABBET_SYMBOL(driver, cuStreamDestroy)}};
 }
 
 std::shared_ptr<int> new_fault_word(CUcontext context) {
   const ContextScope scope(context);
   void* word = nullptr;
   RABBET_CU(cuMemHostAlloc, &word, sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP);
-  return {new (word) int(0), [](int* old) { RABBET_SYMBOL(driver, cuMemFreeHost)(old); }};
+  return {new (word) int(0), ContextDeleter<void*>{context, RABBET_SYMBOL(driver, cuMemFreeHost)}};
+}
+
+bool is_being_captured(CUstream stream, CUcontext context) {
+  const LaunchScope scope(context);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = RABBET_SYMBOL(driver, cuStreamIsCapturing)(stream, &status);
+  return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 }  // namespace
+
+void refuse_if_captured(CUstream stream, CUcontext context) {
+  if (!is_being_captured(stream, context)) return;
+  fail(
+      "the stream is being captured into a CUDA graph, as by torch.cuda.graph, and Rabbet's work cannot be part of "
+      "that: call Rabbet outside the capture, where it replays graphs of its own");
+}
 
 CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault)
     : FaultingStream(device, nvtx_profiler(), fault ? std::move(fault) : new_fault_word(device.context())),
       context_(device.context()),
       own_(new_stream(context_)),
       handle_(own_.get()) {}
+
+bool CudaStream::is_captured() const {
+  const std::scoped_lock lock(handle_mutex_);
+  return handle() != own_.get() && is_being_captured(handle(), context_);
+}
+
+void CudaStream::check_not_captured() const {
+  if (handle() != own_.get()) refuse_if_captured(handle(), context_);
+}
 
 void CudaStream::borrow(CUstream handle) {
   const ContextScope scope(context_);
@@ -105,24 +154,33 @@ bool CudaStream::recycle() {
 }
 
 void CudaStream::synchronize() {
+  check_not_captured();
   const ContextScope scope(context_);
   RABBET_CU(cuStreamSynchronize, handle());
   settle();
 }
 
 EventPtr CudaStream::record(Timing timing) {
+  return timing == Timing::off && is_captured() ? std::make_shared<LateEvent>(*this) : record_now(timing);
+}
+
+EventPtr CudaStream::record_now(Timing timing) {
   const std::scoped_lock lock(handle_mutex_);
+  check_not_captured();
   return std::make_shared<CudaEvent>(handle(), context_, timing);
 }
 
 void CudaStream::wait(const EventImpl& event) {
-  const auto* own_kind = dynamic_cast<const CudaEvent*>(&event);
+  check_not_captured();
+  const auto* late = dynamic_cast<const LateEvent*>(&event);
+  const auto* own_kind = dynamic_cast<const CudaEvent*>(late != nullptr ? &late->recorded() : &event);
   if (own_kind == nullptr) return;  // the CPU's events are done when they are made
   const ContextScope scope(context_);
   RABBET_CU(cuStreamWaitEvent, handle(), own_kind->handle(), 0);
 }
 
 void CudaStream::copy(void* to, const void* from, size_t bytes) {
+  check_not_captured();
   const ContextScope scope(context_);
   RABBET_CU(cuMemcpyAsync, device_pointer(to), device_pointer(from), bytes, handle());
 }
@@ -143,7 +201,7 @@ std::unique_ptr<Recording> CudaStream::capture(const std::function<void(StreamIm
   const Owned<CUgraph> graph(captured, [](CUgraph old) { RABBET_SYMBOL(driver, cuGraphDestroy)(old); });
   if (failure) std::rethrow_exception(failure);
   check(result, "cuStreamEndCapture");
-  return std::make_unique<CudaGraph>(captured);
+  return std::make_unique<CudaGraph>(captured, context_);
 }
 
 }  // namespace rabbet::detail::cuda

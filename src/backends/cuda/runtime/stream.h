@@ -27,6 +27,11 @@ class CudaStream final : public FaultingStream {
   /// Prepares it for a new user, unless they would inherit work in flight or a fault that was never reported.
   bool recycle();
 
+  /// Whether it is the caller's, and they are capturing it.
+  bool is_captured() const;
+  void check_not_captured() const override;
+  EventPtr record_now(Timing timing);
+
   void* native() const override { return handle(); }
   void synchronize() override;
   EventPtr record(Timing timing) override;
@@ -38,10 +43,13 @@ class CudaStream final : public FaultingStream {
 
  private:
   CUcontext context_;
-  Owned<CUstream> own_;
+  OwnedInContext<CUstream> own_;
   std::atomic<CUstream> handle_;
-  std::mutex handle_mutex_;  ///< Other threads record events here, and must not see a borrowed stream go.
+  mutable std::mutex handle_mutex_;  ///< Other threads record events here, and must not see a borrowed stream go.
 };
+
+/// Throws if the caller is capturing their stream, and leaves that capture intact.
+void refuse_if_captured(CUstream stream, CUcontext context);
 
 inline CudaStream& as_cuda(StreamImpl& stream) { return static_cast<CudaStream&>(stream); }
 

@@ -1,0 +1,52 @@
+#include "api/captures.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace rabbet::detail {
+
+std::shared_ptr<const Snapshot> Snapshots::of(const TensorImpl& tensor) {
+  Buffer& buffer = *tensor.buffer;
+  const auto [begin, end] = byte_range(tensor);
+  Entry& entry = entries_[{buffer.id(), begin, end}];
+  if (!entry.snapshot || entry.snapshot->version != buffer.version())
+    entry = {tensor.buffer, buffer.snapshot(begin, end - begin)};
+  return entry.snapshot;
+}
+
+void Snapshots::prune() {
+  std::erase_if(entries_, [](const auto& entry) { return entry.second.source.expired(); });
+}
+
+TensorImpl Captures::add(const TensorImpl& tensor, Snapshots* snapshots) {
+  if (!tensor.buffer->read_only()) versions_.try_emplace(tensor.buffer, tensor.buffer->version());
+  if (snapshots == nullptr || element_count(tensor.shape) == 0) return tensor;
+  const std::shared_ptr<const Snapshot> snapshot = snapshots->of(tensor);
+  if (!snapshot->is_copied) {
+    in_place_.push_back(snapshot);
+    return tensor;
+  }
+  std::byte* data = snapshot->copy->data() + (tensor.data - snapshot->origin);
+  return {tensor.dtype, tensor.shape, tensor.strides, tensor.device, snapshot->copy, data};
+}
+
+void Captures::add(const Captures& others) {
+  versions_.insert(others.versions_.begin(), others.versions_.end());
+  in_place_.insert(in_place_.end(), others.in_place_.begin(), others.in_place_.end());
+  late_copies_seen_ = 0;
+}
+
+bool Captures::were_written() const {
+  return std::ranges::any_of(versions_, [](const auto& seen) { return seen.first->version() != seen.second; });
+}
+
+bool Captures::were_shared() const {
+  const std::uint64_t late_copies = Snapshot::late_copies();
+  const std::atomic_ref seen(late_copies_seen_);
+  if (seen.load(std::memory_order_relaxed) == late_copies) return false;
+  if (std::ranges::any_of(in_place_, [](const auto& snapshot) { return snapshot->is_copied.load(); })) return true;
+  seen.store(late_copies, std::memory_order_relaxed);
+  return false;
+}
+
+}  // namespace rabbet::detail

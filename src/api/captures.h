@@ -1,0 +1,46 @@
+// The tensors that a compiled function takes for constants.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <tuple>
+#include <vector>
+
+#include "api/tensor_impl.h"
+
+namespace rabbet::detail {
+
+/// A function's snapshots. All its plans use the same ones, so each sees a tensor as the first one did.
+class Snapshots {
+ public:
+  std::shared_ptr<const Snapshot> of(const TensorImpl& tensor);
+  /// Lets go of those whose tensors are gone.
+  void prune();
+
+ private:
+  struct Entry {
+    std::weak_ptr<Buffer> source;
+    std::shared_ptr<const Snapshot> snapshot;
+  };
+  std::map<std::tuple<std::uint64_t, const std::byte*, const std::byte*>, Entry> entries_;
+};
+
+/// What one plan depends on.
+class Captures {
+ public:
+  /// Gives the tensor that the plan is to read in its place. `snapshots` is null for a plan that is not kept.
+  TensorImpl add(const TensorImpl& tensor, Snapshots* snapshots);
+  void add(const Captures& others);
+
+  /// Whether Rabbet has written one since.
+  bool were_written() const;
+  /// Whether one that the plan reads in place has been shared since, so that the plan must give way to one of its copy.
+  bool were_shared() const;
+
+ private:
+  std::map<BufferPtr, std::uint64_t> versions_;
+  std::vector<std::shared_ptr<const Snapshot>> in_place_;
+  mutable std::uint64_t late_copies_seen_ = 0;
+};
+
+}  // namespace rabbet::detail
