@@ -35,7 +35,7 @@ class Rivals {
  public:
   Rivals(const Request& request, const CheckFlags& flags)
       : flags_(flags),
-        model_(load_onnx(request.model, request.settings.limits)),
+        model_(load_model(request)),
         arguments_(files_or_random(model_, request)),
         subject_(request.settings.compile) {
     subject_.device = devices_named(request.settings.device).front();

@@ -16,7 +16,7 @@ constexpr double latency_budget_ms = 200;
 Measurement measure(const Request& request) {
   Measurement result{devices_named(request.settings.device).front()};
   const Stopwatch loading;
-  const Session session(request.model, request.settings, result.device);
+  const Session session(load_model(request), request.settings, result.device);
   result.load_s = loading.milliseconds() / 1000;
 
   const std::vector<Tensor> arguments = session.on_device(files_or_random(session.model, request));

@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "rabbet/image.h"
-#include "rabbet/io.h"
-#include "rabbet/options.h"
+#include "rabbet/onnx.h"
 
 namespace rabbet::cli {
 
@@ -53,6 +52,7 @@ struct Request {
   std::vector<NamedShape> shapes;
   ImageFlags images;
   Settings settings;
+  std::vector<std::string> default_files;  ///< See load_model_with_defaults.
 };
 
 enum class TableFormat : std::uint8_t { by_name, csv, json_lines };
@@ -79,9 +79,9 @@ struct ProfileFlags {
   std::string trace;
 };
 
-int run(const Request& request, const RunFlags& flags);
+int run(Request request, const RunFlags& flags);
 /// What `run` does if its one file is a folder.
-int run_folder(const Request& request, const RunFlags& flags);
+int run_folder(const Model& model, const Request& request, const RunFlags& flags);
 int bench(const Request& request, bool json);
 /// With a `target`, predicts the plan and touches no device.
 int explain(const Request& request, const std::string& target, bool json);

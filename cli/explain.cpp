@@ -7,13 +7,13 @@ namespace rabbet::cli {
 namespace {
 
 Explanation predicted(const Request& request, const std::string& target) {
-  const Model model = load_onnx(request.model, request.settings.limits);
+  const Model model = load_model(request);
   const Function function = compile(model, request.settings.compile);
   return function.predict(input_specs(model, request), target);
 }
 
 Explanation built(const Request& request) {
-  const Session session(request.model, request.settings, devices_named(request.settings.device).front());
+  const Session session(load_model(request), request.settings, devices_named(request.settings.device).front());
   return session.function.explain(session.on_device(files_or_random(session.model, request)));
 }
 

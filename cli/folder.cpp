@@ -1,4 +1,5 @@
-// Scores a folder. Files are decoded in parallel, joined into batches for a device group, and written in order.
+// Scores a folder. Files are decoded in parallel, joined into batches where that changes no result, and written in
+// order.
 #include <algorithm>
 #include <deque>
 #include <filesystem>
@@ -53,20 +54,9 @@ bool has_rows(const Tensors& results, std::int64_t rows) {
   return rows > 0 && std::ranges::all_of(results, [&](const Tensor& x) { return x.rank() > 0 && x.dim(0) == rows; });
 }
 
-bool has_free_batch(const Model& model) {
-  const auto is_free = [](const Port& port) { return port.dims && !port.dims->empty() && !port.dims->front().size; };
-  const auto may_be_free = [&](const Port& port) { return !port.dims || is_free(port); };
-  return is_free(model.inputs().front()) && std::ranges::all_of(model.outputs(), may_be_free);
-}
+bool has_free_first_axis(const Port& port) { return port.dims && !port.dims->empty() && !port.dims->front().size; }
 
-std::vector<std::string> names_of(const std::vector<Port>& ports) {
-  std::vector<std::string> names;
-  for (const Port& port : ports) names.push_back(port.name);
-  return names;
-}
-
-Model load_model_of_one_input(const Request& request) {
-  Model model = load_onnx(request.model, request.settings.limits);
+Model with_one_input(const Model& model, const Request& request) {
   if (model.inputs().size() != 1)
     fail("{}: a folder needs a model with one input, but this has {}", request.model, model.inputs().size());
   return model;
@@ -74,21 +64,22 @@ Model load_model_of_one_input(const Request& request) {
 
 class Scorer {
  public:
-  Scorer(const Request& request, const RunFlags& flags)
+  Scorer(const Model& model, const Request& request, const RunFlags& flags)
       : request_(request),
         flags_(flags),
         folder_(request.files.front()),
-        model_(load_model_of_one_input(request)),
+        model_(with_one_input(model, request)),
         function_(compile(model_, request.settings.compile)),
         listing_(folder_),
         label_lines_(flags.labels.empty() ? std::vector<std::string>{} : read_lines(flags.labels)),
         table_(flags, names_of(model_.outputs())),
         group_(devices_named(request.settings.device)) {
-    std::vector<std::string> inputs = inputs_of(request, flags.labels);
+    std::vector<std::string> inputs = inputs_of(request, model_, flags.labels);
     for (const Listing::File& file : listing_.files) inputs.push_back(std::filesystem::path(folder_) / file.name);
     refuse_overwriting({flags.out}, inputs);
     const auto even_share = static_cast<std::int64_t>((listing_.files.size() + group_.size() - 1) / group_.size());
-    batch_rows_ = has_free_batch(model_) ? flags.batch.value_or(std::min(default_batch, even_share)) : 1;
+    batch_rows_ =
+        has_free_first_axis(model_.inputs().front()) ? flags.batch.value_or(std::min(default_batch, even_share)) : 1;
     while (std::ssize(decoders_) < Device::cpu().properties().processors) decoders_.emplace_back(Device::cpu(), 1);
   }
 
@@ -146,11 +137,28 @@ class Scorer {
     if (open_.rows >= batch_rows_) submit();
   }
 
+  /// The first axis may be time, or the model may mix rows in some other way.
+  bool may_share_a_call(const Batch& batch) const {
+    TensorSpec joined = batch.arguments.front().spec();
+    joined.shape[0] = batch.rows;
+    return std::ranges::all_of(batch.arguments,
+                               [&](const Tensor& x) { return function_.can_batch({joined}, x.dim(0)); });
+  }
+
   void submit() {
-    const Tensors& arguments = open_.arguments;
+    Batch batch = std::exchange(open_, {});
+    if (batch.arguments.size() <= 1 || may_share_a_call(batch)) return start(std::move(batch));
+    for (Item& item : batch.items) {
+      Tensors arguments(item.error.empty() ? 1 : 0, item.argument);
+      start({{std::move(item)}, std::move(arguments)});
+    }
+  }
+
+  void start(Batch batch) {
+    const Tensors& arguments = batch.arguments;
     if (!arguments.empty())
-      open_.results = group_.submit(function_, {arguments.size() == 1 ? arguments.front() : concat(arguments)});
-    running_.push_back(std::exchange(open_, {}));
+      batch.results = group_.submit(function_, {arguments.size() == 1 ? arguments.front() : concat(arguments)});
+    running_.push_back(std::move(batch));
     if (running_.size() > 3 * group_.size()) finish_oldest();
   }
 
@@ -179,7 +187,6 @@ class Scorer {
     } catch (const Error&) {
       return false;
     }
-    if (!has_rows(results, batch.rows)) return false;
     std::int64_t first = 0;
     for (Item& item : batch.items) {
       if (!item.error.empty()) continue;
@@ -252,6 +259,8 @@ class Scorer {
 
 }  // namespace
 
-int run_folder(const Request& request, const RunFlags& flags) { return Scorer(request, flags).run(); }
+int run_folder(const Model& model, const Request& request, const RunFlags& flags) {
+  return Scorer(model, request, flags).run();
+}
 
 }  // namespace rabbet::cli

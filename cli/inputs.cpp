@@ -134,11 +134,15 @@ struct Inputs {
 };
 
 Inputs resolve(const Ports& ports, const Request& request) {
-  std::vector<Named<Shape>> named_shapes;
-  for (const NamedShape& flag : request.shapes) named_shapes.push_back({flag.name, flag.shape});
+  std::vector<Named<Shape>> named;
+  std::vector<Named<Shape>> unnamed;
+  for (const NamedShape& flag : request.shapes)
+    (flag.name.empty() ? unnamed : named).push_back({flag.name, flag.shape});
   std::vector<bool> taken(ports.size());
+  auto shapes = assign(named, ports, taken, "shapes");
   const auto files = assign(split_files(request, ports), ports, taken, "files");
-  auto shapes = assign(named_shapes, ports, taken, "shapes");
+  std::ranges::transform(assign(unnamed, ports, taken, "shapes"), shapes, shapes.begin(),
+                         [](const auto& by_place, const auto& by_name) { return by_place ? by_place : by_name; });
 
   Inputs inputs{{}, std::vector<Tensor>(ports.size())};
   Symbols symbols;
@@ -170,6 +174,32 @@ Tensor random_values(const TensorSpec& spec, std::mt19937& generator) {
 }
 
 }  // namespace
+
+Model load_model(const Request& request) {
+  const Model model = load_onnx(request.model, request.settings.limits);
+  std::vector<std::string> named;
+  for (const Port& port : model.optional_inputs()) {
+    const auto names_it = [&](const std::string& word) { return word.starts_with(port.name + "="); };
+    if (std::ranges::any_of(request.files, names_it) ||
+        std::ranges::count(request.shapes, port.name, &NamedShape::name) > 0)
+      named.push_back(port.name);
+  }
+  return model.with_inputs(named);
+}
+
+Model load_model_with_defaults(Request& request) {
+  const Model model = load_onnx(request.model, request.settings.limits);
+  std::map<std::string, Tensor> defaults;
+  for (const Port& port : model.optional_inputs()) {
+    const auto names_it = [&](const std::string& word) { return word.starts_with(port.name + "="); };
+    const auto word = std::ranges::find_if(request.files, names_it);
+    if (word == request.files.end()) continue;
+    defaults[port.name] = read_file(word->substr(port.name.size() + 1), port, request).arguments.front();
+    request.default_files.push_back(*word);
+    if (std::erase_if(request.files, names_it) > 1) fail("input '{}' is given twice", port.name);
+  }
+  return model.with_defaults(defaults);
+}
 
 Sample read_file(const std::string& path, const Port& port, const Request& request, BatchAxis batch_axis) {
   const ReadLimits& limits = request.settings.limits;

@@ -9,6 +9,12 @@
 
 namespace rabbet::cli {
 
+/// The model, with each optional input that a file or a shape names.
+Model load_model(const Request& request);
+/// The model, with the files that name an optional input as its defaults, so that they serve every other file.
+/// They move to the request's `default_files`.
+Model load_model_with_defaults(Request& request);
+
 /// The arguments of one call, on the CPU.
 struct Sample {
   std::string title;  ///< Its file, if it has just one.

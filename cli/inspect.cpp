@@ -11,6 +11,8 @@ namespace {
 void print(const Model& model) {
   for (const Port& port : model.inputs())
     fmt::print("input        {} {}\n", printable(port.name), printable(to_string(port)));
+  for (const Port& port : model.optional_inputs())
+    fmt::print("optional     {} {}\n", printable(port.name), printable(to_string(port)));
   for (const Port& port : model.outputs())
     fmt::print("output       {} {}\n", printable(port.name), printable(to_string(port)));
   fmt::print("opset        {}\n", model.opset());
@@ -29,7 +31,7 @@ void print(const Model& model) {
 }  // namespace
 
 int inspect(const Request& request, bool json) {
-  const Model model = load_onnx(request.model, request.settings.limits);
+  const Model model = inspect_onnx(request.model, request.settings.limits);
   if (json) {
     fmt::print("{}\n", to_json(model));
   } else {

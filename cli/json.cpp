@@ -142,6 +142,7 @@ std::string to_json(const Model& model) {
     if (!node.supported) unsupported.push_back({{"name", node.name}, {"type", node.type}});
   }
   return dump({{"inputs", describe(model.inputs())},
+               {"optional_inputs", describe(model.optional_inputs())},
                {"outputs", describe(model.outputs())},
                {"opset", model.opset()},
                {"weight_bytes", model.weight_bytes()},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdio>
+#include <numeric>
 #include <utility>
 
 #include "commands.h"
@@ -117,7 +118,7 @@ void add_settings(CLI::App& command, Settings& settings) {
   command.option_defaults()->group("Engine");
   command
       .add_option("--device", settings.device,
-                  "Where to run; auto is cuda:0, else the CPU; all scores a folder on every GPU")
+                  "Where to run; auto is the first usable GPU, else the CPU; all scores a folder on every GPU")
       ->type_name("auto|cpu|cuda|cuda:N|all")
       ->check(CLI::Validator(check_device_name, ""))
       ->capture_default_str();
@@ -179,6 +180,20 @@ void add_shapes(CLI::App& command, Request& request) {
       ->allow_extra_args(false);
 }
 
+/// Levenshtein's, whatever the case of `typed`.
+std::size_t edit_distance(std::string_view typed, std::string_view name) {
+  std::vector<std::size_t> row(name.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const unsigned char letter : typed) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t replacing = diagonal + (std::tolower(letter) == name[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replacing, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
 struct CommandLine {
   CommandLine() {
     app.set_version_flag("--version", "rabbet " + version());
@@ -206,7 +221,7 @@ struct CommandLine {
     add_count(command, "--top", run_flags.top, "Give the K likeliest classes")->type_name("K");
     command.add_option("--labels", run_flags.labels, "Class names, one a line")->type_name("FILE");
     command.option_defaults()->group("Scoring a folder");
-    add_count(command, "--batch", run_flags.batch, "Rows a call, where the model leaves it free; 32 by default")
+    add_count(command, "--batch", run_flags.batch, "The most rows a call, where files can share one; 32 by default")
         ->type_name("N");
     add_choice(command, "--format", run_flags.format, {{"csv", TableFormat::csv}, {"jsonl", TableFormat::json_lines}},
                "Of the table; by default it follows --out, and is csv on standard output");
@@ -284,6 +299,16 @@ struct CommandLine {
     command.callback([this] { status = inspect(request, json); });
   }
 
+  int refuse_command(const std::string& word) {
+    const auto distance = [&](const CLI::App* command) { return edit_distance(word, command->get_name()); };
+    const CLI::App* nearest = std::ranges::min(app.get_subcommands({}), {}, distance);
+    const bool is_near =
+        2 * distance(nearest) <= nearest->get_name().size() + 1 || word.starts_with(nearest->get_name());
+    print_error(fmt::format("there is no command '{}'; {}", word,
+                            is_near ? "did you mean `rabbet " + nearest->get_name() + "`?" : "see `rabbet --help`"));
+    return exit_bad_usage;
+  }
+
   int execute(int argc, char** argv) {
     try {
       app.parse(argc, argv);
@@ -291,6 +316,7 @@ struct CommandLine {
       return app.exit(answer);
     } catch (const CLI::ParseError& error) {
       const std::vector<CLI::App*> chosen = app.get_subcommands();
+      if (chosen.empty() && argc > 1 && argv[1][0] != '-') return refuse_command(argv[1]);
       print_error(error.what() +
                   ("; see `rabbet " + (chosen.empty() ? "" : chosen.front()->get_name() + " ") + "--help`"));
       return exit_bad_usage;
@@ -318,6 +344,7 @@ struct CommandLine {
 int main(int argc, char** argv) {
   using namespace rabbet::cli;
   try {
+    rabbet::set_warning_handler(print_warning);
     const int status = CommandLine().execute(argc, argv);
     if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
     print_error("cannot write to standard output");

@@ -4,7 +4,6 @@
 
 #include <cerrno>
 #include <filesystem>
-#include <fstream>
 #include <random>
 
 #include "commands.h"
@@ -22,26 +21,19 @@ fs::path place_of(const std::string& path) {
   return fs::weakly_canonical(fs::absolute(path, ignored), ignored);
 }
 
-std::vector<std::string> mapped_files() {
-  std::vector<std::string> paths;
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) {
-    if (const std::size_t start = line.find('/'); start != std::string::npos) paths.push_back(line.substr(start));
-  }
-  return paths;
-}
-
 }  // namespace
 
-std::vector<std::string> inputs_of(const Request& request, const std::string& labels) {
-  std::vector<std::string> inputs = request.files;
-  inputs.insert(inputs.end(), {request.model, labels});
+std::vector<std::string> inputs_of(const Request& request, const Model& model, const std::string& labels) {
+  std::vector<std::string> inputs = model.files();
+  inputs.insert(inputs.end(), request.files.begin(), request.files.end());
+  inputs.insert(inputs.end(), request.default_files.begin(), request.default_files.end());
+  inputs.push_back(labels);
   return inputs;
 }
 
 void refuse_overwriting(const std::vector<std::string>& outputs, const std::vector<std::string>& inputs) {
   std::error_code ignored;
-  std::vector<std::string> read = mapped_files();
+  std::vector<std::string> read;
   for (std::string word : inputs) {
     while (!fs::exists(word, ignored) && word.find('=') != std::string::npos) word.erase(0, word.find('=') + 1);
     read.push_back(word);

@@ -6,14 +6,15 @@
 #include <string_view>
 #include <vector>
 
+#include "rabbet/onnx.h"
+
 namespace rabbet::cli {
 
 struct Request;
 
-/// The model, its files, and `labels`.
-std::vector<std::string> inputs_of(const Request& request, const std::string& labels = "");
-/// Fails if two outputs are one file, or if one is an input: a [NAME=]FILE of `inputs`, or a file that is mapped, as a
-/// loaded model's external data is. Empty paths do not count.
+/// The model's own files, those that it is given, and `labels`.
+std::vector<std::string> inputs_of(const Request& request, const Model& model, const std::string& labels = "");
+/// Fails if two outputs are one file, or if one is a [NAME=]FILE of `inputs`. Empty paths do not count.
 void refuse_overwriting(const std::vector<std::string>& outputs, const std::vector<std::string>& inputs);
 
 /// Text for standard output, or for a file that `commit` replaces in one step. Until then it is in a draft beside it.

@@ -25,8 +25,8 @@ Profile measure(const Request& request, const ProfileFlags& flags) {
   const CompileOptions& options = request.settings.compile;
   Profile result{std::filesystem::path(request.model).filename(), devices_named(request.settings.device).front()};
   result.precision = name_of(options.precision);
-  const Session session(request.model, request.settings, result.device);
-  refuse_overwriting({flags.html, flags.trace}, inputs_of(request));
+  const Session session(load_model(request), request.settings, result.device);
+  refuse_overwriting({flags.html, flags.trace}, inputs_of(request, session.model));
   const std::vector<Tensor> arguments = session.on_device(files_or_random(session.model, request));
   result.inputs = session.named_specs(arguments);
 

@@ -71,22 +71,24 @@ void save_outputs(const std::vector<Port>& ports, const std::vector<Results>& ca
 
 }  // namespace
 
-int run(const Request& request, const RunFlags& flags) {
+int run(Request request, const RunFlags& flags) {
+  const Model model = load_model_with_defaults(request);
   std::error_code ignored;
   if (request.files.size() == 1 && std::filesystem::is_directory(request.files.front(), ignored))
-    return run_folder(request, flags);
+    return run_folder(model, request, flags);
   if (flags.batch || flags.format != TableFormat::by_name)
     throw BadUsage("--batch and --format need one folder in place of files");
 
   // Everything that may be wrong with the files shows before the time goes into tuning.
-  const Session session(request.model, request.settings, devices_named(request.settings.device).front());
+  const Session session(model, request.settings, devices_named(request.settings.device).front());
   const std::vector<Sample> samples = read_samples(session.model, request);
   const std::vector<std::string> label_lines =
       flags.labels.empty() ? std::vector<std::string>{} : read_lines(flags.labels);
   const bool saving = !flags.out.empty();
   if (saving) {
     make_folder(flags.out);
-    refuse_overwriting(output_paths(flags.out, session.model.outputs().size()), inputs_of(request, flags.labels));
+    refuse_overwriting(output_paths(flags.out, session.model.outputs().size()),
+                       inputs_of(request, session.model, flags.labels));
   }
 
   std::vector<Results> calls;

@@ -19,10 +19,14 @@ std::vector<Device> devices_named(const std::string& name) {
   return devices;
 }
 
-Session::Session(const std::string& path, const Settings& settings, Device where)
-    : device(where),
-      model(load_onnx(path, settings.limits)),
-      function(compile(model, placed_on(settings.compile, device))) {}
+std::vector<std::string> names_of(const std::vector<Port>& ports) {
+  std::vector<std::string> names;
+  for (const Port& port : ports) names.push_back(port.name);
+  return names;
+}
+
+Session::Session(Model loaded, const Settings& settings, Device where)
+    : device(where), model(std::move(loaded)), function(compile(model, placed_on(settings.compile, device))) {}
 
 std::vector<Tensor> Session::run(const std::vector<Tensor>& arguments) const {
   std::vector<Tensor> results = function.run(on_device(arguments));

@@ -12,9 +12,11 @@ namespace rabbet::cli {
 /// What --device names: one device, or for "all" every GPU, or the CPU if there is none.
 std::vector<Device> devices_named(const std::string& name);
 
+std::vector<std::string> names_of(const std::vector<Port>& ports);
+
 /// A model, compiled as the command line asks.
 struct Session {
-  Session(const std::string& path, const Settings& settings, Device where);
+  Session(Model loaded, const Settings& settings, Device where);
 
   /// Runs on the device, and brings the results to the CPU.
   std::vector<Tensor> run(const std::vector<Tensor>& arguments) const;

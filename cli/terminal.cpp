@@ -4,6 +4,8 @@
 
 #include <atomic>
 #include <cstdio>
+#include <mutex>
+#include <set>
 
 namespace rabbet::cli {
 namespace {
@@ -36,6 +38,13 @@ void print_error(std::string_view message) {
   clear_progress();
   std::fflush(stdout);
   write_error(fmt::format("rabbet: {}\n", printable(message)));
+}
+
+void print_warning(const std::string& message) {
+  static std::mutex mutex;
+  static std::set<std::string> printed;
+  const std::scoped_lock lock(mutex);
+  if (printed.insert(message).second) print_error("warning: " + message);
 }
 
 void show_progress(std::string_view activity, std::size_t done, std::size_t total) {

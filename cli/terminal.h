@@ -29,6 +29,8 @@ std::string in_units(std::size_t bytes);
 
 /// On standard error, as "rabbet: MESSAGE".
 void print_error(std::string_view message);
+/// Each message once.
+void print_warning(const std::string& message);
 
 /// One line on standard error that rewrites itself, and is gone when all is done. Nothing unless that is a terminal.
 /// Any thread may call these.

@@ -24,7 +24,7 @@ Tensor load_npy(const std::string& path, const ReadLimits& limits = {});
 /// Replaces the file in one step, so a failure leaves the old one whole. NumPy has no bf16: cast that first.
 void save_npy(const std::string& path, const Tensor& tensor);
 
-/// The tensors are read-only, and map the file: do not write into it while they live. Replacing it is safe.
+/// The tensors are read-only copies.
 std::map<std::string, Tensor> load_safetensors(const std::string& path, const ReadLimits& limits = {});
 /// Replaces the file in one step, so a failure leaves the old one whole.
 void save_safetensors(const std::string& path, const std::map<std::string, Tensor>& tensors);

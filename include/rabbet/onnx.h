@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -47,8 +48,17 @@ class Model {
   /// In the order of the compiled function's arguments. Weights are not among them.
   const std::vector<Port>& inputs() const&;
   std::vector<Port> inputs() && { return inputs(); }
+  /// Inputs that have an initializer for their default. They are weights, unless `with_inputs` names them.
+  const std::vector<Port>& optional_inputs() const&;
+  std::vector<Port> optional_inputs() && { return optional_inputs(); }
+  /// The model with these optional inputs among its `inputs()`, in the order of the file. It shares the weights.
+  Model with_inputs(const std::vector<std::string>& names) const;
+  /// The model with copies of these tensors as the defaults of those optional inputs.
+  Model with_defaults(const std::map<std::string, Tensor>& defaults) const;
   const std::vector<Port>& outputs() const&;
   std::vector<Port> outputs() && { return outputs(); }
+  /// The file that it was read from, and then those of its external data.
+  std::vector<std::string> files() const;
   /// Of ONNX's own domain.
   std::int64_t opset() const;
   std::size_t weight_bytes() const;
@@ -58,14 +68,17 @@ class Model {
 
  private:
   friend Model load_onnx(const std::string& path, const ReadLimits& limits);
+  friend Model inspect_onnx(const std::string& path, const ReadLimits& limits);
   friend Function compile(const Model& model, CompileOptions options);
   friend Function compile(const Model& model, const std::vector<std::string>& values, CompileOptions options);
   explicit Model(std::shared_ptr<const detail::ModelImpl> impl) : impl_(std::move(impl)) {}
   std::shared_ptr<const detail::ModelImpl> impl_;
 };
 
-/// Maps the file and its external data: do not write into them while the model, or a function compiled from it, lives.
+/// Reads the file and its external data into memory. What happens to them afterwards changes nothing.
 Model load_onnx(const std::string& path, const ReadLimits& limits = {});
+/// The same without the weights' values, in next to no time or memory. Such a model cannot run.
+Model inspect_onnx(const std::string& path, const ReadLimits& limits = {});
 
 /// Throws one error that names every unsupported operator. The function keeps the weights alive.
 /// Where data decides a shape or a branch, the function runs in segments: then `warm_up` and `explain` run it too, and
@@ -76,5 +89,7 @@ Function compile(const Model& model, const std::vector<std::string>& values, Com
 
 /// A file that holds one TensorProto, such as input_0.pb of ONNX's test layout. The result is read-only.
 Tensor load_onnx_tensor(const std::string& path, const ReadLimits& limits = {});
+/// The same, after the name that the file gives it, which may be empty.
+std::pair<std::string, Tensor> load_named_onnx_tensor(const std::string& path, const ReadLimits& limits = {});
 
 }  // namespace rabbet

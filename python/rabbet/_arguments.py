@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ._arrays import class_of
 from ._core import Device, Tensor, TensorSpec
 
 TRACED = object()  # stands for an array
@@ -34,7 +35,7 @@ def key_of(value: object) -> Hashable:
         raise TypeError("a compiled function takes each array as an argument of its own, not in a list or a tuple")
     raise TypeError(
         "a compiled function takes arrays, numbers, strings, dtypes, devices, None, and lists or tuples of those that "
-        f"are no arrays, but got a {type(value).__name__}: capture it instead"
+        f"are no arrays, but got a {class_of(value)}: capture it instead"
     )
 
 

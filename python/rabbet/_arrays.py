@@ -78,6 +78,13 @@ def is_dtype(dtype: DType, other: Any) -> bool:
         return False
 
 
+def class_of(value: object) -> str:
+    """With its package, since several have a Tensor."""
+    module = type(value).__module__
+    package = "rabbet" if module.startswith("rabbet._") else module
+    return type(value).__qualname__ if module == "builtins" else f"{package}.{type(value).__qualname__}"
+
+
 def fields_of(record: object, *names: str) -> str:
     """With no names, all of its properties."""
     fields = names or [name for name, member in vars(type(record)).items() if isinstance(member, property)]
@@ -136,7 +143,7 @@ def native_copy(data: Any) -> tuple[NumPyArray, DType]:
     """The bits of the values, aligned and in this machine's byte order, and their type."""
     array = exact_array(data)
     if array.dtype.name not in DTYPES:
-        raise Error(f"expected an array of real numbers, but this {type(data).__name__} holds {array.dtype.name}")
+        raise Error(f"expected an array of real numbers, but this {class_of(data)} holds {array.dtype.name}")
     copy = array.astype(array.dtype.newbyteorder("="), order="C")
     return copy.view(f"u{copy.itemsize}"), DTYPES[array.dtype.name]
 

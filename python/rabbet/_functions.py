@@ -4,14 +4,15 @@ import contextlib
 import functools
 import inspect
 import os
+import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, Unpack, cast, overload
 
 from . import _core
 from ._arguments import Arguments, array_types, is_array
-from ._arrays import ArrayLike, PathLike, needs_native_copy
+from ._arrays import ArrayLike, PathLike, class_of, needs_native_copy
 from ._core import Candidate, Device, Error, Explanation, Port, ReadLimits, Tensor
 
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
@@ -30,6 +31,8 @@ class Options(TypedDict, total=False):
     keep_f32: Sequence[str]
     on_progress: Callable[[int, int], object] | None
 
+
+MOST_VARIANTS = 64
 
 DEFAULTS: Options = {
     "device": None,
@@ -76,11 +79,15 @@ def weakly(method: Callable[..., object]) -> Callable[..., object]:
     return call
 
 
+def specs_of(arrays: Sequence[Any]) -> list[_core.TensorSpec]:
+    return [_core.TensorSpec(tuple(array.shape), array.dtype) for array in arrays]
+
+
 class Binding:
     """A plan recorded for the caller's own buffers. A call reads the inputs as they are and overwrites the outputs."""
 
-    def __init__(self, function: "Function", binding: _core.Binding, arrays: Sequence[ArrayLike]) -> None:
-        self._function = function
+    def __init__(self, functions: Sequence["Function"], binding: _core.Binding, arrays: Sequence[ArrayLike]) -> None:
+        self._functions = functions  # the engine holds their bodies weakly
         self._binding = binding
         # Each call takes these again, to follow their library's stream.
         self._foreign = [array for array in arrays if not isinstance(array, Tensor)]
@@ -99,7 +106,7 @@ class Function:
 
     def __init__(self, body: Body, **options: Unpack[Options]) -> None:
         if not callable(body):
-            raise TypeError(f"compile needs a function, but got a {type(body).__name__}")
+            raise TypeError(f"compile needs a function, but got a {class_of(body)}")
         functools.update_wrapper(self, body, updated=())
         self._body = body
         self._methods: dict[int, Function] = {}  # by the id of the instance
@@ -149,28 +156,29 @@ class Function:
     def predict(self, /, *arguments: Any, target: str) -> Explanation:
         """The likely plan on "cpu" or a GPU such as "sm_90", which need not be present. Takes arrays or TensorSpecs."""
         function, arrays = self._resolve(arguments, {})
-        specs = [_core.TensorSpec(tuple(array.shape), array.dtype) for array in arrays]
-        return function._compiled.predict(specs, target)
+        return function._compiled.predict(specs_of(arrays), target)
+
+    def can_batch(self, /, *arguments: Any, rows: int = 1) -> bool:
+        """Whether it is proven that any `rows` neighbours along axis 0 get the results which they would get alone."""
+        function, arrays = self._resolve(arguments, {})
+        return function._compiled.can_batch(specs_of(arrays), rows, [])
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[ArrayLike]) -> Binding:
         function, arrays = self._resolve(tuple(inputs), {})
         if any(isinstance(array, Sequence) or needs_native_copy(array) for array in arrays):
             raise Error("bind: a list, or a misaligned, byte-swapped or bf16 NumPy array, cannot be read in place")
-        return Binding(self, function._compiled.bind(arrays, outputs), [*arrays, *outputs])
+        return Binding([self, function], function._compiled.bind(arrays, outputs), [*arrays, *outputs])
 
     def pin(self, candidate: Candidate) -> None:
         """From now on, uses this candidate from `explain` for its step."""
         self._compiled.pin(candidate)
-        self._pins.append(candidate)
-        for variant in list(self._variants.values()):
-            variant.pin(candidate)
 
     def _configure(self, options: Options) -> _core.Options:
         check_options(options)
         settings: dict[str, Any] = {**DEFAULTS, **options}
         self._options = options
-        self._pins: list[Candidate] = []
-        self._variants: dict[Hashable, Function] = {}  # by the arguments that are no arrays
+        self._variants: dict[Hashable, Function] = {}  # the one used last comes last
+        self._variants_lock = threading.Lock()
         self._on_progress = settings.pop("on_progress")
         return _core.Options(weakly(self._report), **settings)
 
@@ -185,7 +193,7 @@ class Function:
         results = returned if isinstance(returned, tuple | list) else () if returned is None else (returned,)
         for result in results:
             if not isinstance(result, Tensor):
-                raise TypeError(f"a compiled function must return tensors, but gave a {type(result).__name__}")
+                raise TypeError(f"a compiled function must return tensors, but gave a {class_of(result)}")
         if len(results) < 2:
             if self._gives_tuple not in (None, is_tuple):
                 raise TypeError("a compiled function must wrap a lone result in a tuple for every shape, or for none")
@@ -200,12 +208,22 @@ class Function:
         if not named and (array_types.issuperset(map(type, arguments)) or all(map(is_array, arguments))):
             return self, arguments
         given = Arguments(arguments, named)
-        if given.key not in self._variants:
-            variant = Function(given.fixed_in(self._body), **self._options)
-            for candidate in self._pins:
-                variant.pin(candidate)
-            self._variants.setdefault(given.key, variant)
-        return self._variants[given.key], given.arrays
+
+        def make() -> Function:
+            variant = Function.__new__(Function)
+            variant._body = given.fixed_in(self._body)
+            variant._compiled = self._compiled.variant(weakly(variant._trace))
+            return variant
+
+        return self._variant(given.key, make), given.arrays
+
+    def _variant(self, key: Hashable, make: Callable[[], "Function"]) -> "Function":
+        variant = self._variants.get(key) or make()
+        with self._variants_lock:
+            variant = self._variants[key] = self._variants.pop(key, variant)
+            if len(self._variants) > MOST_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+        return variant
 
     def _packed(self, results: list[Tensor]) -> Any:
         if self._gives_tuple or len(results) > 1:
@@ -231,18 +249,29 @@ class Model(Function):
 
     def __init__(self, path: PathLike, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> None:
         if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"expected the path of an ONNX file, but got a {type(path).__name__}")
+            raise TypeError(f"expected the path of an ONNX file, but got a {class_of(path)}")
         if not isinstance(limits, ReadLimits | None):
             raise TypeError(f"limits must be a ReadLimits, but got {limits!r}")
         place = options.get("device", "auto")
         self._device = options["device"] = None if place is None else Device(place)
-        settings = self._configure(options)
-        graph = _core.Graph.load(path, limits or ReadLimits())
+        self._settings = self._configure(options)
+        self._pins: list[Candidate] = []
+        self._compile(_core.Graph.load(path, limits or ReadLimits()), self._settings)
+
+    def _compile(self, graph: _core.Graph, settings: _core.Options) -> None:
+        self._graph = graph
         self.inputs: tuple[Port, ...] = tuple(graph.inputs)
+        self.optional_inputs: tuple[Port, ...] = tuple(graph.optional_inputs)  # an initializer is their default
         self.outputs: tuple[Port, ...] = tuple(graph.outputs)
         self._names = [port.name for port in self.inputs]
+        self._optional_names = frozenset(port.name for port in self.optional_inputs)
         self._count = len(self.inputs)
         self._compiled = _core.Compiled.from_graph(graph, settings)
+
+    def pin(self, candidate: Candidate) -> None:
+        self._pins.append(candidate)
+        for function in [self, *self._variants.values()]:
+            function._compiled.pin(candidate)
 
     @property
     def device(self) -> Device:
@@ -257,13 +286,24 @@ class Model(Function):
         rest = self._names[len(arguments) :]
         if len(arguments) > len(self._names):
             fault = f"{len(arguments)} inputs were given"
-        elif extra := [name for name in named if name not in rest]:
+        elif extra := [name for name in named if name not in rest and name not in self._optional_names]:
             fault = f"input '{extra[0]}' " + ("was given twice" if extra[0] in self._names else "is unknown")
         elif missing := [name for name in rest if name not in named]:
             fault = f"input '{missing[0]}' is missing"
+        elif overridden := self._optional_names.intersection(named):
+            variant = cast(Model, self._variant(overridden, lambda: self._with_inputs(overridden)))
+            given = dict(zip(self._names, arguments, strict=False)) | named
+            return variant, tuple(given[name] for name in variant._names)
         else:
             return self, (*arguments, *[named[name] for name in rest])
         raise Error(f"{fault}: the model takes {', '.join(self._names) or 'none'}")
+
+    def _with_inputs(self, names: frozenset[str]) -> "Model":
+        variant = Model.__new__(Model)
+        variant._compile(self._graph.with_inputs(list(names)), self._settings)
+        for candidate in self._pins:
+            variant._compiled.pin(candidate)
+        return variant
 
 
 def load(path: PathLike, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> Model:

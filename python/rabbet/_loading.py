@@ -1,7 +1,7 @@
 """What the session, the ONNX back end and the Ray predictor share: a model from a path or from bytes, on arrays."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ Source = PathLike | bytes
 def load_source(source: Source, device: Device, precision: str, tune: str, limits: ReadLimits | None = None) -> Model:
     if not isinstance(source, bytes):
         return load(source, device=device, precision=precision, tune=tune, limits=limits)
-    # The mapping outlives the file. In a folder of its own, the model finds no external data by accident.
+    # In a folder of its own, the model finds no external data by accident.
     with tempfile.TemporaryDirectory(prefix="rabbet-") as folder:
         path = Path(folder, "model.onnx")
         path.write_bytes(source)
@@ -30,9 +30,9 @@ def load_source(source: Source, device: Device, precision: str, tune: str, limit
             raise type(error)(message) from None
 
 
-def run_on_arrays(model: Model, arguments: Sequence[Any], wanted: Sequence[int]) -> list[Array]:
+def run_on_arrays(model: Model, feed: Mapping[str, Any], wanted: Sequence[int]) -> list[Array]:
     """The outputs at these positions, as row-major arrays that share memory with nothing."""
-    results = model(*arguments)
+    results = model(**feed)
     outputs = results if isinstance(results, tuple) else (results,)
     return [np.asarray(outputs[index]).copy() for index in wanted]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._arrays import NUMPY_NAMES, exact_array
+from ._arrays import NUMPY_NAMES, class_of, exact_array
 from ._core import Device, Error, Port, ReadLimits
 from ._loading import Array, Source, load_source, positions, run_on_arrays
 
@@ -81,17 +81,20 @@ class InferenceSession:
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[ProviderOptions] | None = None,
         *,
-        precision: str = "f32",
+        precision: str | None = None,
         tune: str = "quick",
         limits: ReadLimits | None = None,
     ) -> None:
         if isinstance(sess_options, Sequence):
             raise TypeError(f"the second argument is sess_options: write providers={sess_options!r}")
-        self._device = _first_usable(_with_options(providers, provider_options)) if providers else Device("auto")
+        self._device, options = (
+            _first_usable(_with_options(providers, provider_options)) if providers else (Device("auto"), {})
+        )
         if sess_options is not None and self._device.kind == "cpu":
             _check_threads(sess_options.intra_op_num_threads)
-        self._model = load_source(path_or_bytes, self._device, precision, tune, limits)
+        self._model = load_source(path_or_bytes, self._device, _precision(precision, options), tune, limits)
         self._input_names = [port.name for port in self._model.inputs]
+        self._optional_names = {port.name for port in self._model.optional_inputs}
         self._output_names = [port.name for port in self._model.outputs]
 
     def run(
@@ -103,16 +106,19 @@ class InferenceSession:
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list, such as [{output_names!r}]")
         if not isinstance(input_feed, Mapping):
-            raise TypeError(f"the feed must be a dict of {self._input_names}, but got a {type(input_feed).__name__}")
+            raise TypeError(f"the feed must be a dict of {self._input_names}, but got a {class_of(input_feed)}")
         if missing := [name for name in self._input_names if name not in input_feed]:
             raise ValueError(f"the feed lacks the inputs {missing}; it has {list(input_feed)}")
-        positions(list(input_feed), self._input_names, "input")
+        positions([name for name in input_feed if name not in self._optional_names], self._input_names, "input")
         wanted = positions(output_names or self._output_names, self._output_names, "output")
-        arguments = [exact_array(input_feed[name]) for name in self._input_names]
-        return run_on_arrays(self._model, arguments, wanted)
+        return run_on_arrays(self._model, {name: exact_array(value) for name, value in input_feed.items()}, wanted)
 
     def get_inputs(self) -> list[NodeArg]:
         return [_describe(port) for port in self._model.inputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that a feed may leave out."""
+        return [_describe(port) for port in self._model.optional_inputs]
 
     def get_outputs(self) -> list[NodeArg]:
         return [_describe(port) for port in self._model.outputs]
@@ -139,9 +145,10 @@ def _with_options(
     return [(name, {**own, **given}) for (name, own), given in zip(pairs, options, strict=True)]
 
 
-def _first_usable(providers: Sequence[tuple[str, ProviderOptions]]) -> Device:
+def _first_usable(providers: Sequence[tuple[str, ProviderOptions]]) -> tuple[Device, ProviderOptions]:
     """Warns of each provider that it passes over. The CPU is the last resort, listed or not."""
-    device, passed_over = Device("cpu"), []
+    chosen: tuple[Device, ProviderOptions] = Device("cpu"), {}
+    passed_over = []
     for name, options in providers:
         if name == CPU:
             break
@@ -150,15 +157,30 @@ def _first_usable(providers: Sequence[tuple[str, ProviderOptions]]) -> Device:
             continue
         try:
             device = Device(f"cuda:{int(options.get('device_id', 0))}")
+            if device not in Device.all():  # which has warned of the reason
+                raise Error(f"no kernel can be compiled for {device}")
         except Error as error:
             passed_over.append(f"{name} is not available ({error})")
             continue
-        if ignored := sorted(options.keys() - {"device_id"}):
+        if ignored := sorted(options.keys() - {"device_id", "use_tf32"}):
             warnings.warn(f"Rabbet ignores the options {ignored} of {name}", RuntimeWarning, stacklevel=3)
+        chosen = device, options
         break
     if passed_over:
-        warnings.warn(f"{'; '.join(passed_over)}: the model runs on {device}", RuntimeWarning, stacklevel=3)
-    return device
+        warnings.warn(f"{'; '.join(passed_over)}: the model runs on {chosen[0]}", RuntimeWarning, stacklevel=3)
+    return chosen
+
+
+def _precision(given: str | None, options: ProviderOptions) -> str:
+    """Unlike in onnxruntime, f32 is exact unless TF32 is asked for."""
+    if "use_tf32" not in options:
+        return "f32" if given is None else given
+    asked = {"0": "f32", "false": "f32", "1": "tf32", "true": "tf32"}.get(str(options["use_tf32"]).lower())
+    if asked is None:
+        raise ValueError(f"use_tf32 must be 0 or 1, but got {options['use_tf32']!r}")
+    if given in ("f32", "tf32") and given != asked:
+        raise ValueError(f"precision={given!r} contradicts use_tf32={options['use_tf32']!r}")
+    return asked if given is None else given
 
 
 def _check_threads(asked: int) -> None:

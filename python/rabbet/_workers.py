@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 from . import _core
-from ._arrays import ArrayLike
+from ._arguments import is_array
+from ._arrays import ArrayLike, class_of
 from ._core import Device
 from ._functions import Function, Resolved
 
@@ -20,7 +21,7 @@ BATCHES_PER_WORKER = 3
 
 def resolved(function: Function, arguments: tuple[Any, ...], named: dict[str, Any]) -> Resolved:
     if not isinstance(function, Function):
-        raise TypeError(f"a DeviceGroup runs what `load` or `compile` returns, but got a {type(function).__name__}")
+        raise TypeError(f"a DeviceGroup runs what `load` or `compile` returns, but got a {class_of(function)}")
     return function._resolve(arguments, named)
 
 
@@ -98,7 +99,7 @@ class DeviceGroup(Threads):
         super().__init__(self._group.close)
 
     def run(self, function: Function, /, *arguments: Any, **named: Any) -> Any:
-        """Splits every array evenly along axis 0 among the workers, and joins the results along it."""
+        """Splits every array along axis 0 among the workers, if that is proven to leave the results as they are."""
         variant, arrays = resolved(function, arguments, named)
         return variant._packed(self._group.run(variant._compiled, arrays))
 
@@ -108,13 +109,12 @@ class DeviceGroup(Threads):
         return Batch(function, variant, self._group.submit(variant._compiled, arrays))
 
     def stream(self, function: Function, batches: Iterable[ArrayLike | tuple[ArrayLike, ...]]) -> Iterator[Any]:
-        """The results in the order of the batches, of which it reads a few ahead: so give each its own memory.
-
-        A tuple holds several arguments.
-        """
+        """The results in the order of the batches, of which it reads a few ahead. A tuple holds several arguments."""
         pending: collections.deque[Batch] = collections.deque()
         for batch in batches:
-            pending.append(self.submit(function, *(batch if isinstance(batch, tuple) else (batch,))))
+            # Copies, since a reader may fill the same array again.
+            given = batch if isinstance(batch, tuple) else (batch,)
+            pending.append(self.submit(function, *[_core.tensor(x) if is_array(x) else x for x in given]))
             while pending and (len(pending) > BATCHES_PER_WORKER * len(self.devices) or pending[0].done()):
                 yield pending.popleft().result()
         while pending:

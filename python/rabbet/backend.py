@@ -22,14 +22,17 @@ Inputs = Array | Sequence[Any] | Mapping[str, Any]
 
 
 class PreparedModel(BackendRep):
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: InferenceSession, declared: Sequence[str]) -> None:
         self._session = session
+        self._declared = declared  # with the inputs that have an initializer
         self._input_names = [port.name for port in session.get_inputs()]
         self._outputs: Any = namedtupledict("Outputs", [port.name for port in session.get_outputs()])
 
     def run(self, inputs: Inputs, **kwargs: Any) -> tuple[Array, ...]:
         """Takes inputs in the model's order or by name. The outputs, too, can be read either way."""
-        outputs: tuple[Array, ...] = self._outputs(*self._session.run(None, _by_name(inputs, self._input_names)))
+        gives_all = isinstance(inputs, Sequence) and len(inputs) == len(self._declared)
+        feed = _by_name(inputs, self._declared if gives_all else self._input_names)
+        outputs: tuple[Array, ...] = self._outputs(*self._session.run(None, feed))
         return outputs
 
 
@@ -57,8 +60,8 @@ def prepare(
     model: onnx.ModelProto, device: str = "CPU", *, precision: str = "f32", tune: str = "off", **kwargs: Any
 ) -> PreparedModel:
     """Tuning is off unless asked for, since a test runs its model once. The runner's own keywords are ignored."""
-    providers = [_provider(device)]
-    return PreparedModel(InferenceSession(model.SerializeToString(), None, providers, precision=precision, tune=tune))
+    session = InferenceSession(model.SerializeToString(), None, [_provider(device)], precision=precision, tune=tune)
+    return PreparedModel(session, [port.name for port in model.graph.input])
 
 
 def run_model(model: onnx.ModelProto, inputs: Inputs, device: str = "CPU", **kwargs: Any) -> tuple[Array, ...]:
@@ -93,7 +96,10 @@ def _provider(device: str) -> Provider:
         return CPU
     if not re.fullmatch(r"CUDA(:\d+)?", device):
         raise ValueError(f"the device must be CPU, CUDA or CUDA:N, not {device!r}")
-    return CUDA, {"device_id": Device(device.lower()).index}
+    gpu = Device(device.lower())
+    if gpu not in Device.all():  # which has warned of the reason
+        raise Error(f"no kernel can be compiled for {gpu}")
+    return CUDA, {"device_id": gpu.index}
 
 
 def _by_name(inputs: Inputs, names: Sequence[str]) -> dict[str, Array]:

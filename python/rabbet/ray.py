@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ._core import Device
+from ._core import Device, TensorSpec
 from ._loading import Array, Source, load_source, positions, run_on_arrays
 
 __all__ = ["Predictor"]
@@ -17,7 +17,7 @@ class Predictor:
 
     `model` is a path that every node can read, or the model's bytes. `inputs` and `outputs` map the model's names to
     those of columns. An input that is left out reads the column of its own name; with `outputs`, only those are kept.
-    The model must treat the rows of its first axis independently.
+    Each row gets the result that it would get alone: rows share a call only where that is proven.
     """
 
     def __init__(
@@ -34,8 +34,9 @@ class Predictor:
         self.model = load_source(model, self.device, precision, tune)
 
         inputs = inputs or {}
-        positions(list(inputs), [port.name for port in self.model.inputs], "input")
-        self._sources = [(port.name, inputs.get(port.name, port.name)) for port in self.model.inputs]
+        self._optional = [port.name for port in self.model.optional_inputs]
+        positions(list(inputs), [port.name for port in self.model.inputs] + self._optional, "input")
+        self._sources = {port.name: port.name for port in self.model.inputs} | dict(inputs)
         if not self._sources:
             raise ValueError("the model has no input to read a column")
 
@@ -49,29 +50,36 @@ class Predictor:
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"batch_size must be positive, not {batch_size}")
         declared = [port.shape[0] for port in self.model.inputs if port.shape]
-        self._fixed_rows = next((size for size in declared if isinstance(size, int)), batch_size)
+        self._fixed_rows = next((size for size in declared if isinstance(size, int)), None)
+        self._batch_size = batch_size
         self._most_rows = 1
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         if taken := [column for column in self._new_columns if column in batch]:
             raise ValueError(f"the batch already has a column {taken[0]!r}; name another with outputs={{...}}")
-        arguments = [_argument(batch, column, name) for name, column in self._sources]
-        count = len(arguments[0])
+        sources = self._sources | {name: name for name in self._optional if name in batch and name not in self._sources}
+        feed = {name: _argument(batch, column, name) for name, column in sources.items()}
+        count = len(next(iter(feed.values())))
         if count == 0:
             return {}
         # Every call has as many rows, so that a short batch needs no plan of its own.
         self._most_rows = max(self._most_rows, count)
-        rows = self._fixed_rows or self._most_rows
-        pieces = [self._score([x[start : start + rows] for x in arguments], rows) for start in range(0, count, rows)]
+        rows = step = self._fixed_rows or self._batch_size or self._most_rows
+        specs = {name: TensorSpec((rows, *x.shape[1:])) for name, x in feed.items()}
+        function, arguments = self.model._resolve((), specs)
+        if not function._compiled.can_batch(arguments, self._fixed_rows or 1, self._wanted):
+            rows, step = self._fixed_rows or 1, 1
+        starts = range(0, count, step)
+        pieces = [self._score({name: x[start : start + step] for name, x in feed.items()}, rows) for start in starts]
         scores = [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*pieces, strict=True)]
         return {**batch, **dict(zip(self._new_columns, scores, strict=True))}
 
-    def _score(self, arguments: list[Array], rows: int) -> list[Array]:
-        count = len(arguments[0])
+    def _score(self, feed: dict[str, Array], rows: int) -> list[Array]:
+        count = len(next(iter(feed.values())))
         if count < rows:
             # Copies of a real row are valid input, which zeros may not be.
-            arguments = [x[np.minimum(np.arange(rows), count - 1)] for x in arguments]
-        results = run_on_arrays(self.model, arguments, self._wanted)
+            feed = {name: x[np.minimum(np.arange(rows), count - 1)] for name, x in feed.items()}
+        results = run_on_arrays(self.model, feed, self._wanted)
         for column, result in zip(self._new_columns, results, strict=True):
             if result.shape[:1] != (rows,):
                 raise ValueError(

@@ -174,11 +174,7 @@ bool& is_tracing() {
 
 nb::object helper(const char* name) { return nb::module_::import_("rabbet._arrays").attr(name); }
 
-std::string class_of(nb::handle object) {
-  const nb::handle type = object.type();
-  const std::string module = nb::str(type.attr("__module__")).c_str();
-  return (module == "builtins" ? "" : module + ".") + nb::str(type.attr("__qualname__")).c_str();
-}
+std::string class_of(nb::handle object) { return nb::str(helper("class_of")(object)).c_str(); }
 
 Tensor wrap_numpy(nb::handle data) {
   if (is_ndarray(data)) {

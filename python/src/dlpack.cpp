@@ -244,7 +244,7 @@ class Loan {
   const void* announce() const {
     std::optional<StreamScope> scope;
     if (stream_ != nullptr) scope.emplace(*stream_);
-    return tensor_.data();
+    return tensor_.shared_data();  // torch writes even to what is marked read-only
   }
 
   Tensor tensor_;

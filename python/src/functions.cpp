@@ -42,6 +42,13 @@ auto callable(const Callback& callback) {
   };
 }
 
+Function::Body traced(const Callback& body) {
+  return [run = callable<Tensors>(body)](const Tensors& arguments) {
+    const Setting tracing(is_tracing(), true);
+    return run(arguments);
+  };
+}
+
 /// NumPy makes f64 and i64 unless told otherwise. Rounding a float is harmless; changing a number is not.
 Tensor converted(const Tensor& values, const Port& port) {
   Tensor result = cast(values, port.dtype);
@@ -147,6 +154,8 @@ void bind_model(nb::module_& module) {
                   converting(+[](const Path& path, const ReadLimits& limits) { return load_onnx(path.text, limits); }),
                   "path"_a, "limits"_a)
       .def_prop_ro("inputs", [](const Model& self) { return self.inputs(); })
+      .def_prop_ro("optional_inputs", [](const Model& self) { return self.optional_inputs(); })
+      .def("with_inputs", &Model::with_inputs, "names"_a, WithoutGil())
       .def_prop_ro("outputs", [](const Model& self) { return self.outputs(); });
 }
 
@@ -176,13 +185,13 @@ void bind_compiled(nb::module_& module) {
       .def_static(
           "from_body",
           [](const Callback& body, const CompileOptions& options) {
-            const auto traced = [run = callable<Tensors>(body)](const Tensors& arguments) {
-              const Setting tracing(is_tracing(), true);
-              return run(arguments);
-            };
-            return Compiled{Function(traced, options), {}};
+            return Compiled{Function(traced(body), options), {}};
           },
           "body"_a, "options"_a)
+      .def(
+          "variant",
+          [](const Compiled& self, const Callback& body) { return Compiled{self.function.variant(traced(body)), {}}; },
+          "body"_a)
       .def_static("from_graph", converting(+[](const Model& graph, const CompileOptions& options) {
                     return Compiled{compile(graph, options), graph.inputs()};
                   }),
@@ -196,6 +205,13 @@ void bind_compiled(nb::module_& module) {
            }))
       .def("predict", converting(+[](const Compiled& self, const std::vector<TensorSpec>& specs,
                                      const std::string& target) { return self.function.predict(specs, target); }))
+      .def("can_batch", converting(+[](const Compiled& self, const std::vector<TensorSpec>& given, std::int64_t rows,
+                                       const std::vector<std::size_t>& results) {
+             std::vector<TensorSpec> specs = given;
+             for (std::size_t i = 0; i < std::min(self.inputs.size(), specs.size()); ++i)
+               specs[i].dtype = self.inputs[i].dtype;
+             return self.function.can_batch(specs, rows, results);
+           }))
       .def("pin", converting(+[](const Compiled& self, const Candidate& candidate) { self.function.pin(candidate); }));
 }
 

@@ -138,6 +138,18 @@ void bind_streams(nb::module_& module) {
           nb::sig("def __exit__(self, *args: object) -> None"));
 }
 
+void warn_in_python(const std::string& message) {
+  const nb::gil_scoped_acquire gil;
+  nb::module_::import_("rabbet._warnings").attr("warn")(nb::bytes(message.data(), message.size()));
+}
+
+/// Messages of Python's and torch's use this name, and "must be Tensor, not Tensor" helps nobody.
+void qualify_type_name([[maybe_unused]] nb::handle type, [[maybe_unused]] const char* name) {
+#ifndef Py_LIMITED_API  // there the name has its module already
+  reinterpret_cast<PyTypeObject*>(type.ptr())->tp_name = name;
+#endif
+}
+
 void bind_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // the library never prints
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(stop_releasing));
@@ -155,6 +167,11 @@ void bind_module(nb::module_& module) {
   bind_tensor(module);
   bind_operations(module);
   bind_functions(module);
+  qualify_type_name(nb::type<Tensor>(), "rabbet.Tensor");
+  qualify_type_name(nb::type<Device>(), "rabbet.Device");
+  qualify_type_name(nb::type<Stream>(), "rabbet.Stream");
+  qualify_type_name(nb::type<Event>(), "rabbet.Event");
+  set_warning_handler(warn_in_python);
 }
 
 }  // namespace

@@ -83,7 +83,8 @@ void assign(const Tensor& self, const Index& index, const OperandLike& value) {
   }
 }
 
-NumPyArray to_numpy(const Tensor& self) {
+/// `may_write` is false for an array that only Rabbet's own code sees.
+NumPyArray as_numpy(const Tensor& self, bool may_write) {
   const ReleasePoint release_point;
   Tensor host = self;
   const void* address = nullptr;
@@ -95,11 +96,13 @@ NumPyArray to_numpy(const Tensor& self) {
       host = from_bytes(bytes, self.shape(), self.dtype());
     }
     host = host.to(Device::cpu());
-    address = host.data();
+    may_write &= !is_tracing() && !host.is_read_only();
+    address = may_write ? host.shared_data() : host.data();
   }
-  const bool read_only = is_tracing() || host.is_read_only();
-  return nb::borrow<NumPyArray>(helper("view")(host, reinterpret_cast<std::uintptr_t>(address), read_only));
+  return nb::borrow<NumPyArray>(helper("view")(host, reinterpret_cast<std::uintptr_t>(address), !may_write));
 }
+
+NumPyArray to_numpy(const Tensor& self) { return as_numpy(self, true); }
 
 nb::any item(const Tensor& self) {
   const auto read = [&]<class T>(T value) {
@@ -119,7 +122,7 @@ nb::any to_list(const Tensor& self) {
     const Unlocked unlocked;
     return self.dtype() == DType::bf16 ? cast(self, DType::f32) : self;
   }();
-  return nb::borrow<nb::any>(to_numpy(values).attr("tolist")());
+  return nb::borrow<nb::any>(as_numpy(values, false).attr("tolist")());
 }
 
 nb::int_ to_index(const Tensor& self) {
@@ -308,7 +311,7 @@ void bind_files(nb::module_& module) {
              "path"_a, "tensor"_a);
   module.def("load_safetensors",
              converting(+[](const Path& path, const ReadLimits& most) { return load_safetensors(path.text, most); }),
-             "path"_a, nb::kw_only(), limits, "The tensors are read-only, and map the file.");
+             "path"_a, nb::kw_only(), limits, "The tensors are read-only copies.");
   module.def(
       "save_safetensors",
       [](const PathLike& path, const std::map<std::string, ArrayLike>& arrays) {

@@ -1,17 +1,17 @@
 #include "formats/file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <filesystem>
 #include <system_error>
 
-#include "core/poison.h"
+#include "core/parallel.h"
 #include "formats/failure.h"
 
 namespace rabbet::detail::formats {
@@ -49,7 +49,15 @@ std::string draft_beside(const std::string& target) {
   return fs::path(target).replace_filename(text(".rabbet-", ::getpid(), "-", drafts++, "-", now)).string();
 }
 
-std::size_t rest_of_page(std::size_t size) { return -size % static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
+InputFile::Stamp stamp_of(const Descriptor& file) {
+  struct stat status{};
+  if (::fstat(file.number(), &status) != 0) fail_with_errno("cannot read");
+  require_regular(status);
+  return {static_cast<std::size_t>(status.st_size), status.st_ino,
+          status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec};
+}
+
+[[noreturn]] void fail_as_changed() { fail("changed while it was being read"); }
 
 }  // namespace
 
@@ -59,23 +67,30 @@ Descriptor::Descriptor(int number, std::string_view action) : number_(number) {
 
 Descriptor::~Descriptor() { ::close(number_); }
 
-MappedFile::MappedFile(const std::string& path) {
-  // Without O_NONBLOCK, opening a pipe would wait for a writer.
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), "cannot open");
-  struct stat status{};
-  if (::fstat(file.number(), &status) != 0) fail_with_errno("cannot read");
-  require_regular(status);
-  size_ = static_cast<std::size_t>(status.st_size);
-  if (size_ == 0) return;
-  address_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
-  if (address_ == MAP_FAILED) fail_with_errno("cannot map");
-  poison(bytes().end(), rest_of_page(size_));
+// Without O_NONBLOCK, opening a pipe would wait for a writer.
+InputFile::InputFile(const std::string& path)
+    : file_(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), "cannot open"), stamp_(stamp_of(file_)) {}
+
+std::string InputFile::read(std::size_t offset, std::size_t most) const {
+  std::string bytes(std::min(most, size() - std::min(offset, size())), '\0');
+  read(offset, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
 }
 
-MappedFile::~MappedFile() {
-  if (size_ == 0) return;
-  unpoison(bytes().end(), rest_of_page(size_));
-  ::munmap(address_, size_);
+void InputFile::read(std::size_t offset, std::span<std::byte> to) const {
+  constexpr std::int64_t grain = 1 << 20;
+  parallel_ranges(std::ssize(to), grain, [&](std::int64_t begin, std::int64_t end) {
+    while (begin < end) {
+      const ssize_t count = ::pread(file_.number(), &to[begin], end - begin, static_cast<off_t>(offset) + begin);
+      if (count == 0) fail_as_changed();
+      if (count < 0 && errno != EINTR) fail_with_errno("cannot read");
+      if (count > 0) begin += count;
+    }
+  });
+}
+
+void InputFile::check_unchanged(const Stamp& since) const {
+  if (stamp_of(file_) != since) fail_as_changed();
 }
 
 AtomicFile::AtomicFile(const std::string& path)

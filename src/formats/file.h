@@ -1,7 +1,9 @@
-// Reading a file by mapping it, and replacing one in a single step. Errors leave the path to the caller.
+// Reading a file, and replacing one in a single step. Errors leave the path to the caller.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -22,18 +24,33 @@ class Descriptor {
   int number_;
 };
 
-class MappedFile {
+/// It is read and never mapped: a mapping would show later writes, and crash the process once the file is cut short.
+class InputFile {
  public:
-  explicit MappedFile(const std::string& path);
-  ~MappedFile();
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
+  /// Differs after a write, and for another file at the same path.
+  struct Stamp {
+    std::size_t size = 0;
+    std::uint64_t inode = 0;
+    std::int64_t modified = 0;
+    bool operator==(const Stamp&) const = default;
+  };
 
-  std::string_view bytes() const { return {static_cast<const char*>(address_), size_}; }
+  explicit InputFile(const std::string& path);
+
+  /// As it was when it was opened.
+  const Stamp& stamp() const { return stamp_; }
+  std::size_t size() const { return stamp_.size; }
+
+  /// Fewer bytes where the file ends.
+  std::string read(std::size_t offset, std::size_t most) const;
+  void read(std::size_t offset, std::span<std::byte> to) const;
+  /// Call after the last read, so that no result mixes two versions of the file.
+  void check_unchanged(const Stamp& since) const;
+  void check_unchanged() const { check_unchanged(stamp_); }
 
  private:
-  void* address_ = nullptr;
-  std::size_t size_ = 0;
+  Descriptor file_;
+  Stamp stamp_;
 };
 
 /// Collects bytes in a draft beside the file. Only `commit` touches the file itself.

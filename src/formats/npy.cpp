@@ -3,7 +3,9 @@
 #include <charconv>
 #include <numeric>
 #include <optional>
+#include <utility>
 
+#include "api/tensor_impl.h"
 #include "formats/failure.h"
 #include "formats/signature.h"
 #include "formats/stored_tensor.h"
@@ -113,16 +115,9 @@ class HeaderParser {
   const ReadLimits& limits_;
 };
 
-std::string_view take_front(std::string_view& bytes, std::size_t count) {
-  if (bytes.size() < count) fail("is cut short in its header");
-  const std::string_view front = bytes.substr(0, count);
-  bytes.remove_prefix(count);
-  return front;
-}
-
 void swap_bytes(const Tensor& tensor) {
   const std::size_t width = size_of(tensor.dtype());
-  auto* element = static_cast<char*>(tensor.mutable_data());
+  std::byte* element = impl_of(tensor).data;
   for (std::int64_t left = tensor.size(); left > 0; --left, element += width) std::reverse(element, element + width);
 }
 
@@ -132,23 +127,28 @@ Tensor reverse_axes(const Tensor& tensor) {
   return contiguous(permute(tensor, order));
 }
 
-Tensor parse_npy(std::string_view bytes, const ReadLimits& limits) {
-  if (!bytes.starts_with(npy_signature)) {
-    fail_if_recognised(bytes, "a .npy file");
+Tensor read_npy(const InputFile& file, const ReadLimits& limits) {
+  if (const std::string start = file.read(0, signature_bytes); !start.starts_with(npy_signature)) {
+    fail_if_recognised(start, "a .npy file");
     fail("is not a .npy file");
   }
-  bytes.remove_prefix(npy_signature.size());
-  const int version = static_cast<unsigned char>(take_front(bytes, 2).front());
+  std::size_t offset = npy_signature.size();
+  const auto take = [&](std::size_t count) {
+    if (count > file.size() - offset) fail("is cut short in its header");
+    constexpr std::size_t longest_header = 1 << 16;  // a plain array's has only padding past this
+    return file.read(std::exchange(offset, offset + count), std::min(count, longest_header));
+  };
+  const int version = static_cast<unsigned char>(take(2).front());
   if (version < 1 || version > 3) fail("has .npy version ", version, "; versions 1 to 3 are supported");
-  const std::size_t header_size = from_little_endian(take_front(bytes, version == 1 ? 2 : 4));
-  Header header = HeaderParser(take_front(bytes, header_size), limits).parse();
+  Header header = HeaderParser(take(from_little_endian(take(version == 1 ? 2 : 4))), limits).parse();
 
   const std::size_t needed = checked_bytes(header.spec, limits);
-  if (bytes.size() < needed) {
-    fail("is cut short: ", to_string(header.spec), " needs ", needed, " bytes, but it holds ", bytes.size());
-  }
+  if (file.size() - offset < needed)
+    fail("is cut short: ", to_string(header.spec), " needs ", needed, " bytes, but it holds ", file.size() - offset);
   if (header.column_major) std::ranges::reverse(header.spec.shape);
-  const Tensor stored = copy_tensor(bytes.substr(0, needed), header.spec);
+  const Tensor stored = reserve_tensor(header.spec, false);
+  fill_tensor(stored, file, offset);
+  file.check_unchanged();
   if (header.big_endian) swap_bytes(stored);
   return header.column_major ? reverse_axes(stored) : stored;
 }
@@ -176,7 +176,7 @@ namespace rabbet {
 using namespace detail::formats;
 
 Tensor load_npy(const std::string& path, const ReadLimits& limits) {
-  return within(path, [&] { return parse_npy(MappedFile(path).bytes(), limits); });
+  return within(path, [&] { return read_npy(InputFile(path), limits); });
 }
 
 void save_npy(const std::string& path, const Tensor& tensor) {

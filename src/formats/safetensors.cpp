@@ -17,6 +17,7 @@ using Json = nlohmann::json;
 using NamedTensors = std::map<std::string, Tensor>;
 
 constexpr std::size_t length_bytes = 8;
+constexpr std::size_t longest_header = 100'000'000;
 constexpr std::string_view metadata_key = "__metadata__";
 
 struct TypeName {
@@ -122,14 +123,13 @@ class HeaderReader final : public Json::json_sax_t {
   std::string field_;
 };
 
-/// `used` is where the previous tensor's bytes ended.
-Tensor read_entry(const Entry& entry, std::string_view data, std::size_t& used, const std::shared_ptr<MappedFile>& file,
-                  const ReadLimits& limits) {
+/// The file has `held` bytes of data, and `used` is where the previous tensor's ended.
+TensorSpec checked_spec(const Entry& entry, std::size_t held, std::size_t& used, const ReadLimits& limits) {
   if (entry.type.empty() || !entry.shape || entry.offsets.size() != 2)
     fail("it needs a dtype, a shape and data_offsets");
   const auto* type = std::ranges::find(type_names, entry.type, &TypeName::name);
   if (type == std::end(type_names)) fail("the type ", entry.type, " is not supported");
-  const TensorSpec spec{*entry.shape, type->dtype};
+  TensorSpec spec{*entry.shape, type->dtype};
   const std::size_t needed = checked_bytes(spec, limits);
 
   const std::size_t begin = entry.offsets[0];
@@ -137,34 +137,39 @@ Tensor read_entry(const Entry& entry, std::string_view data, std::size_t& used, 
   if (end < begin || end - begin != needed) {
     fail(to_string(spec), " needs ", needed, " bytes, but its offsets are ", begin, " and ", end);
   }
-  if (end > data.size()) fail("the file is cut short: the data should reach byte ", end, ", but ends at ", data.size());
+  if (end > held) fail("the file is cut short: the data should reach byte ", end, ", but ends at ", held);
   if (needed > 0 && begin < std::exchange(used, end)) fail("it overlaps another tensor");
-  return view_tensor(data.substr(begin, needed), spec, file);
+  return spec;
 }
 
-NamedTensors parse_safetensors(const std::shared_ptr<MappedFile>& file, const ReadLimits& limits) {
-  std::string_view bytes = file->bytes();
-  if (bytes.size() <= length_bytes || bytes[length_bytes] != '{') {
-    fail_if_recognised(bytes, "a safetensors file");
+NamedTensors read_safetensors(const InputFile& file, const ReadLimits& limits) {
+  const std::string start = file.read(0, signature_bytes);
+  if (start.size() <= length_bytes || start[length_bytes] != '{') {
+    fail_if_recognised(start, "a safetensors file");
     fail("is not a safetensors file");
   }
-  const std::size_t header_size = from_little_endian(bytes.substr(0, length_bytes));
-  bytes.remove_prefix(length_bytes);
-  if (header_size > bytes.size())
-    fail("is cut short: its header needs ", header_size, " bytes, but it holds ", bytes.size());
+  const std::size_t header_size = from_little_endian(start.substr(0, length_bytes));
+  if (header_size > file.size() - length_bytes)
+    fail("is cut short: its header needs ", header_size, " bytes, but it holds ", file.size() - length_bytes);
+  if (header_size > longest_header) fail("has a header of ", header_size, " bytes; the format allows ", longest_header);
 
   HeaderReader header(limits);
-  Json::sax_parse(bytes.begin(), bytes.begin() + header_size, &header);
+  Json::sax_parse(file.read(length_bytes, header_size), &header);
   std::ranges::sort(header.entries, {}, &Entry::offsets);
 
-  NamedTensors tensors;
+  const std::size_t data = length_bytes + header_size;
+  std::map<std::string_view, TensorSpec> specs;
   std::size_t used = 0;
   for (const Entry& entry : header.entries) {
     within(text("tensor '", entry.name, "'"), [&] {
-      if (tensors.contains(entry.name)) fail("it is listed twice");
-      tensors[entry.name] = read_entry(entry, bytes.substr(header_size), used, file, limits);
+      if (specs.contains(entry.name)) fail("it is listed twice");
+      specs[entry.name] = checked_spec(entry, file.size() - data, used, limits);
     });
   }
+  NamedTensors tensors;
+  for (const Entry& entry : header.entries)
+    fill_tensor(tensors[entry.name] = reserve_tensor(specs[entry.name], true), file, data + entry.offsets[0]);
+  file.check_unchanged();
   return tensors;
 }
 
@@ -205,7 +210,7 @@ namespace rabbet {
 using namespace detail::formats;
 
 std::map<std::string, Tensor> load_safetensors(const std::string& path, const ReadLimits& limits) {
-  return within(path, [&] { return parse_safetensors(std::make_shared<MappedFile>(path), limits); });
+  return within(path, [&] { return read_safetensors(InputFile(path), limits); });
 }
 
 void save_safetensors(const std::string& path, const std::map<std::string, Tensor>& tensors) {

@@ -1,7 +1,5 @@
 #include "formats/signature.h"
 
-#include <cstddef>
-
 #include "formats/failure.h"
 
 namespace rabbet::detail::formats {

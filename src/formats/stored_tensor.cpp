@@ -1,10 +1,15 @@
 #include "formats/stored_tensor.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
+#include <new>
 #include <span>
 #include <utility>
 
+#include "api/backends.h"
+#include "api/tensor_impl.h"
 #include "core/shapes.h"
 #include "formats/limits.h"
 #include "rabbet/views.h"
@@ -12,9 +17,12 @@
 namespace rabbet::detail::formats {
 namespace {
 
+std::span<std::byte> bytes_of(const Tensor& tensor) { return {impl_of(tensor).data, byte_count(tensor.spec())}; }
+
 /// Files may spell true as any byte but zero. Kernels expect 1.
-bool has_loose_booleans(std::string_view bytes, DType dtype) {
-  return dtype == DType::boolean && std::ranges::any_of(bytes, [](char byte) { return byte != 0 && byte != 1; });
+void normalize_booleans(const Tensor& tensor) {
+  if (tensor.dtype() != DType::boolean) return;
+  for (std::byte& byte : bytes_of(tensor)) byte = std::min(byte, std::byte{1});
 }
 
 }  // namespace
@@ -43,26 +51,28 @@ std::size_t checked_bytes(const TensorSpec& spec, const ReadLimits& limits) {
   return is_empty ? 0 : static_cast<std::size_t>(bytes);
 }
 
-Tensor copy_tensor(std::string_view bytes, const TensorSpec& spec) {
-  std::string booleans;
-  if (has_loose_booleans(bytes, spec.dtype)) {
-    booleans.resize(bytes.size());
-    std::ranges::transform(bytes, booleans.begin(), [](char byte) { return byte != 0; });
-    bytes = booleans;
-  }
-  return from_bytes(std::as_bytes(std::span(bytes)), spec.shape, spec.dtype);
+Tensor reserve_tensor(const TensorSpec& spec, bool read_only) {
+  constexpr std::size_t huge_page = std::size_t{2} << 20;
+  const std::size_t bytes = byte_count(spec);
+  DeviceImpl& cpu = cpu_device();
+  if (bytes > cpu.properties().memory_bytes) throw std::bad_alloc();  // Linux may grant it, and kill the process later
+  const std::align_val_t alignment{bytes >= huge_page ? huge_page : 64};
+  const std::shared_ptr<void> memory(operator new(bytes, alignment),
+                                     [=](void* old) { operator delete(old, alignment); });
+  if (bytes >= huge_page) ::madvise(memory.get(), bytes, MADV_HUGEPAGE);  // fewer page faults as it is filled
+  auto buffer = std::make_shared<Buffer>(cpu, memory, bytes, read_only);
+  std::byte* data = buffer->data();
+  return Access::tensor({spec.dtype, spec.shape, row_major_strides(spec.shape), &cpu, std::move(buffer), data});
 }
 
-Tensor view_tensor(std::string_view bytes, const TensorSpec& spec, std::shared_ptr<const void> owner) {
-  if (bytes.empty()) return copy_tensor(bytes, spec);
-  const void* data = bytes.data();
-  if (reinterpret_cast<std::uintptr_t>(data) % size_of(spec.dtype) != 0 || has_loose_booleans(bytes, spec.dtype)) {
-    auto copy = std::make_shared<const Tensor>(copy_tensor(bytes, spec));
-    data = copy->data();
-    owner = std::move(copy);
-  }
-  return wrap(const_cast<void*>(data), spec.shape, spec.dtype, Device::cpu(),
-              {.owner = std::move(owner), .read_only = true});
+void fill_tensor(const Tensor& tensor, const InputFile& file, std::size_t offset) {
+  file.read(offset, bytes_of(tensor));
+  normalize_booleans(tensor);
+}
+
+void fill_tensor(const Tensor& tensor, std::string_view bytes) {
+  std::ranges::copy(std::as_bytes(std::span(bytes)), bytes_of(tensor).begin());
+  normalize_booleans(tensor);
 }
 
 void write_tensor(AtomicFile& file, const Tensor& tensor) {

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string_view>
 
 #include "formats/file.h"
@@ -22,11 +21,11 @@ void check_rank(std::size_t rank, const ReadLimits& limits);
 /// The size of a tensor that a file describes. Throws if its shape is impossible or past a limit.
 std::size_t checked_bytes(const TensorSpec& spec, const ReadLimits& limits);
 
-/// A read-only tensor over bytes that `owner` keeps alive, or over a copy if they cannot be used as they are.
-/// They must have the size that `checked_bytes` gave.
-Tensor view_tensor(std::string_view bytes, const TensorSpec& spec, std::shared_ptr<const void> owner);
-/// A writable copy.
-Tensor copy_tensor(std::string_view bytes, const TensorSpec& spec);
+/// A CPU tensor that is yet to be filled. Its memory is outside the arena, so that it goes back to the system with it.
+Tensor reserve_tensor(const TensorSpec& spec, bool read_only);
+/// Fills such a tensor with the bytes that a file has at `offset`, or with as many in memory.
+void fill_tensor(const Tensor& tensor, const InputFile& file, std::size_t offset);
+void fill_tensor(const Tensor& tensor, std::string_view bytes);
 
 void write_tensor(AtomicFile& file, const Tensor& tensor);
 

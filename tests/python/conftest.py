@@ -2,11 +2,15 @@ import os
 import pty
 import re
 import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+
+from onnx_models import residual_classifier
 
 
 class Program:
@@ -97,5 +101,22 @@ def outputs_of(rabbet, tmp_path):
         folder = tmp_path / "outputs"
         count = len(rabbet.succeeds("run", *arguments, "--out", folder, **options).splitlines())
         return [np.load(folder / f"output_{index}.npy") for index in range(count)]
+
+    return run
+
+
+@pytest.fixture
+def python(tmp_path, save):
+    """Runs a script, which must end quietly, in a folder that holds model.onnx. Keywords go to its environment."""
+    save("model.onnx", residual_classifier())
+    paths = [Path(find_spec("rabbet").origin).parents[1], Path(__file__).parent, os.environ.get("PYTHONPATH")]
+    usual = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "RABBET_CACHE_DIR": str(tmp_path / "cache")}
+
+    def run(script, **settings):
+        environment = os.environ | usual | {name: str(value) for name, value in settings.items()}
+        command = [sys.executable, "-c", script]
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=3000)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
 
     return run

@@ -156,3 +156,12 @@ def test_check_sees_every_kind_of_difference(rabbet, tmp_path):
     }
     folders = [write_case(tmp_path / name, identity(None, x.dtype), [x], [y]) for name, (x, y) in pairs.items()]
     assert [name for name, verdict in rabbet.verdicts(folders).items() if verdict.startswith("PASS")] == ["same"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [("bnech", "bench"), ("benchmark", "bench"), ("Run", "run"), ("device", "devices"), ("model.onnx", "--help")],
+)
+def test_a_mistyped_command_gets_the_nearest(rabbet, typed, advice):
+    message = rabbet.refuses(typed, "model.onnx", status=2)
+    assert f"there is no command '{typed}'" in message and f"`rabbet {advice}`" in message

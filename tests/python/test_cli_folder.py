@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import resource
 import signal
 from pathlib import Path
@@ -55,17 +56,14 @@ def test_arrays_match_onnxruntime_in_order_however_they_are_batched(rabbet, save
     np.testing.assert_allclose(got, [y for _, _, y in expected], rtol=1e-4, atol=1e-4)
 
 
-def test_files_are_batched_only_where_the_axis_is_free(rabbet, save, folder):
+def test_an_image_classifiers_files_are_batched(rabbet, save, folder):
+    if "onednn" not in rabbet.succeeds("devices"):
+        pytest.skip("it takes oneDNN's log to show the calls")
     for index in range(5):
-        save(f"in/{index}.npy", np.ones((1, 1), np.float32))
-    nodes = [node("ReduceSum", "x", "total"), node("Mul", "x total")]  # shows how many rows a call had
-
-    def batch_sizes(first_axis):
-        counter = save("m.onnx", model(nodes, [port("x", [first_axis, 1])]))
-        return [float(row["y[0]"]) for row in from_csv(rabbet.succeeds("run", counter, folder, "--batch", 3))]
-
-    assert batch_sizes("n") == [3, 3, 3, 2, 2]
-    assert batch_sizes(1) == [1] * 5
+        save(f"in/{index}.npy", random(3, 16, 16, seed=index))
+    flags = ["--batch", 3, "--device", "cpu", "--providers", "onednn", "--out", folder.parent / "scores.csv"]
+    log = rabbet.succeeds("run", save("m.onnx", residual_classifier()), folder, *flags, env={"ONEDNN_VERBOSE": "1"})
+    assert set(re.findall(r"exec,cpu,convolution.*,mb(\d+)_", log)) == {"3", "2"}
 
 
 def test_outputs_without_a_row_for_each_file_are_not_mixed(rabbet, save, folder):

@@ -37,6 +37,7 @@ def test_inspect_lists_every_unsupported_node(rabbet, save):
     assert (done.returncode, done.stderr) == (1, "")
     assert json.loads(done.stdout) == {
         "inputs": [{"name": "x", "dtype": "f32", "shape": ["batch", None, 3]}],
+        "optional_inputs": [],
         "outputs": [{"name": "y", "dtype": "f32", "shape": None}],
         "opset": 17,
         "weight_bytes": 20,

@@ -245,3 +245,47 @@ def test_cupy_on_a_stream_that_ends_before_the_arrays(double):
     del stream, x, y, lent
     np.testing.assert_array_equal(seen, 2 * np.arange(COUNT))
     assert holds(rb.full(COUNT, 5, device="cuda"), 5)
+
+
+def test_no_context_is_left_current():
+    script = """
+import ctypes, rabbet
+result = rabbet.compile(lambda x: x @ x)(rabbet.ones((64, 64), device="cuda")).tolist()
+context = ctypes.c_void_p(1)
+print(ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)), context.value, result[0][0])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert (done.stdout, done.stderr) == ("0 None 64.0\n", "")
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_call_under_torchs_capture_is_refused_and_the_capture_survives(warm):
+    function, x, side = rb.compile(lambda a: a * 2), torch.ones(COUNT, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        results = [function(x)] if warm else []
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        with pytest.raises(rb.Error, match="being captured"):
+            function(x)
+        results.clear()  # its memory was used on that stream
+        assert rb.sum(rb.ones(40_000_003, "i32", "cuda")).item() == 40_000_003  # on Rabbet's own stream
+        y = x + 1
+    x.fill_(5)
+    graph.replay()
+    assert y[-1].item() == 6
+    with torch.cuda.stream(side):
+        torch.cuda.synchronize()
+        assert torch.from_dlpack(function(x))[-1].item() == 10
+
+
+@pytest.mark.parametrize("shared", ["by torch", "to torch"])
+def test_a_captured_tensor_keeps_its_values_when_torch_writes_to_it(shared):
+    theirs = torch.ones(COUNT, device="cuda")
+    ours = rb.from_dlpack(theirs) if shared == "by torch" else rb.ones(COUNT, device="cuda")
+    function = rb.compile(lambda x: x + ours)
+    first = function(rb.ones(1, device="cuda"))
+    (theirs if shared == "by torch" else torch.from_dlpack(ours)).fill_(9)
+    torch.cuda.synchronize()
+    assert [first[-1].item(), function(rb.ones(1, device="cuda"))[-1].item(), ours[-1].item()] == [2, 2, 9]

@@ -3,8 +3,6 @@
 import importlib.util
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,22 +13,6 @@ from onnx_models import random, reference, residual_classifier
 
 DEVICE = os.environ.get("RABBET_TEST_DEVICE", "cpu")
 needs_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
-
-
-@pytest.fixture
-def python(tmp_path, save):
-    """Runs a script, which must end quietly, in a folder that holds model.onnx."""
-    save("model.onnx", residual_classifier())
-    paths = [str(Path(rb.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "RABBET_CACHE_DIR": str(tmp_path / "cache")}
-
-    def run(script):
-        command = [sys.executable, "-c", script]
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout
-
-    return run
 
 
 def test_the_interpreter_ends_quietly(python):

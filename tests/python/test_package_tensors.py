@@ -380,3 +380,10 @@ def test_everyday_idioms():
     for call in lambda: f"{x:.3f}", lambda: "abcd"[x[0, 0, 0]], lambda: "abcd"[rb.arange(1)]:
         with pytest.raises(TypeError, match="no axes"):
             call()
+
+
+def test_messages_name_a_types_package():
+    with pytest.raises(TypeError, match=r"must be str, not rabbet\.(_core\.)?Tensor"):
+        "".replace(rb.ones(2), "")
+    with pytest.raises(TypeError, match=r"must return tensors, but gave a numpy\.ndarray"):
+        rb.compile(lambda x: np.ones(2))(rb.ones(2))

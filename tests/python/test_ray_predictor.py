@@ -45,10 +45,10 @@ def test_mappings_choose_the_columns():
     ("declared", "batch_size", "batches", "calls"),
     [("batch", None, [8, 3, 8, 1], [8] * 4), ("batch", 4, [1, 4, 9], [4] * 5), (2, 64, [5, 1], [2] * 4)],
 )
-def test_ragged_batches_reach_the_model_in_one_shape(declared, batch_size, batches, calls):
+def test_ragged_batches_reach_the_model_in_one_shape(monkeypatch, declared, batch_size, batches, calls):
     predictor, seen = Predictor(difference(declared), batch_size=batch_size), []
-    real = predictor.model
-    predictor.model = lambda a, b: seen.append(len(a)) or real(a, b)
+    real = rabbet.Model.__call__
+    monkeypatch.setattr(rabbet.Model, "__call__", lambda self, a, b: seen.append(len(a)) or real(self, a, b))
     for batch in map(batch_of, batches):
         np.testing.assert_array_equal(predictor(batch)["y"], batch["a"] - batch["b"])
     assert seen == calls

@@ -7,11 +7,15 @@
 namespace rabbet::detail::formats {
 namespace {
 
-Tensor decode(std::string_view bytes, const ReadLimits& limits) {
-  if (bytes.starts_with(jpeg_signature)) return upright(decode_jpeg(bytes, limits));
-  if (bytes.starts_with(png_signature)) return upright(decode_png(bytes, limits));
-  fail_if_recognised(bytes, "a JPEG or PNG image");
+/// Throws if it is no PNG either.
+bool is_jpeg(std::string_view start) {
+  if (start.starts_with(jpeg_signature) || start.starts_with(png_signature)) return start.starts_with(jpeg_signature);
+  fail_if_recognised(start, "a JPEG or PNG image");
   fail("is not a JPEG or PNG image");
+}
+
+Tensor decode(std::string_view bytes, const ReadLimits& limits) {
+  return upright(is_jpeg(bytes) ? decode_jpeg(bytes, limits) : decode_png(bytes, limits));
 }
 
 }  // namespace
@@ -30,7 +34,13 @@ namespace rabbet {
 using namespace detail::formats;
 
 Tensor load_image(const std::string& path, const ReadLimits& limits) {
-  return within(path, [&] { return decode(MappedFile(path).bytes(), limits); });
+  return within(path, [&] {
+    const InputFile file(path);
+    is_jpeg(file.read(0, signature_bytes));  // a file of another kind may be huge
+    const std::string bytes = file.read(0, file.size());
+    file.check_unchanged();
+    return decode(bytes, limits);
+  });
 }
 
 Tensor decode_image(std::span<const std::byte> bytes, const ReadLimits& limits) {

@@ -1,4 +1,4 @@
-// An ONNX file once it is read. Names point into the mapped file, which the model keeps.
+// An ONNX file once it is read. Names point into the file's outline, which the model keeps.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "formats/failure.h"
-#include "formats/file.h"
 #include "rabbet/onnx.h"
 
 namespace rabbet::detail::onnx {
@@ -73,6 +72,7 @@ struct Graph {
   std::set<std::size_t> untyped_outputs;  ///< Those that have only a name, as a user adds one to see an inner value.
   std::vector<std::pair<std::string_view, Tensor>> initializers;
   std::vector<Node> nodes;
+  std::vector<Port> declared_inputs;  ///< With those that an initializer is the default of.
 
   // Linking fills in the rest, and moves what weights alone decide to the model's sources.
   std::vector<Slot> parameters;
@@ -89,6 +89,12 @@ struct LocalFunction {
 /// By domain, name and overload.
 using LocalFunctions = std::map<std::tuple<std::string_view, std::string_view, std::string_view>, LocalFunction>;
 
+/// A model before it is linked.
+struct Unlinked {
+  Graph graph;
+  LocalFunctions functions;
+};
+
 /// Where a slot's value comes from. One that weights alone decide is made by whichever trace first asks for it, so it
 /// never has to be handed from one segment to the next.
 struct Source {
@@ -100,7 +106,7 @@ struct Source {
 };
 
 /// Makes a graph as it was read the model's own: numbers the values, expands calls of functions, and sorts the nodes.
-void link(ModelImpl& model, const Graph& graph, const LocalFunctions& functions);
+void link(ModelImpl& model, Unlinked source);
 /// Puts every node after those that it reads.
 void sort_nodes(Graph& graph);
 /// Gives the nodes their releases.
@@ -113,8 +119,14 @@ namespace rabbet::detail {
 struct ModelImpl {
   std::string path;
   ReadLimits limits;
-  std::shared_ptr<const formats::MappedFile> file;
+  std::shared_ptr<const std::string> outline;
   std::int64_t opset = 0;  ///< Of ONNX's own domain.
+  bool has_weights = true;
+  std::vector<std::string> files;
+
+  // Linking fills in the rest.
+  std::vector<Port> optional_inputs;
+  std::shared_ptr<const onnx::Unlinked> unlinked;  ///< Kept if there are optional inputs, to link again with them.
   onnx::Graph graph;
   std::vector<onnx::Source> sources;  ///< By slot.
   std::deque<std::string> names;      ///< Those that expanding functions made up.

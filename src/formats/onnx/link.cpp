@@ -262,13 +262,19 @@ class Linker {
 
 }  // namespace
 
-void link(ModelImpl& model, const Graph& graph, const LocalFunctions& functions) {
-  Census(functions, model.limits).count(graph, 0);
-  Linker linker(model, functions);
+void link(ModelImpl& model, Unlinked source) {
+  Census(source.functions, model.limits).count(source.graph, 0);
+  Linker linker(model, source.functions);
   std::vector<Slot> captures;
-  model.graph = linker.link_graph(graph, {.opset = model.opset}, captures);
+  model.graph = linker.link_graph(source.graph, {.opset = model.opset}, captures);
   linker.list_nodes(model.graph, true);
   linker.extract_recipes(model.graph);
+
+  std::set<std::string_view> required;
+  for (const Port& input : model.graph.inputs) required.insert(input.name);
+  std::ranges::copy_if(source.graph.declared_inputs, std::back_inserter(model.optional_inputs),
+                       [&](const Port& input) { return !required.contains(input.name); });
+  if (!model.optional_inputs.empty()) model.unlinked = std::make_shared<const Unlinked>(std::move(source));
 }
 
 }  // namespace rabbet::detail::onnx

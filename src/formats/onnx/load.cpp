@@ -1,9 +1,11 @@
 // From the bytes of onnx.proto's messages to a Graph.
 #include <algorithm>
 #include <optional>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "formats/limits.h"
+#include "formats/onnx/fields.h"
 #include "formats/onnx/graph.h"
 #include "formats/onnx/message.h"
 #include "formats/onnx/registry.h"
@@ -13,56 +15,6 @@
 
 namespace rabbet::detail::onnx {
 namespace {
-
-enum class ModelField : std::uint32_t { graph = 7, opset_import = 8, functions = 25 };
-enum class FunctionField : std::uint32_t {
-  name = 1,
-  input = 4,
-  output = 5,
-  node = 7,
-  opset_import = 9,
-  domain = 10,
-  attribute_proto = 11,
-  overload = 13
-};
-enum class OpsetField : std::uint32_t { domain = 1, version = 2 };
-enum class GraphField : std::uint32_t { node = 1, initializer = 5, input = 11, output = 12, sparse_initializer = 15 };
-enum class NodeField : std::uint32_t {
-  input = 1,
-  output = 2,
-  name = 3,
-  op_type = 4,
-  attribute = 5,
-  domain = 7,
-  overload = 8
-};
-enum class AttributeField : std::uint32_t {
-  name = 1,
-  f = 2,
-  i = 3,
-  s = 4,
-  t = 5,
-  g = 6,
-  floats = 7,
-  ints = 8,
-  strings = 9,
-  type = 20,
-  ref_attr_name = 21
-};
-enum class AttributeType : std::int64_t {
-  undefined = 0,
-  real = 1,
-  integer = 2,
-  string = 3,
-  reals = 6,
-  integers = 7,
-  strings = 8
-};
-enum class ValueInfoField : std::uint32_t { name = 1, type = 2 };
-enum class TypeField : std::uint32_t { tensor_type = 1 };
-enum class TensorTypeField : std::uint32_t { elem_type = 1, shape = 2 };
-enum class ShapeField : std::uint32_t { dim = 1 };
-enum class DimensionField : std::uint32_t { dim_value = 1, dim_param = 2 };
 
 template <class Field>
 std::optional<std::string_view> find_bytes(std::string_view bytes, Field field) {
@@ -100,8 +52,7 @@ std::vector<T> read_numbers(std::string_view bytes, AttributeField field) {
 
 class GraphReader {
  public:
-  explicit GraphReader(const ModelImpl& model)
-      : limits_(model.limits), tensors_(model.path, model.file, model.limits) {}
+  GraphReader(const ReadLimits& limits, TensorReader& tensors) : limits_(limits), tensors_(tensors) {}
 
   Graph read_graph(std::string_view bytes, std::size_t depth) {
     if (depth > limits_.max_nesting) {
@@ -110,21 +61,23 @@ class GraphReader {
     count_nodes(bytes, GraphField::node);
     Graph graph;
     std::vector<std::string_view> inputs;
+    std::vector<std::string_view> initializers;
     for (Message<GraphField> message(bytes); message.next();) {
       switch (message.field()) {
         case GraphField::node: graph.nodes.push_back(read_node(message.bytes(), depth)); break;
-        case GraphField::initializer: graph.initializers.push_back(tensors_.read(message.bytes())); break;
+        case GraphField::initializer: initializers.push_back(message.bytes()); break;
         case GraphField::input: inputs.push_back(message.bytes()); break;
         case GraphField::output: add_output(graph, message.bytes(), depth); break;
         case GraphField::sparse_initializer: fail("sparse initializers are not supported");
       }
     }
-    // Older exporters list every weight as an input too.
-    std::unordered_set<std::string_view> weights;
-    for (const auto& initializer : graph.initializers) weights.insert(initializer.first);
+    const Defaults defaults = add_initializers(graph, initializers);
     for (const std::string_view input : inputs) {
-      if (!weights.contains(find_bytes(input, ValueInfoField::name).value_or(""))) {
-        graph.inputs.push_back(read_port(input, "input", depth));
+      const auto found = defaults.find(find_bytes(input, ValueInfoField::name).value_or(""));
+      if (found == defaults.end()) {
+        graph.declared_inputs.push_back(graph.inputs.emplace_back(read_port(input, "input", depth)));
+      } else if (found->second.defined()) {
+        graph.declared_inputs.push_back(read_optional_input(input, found->first, found->second));
       }
     }
     return graph;
@@ -155,6 +108,45 @@ class GraphReader {
   }
 
  private:
+  using Defaults = std::unordered_map<std::string_view, Tensor>;
+
+  /// Of two with one name the last counts, as in onnxruntime. One that Rabbet could not hold, such as a list of class
+  /// names, is passed over if nothing reads it.
+  Defaults add_initializers(Graph& graph, const std::vector<std::string_view>& initializers) {
+    const auto name_of = [](std::string_view bytes) { return find_bytes(bytes, TensorField::name).value_or(""); };
+    std::unordered_map<std::string_view, const char*> last;
+    for (const std::string_view bytes : initializers) last[name_of(bytes)] = bytes.data();
+    std::unordered_set<std::string_view> read;
+    Defaults defaults;
+    for (const std::string_view bytes : initializers) {
+      if (last[name_of(bytes)] != bytes.data()) continue;
+      Tensor& tensor = defaults[name_of(bytes)];
+      if (!is_supported_type(find_integer(bytes, TensorField::data_type).value_or(0))) {
+        if (read.empty()) add_names_read(graph, read);
+        if (!read.contains(name_of(bytes))) continue;
+      }
+      tensor = graph.initializers.emplace_back(tensors_.read(bytes)).second;
+    }
+    return defaults;
+  }
+
+  static void add_names_read(const Graph& graph, std::unordered_set<std::string_view>& names) {
+    for (const Port& output : graph.outputs) names.insert(output.name);
+    for (const Node& node : graph.nodes) {
+      names.insert(node.inputs.begin(), node.inputs.end());
+      for (const Attribute& attribute : node.attributes) {
+        if (const auto* subgraph = subgraph_of(attribute)) add_names_read(**subgraph, names);
+      }
+    }
+  }
+
+  /// Exporters that list every weight as an input declare them carelessly, so the type is the weight's.
+  Port read_optional_input(std::string_view bytes, std::string_view name, const Tensor& weight) const {
+    const auto tensor = find_bytes(find_bytes(bytes, ValueInfoField::type).value_or(""), TypeField::tensor_type);
+    const auto shape = find_bytes(tensor.value_or(""), TensorTypeField::shape);
+    return {std::string(name), weight.dtype(), shape ? std::optional(read_dims(*shape)) : std::nullopt};
+  }
+
   /// Ahead of reading them, which takes many times the memory that they have in the file.
   template <class Field>
   void count_nodes(std::string_view bytes, Field node) {
@@ -262,15 +254,15 @@ class GraphReader {
   }
 
   const ReadLimits& limits_;
-  TensorReader tensors_;
+  TensorReader& tensors_;
   std::size_t node_count_ = 0;
 };
 
-void read_model(ModelImpl& model) {
+void read_model(ModelImpl& model, TensorReader& tensors) {
   std::optional<std::string_view> graph;
   std::vector<std::string_view> function_bytes;
   bool has_opset = false;
-  for (Message<ModelField> message(model.file->bytes()); message.next();) {
+  for (Message<ModelField> message(*model.outline); message.next();) {
     if (message.field() == ModelField::graph) {
       graph = message.bytes();
     } else if (message.field() == ModelField::opset_import) {
@@ -282,26 +274,40 @@ void read_model(ModelImpl& model) {
   }
   if (!graph) throw Malformed();
   if (!has_opset) fail("names no opset: it is cut short, or older than Rabbet supports");
-  GraphReader reader(model);
-  const Graph source = reader.read_graph(*graph, 0);
-  if (source.outputs.empty()) fail("has no outputs");
-  LocalFunctions functions;
-  for (const std::string_view bytes : function_bytes) reader.read_function(bytes, model.opset, functions);
-  link(model, source, functions);
+  GraphReader reader(model.limits, tensors);
+  Unlinked source{reader.read_graph(*graph, 0)};
+  if (source.graph.outputs.empty()) fail("has no outputs");
+  // Until version 4 every weight had to be listed as an input.
+  if (find_integer(*model.outline, ModelField::ir_version) < 4) source.graph.declared_inputs.clear();
+  for (const std::string_view bytes : function_bytes) reader.read_function(bytes, model.opset, source.functions);
+  link(model, std::move(source));
 }
 
 /// Runs `read` on a file that should be `expected`, and words whatever the wire format has against it.
 template <class Read>
 auto read_protobuf(const std::string& path, std::string_view expected, Read read) {
   return within(path, [&] {
-    const auto file = std::make_shared<const formats::MappedFile>(path);
+    const formats::InputFile file(path);
     try {
-      if (file->bytes().empty()) throw Malformed();
+      if (file.size() == 0) throw Malformed();
       return read(file);
     } catch (const protozero::exception&) {
-      formats::fail_if_recognised(file->bytes(), expected);
+      file.check_unchanged();
+      formats::fail_if_recognised(file.read(0, formats::signature_bytes), expected);
       fail("is damaged, cut short, or not ", expected);
     }
+  });
+}
+
+std::shared_ptr<const ModelImpl> load_model(const std::string& path, const ReadLimits& limits, bool with_weights) {
+  return read_protobuf(path, "an ONNX model", [&](const formats::InputFile& file) {
+    auto outline = std::make_shared<const std::string>(read_outline(file, MessageKind::model));
+    auto model = std::make_shared<ModelImpl>(ModelImpl{path, limits, std::move(outline), 0, with_weights});
+    TensorReader tensors(path, file, limits, with_weights);
+    read_model(*model, tensors);
+    model->files = tensors.finish();
+    model->files.insert(model->files.begin(), path);
+    return model;
   });
 }
 
@@ -310,18 +316,24 @@ auto read_protobuf(const std::string& path, std::string_view expected, Read read
 
 namespace rabbet {
 
-Model load_onnx(const std::string& path, const ReadLimits& limits) {
-  return Model(detail::onnx::read_protobuf(path, "an ONNX model", [&](const auto& file) {
-    auto model = std::make_shared<detail::ModelImpl>(detail::ModelImpl{path, limits, file});
-    detail::onnx::read_model(*model);
-    return model;
-  }));
+using namespace detail::onnx;
+
+Model load_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_model(path, limits, true)); }
+
+Model inspect_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_model(path, limits, false)); }
+
+std::pair<std::string, Tensor> load_named_onnx_tensor(const std::string& path, const ReadLimits& limits) {
+  return read_protobuf(path, "an ONNX tensor", [&](const detail::formats::InputFile& file) {
+    const std::string outline = read_outline(file, MessageKind::tensor);
+    TensorReader reader(path, file, limits);
+    std::pair<std::string, Tensor> named(reader.read(outline));
+    reader.finish();
+    return named;
+  });
 }
 
 Tensor load_onnx_tensor(const std::string& path, const ReadLimits& limits) {
-  return detail::onnx::read_protobuf(path, "an ONNX tensor", [&](const auto& file) {
-    return detail::onnx::TensorReader(path, file, limits).read(file->bytes()).second;
-  });
+  return load_named_onnx_tensor(path, limits).second;
 }
 
 }  // namespace rabbet

@@ -7,6 +7,7 @@
 #include "formats/onnx/registry.h"
 #include "formats/onnx/segments.h"
 #include "rabbet/creation.h"
+#include "rabbet/views.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -96,6 +97,7 @@ Tensor checked_output(const Port& output, const Value& value) {
 
 std::vector<Tensor> run_model(Walker&& walker, const Graph& graph, const std::vector<Tensor>& arguments) {
   return within(walker.model().path, [&] {
+    if (!walker.model().has_weights) fail("it was read by inspect_onnx, without its weights: use load_onnx");
     check_arguments(graph.inputs, arguments);
     std::vector<Value> inputs;
     inputs.reserve(arguments.size());
@@ -137,6 +139,13 @@ Function compile_graph(const std::shared_ptr<const ModelImpl>& model, const std:
     return run_model(SegmentWalker(*model, *sites, call), *graph, arguments);
   };
   return Function(Program{whole, in_segments}, std::move(options));
+}
+
+std::shared_ptr<const ModelImpl> relinked(const ModelImpl& old, Unlinked source) {
+  auto model =
+      std::make_shared<ModelImpl>(ModelImpl{old.path, old.limits, old.outline, old.opset, old.has_weights, old.files});
+  within(model->path, [&] { link(*model, std::move(source)); });
+  return model;
 }
 
 /// The model's graph with other results, and without the nodes that those do not need.
@@ -183,9 +192,43 @@ std::string to_string(const Port& port) {
 
 const std::vector<Port>& Model::inputs() const& { return impl_->graph.inputs; }
 const std::vector<Port>& Model::outputs() const& { return impl_->graph.outputs; }
+const std::vector<Port>& Model::optional_inputs() const& { return impl_->optional_inputs; }
+std::vector<std::string> Model::files() const { return impl_->files; }
 std::int64_t Model::opset() const { return impl_->opset; }
 std::size_t Model::weight_bytes() const { return impl_->weight_bytes; }
 const std::vector<ModelNode>& Model::nodes() const& { return impl_->nodes; }
+
+Model Model::with_inputs(const std::vector<std::string>& names) const {
+  std::set<std::string_view> given(names.begin(), names.end());
+  for (const Port& input : inputs()) given.insert(input.name);
+  if (given.size() == inputs().size()) return *this;
+  for (const std::string& name : names) {
+    if (std::ranges::count(inputs(), name, &Port::name) + std::ranges::count(optional_inputs(), name, &Port::name) == 0)
+      fail(impl_->path, ": there is no input '", name, "'");
+  }
+  Unlinked source = *impl_->unlinked;
+  Graph& graph = source.graph;
+  graph.inputs.clear();
+  std::ranges::copy_if(graph.declared_inputs, std::back_inserter(graph.inputs),
+                       [&](const Port& input) { return given.contains(input.name); });
+  std::erase_if(graph.initializers, [&](const auto& initializer) { return given.contains(initializer.first); });
+  return Model(relinked(*impl_, std::move(source)));
+}
+
+Model Model::with_defaults(const std::map<std::string, Tensor>& defaults) const {
+  if (defaults.empty()) return *this;
+  for (const auto& [name, value] : defaults) {
+    const auto port = std::ranges::find(optional_inputs(), name, &Port::name);
+    if (port == optional_inputs().end()) fail(impl_->path, ": there is no optional input '", name, "'");
+    const std::vector arguments{value};
+    within(impl_->path, [&] { check_arguments({*port}, arguments); });
+  }
+  Unlinked source = *impl_->unlinked;
+  for (auto& [name, weight] : source.graph.initializers) {
+    if (const auto given = defaults.find(std::string(name)); given != defaults.end()) weight = clone(given->second);
+  }
+  return Model(relinked(*impl_, std::move(source)));
+}
 
 Function compile(const Model& model, CompileOptions options) {
   return compile_graph(model.impl_, {model.impl_, &model.impl_->graph}, std::move(options));

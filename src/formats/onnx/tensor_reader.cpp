@@ -2,33 +2,17 @@
 
 #include <algorithm>
 #include <charconv>
-#include <filesystem>
+#include <cstring>
 #include <optional>
 
+#include "formats/onnx/external_path.h"
+#include "formats/onnx/fields.h"
 #include "formats/onnx/message.h"
 #include "formats/signature.h"
 #include "formats/stored_tensor.h"
 
 namespace rabbet::detail::onnx {
 namespace {
-
-namespace fs = std::filesystem;
-
-enum class TensorField : std::uint32_t {
-  dims = 1,
-  data_type = 2,
-  segment = 3,
-  float_data = 4,
-  int32_data = 5,
-  int64_data = 7,
-  name = 8,
-  raw_data = 9,
-  double_data = 10,
-  uint64_data = 11,
-  external_data = 13,
-  data_location = 14,
-};
-enum class EntryField : std::uint32_t { key = 1, value = 2 };
 
 struct ElementType {
   std::string_view name;
@@ -92,22 +76,18 @@ TensorField list_field(DType dtype) {
   }
 }
 
-/// The listed values as raw bytes.
-std::string read_list(std::string_view bytes, DType dtype) {
-  std::string raw;
+/// Appends the values that the current field lists, as raw bytes.
+void append_list(Message<TensorField>& message, DType dtype, std::string& raw) {
+  if (message.field() != list_field(dtype)) return;
   const std::size_t width = size_of(dtype);
   const auto append = [&](auto value) {
     raw.append(reinterpret_cast<const char*>(&value), std::min(width, sizeof value));
   };
-  for (Message<TensorField> message(bytes); message.next();) {
-    if (message.field() != list_field(dtype)) continue;
-    switch (dtype) {
-      case DType::f32: message.each<float>(append); break;
-      case DType::f64: message.each<double>(append); break;
-      default: message.each<std::int64_t>(append);
-    }
+  switch (dtype) {
+    case DType::f32: message.each<float>(append); break;
+    case DType::f64: message.each<double>(append); break;
+    default: message.each<std::int64_t>(append);
   }
-  return raw;
 }
 
 std::size_t parse_byte_count(std::string_view digits, std::string_view what) {
@@ -116,27 +96,6 @@ std::size_t parse_byte_count(std::string_view digits, std::string_view what) {
   if (error != std::errc{} || end != digits.data() + digits.size())
     fail("its ", what, " '", digits, "' is not a count of bytes");
   return count;
-}
-
-bool is_inside(const fs::path& file, const fs::path& folder) {
-  return std::mismatch(folder.begin(), folder.end(), file.begin(), file.end()).first == folder.end();
-}
-
-/// A model from a stranger must not make Rabbet read, and perhaps output, any other file of the machine.
-std::string external_path(const fs::path& model, std::string_view location) {
-  if (location.empty() || location.find('\0') != std::string_view::npos) fail("that is not a file name");
-  const fs::path relative = fs::path(location).lexically_normal();
-  if (relative.is_absolute() || *relative.begin() == "..") fail("that is outside the model's folder");
-
-  std::error_code error;
-  const fs::path named_folder = fs::canonical(fs::absolute(model, error).parent_path(), error);
-  const fs::path real_folder = fs::canonical(model, error).parent_path();
-  // A link to a model leaves its data behind. A download cache links both into one store.
-  fs::path file = fs::canonical(named_folder / relative, error);
-  if (error) file = fs::canonical(real_folder / relative, error);
-  if (error) fail("cannot open: ", error.message());
-  if (!is_inside(file, named_folder) && !is_inside(file, real_folder)) fail("that links outside the model's folder");
-  return file.string();
 }
 
 }  // namespace
@@ -148,11 +107,16 @@ DType dtype_from_onnx(std::int64_t code) {
   return *type.dtype;
 }
 
+bool is_supported_type(std::int64_t code) {
+  return code >= 0 && code < std::ssize(element_types) && element_types[code].dtype;
+}
+
 struct TensorReader::Description {
   std::string_view name;
   std::int64_t type = 0;
   Shape shape;
   std::optional<std::string_view> raw;
+  std::vector<std::string_view> left_in_file;
   bool segmented = false;
   bool external = false;
   std::string_view location;
@@ -172,6 +136,7 @@ TensorReader::Description TensorReader::describe(std::string_view bytes) {
       case TensorField::data_type: tensor.type = message.number<std::int64_t>(); break;
       case TensorField::dims: message.each<std::int64_t>(add_axis); break;
       case TensorField::raw_data: tensor.raw = message.bytes(); break;
+      case TensorField::left_in_file: tensor.left_in_file.push_back(message.bytes()); break;
       case TensorField::segment: tensor.segmented = true; break;
       case TensorField::data_location: tensor.external = message.number<std::int64_t>() == 1; break;
       case TensorField::external_data: {
@@ -187,21 +152,74 @@ TensorReader::Description TensorReader::describe(std::string_view bytes) {
   return tensor;
 }
 
+/// A file may hold this field too, so it is checked like any other.
+LeftInFile TensorReader::place_of(std::string_view field) const {
+  LeftInFile place{};
+  if (field.size() != sizeof place) throw Malformed();
+  std::memcpy(&place, field.data(), sizeof place);
+  if (place.begin > place.value || place.value > place.end || place.end > file_.size()) throw Malformed();
+  return place;
+}
+
+Tensor TensorReader::reserve(const TensorSpec& spec) const {
+  if (reads_values_) return formats::reserve_tensor(spec, true);
+  static std::uint64_t zero = 0;
+  return wrap(&zero, spec.shape, spec.dtype, Device::cpu(), {.strides = Strides(spec.shape.size()), .read_only = true});
+}
+
+Tensor TensorReader::claim(Claims& claims, std::size_t offset, const TensorSpec& spec, std::size_t needed) const {
+  Tensor& tensor = claims.tensors[{offset, to_string(spec)}];
+  if (tensor.defined()) return tensor;
+  if ((claims.bytes += needed) / 4 > claims.stamp.size) fail("tensors overlap, and claim far more than the file holds");
+  return tensor = reserve(spec);
+}
+
+Tensor TensorReader::read_inline(std::string_view message, const Description& description, const TensorSpec& spec,
+                                 std::size_t needed) {
+  const auto check_size = [&](std::size_t held) {
+    if (held != needed) fail(to_string(spec), " needs ", needed, " bytes, but it holds ", held);
+  };
+  for (const std::string_view field : description.left_in_file) {
+    const LeftInFile place = place_of(field);
+    if (static_cast<TensorField>(place.field) != TensorField::raw_data) continue;
+    check_size(place.end - place.value);
+    return claim(own_, place.value, spec, needed);
+  }
+  std::string listed;
+  for (Message<TensorField> fields(message); !description.raw && fields.next();) {
+    if (fields.field() != TensorField::left_in_file) {
+      append_list(fields, spec.dtype, listed);
+      continue;
+    }
+    const LeftInFile place = place_of(fields.bytes());
+    if ((own_.bytes += place.end - place.begin) > file_.size()) throw Malformed();
+    const std::string bytes = file_.read(place.begin, place.end - place.begin);
+    for (Message<TensorField> list(bytes); list.next();) append_list(list, spec.dtype, listed);
+  }
+  const std::string_view bytes = description.raw.value_or(listed);
+  check_size(bytes.size());
+  Tensor tensor = reserve(spec);
+  if (reads_values_) formats::fill_tensor(tensor, bytes);
+  return tensor;
+}
+
 Tensor TensorReader::read_external(const Description& description, const TensorSpec& spec, std::size_t needed) {
   const std::size_t offset = parse_byte_count(description.offset, "offset");
   if (description.length && parse_byte_count(*description.length, "length") != needed) {
     fail(to_string(spec), " needs ", needed, " bytes, but its length is ", *description.length);
   }
-  auto& file = external_files_[description.location];
-  if (!file) file = std::make_shared<const formats::MappedFile>(external_path(path_, description.location));
-
-  const std::string_view bytes = file->bytes();
-  if (bytes.starts_with(formats::lfs_signature)) formats::fail_if_recognised(bytes, "the weights");
-  if (offset > bytes.size() || needed > bytes.size() - offset) {
-    fail("is cut short: ", to_string(spec), " needs ", needed, " bytes at offset ", offset, ", but it holds ",
-         bytes.size());
+  Claims*& claims = locations_[description.location];
+  if (claims == nullptr) {
+    const std::string path = external_path(path_, description.location);
+    const formats::InputFile file(path);
+    if (const std::string start = file.read(0, formats::signature_bytes); start.starts_with(formats::lfs_signature))
+      formats::fail_if_recognised(start, "the weights");
+    claims = &external_.try_emplace(path, Claims{file.stamp()}).first->second;
   }
-  return formats::view_tensor(bytes.substr(offset, needed), spec, file);
+  const std::size_t held = claims->stamp.size;
+  if (offset > held || needed > held - offset)
+    fail("is cut short: ", to_string(spec), " needs ", needed, " bytes at offset ", offset, ", but it holds ", held);
+  return claim(*claims, offset, spec, needed);
 }
 
 std::pair<std::string_view, Tensor> TensorReader::read(std::string_view message) {
@@ -210,15 +228,26 @@ std::pair<std::string_view, Tensor> TensorReader::read(std::string_view message)
     if (tensor.segmented) fail("tensors in segments are not supported");
     const TensorSpec spec{tensor.shape, dtype_from_onnx(tensor.type)};
     const std::size_t needed = formats::checked_bytes(spec, limits_);
-    if (tensor.external) {
-      return within(text("external data '", tensor.location, "'"), [&] { return read_external(tensor, spec, needed); });
-    }
-    const auto listed = tensor.raw ? nullptr : std::make_shared<const std::string>(read_list(message, spec.dtype));
-    const std::string_view bytes = listed ? *listed : *tensor.raw;
-    if (bytes.size() != needed) fail(to_string(spec), " needs ", needed, " bytes, but it holds ", bytes.size());
-    return formats::view_tensor(bytes, spec, listed ? std::shared_ptr<const void>(listed) : file_);
+    if (!tensor.external) return read_inline(message, tensor, spec, needed);
+    return within(text("external data '", tensor.location, "'"), [&] { return read_external(tensor, spec, needed); });
   };
   return {tensor.name, within(text("tensor '", tensor.name, "'"), read_values)};
+}
+
+std::vector<std::string> TensorReader::finish() {
+  const auto fill = [&](const formats::InputFile& file, const Claims& claims) {
+    for (const auto& [place, tensor] : claims.tensors) {
+      if (reads_values_) formats::fill_tensor(tensor, file, place.first);
+    }
+    file.check_unchanged(claims.stamp);
+  };
+  std::vector<std::string> paths;
+  for (const auto& file : external_) {
+    within(text("external data '", file.first, "'"), [&] { fill(formats::InputFile(file.first), file.second); });
+    paths.push_back(file.first);
+  }
+  fill(file_, own_);
+  return paths;
 }
 
 }  // namespace rabbet::detail::onnx

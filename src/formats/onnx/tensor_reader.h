@@ -2,36 +2,58 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
+#include "formats/file.h"
 #include "formats/onnx/graph.h"
+#include "formats/onnx/outline.h"
 
 namespace rabbet::detail::onnx {
 
 /// For a number of TensorProto.DataType. Refuses the types that Rabbet lacks by name.
 DType dtype_from_onnx(std::int64_t code);
+bool is_supported_type(std::int64_t code);
 
-/// Turns the TensorProtos of one file into tensors, and maps each of its external data files once.
+/// Turns the TensorProtos in one file's outline into read-only tensors.
 class TensorReader {
  public:
-  TensorReader(std::string path, std::shared_ptr<const formats::MappedFile> file, const ReadLimits& limits)
-      : path_(std::move(path)), file_(std::move(file)), limits_(limits) {}
+  /// Without `reads_values`, the tensors only have their shapes and types, and take no memory.
+  TensorReader(std::string path, const formats::InputFile& file, const ReadLimits& limits, bool reads_values = true)
+      : path_(std::move(path)), file_(file), limits_(limits), reads_values_(reads_values) {}
 
-  /// The tensor's name, and its values.
+  /// The tensor's name, and the tensor. It may have no values until `finish`.
   std::pair<std::string_view, Tensor> read(std::string_view message);
+  /// Reads the values that are still in files, and gives the paths of the external ones.
+  std::vector<std::string> finish();
 
  private:
   struct Description;
+  /// The tensors that one file has yet to fill, by their offset and their type. Tied weights are one tensor.
+  struct Claims {
+    formats::InputFile::Stamp stamp;
+    std::size_t bytes = 0;
+    std::map<std::pair<std::size_t, std::string>, Tensor> tensors;
+  };
+
   static Description describe(std::string_view bytes);
+  Tensor read_inline(std::string_view message, const Description& description, const TensorSpec& spec,
+                     std::size_t needed);
   Tensor read_external(const Description& description, const TensorSpec& spec, std::size_t needed);
+  LeftInFile place_of(std::string_view field) const;
+  Tensor reserve(const TensorSpec& spec) const;
+  Tensor claim(Claims& claims, std::size_t offset, const TensorSpec& spec, std::size_t needed) const;
 
   std::string path_;
-  std::shared_ptr<const formats::MappedFile> file_;
+  const formats::InputFile& file_;
   ReadLimits limits_;
-  std::map<std::string_view, std::shared_ptr<const formats::MappedFile>> external_files_;
+  bool reads_values_;
+  Claims own_{file_.stamp()};
+  /// These are closed between uses, since a model may have more of them than a process may keep open.
+  std::map<std::string, Claims> external_;
+  std::map<std::string_view, Claims*> locations_;
 };
 
 }  // namespace rabbet::detail::onnx

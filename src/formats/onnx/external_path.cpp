@@ -1,0 +1,65 @@
+#include "formats/onnx/external_path.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <vector>
+
+#include "formats/failure.h"
+
+namespace rabbet::detail::onnx {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_inside(const fs::path& file, const fs::path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), file.begin(), file.end()).first == folder.end();
+}
+
+/// A link to a model leaves its data behind, so each folder on the way to the real file is the model's.
+std::vector<fs::path> folders_of(fs::path model) {
+  constexpr std::size_t most_links = 40;
+  std::vector<fs::path> folders;
+  for (std::error_code error; !error && folders.size() < most_links;) {
+    const fs::path folder = fs::canonical(fs::absolute(model, error).parent_path(), error);
+    if (error) break;
+    folders.push_back(folder);
+    model = folder / fs::read_symlink(model, error);
+  }
+  return folders;
+}
+
+/// The Hugging Face cache links the files of REPOSITORY/snapshots/REVISION into REPOSITORY/blobs, or into a blobs
+/// beside all repositories. Either may be sharded into folders named by two hex digits.
+std::vector<fs::path> blob_stores_of(const fs::path& folder) {
+  if (folder.filename().string().size() == 2 && folder.parent_path().filename() == "blobs")
+    return {folder.parent_path()};
+  for (fs::path above = folder.parent_path(); above.has_relative_path(); above = above.parent_path()) {
+    if (above.filename() == "snapshots")
+      return {above.parent_path() / "blobs", above.parent_path().parent_path() / "blobs"};
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string external_path(const std::string& model, std::string_view location) {
+  using formats::fail;
+  if (location.empty() || location.find('\0') != std::string_view::npos) fail("that is not a file name");
+  const fs::path relative = fs::path(location).lexically_normal();
+  if (relative.is_absolute() || *relative.begin() == "..") fail("that is outside the model's folder");
+
+  const std::vector<fs::path> folders = folders_of(model);
+  std::error_code error = std::make_error_code(std::errc::no_such_file_or_directory);
+  fs::path file;
+  for (auto folder = folders.begin(); error && folder != folders.end(); ++folder)
+    file = fs::canonical(*folder / relative, error);
+  if (error) fail("cannot open: ", error.message());
+
+  const auto holds_file = [&](const fs::path& folder) { return is_inside(file, folder); };
+  for (const fs::path& folder : folders) {
+    if (holds_file(folder) || std::ranges::any_of(blob_stores_of(folder), holds_file)) return file.string();
+  }
+  fail("that links outside the model's folder");
+}
+
+}  // namespace rabbet::detail::onnx
