@@ -4,9 +4,10 @@
 #include <limits>
 #include <vector>
 
-// These need <cstdio> first.
-#include <jerror.h>
+// This needs <cstdio> first.
 #include <jpeglib.h>
+// And this numbers its messages by the version that jpeglib.h defines.
+#include <jerror.h>
 
 #include "formats/failure.h"
 #include "formats/image/codecs.h"
