@@ -1,5 +1,8 @@
 find_package(hwy CONFIG REQUIRED)
-find_package(Eigen3 3.4 CONFIG REQUIRED)
+find_package(Eigen3 CONFIG REQUIRED)  # asked for a version, it refuses any later major one
+if(Eigen3_VERSION VERSION_LESS 3.4)
+  message(FATAL_ERROR "Rabbet needs Eigen 3.4 or later, and found ${Eigen3_VERSION}")
+endif()
 
 rabbet_part(rabbet_cpu reference loops fused gemm eigen)
 target_sources(rabbet_cpu PRIVATE device.cpp)

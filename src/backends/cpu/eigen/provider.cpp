@@ -1,6 +1,7 @@
 // The singular value decomposition, through Eigen.
 #define EIGEN_DONT_PARALLELIZE
-#define EIGEN_NO_DEBUG  // its assertions abort
+#define EIGEN_NO_DEBUG               // its assertions abort
+#define EIGEN_NO_DEPRECATED_WARNING  // version 5 would have the decomposition compiled for each choice of factors
 #include <Eigen/SVD>
 #include <limits>
 
@@ -75,7 +76,11 @@ class EigenProvider final : public Provider {
  public:
   std::string_view name() const override { return "eigen"; }
   std::string version() const override {
+#ifdef EIGEN_PATCH_VERSION  // from version 5
+    return cat(EIGEN_MAJOR_VERSION, '.', EIGEN_MINOR_VERSION, '.', EIGEN_PATCH_VERSION);
+#else
     return cat(EIGEN_WORLD_VERSION, '.', EIGEN_MAJOR_VERSION, '.', EIGEN_MINOR_VERSION);
+#endif
   }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {

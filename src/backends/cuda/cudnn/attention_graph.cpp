@@ -3,6 +3,23 @@
 #include <algorithm>
 
 namespace rabbet::detail::cuda {
+namespace {
+
+// By number, so that a build against headers that lack these names still uses a later library's attention.
+constexpr auto sdpa_operation = static_cast<cudnnBackendDescriptorType_t>(41);
+constexpr auto sdpa_q = static_cast<Descriptor::Attribute>(2800);
+constexpr auto sdpa_k = static_cast<Descriptor::Attribute>(2801);
+constexpr auto sdpa_v = static_cast<Descriptor::Attribute>(2802);
+constexpr auto sdpa_output = static_cast<Descriptor::Attribute>(2803);
+constexpr auto sdpa_scale = static_cast<Descriptor::Attribute>(2805);
+#if CUDNN_VERSION >= 91400
+static_assert(sdpa_operation == CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR &&
+              sdpa_q == CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC && sdpa_k == CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC &&
+              sdpa_v == CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC && sdpa_output == CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC &&
+              sdpa_scale == CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC);
+#endif
+
+}  // namespace
 
 Fit attention_fit(const Group& group) {
   const Node& node = *group.anchor();
@@ -30,16 +47,15 @@ Descriptor attention_graph(const Group& group, cudnnHandle_t handle) {
     return tensor(group.graph.operand(node, i), group.input_index(node.operands[i]));
   };
   const Shape one(4, 1);
-  const Descriptor attention =
-      Descriptor(CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR)
-          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_QDESC, operand(0))
-          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_KDESC, operand(1))
-          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_VDESC, operand(2))
-          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_ODESC, tensor(group.output(0), 3))
-          .set(CUDNN_ATTR_OPERATION_SDPA_FWD_SCALEDESC, tensor_descriptor(DType::f32, one, one, 4, vector_bytes)
-                                                            .set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, true)
-                                                            .finalize())
-          .finalize();
+  const Descriptor attention = Descriptor(sdpa_operation)
+                                   .set(sdpa_q, operand(0))
+                                   .set(sdpa_k, operand(1))
+                                   .set(sdpa_v, operand(2))
+                                   .set(sdpa_output, tensor(group.output(0), 3))
+                                   .set(sdpa_scale, tensor_descriptor(DType::f32, one, one, 4, vector_bytes)
+                                                        .set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, true)
+                                                        .finalize())
+                                   .finalize();
   return operation_graph({attention}, handle);
 }
 
