@@ -12,8 +12,8 @@ list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
 target_compile_options(${nanobind_library} PRIVATE -Wno-shadow)
 set_target_properties(rabbet_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(rabbet_python PRIVATE rabbet_static)
-# The engine's symbols stay inside, where they cannot meet those of another package.
-target_link_options(rabbet_python PRIVATE LINKER:--exclude-libs,ALL)
+# Every symbol but the entry stays inside, where it cannot meet those of another package or of another libstdc++.
+target_link_options(rabbet_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rabbet rabbet/*.py rabbet/*.pyi rabbet/py.typed)
 file(MAKE_DIRECTORY ${package})

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import sysconfig
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,14 @@ import sys, numpy, rabbet
 assert rabbet.__file__.startswith(sys.prefix), rabbet.__file__
 numpy.save("y.npy", rabbet.load(sys.argv[1], device="cpu", tune="off")(numpy.load("x.npy")))
 """
+BESIDE_ANOTHER = """
+import {}, {}, pytest
+with pytest.raises(rabbet.Error, match="absent.onnx"):
+    rabbet.load("absent.onnx")
+model = rabbet.load({model!r}, device="cpu", tune="off")
+import numpy
+assert numpy.isfinite(model(numpy.ones((1, 3, 56, 56), "f"))).all()
+"""
 
 
 def output_of(*command, **options):
@@ -29,8 +39,46 @@ def output_of(*command, **options):
 
 @pytest.fixture(scope="module")
 def built():
-    output_of(ROOT / "dev", "wheel")
+    output_of(ROOT / "dev", "wheel", sysconfig.get_python_version())
     return {suffix: max((ROOT / "dist").glob(f"*.{suffix}"), key=os.path.getmtime) for suffix in ("whl", "tar.gz")}
+
+
+@pytest.fixture(scope="module")
+def unpacked(built, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    with zipfile.ZipFile(built["whl"]) as wheel:
+        wheel.extractall(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_the_wheels_command_runs_on_glibc_2_28(built, unpacked):
+    assert built["whl"].name.endswith("-manylinux_2_28_x86_64.whl")
+    old = ROOT / "build-wheel/tools/x86_64-conda-linux-gnu/sysroot/lib64"
+    # The sysroot has no libstdc++, libgcc or zlib. auditwheel checks which versions of those are asked for.
+    loader = (old / "ld-linux-x86-64.so.2", "--library-path", f"{old}:{ROOT}/build-wheel/tools/lib")
+    image = min(MODEL.parent.glob("images/*"))
+    assert output_of(*loader, unpacked / "rabbet/bin/rabbet", "run", MODEL, image, "--device", "cpu", "--tune", "off")
+
+
+@pytest.mark.slow
+def test_the_wheel_keeps_its_symbols_to_itself_and_names_its_libraries_licences(unpacked):
+    exported = output_of("nm", "-D", "--defined-only", "-j", *unpacked.glob("rabbet/_core*.so"))
+    assert exported.split() == ["PyInit__core"]
+    carried = {file.name.partition("-")[0] for file in (unpacked / "rabbet.libs").iterdir()}
+    assert carried == {"libdnnl", "libgomp", "libjpeg", "libpng16"}
+    (notices,) = unpacked.glob("*.dist-info/licenses/NOTICES")
+    for name in ("oneDNN", "libgomp", "libstdc++", "libjpeg-turbo", "libpng"):
+        assert name in notices.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("other", ["onnxruntime", "torch"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_wheel_runs_and_throws_beside(other, order, unpacked):
+    pytest.importorskip(other)
+    script = BESIDE_ANOTHER.format(*["rabbet", other][::order], model=str(MODEL))
+    output_of(sys.executable, "-c", script, env={"PYTHONPATH": str(unpacked)})
 
 
 @pytest.mark.slow

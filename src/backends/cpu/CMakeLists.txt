@@ -1,3 +1,5 @@
+option(RABBET_HIGHWAY_HEADERS_ONLY "Choose the instruction set without libhwy; for GCC on x86-64, without tests" OFF)
+
 find_package(hwy CONFIG REQUIRED)
 find_package(Eigen3 CONFIG REQUIRED)  # asked for a version, it refuses any later major one
 if(Eigen3_VERSION VERSION_LESS 3.4)
@@ -6,7 +8,13 @@ endif()
 
 rabbet_part(rabbet_cpu reference loops fused gemm eigen)
 target_sources(rabbet_cpu PRIVATE device.cpp)
-target_link_libraries(rabbet_cpu PRIVATE hwy::hwy Eigen3::Eigen)
+target_link_libraries(rabbet_cpu PRIVATE Eigen3::Eigen)
+if(RABBET_HIGHWAY_HEADERS_ONLY)
+  target_sources(rabbet_cpu PRIVATE highway_dispatch.cpp)
+  target_include_directories(rabbet_cpu SYSTEM PRIVATE $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
+else()
+  target_link_libraries(rabbet_cpu PRIVATE hwy::hwy)
+endif()
 # Loops with selects in them vectorise only if floating point cannot trap. Contraction stays off, so that a value's bits
 # do not depend on whether it falls in a loop's body or its tail.
 target_compile_options(rabbet_cpu PRIVATE -fopenmp-simd -fno-trapping-math -ffp-contract=off
