@@ -1,11 +1,16 @@
 #include "api/batching.h"
 
+#include <algorithm>
 #include <map>
 
+#include "api/backends.h"
+#include "api/call.h"
 #include "api/program.h"
-#include "api/small_constants.h"
+#include "api/trace.h"
 #include "core/key.h"
 #include "graph/host_constant.h"
+#include "passes/rewrite.h"
+#include "plan/builder.h"
 
 namespace rabbet::detail {
 namespace {
@@ -36,10 +41,34 @@ Formula stored(std::string_view description, const Shape& shape) {
   return {digest(description), shape, row_major_strides(shape)};
 }
 
+/// Exporters look a mask up at row * length + position, and spell `as_strided` the same way.
+Graph without_idle_gathers(Graph graph) {
+  const std::vector<bool> constant = graph.constant_nodes();
+  const Trace::Pause pause;
+  for (Node& node : graph.nodes) {
+    if (!node.is<Gather>() || constant[node.operands[0]] || !constant[node.operands[1]] || node.size() == 0 ||
+        !is_shaped_like_a_reshape(graph, node)) {
+      continue;
+    }
+    const auto plan = build_plan(ancestry(graph, node.operands[1]), eager_settings(cpu_device()));
+    const std::vector<int64_t> indices = call(*plan, {})[0].to_vector<int64_t>();
+    if (indices[0] != 0 ||
+        std::ranges::adjacent_find(indices, [](int64_t a, int64_t b) { return b != a + 1; }) != indices.end())
+      continue;
+    node.op = Reshape{node.shape};
+    node.operands.pop_back();
+  }
+  return graph;
+}
+
 class Prover {
  public:
-  Prover(const Graph& graph, std::uint64_t moment, int64_t batch, int64_t rows)
-      : graph_(graph), moment_(moment), batch_(batch), rows_(rows), asked_(graph.nodes.size()) {}
+  Prover(Graph graph, std::uint64_t moment, int64_t batch, int64_t rows)
+      : graph_(without_idle_gathers(std::move(graph))),
+        moment_(moment),
+        batch_(batch),
+        rows_(rows),
+        asked_(graph_.nodes.size()) {}
 
   std::optional<std::string> formula(Part of_ports) {
     const auto has_rows = [&](NodeId id) { return !graph_[id].shape.empty() && graph_[id].shape[0] == batch_; };
@@ -158,7 +187,7 @@ class Prover {
     return stored(key.view(), shape);
   }
 
-  const Graph& graph_;
+  const Graph graph_;
   std::uint64_t moment_;
   int64_t batch_;
   int64_t rows_;
@@ -168,12 +197,12 @@ class Prover {
 
 }  // namespace
 
-std::string formula_of(const Graph& graph, std::uint64_t moment) {
-  return Prover(graph, moment, 1, 1).formula({}).value_or("");
+std::string formula_of(Graph graph, std::uint64_t moment) {
+  return Prover(std::move(graph), moment, 1, 1).formula({}).value_or("");
 }
 
-std::optional<std::string> formula_of_rows(const Graph& graph, std::uint64_t moment, int64_t batch, int64_t rows) {
-  return Prover(graph, moment, batch, rows).formula({0, 1});
+std::optional<std::string> formula_of_rows(Graph graph, std::uint64_t moment, int64_t batch, int64_t rows) {
+  return Prover(std::move(graph), moment, batch, rows).formula({0, 1});
 }
 
 }  // namespace rabbet::detail

@@ -14,10 +14,10 @@ namespace rabbet::detail {
 
 /// Equal for graphs that compute their outputs in the same way. Constants that were made after `moment` count by their
 /// contents, since each trace makes its own.
-std::string formula_of(const Graph& graph, std::uint64_t moment);
+std::string formula_of(Graph graph, std::uint64_t moment);
 
 /// The same for any `rows` neighbours among the `batch` rows of every input and output. Nothing if they may depend on
 /// other rows, or on where they stand.
-std::optional<std::string> formula_of_rows(const Graph& graph, std::uint64_t moment, int64_t batch, int64_t rows);
+std::optional<std::string> formula_of_rows(Graph graph, std::uint64_t moment, int64_t batch, int64_t rows);
 
 }  // namespace rabbet::detail

@@ -36,6 +36,8 @@ Graph recognize_activations(Graph graph);
 /// Restates an exported group norm over axes that are views in any layout. The other norms fuse as they are spelled.
 Graph recognize_group_norms(Graph graph);
 
+/// Whether a gather would be a reshape if its indices counted up from 0.
+bool is_shaped_like_a_reshape(const Graph& graph, const Node& gather);
 /// Keeps masks as small as they are before they are broadcast.
 Graph shrink_masks(Graph graph);
 

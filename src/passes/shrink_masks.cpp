@@ -67,14 +67,10 @@ bool moves_nothing(const Graph& out, const Node& gather) {
   constexpr int64_t most_indices = 1 << 14;  // with more, one step is lost among the work on that many tokens
   const Node& indices = out.operand(gather, 1);
   const int64_t count = indices.size();
-  const Shape& table = out.operand(gather, 0).shape;
-  if (indices.dtype != DType::i64 || count > most_indices || table[gather.as<Gather>().axis] != count) return false;
-  // The indices must fill the axes that stand for the table's gathered one, and no others.
-  int64_t covered = 1;
-  for (int64_t axis = gather.as<Gather>().axis; covered != count; covered *= indices.shape[axis--]) {
-    if (axis < 0 || (axis != gather.as<Gather>().axis && table[axis] != 1)) return false;
+  if (indices.dtype != DType::i64 || count > most_indices || !is_shaped_like_a_reshape(out, gather) ||
+      !is_short_formula(out, gather.operands[1])) {
+    return false;
   }
-  if (!is_short_formula(out, gather.operands[1])) return false;
   const Group formula{ancestry(out, gather.operands[1])};
   const auto is_arithmetic = [](const Node& node) {
     return !is_floating(node.dtype) && (node.is<Literal>() || node.is<Iota>() || node.is<Elementwise>() ||
@@ -89,6 +85,18 @@ bool moves_nothing(const Graph& out, const Node& gather) {
 }
 
 }  // namespace
+
+bool is_shaped_like_a_reshape(const Graph& graph, const Node& gather) {
+  const Shape& table = graph.operand(gather, 0).shape;
+  const Node& indices = graph.operand(gather, 1);
+  if (table[gather.as<Gather>().axis] != indices.size()) return false;
+  // The indices must fill the axes that stand for the table's gathered one, and no others.
+  int64_t covered = 1;
+  for (int64_t axis = gather.as<Gather>().axis; covered != indices.size(); covered *= indices.shape[axis--]) {
+    if (axis < 0 || (axis != gather.as<Gather>().axis && table[axis] != 1)) return false;
+  }
+  return true;
+}
 
 Graph shrink_masks(Graph graph) {
   const std::vector<bool> constant = graph.constant_nodes();

@@ -193,8 +193,8 @@ TEST_P(GroupTest, MisuseIsAnErrorThatLeavesItUsable) {
   EXPECT_THAT(error_from(affine, {}), HasSubstr("no arguments"));
   EXPECT_THAT(error_from(affine, {counting(0, {})}), HasSubstr("no axis to split"));
   EXPECT_THAT(error_from(affine, {x, counting(0, {5})}), HasSubstr("[6,2] and [5] differ along axis 0"));
-  EXPECT_THAT(error_from(compile([](const Tensor& in) { return sum(in); }, untuned()), {x}),
-              HasSubstr("no row for each"));
+  // What mixes its rows goes to one worker whole.
+  EXPECT_EQ(group->run(compile([](const Tensor& in) { return sum(in); }, untuned()), {x})[0].item<int>(), 66);
   EXPECT_THAT(error_from(compile([](const Tensor& in) { in += 1; }, untuned()), {x}), HasSubstr("read-only"));
   EXPECT_THAT(error_in(group->worker(0).submit([&](Device /*on*/) { group->run(affine, {x}); })),
               HasSubstr("would wait for itself"));

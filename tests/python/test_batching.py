@@ -26,6 +26,7 @@ APART = {
     "zero state": lambda x: rb.concat([rb.zeros((len(x), 40)), rb.reshape(x, (len(x), -1))], 1),
     "rows in the middle": lambda x: rb.reshape(rb.reshape(rb.permute(x, (1, 0, 2)), (-1, 6)) @ WEIGHT, (4, -1, 6))[2],
     "lookup": lambda x: rb.take(TABLE, rb.argmax(x, 2), 0),
+    "idle gather": lambda x: rb.take(rb.reshape(x, (-1,)), rb.reshape(rb.arange(x.size), (len(x), -1)), 0),
     "own constants": lambda x: x * rb.tensor(random(4, 6)),
 }
 MIXED = {
@@ -39,6 +40,7 @@ MIXED = {
     "size": lambda x: x / len(x),
     "special size": lambda x: -x if len(x) == 8 else x + 0,
     "scrambled": lambda x: rb.reshape(rb.permute(x, (1, 0, 2)), x.shape),
+    "gathered": lambda x: rb.take(x, len(x) - 1 - rb.arange(len(x)), 0),
     "pairs": lambda x: rb.sum(x[:, 0] @ x[:, 0].T, axis=1),
     "no rows": lambda x: rb.sum(x, axis=0),
 }

@@ -1,4 +1,6 @@
 // A tuned plan gives the same bits on every run, and in a new process that reads its choices from the cache.
+#include <sys/stat.h>
+
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -45,11 +47,15 @@ bool won_in_the_chain(const Step& step) {
   });
 }
 
-std::map<fs::path, std::int64_t> write_times(const fs::path& folder) {
-  std::map<fs::path, std::int64_t> times;
-  for (const auto& entry : fs::directory_iterator(folder))
-    times[entry.path()] = entry.last_write_time().time_since_epoch().count();
-  return times;
+/// An entry that is stored again is a new file. Its time says nothing, since reading it sets that too.
+std::map<fs::path, ino_t> files_in(const fs::path& folder) {
+  std::map<fs::path, ino_t> files;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    struct stat status{};
+    EXPECT_EQ(stat(entry.path().c_str(), &status), 0);
+    files[entry.path()] = status.st_ino;
+  }
+  return files;
 }
 
 TEST_P(Stress, ATunedPlanGivesTheSameBitsHereAndInANewProcess) {
@@ -86,13 +92,13 @@ TEST_P(Stress, ATunedPlanGivesTheSameBitsHereAndInANewProcess) {
 
   // Whatever is timed is stored, so a cache that stays as it is shows that nothing was, not even a merger that lost.
   const fs::path cache = std::getenv("RABBET_CACHE_DIR");
-  const auto stored = write_times(cache / "tuning");
+  const auto stored = files_in(cache / "tuning");
   const fs::path report = cache / "report";
   fs::remove(report);
   EXPECT_TRUE(passes_in_a_new_process("RABBET_STRESS_REPORT='" + report.string() + "'"));
   std::ifstream file(report);
   EXPECT_EQ(std::string(std::istreambuf_iterator<char>(file), {}), outcome);
-  EXPECT_EQ(write_times(cache / "tuning"), stored);
+  EXPECT_EQ(files_in(cache / "tuning"), stored);
 }
 
 }  // namespace
