@@ -1,6 +1,7 @@
 #include "api/function.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "api/backends.h"
 #include "api/batching.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr size_t most_plans = 64;
 constexpr size_t most_segments = 1024;
+constexpr size_t spare_bytes = size_t{96} << 20;
 
 Function::Body non_empty(Function::Body body) {
   if (!body) fail("compile: the function is empty");
@@ -56,6 +58,27 @@ std::vector<Destination> destinations_for(const Trace::Result& traced, const std
 bool serves(const Specialization& known, FunctionImpl::Tuning tuning) {
   return (known.tuned || tuning != FunctionImpl::Tuning::always) &&
          (!known.captures.were_shared() || known.captures.were_written());
+}
+
+/// Plans of one usage differ in their shapes, and so may their constants and kernels. The least recently used go when
+/// all together hold much more than the largest does.
+void bound_memory(LruCache<std::shared_ptr<const Specialization>>& cache, const Usage& usage) {
+  const auto holdings_of = [&](const auto& known) {
+    return known->usage == usage && known->plan ? std::span(known->plan->holdings()) : std::span<const Plan::Holding>();
+  };
+  size_t largest = 0;
+  cache.for_each([&](const auto& known) {
+    size_t bytes = 0;
+    for (const Plan::Holding& holding : holdings_of(known)) bytes += holding.bytes;
+    largest = std::max(largest, bytes);
+  });
+  std::unordered_set<const void*> counted;
+  size_t total = 0;
+  cache.erase_if([&](const auto& known) {
+    const size_t before = total;
+    for (const auto& [what, bytes] : holdings_of(known)) total += counted.insert(what).second ? bytes : 0;
+    return total > before && total > 2 * largest + spare_bytes;
+  });
 }
 
 Key key_for(const DeviceImpl& device, const std::vector<Tensor>& arguments) {
@@ -130,7 +153,9 @@ std::shared_ptr<const Specialization> FunctionImpl::cached(Cache& cache, std::st
   if (auto found = find()) return found;
   auto made = std::make_shared<const Specialization>(make());
   const std::scoped_lock lock(family_->plans_mutex);
-  return cache.put(key, std::move(made));
+  cache.put(key, made);
+  if (made->plan) bound_memory(cache, made->usage);
+  return made;
 }
 
 std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
@@ -177,13 +202,16 @@ Specialization FunctionImpl::build(DeviceImpl& device, Trace::Result traced, Tun
                                    const std::vector<Tensor>& destinations) {
   PlanSettings settings = settings_for(&device, device.target());
   settings.fuse = !checks_finite();
-  const std::tuple<const DeviceImpl*, int, const void*> place(&device, settings.target.processors, site);
-  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_.contains(place));
+  const Usage usage(variant_, &device, settings.target.processors, site);
+  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_.contains(usage));
   if (!destinations.empty()) settings.destinations = destinations_for(traced, destinations);
-  Specialization built{build_plan(std::move(traced.graph), settings), std::move(traced.updated_arguments),
-                       std::move(traced.late_arguments), std::move(traced.captures),
-                       settings.may_tune || !settings.fuse};
-  if (settings.may_tune) tuned_.insert(place);
+  Specialization built{build_plan(std::move(traced.graph), settings),
+                       std::move(traced.updated_arguments),
+                       std::move(traced.late_arguments),
+                       std::move(traced.captures),
+                       settings.may_tune || !settings.fuse,
+                       usage};
+  if (settings.may_tune) tuned_.insert(usage);
   return built;
 }
 
@@ -196,14 +224,15 @@ Specialization FunctionImpl::build_from_template(DeviceImpl& device, const std::
   Key key = key_for(device, arguments);
   key.add(numbers.structure(), traced.updated_arguments, traced.late_arguments);
   const Template* known = family_->templates.find(key.view());
-  const Captures own = traced.captures;
-  if (known == nullptr || !numbers.lift_as(known->numbers) || !serves(known->specialization, tuning) ||
-      known->specialization.captures.were_written()) {
+  Specialization made = known != nullptr ? known->specialization : Specialization{};
+  if (known != nullptr && numbers.lift_as(known->numbers)) made.plan = known->plan.lock();
+  if (made.plan && serves(made, tuning) && !made.captures.were_written()) {
+    made.captures.add(traced.captures);
+  } else {
     numbers.lift(traced.graph);
-    known = &family_->templates.put(key.view(), {numbers, build(device, std::move(traced), tuning, nullptr, {})});
+    made = build(device, std::move(traced), tuning, nullptr, {});
+    family_->templates.put(key.view(), {numbers, made, made.plan}).specialization.plan.reset();
   }
-  Specialization made = known->specialization;
-  made.captures.add(own);
   made.numbers = numbers.arguments(device);
   return made;
 }

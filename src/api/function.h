@@ -18,6 +18,9 @@
 
 namespace rabbet::detail {
 
+/// Where a plan is used: the variant, the device, its number of processors, and the site of a segment or else null.
+using Usage = std::tuple<std::uint64_t, const DeviceImpl*, int, const void*>;
+
 /// A function's plan for one set of argument layouts.
 struct Specialization {
   std::shared_ptr<const Plan>
@@ -26,6 +29,7 @@ struct Specialization {
   std::vector<size_t> late_arguments;     ///< These may not overlap an updated one.
   Captures captures;
   bool tuned = false;
+  Usage usage;
   std::shared_ptr<const void> notes;  ///< A segment's.
   std::string cut;                    ///< Why the function runs in segments.
   std::vector<Tensor> numbers;        ///< The plan takes these after the arguments.
@@ -68,7 +72,8 @@ class FunctionImpl : Immovable {
   /// A plan of some variant's, which serves every graph that differs only in the numbers that it takes as arguments.
   struct Template {
     Numbers numbers;
-    Specialization specialization;
+    Specialization specialization;   ///< Without its plan,
+    std::weak_ptr<const Plan> plan;  ///< which goes with the last variant that uses it.
   };
 
   /// What a function has in common with its variants.
@@ -105,8 +110,7 @@ class FunctionImpl : Immovable {
   const Program* program_;  ///< The body, if it is one.
   std::shared_ptr<Family> family_;
   std::uint64_t variant_ = 0;  ///< 0 for the original.
-  /// Each device, its number of processors, and a site. The build mutex guards it.
-  std::set<std::tuple<const DeviceImpl*, int, const void*>> tuned_;
+  std::set<Usage> tuned_;      ///< The build mutex guards it.
 };
 
 }  // namespace rabbet::detail

@@ -37,6 +37,16 @@ class LruCache {
     return entries_.front().second;
   }
 
+  /// Both go from the most recently used to the least.
+  template <class F>
+  void for_each(const F& visit) const {
+    for (const auto& entry : entries_) visit(entry.second);
+  }
+  template <class F>
+  void erase_if(const F& goes) {
+    entries_.remove_if([&](const auto& entry) { return goes(entry.second) && index_.erase(entry.first) > 0; });
+  }
+
   void clear() {
     index_.clear();
     entries_.clear();

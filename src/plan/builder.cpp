@@ -92,6 +92,7 @@ class Assembler {
     bool backward = true;
     for (const Assignment& assignment : assignments_) {
       Plan::Task& task = parts_.tasks.emplace_back(assignment.kernel);
+      if (task.kernel->host_bytes > 0) parts_.holdings.push_back({task.kernel.get(), task.kernel->host_bytes});
       task.backward = backward = assignment.kernel->reversible && !backward;
       const std::vector<Packing>& packings = assignment.kernel->packings;
       for (const NodeId input : assignment.piece.inputs) {
@@ -187,7 +188,10 @@ class Assembler {
 
   Place keep(const Stored& constant) {
     const auto [entry, is_new] = constant_index_.try_emplace(constant.buffer.get(), parts_.constants.size());
-    if (is_new) parts_.constants.push_back(constant.buffer);
+    if (is_new) {
+      parts_.constants.push_back(constant.buffer);
+      parts_.holdings.push_back({constant.buffer.get(), constant.bytes});
+    }
     parts_.explanation.constant_bytes += constant.bytes;
     return {Place::Space::constant, entry->second, constant.offset};
   }

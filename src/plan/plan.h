@@ -38,10 +38,17 @@ class Plan : Immovable {
     bool backward = false;
   };
 
+  /// Memory that a plan keeps between calls, perhaps together with other plans.
+  struct Holding {
+    const void* what;
+    size_t bytes;
+  };
+
   struct Parts {
     std::vector<Task> tasks;
     std::vector<BufferPtr> constants;
     std::vector<ValueLayout> results;
+    std::vector<Holding> holdings;
     Explanation explanation;  ///< The block holds its activation bytes, and then its workspace.
   };
 
@@ -68,6 +75,7 @@ class Plan : Immovable {
 
   DeviceImpl& device() const { return device_; }
   const std::vector<ValueLayout>& results() const { return parts_.results; }
+  const std::vector<Holding>& holdings() const { return parts_.holdings; }
   const Explanation& explanation() const { return parts_.explanation; }
 
   /// On the current stream, which the caller has announced to the arguments' and results' buffers.

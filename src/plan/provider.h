@@ -39,6 +39,7 @@ class Kernel : Immovable {
   virtual void launch(const Launch& launch) const = 0;
 
   size_t workspace_bytes = 0;
+  size_t host_bytes = 0;  ///< An estimate of what it holds itself, where that is much.
   std::vector<Packing> packings;
   /// Inputs whose memory the first output may take over, if they are laid out like it.
   std::vector<size_t> overwritable;

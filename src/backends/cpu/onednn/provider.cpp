@@ -150,6 +150,7 @@ class OneDnnKernel final : public Kernel {
     bias_ = chosen.weights_desc(1);
     result_ = chosen.dst_desc(0);
     scratchpad_ = chosen.scratchpad_desc();
+    host_bytes = (128 << 10) + (group.anchored_by<Conv>() ? 600 * group.output(0).shape.back() : 0);  // as 2.6 takes
     workspace_bytes = round_up(scratchpad_.get_size(), 64);
 
     if (with_bias) bias_input_ = group.input_index(epilogue.bias);
