@@ -1,6 +1,7 @@
 """The conversions that are easier to write in Python. The extension calls them off its fast paths."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
 from typing import Any, Protocol, SupportsIndex, TypeAlias
@@ -146,6 +147,15 @@ def native_copy(data: Any) -> tuple[NumPyArray, DType]:
         raise Error(f"expected an array of real numbers, but this {class_of(data)} holds {array.dtype.name}")
     copy = array.astype(array.dtype.newbyteorder("="), order="C")
     return copy.view(f"u{copy.itemsize}"), DTYPES[array.dtype.name]
+
+
+def is_of_torch(array: object) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def stream_of_torch(device_index: int) -> int | None:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return int(cuda.current_stream(device_index).cuda_stream) if cuda and cuda.is_initialized() else None
 
 
 def dlpack_capsule(array: Any, stream: int | None) -> object:

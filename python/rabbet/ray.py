@@ -16,8 +16,9 @@ class Predictor:
     """Adds a model's outputs to each batch as new columns, on the device that Ray gave this actor.
 
     `model` is a path that every node can read, or the model's bytes. `inputs` and `outputs` map the model's names to
-    those of columns. An input that is left out reads the column of its own name; with `outputs`, only those are kept.
-    Each row gets the result that it would get alone: rows share a call only where that is proven.
+    those of columns. An input that is left out reads its initializer, or else the column of its own name. With
+    `outputs`, only those are kept. Each row gets the result that it would get alone: rows share a call only where
+    that is proven.
     """
 
     def __init__(
@@ -34,8 +35,7 @@ class Predictor:
         self.model = load_source(model, self.device, precision, tune)
 
         inputs = inputs or {}
-        self._optional = [port.name for port in self.model.optional_inputs]
-        positions(list(inputs), [port.name for port in self.model.inputs] + self._optional, "input")
+        positions(list(inputs), [port.name for port in (*self.model.inputs, *self.model.optional_inputs)], "input")
         self._sources = {port.name: port.name for port in self.model.inputs} | dict(inputs)
         if not self._sources:
             raise ValueError("the model has no input to read a column")
@@ -57,8 +57,7 @@ class Predictor:
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         if taken := [column for column in self._new_columns if column in batch]:
             raise ValueError(f"the batch already has a column {taken[0]!r}; name another with outputs={{...}}")
-        sources = self._sources | {name: name for name in self._optional if name in batch and name not in self._sources}
-        feed = {name: _argument(batch, column, name) for name, column in sources.items()}
+        feed = {name: _argument(batch, column, name) for name, column in self._sources.items()}
         count = len(next(iter(feed.values())))
         if count == 0:
             return {}

@@ -96,10 +96,10 @@ std::intptr_t current_stream(const Exchange& exchange, int device_index) {
   return reinterpret_cast<std::intptr_t>(stream);
 }
 
-bool is_current_in_torch(int device_index, std::intptr_t stream) {
-  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  const Exchange* exchange = torch.is_valid() ? exchange_of(nb::getattr(torch, "Tensor", nb::none())) : nullptr;
-  return exchange != nullptr && current_stream(*exchange, device_index) == stream;
+/// Nothing unless torch is using CUDA.
+std::optional<std::intptr_t> stream_of_torch(int device_index) {
+  const nb::object stream = helper("stream_of_torch")(device_index);
+  return stream.is_none() ? std::nullopt : std::optional(nb::cast<std::intptr_t>(stream));
 }
 
 /// Guarded by the GIL. Never destroyed, since the end of a wrapped stream waits for it.
@@ -113,7 +113,7 @@ std::map<std::pair<int, std::intptr_t>, Stream>& adopted() {
 const Stream* adopt(int device_index, std::intptr_t handle) {
   const std::pair key(device_index, handle == legacy_stream ? 0 : handle);
   if (const auto found = adopted().find(key); found != adopted().end()) return &found->second;
-  if (key.second != 0 && !is_current_in_torch(device_index, handle)) return nullptr;
+  if (key.second != 0 && stream_of_torch(device_index) != handle) return nullptr;
   void* native = reinterpret_cast<void*>(key.second);  // NOLINT(performance-no-int-to-ptr)
   return &adopted().emplace(key, Stream::wrap(native, Device::cuda(device_index))).first->second;
 }
@@ -188,11 +188,14 @@ Tensor import_by_exchange(const Exchange& exchange, nb::handle array, Call& call
   return wrap_view(managed->view, std::move(owner), (managed->flags & read_only_flag) != 0);
 }
 
-Tensor import_by_capsule(nb::handle array) {
+Tensor import_by_capsule(nb::handle array, Call& call) {
   const nb::object place = array.attr("__dlpack_device__")();
   nb::object stream = nb::none();
   if (is_on_gpu(nb::cast<int>(nb::int_(place[0])))) {
-    void* native = Stream::current(Device::cuda(nb::cast<int>(place[1]))).native();
+    const int index = nb::cast<int>(place[1]);
+    // torch before 2.10 has no exchange table. A stream that waited for one under capture would join the capture.
+    if (nb::cast<bool>(helper("is_of_torch")(array))) call.run_on(*adopt(index, stream_of_torch(index).value_or(0)));
+    void* native = Stream::current(Device::cuda(index)).native();
     stream = nb::int_(native != nullptr ? reinterpret_cast<std::intptr_t>(native) : legacy_stream);
   }
   const nb::object capsule = helper("dlpack_capsule")(array, stream);
@@ -278,7 +281,7 @@ Tensor import_dlpack(nb::handle array, Call& call) {
   if (const Exchange* exchange = exchange_of(array.type())) {
     if (Tensor tensor = import_by_exchange(*exchange, array, call); tensor.defined()) return tensor;
   }
-  return nb::hasattr(array, "__dlpack__") ? import_by_capsule(array) : Tensor();
+  return nb::hasattr(array, "__dlpack__") ? import_by_capsule(array, call) : Tensor();
 }
 
 IntegerPair dlpack_device(const Tensor& tensor) {

@@ -8,10 +8,14 @@ namespace rabbet::detail {
 std::shared_ptr<const Snapshot> Snapshots::of(const TensorImpl& tensor) {
   Buffer& buffer = *tensor.buffer;
   const auto [begin, end] = byte_range(tensor);
-  Entry& entry = entries_[{buffer.id(), begin, end}];
-  if (!entry.snapshot || entry.snapshot->version != buffer.version())
-    entry = {tensor.buffer, buffer.snapshot(begin, end - begin)};
-  return entry.snapshot;
+  for (auto at = entries_.lower_bound({buffer.id(), nullptr, nullptr}); at != entries_.end(); ++at) {
+    const auto [id, first, last] = at->first;
+    if (id != buffer.id() || first > begin) break;
+    if (last >= end && at->second.snapshot->version == buffer.version()) return at->second.snapshot;
+  }
+  const Entry made{tensor.buffer, buffer.snapshot(begin, end - begin)};
+  entries_[{buffer.id(), begin, end}] = made;
+  return made.snapshot;
 }
 
 void Snapshots::prune() {
@@ -23,16 +27,18 @@ TensorImpl Captures::add(const TensorImpl& tensor, Snapshots* snapshots) {
   if (snapshots == nullptr || element_count(tensor.shape) == 0) return tensor;
   const std::shared_ptr<const Snapshot> snapshot = snapshots->of(tensor);
   if (!snapshot->is_copied) {
-    in_place_.push_back(snapshot);
+    in_place_.emplace(snapshot, tensor.buffer->id());
     return tensor;
   }
   std::byte* data = snapshot->copy->data() + (tensor.data - snapshot->origin);
   return {tensor.dtype, tensor.shape, tensor.strides, tensor.device, snapshot->copy, data};
 }
 
-void Captures::add(const Captures& others) {
-  versions_.insert(others.versions_.begin(), others.versions_.end());
-  in_place_.insert(in_place_.end(), others.in_place_.begin(), others.in_place_.end());
+void Captures::add(const Captures& others, std::uint64_t moment) {
+  std::ranges::copy_if(others.versions_, std::inserter(versions_, versions_.end()),
+                       [&](const auto& seen) { return seen.first->id() < moment; });
+  std::ranges::copy_if(others.in_place_, std::inserter(in_place_, in_place_.end()),
+                       [&](const auto& read) { return read.second < moment; });
   late_copies_seen_ = 0;
 }
 
@@ -44,7 +50,7 @@ bool Captures::were_shared() const {
   const std::uint64_t late_copies = Snapshot::late_copies();
   const std::atomic_ref seen(late_copies_seen_);
   if (seen.load(std::memory_order_relaxed) == late_copies) return false;
-  if (std::ranges::any_of(in_place_, [](const auto& snapshot) { return snapshot->is_copied.load(); })) return true;
+  if (std::ranges::any_of(in_place_, [](const auto& read) { return read.first->is_copied.load(); })) return true;
   seen.store(late_copies, std::memory_order_relaxed);
   return false;
 }

@@ -10,7 +10,8 @@
 
 namespace rabbet::detail {
 
-/// A function's snapshots. All its plans use the same ones, so each sees a tensor as the first one did.
+/// A function's snapshots. All its plans use the same ones, so each sees a tensor, or a part of it, as the first one
+/// did.
 class Snapshots {
  public:
   std::shared_ptr<const Snapshot> of(const TensorImpl& tensor);
@@ -30,7 +31,8 @@ class Captures {
  public:
   /// Gives the tensor that the plan is to read in its place. `snapshots` is null for a plan that is not kept.
   TensorImpl add(const TensorImpl& tensor, Snapshots* snapshots);
-  void add(const Captures& others);
+  /// Those that were made before that moment. The plan has its own equals of the rest.
+  void add(const Captures& others, std::uint64_t moment);
 
   /// Whether Rabbet has written one since.
   bool were_written() const;
@@ -39,7 +41,7 @@ class Captures {
 
  private:
   std::map<BufferPtr, std::uint64_t> versions_;
-  std::vector<std::shared_ptr<const Snapshot>> in_place_;
+  std::map<std::shared_ptr<const Snapshot>, std::uint64_t> in_place_;  ///< With the buffer's id.
   mutable std::uint64_t late_copies_seen_ = 0;
 };
 

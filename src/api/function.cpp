@@ -220,14 +220,14 @@ Specialization FunctionImpl::build_from_template(DeviceImpl& device, const std::
   device.current_stream().check_not_captured();
   const std::uint64_t moment = next_moment();
   Trace::Result traced = trace(device, arguments, body_);
-  Numbers numbers(traced.graph, moment);
+  Numbers numbers(traced.graph, moment, family_->options.precision);
   Key key = key_for(device, arguments);
   key.add(numbers.structure(), traced.updated_arguments, traced.late_arguments);
   const Template* known = family_->templates.find(key.view());
   Specialization made = known != nullptr ? known->specialization : Specialization{};
   if (known != nullptr && numbers.lift_as(known->numbers)) made.plan = known->plan.lock();
   if (made.plan && serves(made, tuning) && !made.captures.were_written()) {
-    made.captures.add(traced.captures);
+    made.captures.add(traced.captures, moment);
   } else {
     numbers.lift(traced.graph);
     made = build(device, std::move(traced), tuning, nullptr, {});

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/tensor_impl.h"
+#include "rabbet/compile.h"
 
 namespace rabbet::detail {
 
@@ -13,9 +14,9 @@ namespace rabbet::detail {
 class Numbers {
  public:
   /// Its trace began at that moment.
-  Numbers(const Graph& graph, std::uint64_t moment);
+  Numbers(const Graph& graph, std::uint64_t moment, Precision precision);
 
-  /// Equal for graphs that differ only in these.
+  /// Equal for graphs that differ only in these. With 16-bit floats, their magnitudes must be alike too.
   const std::string& structure() const { return structure_; }
   /// Starts from the choice that was made for an earlier graph of this structure. False if that has to grow.
   bool lift_as(const Numbers& earlier);
@@ -30,6 +31,7 @@ class Numbers {
     NodeId node;
     TensorSpec spec;
     std::string bytes;
+    std::vector<double> bounds;
     bool is_lifted = false;
   };
 

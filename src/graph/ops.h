@@ -37,9 +37,10 @@ enum class Role : std::uint8_t {
   auto fields() const { return std::tie(__VA_ARGS__); }
 
 struct Input {
-  bool on_host = false;   ///< One element, which the kernel takes by value: its pointer is a host pointer.
-  bool constant = false;  ///< In a group: the same in every launch, so it may be packed.
-  RABBET_PRIMITIVE("input", source, on_host, constant)
+  bool on_host = false;        ///< One element, which the kernel takes by value: its pointer is a host pointer.
+  bool constant = false;       ///< In a group: the same in every launch, so it may be packed.
+  std::vector<double> bounds;  ///< The least and the most that it holds, if it stands for a number in the body.
+  RABBET_PRIMITIVE("input", source, on_host, constant, bounds)
 };
 
 /// A captured tensor, on any device.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "passes/magnitude.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
 #include "passes/rewrite.h"
@@ -32,7 +33,8 @@ bool is_one_of(const Node& node, std::initializer_list<Fn> functions) {
 /// Whether a node puts a floor that f16 would lose under its result, as one that guards a logarithm does.
 bool guards_below_f16(const Graph& graph, const Node& node) {
   return is_one_of(node, {Fn::add, Fn::maximum, Fn::clip}) && std::ranges::any_of(node.operands, [&](NodeId id) {
-           const double size = std::abs(graph.literal_value(id).value_or(0));
+           const Bounds number = bounds_of_number(graph, id).value_or(Bounds{0, 0});
+           const double size = std::min(std::abs(number.low), std::abs(number.high));
            return size > 0 && size < 0x1p-14;
          });
 }
@@ -58,6 +60,9 @@ std::vector<bool> wide_nodes(const Graph& graph, DType narrow, const Ranges& ran
     const Node& node = graph[id];
     if (ranges.of[id] != Range::fits || (narrow == DType::f16 && guards_below_f16(graph, node))) wide[id] = true;
     if (const NodeId terms = summed_powers(graph, node); terms != no_node) wide[terms] = true;
+    if (node.role() == Role::contraction && ranges.needs_f32(node)) {
+      for (const NodeId operand : node.operands) wide[graph.root_of(operand)] = true;
+    }
     if (node.is<Reduce>() && node.as<Reduce>().kind == Reduction::max)
       feeds_a_maximum[graph.root_of(node.operands[0])] = true;
     if (node.is<Attention>() && node.operands.size() > 3) feeds_a_maximum[graph.root_of(node.operands[3])] = true;

@@ -97,6 +97,13 @@ std::optional<Bounds> bounds_of(const Graph& graph, NodeId constant) {
   return graph[root].is<Constant>() ? stored_bounds(graph[root]) : computed_bounds({ancestry(graph, root)});
 }
 
+std::optional<Bounds> bounds_of_number(const Graph& graph, NodeId id) {
+  if (const std::optional<double> number = graph.literal_value(id)) return Bounds{*number, *number};
+  const auto* input = std::get_if<Input>(&graph[graph.root_of(id)].op);
+  if (input == nullptr || input->bounds.empty()) return std::nullopt;
+  return Bounds{input->bounds[0], input->bounds[1]};
+}
+
 double largest_magnitude(const Graph& graph, NodeId constant) {
   const Node& root = graph[graph.root_of(constant)];
   if (root.is(Fn::cast) && is_floating(graph.operand(root, 0).dtype)) return largest_magnitude(graph, root.operands[0]);

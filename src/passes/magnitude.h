@@ -23,7 +23,10 @@ struct Bounds {
 /// For a value that depends on no input. Nothing if finding out would take long. A stored one is read once.
 std::optional<Bounds> bounds_of(const Graph& graph, NodeId constant);
 
-/// No element of such a value is larger. Infinite if one may not be finite.
+/// For a literal or an input that stands for one, under any views.
+std::optional<Bounds> bounds_of_number(const Graph& graph, NodeId id);
+
+/// No element of a constant is larger. Infinite if one may not be finite.
 double largest_magnitude(const Graph& graph, NodeId constant);
 
 }  // namespace rabbet::detail

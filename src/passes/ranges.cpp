@@ -40,12 +40,15 @@ Bounds times(const Bounds& a, const Bounds& b) {
   return spanning({a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high});
 }
 
-/// Dividing by an activation normalises: the two are taken to be large together, and the quotient not to grow.
-Bounds power(const Bounds& base, double exponent, bool is_constant) {
-  if (is_constant && base.low > 0) return spanning({std::pow(base.low, exponent), std::pow(base.high, exponent)});
-  if (is_constant && base.high < 0 && exponent < 0) return around_zero(std::pow(-base.high, exponent));
+/// Dividing by a statistic, or by what may be zero, normalises: the two are taken to be large together, and the
+/// quotient not to grow.
+Bounds power(const Bounds& base, double exponent, bool is_statistic) {
+  if (!is_statistic && base.low > 0) return spanning({std::pow(base.low, exponent), std::pow(base.high, exponent)});
+  if (!is_statistic && base.high < 0 && exponent < 0) return around_zero(std::pow(-base.high, exponent));
   return around_zero(std::pow(exponent < 0 ? std::max(base.magnitude(), 1.0) : base.magnitude(), exponent));
 }
+
+Bounds exponential(const Bounds& x) { return spanning({std::exp(x.low), std::exp(x.high)}); }
 
 class Analysis {
  public:
@@ -54,6 +57,8 @@ class Analysis {
         largest_(narrow == DType::f16 ? 65504 : 0x1.fep127),
         constant_(graph.constant_nodes()),
         vouched_for_(vouched_for()),
+        known_(constant_),
+        is_statistic_(graph.nodes.size()),
         bounds_(graph.nodes.size(), unit),
         sources_(graph.nodes.size()),
         operations_(graph.nodes.size()) {}
@@ -106,13 +111,20 @@ class Analysis {
       for (const NodeId operand : node.operands) operations_[id] += operations_[operand];
       operations_[id] = std::min(operations_[id] + 1, most_operations);
     }
-    const auto is_counted = [&](NodeId operand) { return sources_[operand] == Range::integers; };
+    const auto is_known = [&](NodeId operand) -> bool { return known_[operand]; };
+    const auto is_summary = [&](NodeId operand) { return known_[operand] || is_statistic_[operand]; };
+    if (node.is<Input>()) known_[id] = !node.as<Input>().bounds.empty();
+    if (!node.operands.empty() && !node.is<Custom>()) known_[id] = std::ranges::all_of(node.operands, is_known);
+    is_statistic_[id] =
+        !known_[id] && (node.is<Reduce>() || node.is<Pool>() || node.is<Scan>() ||
+                        (!node.operands.empty() && std::ranges::all_of(data_operands(node), is_summary)));
+    const auto is_counted = [&](NodeId operand) { return sources_[operand] == Range::unbounded; };
     if (node.role() == Role::contraction && std::ranges::any_of(node.operands, is_counted))
       sources_[id] = Range::unknown;
     const std::optional<Bounds> found = propagate(node, id);
     if (!found) return;
     bounds_[id] = *found;
-    if (!constant_[id]) sources_[id] = source_of(node, id);
+    if (!known_[id]) sources_[id] = source_of(node, id);
     const bool is_derived = operations_[id] > 0 && node.role() != Role::view;
     if (is_derived && operations_[id] < most_operations && found->magnitude() > doubtful_magnitude)
       bounds_[id] = bounds_of(graph_, id).value_or(*found);
@@ -121,12 +133,16 @@ class Analysis {
 
   Range source_of(const Node& node, NodeId id) const {
     if (node.is<Input>()) {
-      if (!is_floating(node.dtype)) return size_of(node.dtype) > 1 ? Range::integers : Range::fits;
+      if (!is_floating(node.dtype)) return size_of(node.dtype) > 1 ? Range::unbounded : Range::fits;
       return vouched_for_[id] ? Range::fits : Range::unknown;
     }
+    if (node.is<ArgSort>() || (node.is<Reduce>() && node.as<Reduce>().finds_position())) return Range::unbounded;
+    // An activation that fits may have an exponential that does not.
+    const bool grows = node.is(Fn::exp) || node.is(Fn::expm1) || node.is(Fn::sinh) || node.is(Fn::cosh);
+    if (grows && bounds_[id].magnitude() > 1) return Range::unbounded;
     std::optional<Range> common;
     for (const NodeId operand : data_operands(node)) {
-      if (!constant_[operand])
+      if (!known_[operand])
         common = common.value_or(sources_[operand]) == sources_[operand] ? sources_[operand] : Range::unknown;
     }
     return common.value_or(Range::fits);
@@ -135,11 +151,11 @@ class Analysis {
   /// Nothing where the result is small whatever the operands are.
   std::optional<Bounds> propagate(const Node& node, NodeId id) const {
     if (node.dtype == DType::boolean) return std::nullopt;
+    if (const std::optional<Bounds> number = bounds_of_number(graph_, id))
+      return std::isfinite(number->low) ? *number : Bounds{};
     if (size_of(node.dtype) == 1 && (node.is<Input>() || node.is<Constant>())) return around_zero(255);
     if (node.is<Input>()) return unit;
     if (node.is<Constant>()) return bounds_of(graph_, id);
-    if (const std::optional<double> number = graph_.literal_value(id))
-      return std::isfinite(*number) ? Bounds{*number, *number} : Bounds{};
     if (node.is<Iota>()) return Bounds{0, static_cast<double>(node.size())};
     if (node.is<Elementwise>()) return elementwise(node);
     if (node.is<Attention>() || node.is<Pick>() || has_several_results(node.op)) return std::nullopt;
@@ -155,7 +171,13 @@ class Analysis {
     const int64_t terms = graph_.operand(node, 0).size() / std::max<int64_t>(node.size(), 1);
     const auto count = static_cast<double>(terms);
     if (node.as<Reduce>().finds_position()) return Bounds{0, count};
+    if (node.as<Reduce>().kind == Reduction::prod) return around_zero(std::pow(first.magnitude(), count));
     return node.as<Reduce>().kind == Reduction::sum ? times(first, {count, count}) : first;
+  }
+
+  bool is_maximum_of(NodeId maximum, NodeId values) const {
+    const Node& node = graph_[graph_.root_of(maximum)];
+    return node.is<Reduce>() && node.as<Reduce>().kind == Reduction::max && node.operands[0] == values;
   }
 
   Bounds hull(std::span<const NodeId> values) const {
@@ -171,7 +193,7 @@ class Analysis {
     const Bounds& c = bounds_[operands.back()];
     const auto plus = [](const Bounds& x, const Bounds& y) { return spanning({x.low + y.low, x.high + y.high}); };
     const auto raised = [&](size_t i, double exponent) {
-      return power(bounds_[operands[i]], exponent, constant_[operands[i]]);
+      return power(bounds_[operands[i]], exponent, is_statistic_[operands[i]]);
     };
     // An infinite limit has no bounds of its own here, and limits nothing.
     const auto limit = [&](size_t i, double Bounds::* end) {
@@ -185,7 +207,8 @@ class Analysis {
     };
     switch (node.as<Elementwise>().fn) {
       case Fn::add: return plus(a, b);
-      case Fn::subtract: return plus(a, {-b.high, -b.low});
+      case Fn::subtract:
+        return is_maximum_of(operands[1], operands[0]) ? Bounds{a.low - a.high, 0} : plus(a, {-b.high, -b.low});
       case Fn::multiply: return times(a, b);
       case Fn::fma: return plus(times(a, b), c);
       case Fn::divide:
@@ -193,7 +216,13 @@ class Analysis {
       case Fn::trunc_divide: return times(a, raised(1, -1));
       case Fn::remainder:
       case Fn::fmod: return around_zero(b.magnitude());
-      case Fn::pow: return constant_[operands[1]] ? std::optional(raised(0, b.high)) : std::nullopt;
+      case Fn::pow:
+        if (known_[operands[0]] && a.low > 0) return exponential(times(b, {std::log(a.low), std::log(a.high)}));
+        return known_[operands[1]] ? std::optional(raised(0, b.high)) : std::nullopt;
+      case Fn::exp: return exponential(a);
+      case Fn::expm1: return plus(exponential(a), {-1, -1});
+      case Fn::sinh:
+      case Fn::cosh: return around_zero(std::exp(a.magnitude()));
       case Fn::square: return Bounds{0, raised(0, 2).high};
       case Fn::sqrt: return raised(0, 0.5);
       case Fn::rsqrt: return raised(0, -0.5);
@@ -206,11 +235,11 @@ class Analysis {
       case Fn::abs: return Bounds{0, a.magnitude()};
       case Fn::leaky_relu: return spanning({a.high, a.low * b.magnitude(), -a.low * std::min(b.low, 0.0)});
       case Fn::relu:
+      case Fn::softplus: return Bounds{0, std::max(a.high, 1.0)};
       case Fn::elu:
       case Fn::silu:
       case Fn::gelu:
       case Fn::gelu_tanh:
-      case Fn::softplus:
       case Fn::hard_swish: return Bounds{-1, std::max(a.high, 1.0)};
       case Fn::copy:
       case Fn::cast:
@@ -218,7 +247,7 @@ class Analysis {
       case Fn::ceil:
       case Fn::trunc:
       case Fn::round: return a;
-      default: return std::nullopt;  // exp among them: of a number beyond f16 it is 0 or infinite in f32 too
+      default: return std::nullopt;
     }
   }
 
@@ -226,6 +255,8 @@ class Analysis {
   double largest_;
   std::vector<bool> constant_;
   std::vector<bool> vouched_for_;
+  std::vector<bool> known_;  ///< Constant, but for inputs that stand for numbers.
+  std::vector<bool> is_statistic_;
   std::vector<Bounds> bounds_;
   std::vector<Range> sources_;
   std::vector<int> operations_;  ///< Behind a constant.

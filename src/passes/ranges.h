@@ -14,8 +14,8 @@ namespace rabbet::detail {
 
 enum class Range : std::uint8_t {
   fits,
-  unknown,   ///< An argument that nobody vouched for takes part, such as a mask or a class number.
-  integers,  ///< It comes from integer arguments alone, such as positions.
+  unknown,    ///< An argument that nobody vouched for takes part, such as a mask or a class number.
+  unbounded,  ///< It comes from integer arguments, found positions or exponentials alone.
   exceeds,
 };
 
@@ -24,7 +24,7 @@ struct Ranges {
 
   /// Whether the operands of a convolution or a matrix product must stay f32.
   bool needs_f32(const Node& product) const {
-    return of[product.operands[0]] >= Range::integers || of[product.operands[1]] >= Range::integers;
+    return of[product.operands[0]] >= Range::unbounded || of[product.operands[1]] >= Range::unbounded;
   }
 
   std::vector<Range> of;  ///< For each node.

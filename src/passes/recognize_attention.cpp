@@ -5,6 +5,7 @@
 #include <set>
 #include <span>
 
+#include "passes/magnitude.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
 #include "passes/rewrite.h"
@@ -33,6 +34,7 @@ struct Scores {
   NodeId product = no_node;
   Shape shape;  ///< The product's, with the leading axes grouped as the bias needs.
   double scale = 1;
+  NodeId factor = no_node;  ///< What a scale that changes from call to call adds: at most 1, and meant for the queries.
   NodeId bias = no_node;
   std::optional<double> shallow_fill;  ///< What the bias, which then holds nothing else, has a deep fill for.
   bool has_fill = false;
@@ -55,9 +57,11 @@ class AttentionMatcher {
       return no_node;
 
     op_.scale = scores->scale;
-    const NodeId q = unscaled(product.operands[0], op_.scale);
+    NodeId q = unscaled(product.operands[0], op_.scale);
     const NodeId k = unscaled(transposed(unscaled(product.operands[1], op_.scale)), op_.scale);
     const Shape shape = with_heads_apart(scores->shape, q);
+    if (scores->factor != no_node)
+      q = graph_.add_cast(graph_.add(Fn::multiply, {q, scores->factor}, product.label), graph_[q].dtype, product.label);
     // PyTorch's exporter gives a narrow model an f32 mask, and so casts the values up.
     NodeId v = weighted_sum.operands[1];
     if (graph_[v].is(Fn::cast) && is_narrow(product.dtype) && graph_.operand(graph_[v], 0).dtype == product.dtype)
@@ -103,6 +107,7 @@ class AttentionMatcher {
     if (bare(under) != under) scores = as_scores(under, depth - 1);
     for (size_t side = 0; side < 2 && !scores; ++side) {
       if (node.is(Fn::add)) scores = with_term(node, side, depth - 1);
+      if (node.is(Fn::multiply) || (node.is(Fn::divide) && side == 0)) scores = with_factor(node, side, depth - 1);
       if (node.is(Fn::where)) scores = with_fill(node, 1 + side, depth - 1);
     }
     if (!scores || scale == 1) return scores;
@@ -120,6 +125,21 @@ class AttentionMatcher {
     if (!scores) return std::nullopt;
     if (scores->bias != no_node) scores->bias = regrouped(scores->bias, scores->shape, node.shape);
     scores->shape = node.shape;
+    return scores;
+  }
+
+  std::optional<Scores> with_factor(const Node& scaled, size_t side, int depth) {
+    const NodeId given = graph_.root_of(scaled.operands[1 - side]);
+    const std::optional<Bounds> bounds = bounds_of_number(graph_, given);
+    if (!bounds || graph_[given].size() != 1 || !(bounds->low * bounds->high > 0)) return std::nullopt;
+    std::optional<Scores> scores = operand_scores(scaled, side, depth);
+    if (!scores || scores->bias != no_node) return std::nullopt;
+    const bool divides = scaled.is(Fn::divide);
+    const double largest = divides ? 1 / std::min(std::abs(bounds->low), std::abs(bounds->high)) : bounds->magnitude();
+    scores->scale *= largest;
+    const NodeId rest =
+        graph_.add(divides ? Fn::divide : Fn::multiply, {number(1 / largest), wide(graph_.add_reshape(given, {}))});
+    scores->factor = scores->factor == no_node ? rest : graph_.add(Fn::multiply, {scores->factor, rest});
     return scores;
   }
 

@@ -39,11 +39,11 @@ InstancePool::Lease::Lease(const Plan& plan, const StreamImpl& stream, size_t by
     lock.lock();
     block_->bytes = bytes;
   }
-  const auto found = std::ranges::find(instances, &plan, &Instances::value_type::first);
+  const auto found = std::ranges::find(instances, &plan, &Held::plan);
   if (found != instances.end()) {
     held_.splice(held_.end(), instances, found);
   } else {
-    held_.emplace_back(&plan, Plan::Instance{});
+    held_.push_back({&plan, bytes, {}});
   }
 }
 
@@ -66,8 +66,11 @@ InstancePool::Lease::~Lease() {
 void InstancePool::drop(const Plan* plan) {
   const std::scoped_lock lock(mutex_);
   for (Block& block : blocks_)
-    block.instances.remove_if([&](const auto& instance) { return plan == nullptr || instance.first == plan; });
-  blocks_.remove_if([](const Block& block) { return !block.is_leased && block.instances.empty(); });
+    block.instances.remove_if([&](const Held& held) { return plan == nullptr || held.plan == plan; });
+  blocks_.remove_if([](const Block& block) {
+    return !block.is_leased &&
+           std::ranges::none_of(block.instances, [&](const Held& held) { return 2 * held.bytes >= block.bytes; });
+  });
 }
 
 }  // namespace rabbet::detail

@@ -2,7 +2,6 @@
 
 #include <list>
 #include <mutex>
-#include <utility>
 
 #include "plan/plan.h"
 
@@ -12,7 +11,12 @@ namespace rabbet::detail {
 /// stream, whose order alone keeps calls apart, so all the plans that run there share it. The least recently used go
 /// when they hold more than an eighth of the memory, and all go when memory runs out.
 class InstancePool : Immovable {
-  using Instances = std::list<std::pair<const Plan*, Plan::Instance>>;  ///< Most recently used first.
+  struct Held {
+    const Plan* plan;
+    size_t bytes;
+    Plan::Instance instance;
+  };
+  using Instances = std::list<Held>;  ///< Most recently used first.
 
   struct Block {
     const StreamImpl* stream;
@@ -31,7 +35,7 @@ class InstancePool : Immovable {
     Lease(const Plan& plan, const StreamImpl& stream, size_t bytes);
     ~Lease();
 
-    Plan::Instance& instance() { return held_.front().second; }
+    Plan::Instance& instance() { return held_.front().instance; }
     const BufferPtr& block() const { return block_->memory; }
 
    private:
@@ -43,7 +47,7 @@ class InstancePool : Immovable {
     Instances held_;
   };
 
-  /// Null drops every plan's.
+  /// Null drops every plan's. A block goes too if the plans that remain need less than half of it.
   void drop(const Plan* plan);
 
  private:

@@ -25,6 +25,8 @@ std::string spelled(const T& field) {
     return std::apply([](const auto&... parts) { return cat(cat(spelled(parts), ' ')...); }, field.fields());
   } else if constexpr (std::is_enum_v<T> && !std::is_same_v<T, DType>) {
     return cat('#', static_cast<int>(field));
+  } else if constexpr (std::is_same_v<T, std::vector<double>>) {
+    return join(field, ", ");
   } else {
     return cat(field);
   }

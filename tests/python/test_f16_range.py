@@ -14,6 +14,7 @@ WEIGHTS = {
     "lowest": np.float32([[0, np.finfo("f").min]]),
     "huge": np.eye(2, dtype=np.float32) * 1e6,
     **{"tiny": np.float32(1e-36), "thousand": np.float32(1000), "gap": np.float32(7680)},
+    "millionth": np.float32(1e-6),
     "never": np.zeros((1, 2), bool),
     **{name: np.float32(value) for name, value in {"mask": -1e9, "floor": 1e-10, "three": 3, "third": 1 / 3}.items()},
     **{"axis": 1, "zero": [0], "one": [1], "swap": [1, 0], "first_row": [[0]], "after": [0, 0, 0, 1]},
@@ -64,6 +65,23 @@ CASES = {
         [[1, 2]],
         *[node("Abs", "a", "b"), node("Mul", "b thousand", "c"), node("Abs", "c", "d"), node("Mul", "d thousand", "e")],
         *[node("Gather", "e swap", "f", axis=1), node("Sqrt", "f")],
+    ),
+    "steep_exponential": of_rows(
+        [[2, 20]], node("Exp", "a", "b"), node("MatMul", "b eye", "c"), node("Log", "c")
+    ),
+    "floored_divisor": of_rows(
+        [[0, 1]], node("Max", "a millionth", "b"), node("Reciprocal", "b", "c"), node("MatMul", "c eye")
+    ),
+    "product_of_a_row": of_rows(
+        [[1, 1]],
+        *[node("Mul", "a thousand", "b"), node("ReduceProd", "b", "c"), node("Mul", "a c", "d")],
+        node("Gather", "d swap", axis=1),
+    ),
+    "tiny_operand": of_rows([[1, 2]], node("Mul", "a tiny", "b"), node("MatMul", "b huge")),
+    "offset_by_the_best_class": of_rows(
+        [[1, 2]],
+        *[node("ArgMax", "a", "b", axis=1), node("Cast", "b", "c", to=1), node("Mul", "c gap", "d")],
+        *[node("Add", "a d", "e"), node("Gather", "e swap", "f", axis=1), node("Sub", "f gap")],
     ),
     "spectrum": ([node("DFT", "x")], np.full((1, 256, 1), 300, np.float32)),
 }

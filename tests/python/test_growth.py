@@ -68,6 +68,16 @@ def call(value):
     check_flat(setup, f"range({count})", count)
 
 
+def test_a_number_that_changes_beside_weights_that_the_body_makes(check_flat):
+    setup = """
+weight = np.ones((1024, 1024), "f")
+scaled = rabbet.compile(lambda x, scale: x @ rabbet.tensor(weight, device=device) * scale, tune=tune)
+def call(value):
+    assert scaled(rabbet.ones((1, 1024), device=device), value + 0.5)[0, 7].item() == 1024 * (value + 0.5)
+"""
+    check_flat(setup, "range(200)", 200)
+
+
 def test_constants_that_depend_on_the_length(check_flat):
     setup = """
 blur = rabbet.compile(lambda x: x @ rabbet.cos(rabbet.outer(*[rabbet.arange(x.size, dtype="f32")] * 2)), tune=tune)

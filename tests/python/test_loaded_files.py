@@ -88,10 +88,10 @@ def test_inspect_reads_no_weights(rabbet, save):
     assert "34.4 GB" in rabbet.succeeds("inspect", save("m.onnx", model([node("Relu", "w")], [], weights={"w": table})))
 
 
-def cached_files(save, tmp_path, model_blob, data_blob):
+def cached_files(save, tmp_path, model_blob, data_blob, repository="models--a--b"):
     """As the Hugging Face cache holds a model with external data. Gives the path of the model."""
     export(model([node("Neg", "w")], [], weights={"w": random(5)}), tmp_path / "net", True)
-    folder = tmp_path / "hub/models--a--b/snapshots/0123/onnx"
+    folder = tmp_path / "hub" / repository / "snapshots/0123/onnx"
     folder.mkdir(parents=True)
     for name, blob in (("model.onnx", model_blob), ("weights", data_blob)):
         (folder / name).symlink_to(os.path.relpath(save(blob, (tmp_path / "net" / name).read_bytes()), folder))
@@ -117,6 +117,11 @@ def test_the_layouts_of_the_hugging_face_cache(save, outputs_of, tmp_path, model
 @pytest.mark.parametrize("data_blob", ["hub/token", "hub/models--a--b/refs/main", "blobs/cd/2"])
 def test_a_cache_is_no_way_out_of_the_folder(rabbet, save, tmp_path, data_blob):
     path = cached_files(save, tmp_path, "hub/blobs/ab/1", data_blob)
+    assert "outside the model's folder" in rabbet.refuses("run", path)
+
+
+def test_only_a_repository_of_the_cache_has_blobs(rabbet, save, tmp_path):
+    path = cached_files(save, tmp_path, "hub/mine/blobs/1", "hub/blobs/private/2", "mine")
     assert "outside the model's folder" in rabbet.refuses("run", path)
 
 

@@ -68,3 +68,36 @@ def test_each_value_keeps_its_own_number_when_a_loop_becomes_one_graph():
     for value in range(1, 120):
         for _ in range(1 if value > 3 else 40):
             assert function(x, value)[0, 0].item() == 64 * value
+
+
+def test_a_part_of_a_captured_tensor_is_seen_as_the_whole_was():
+    weight = rb.ones((2, 4))
+    array, row = np.asarray(weight), weight[1]
+    function = rb.compile(lambda x, whole: x * (weight if whole else row), tune="off")
+    assert function(ones(1), True)[0, 0].item() == 1
+    array[:] = 7
+    assert function(ones(1), False)[0, 0].item() == 1
+
+
+def test_a_number_that_grows_beyond_f16_keeps_its_range():
+    eye = rb.tensor(np.eye(4, dtype="f"))
+    function = rb.compile(lambda x, gain: (x * gain) @ eye / gain, precision="f16", tune="off")
+    assert [function(ones(1), gain)[0, 0].item() for gain in (2.0, 4.0, 2.0**20, 2.0**19)] == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("divides", [False, True])
+def test_attention_takes_a_scale_that_changes(divides):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 2, 40, 16)).astype("f")
+
+    def attend(q, k, v, number):
+        scores = q @ rb.permute(k, (0, 2, 1))
+        return rb.softmax(scores / number if divides else scores * number) @ v
+
+    function = rb.compile(attend, device=DEVICE, precision="f16", tune="off")
+    for scale in (0.125, 0.25, 0.4, -0.3, -0.2):
+        arguments = q, k, v, 1 / scale if divides else scale
+        weights = np.exp(q @ k.mT * scale)
+        expected = weights / weights.sum(-1, keepdims=True) @ v
+        np.testing.assert_allclose(function(*arguments).to("cpu"), expected, atol=1e-2)
+        fused = any("attention" in step.operations for step in function.explain(*arguments).steps)
+        assert fused == (DEVICE.kind == "cuda")

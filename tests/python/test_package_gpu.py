@@ -280,6 +280,44 @@ def test_a_call_under_torchs_capture_is_refused_and_the_capture_survives(warm):
         assert torch.from_dlpack(function(x))[-1].item() == 10
 
 
+def test_a_torch_that_has_no_exchange_table():
+    script = """
+import rabbet, torch
+vars(torch.Tensor).get("__dlpack_c_exchange_api__") and delattr(torch.Tensor, "__dlpack_c_exchange_api__")
+function, x, graph = rabbet.compile(lambda a: a * 2), torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.stream(side := torch.cuda.Stream()):
+    torch.cuda.synchronize()
+    lent = [torch.from_dlpack(function(x))]
+    print(lent[0][0].item())
+with torch.cuda.graph(graph, stream=side):
+    try:
+        function(x)
+    except rabbet.Error as error:
+        print("being captured" in str(error))
+    lent.clear()
+    rabbet.ones(1)
+    y = x + 2
+graph.replay()
+print(y[0].item(), hasattr(torch.Tensor, "__dlpack_c_exchange_api__"))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert (done.stdout, done.stderr) == ("2.0\nTrue\n3.0 False\n", "")
+
+
+def test_a_deleted_function_gives_its_activations_back():
+    def body(x):
+        return rb.sum(rb.cumsum(rb.cumsum(x @ x.T, 0), 1), axis=0)
+
+    device, small, large = rb.Device("cuda"), rb.compile(body, tune="off"), rb.compile(body, tune="off")
+    for _ in range(3):
+        small(rb.ones((8, 8), device=device))
+        large(rb.ones((6000, 8), device=device))
+    held = device.memory().in_use
+    del large
+    assert small(rb.ones((8, 8), device=device))[0].item() == 8 * 36
+    assert device.memory().in_use < held - 6000 * 6000 * 4
+
+
 @pytest.mark.parametrize("shared", ["by torch", "to torch"])
 def test_a_captured_tensor_keeps_its_values_when_torch_writes_to_it(shared):
     theirs = torch.ones(COUNT, device="cuda")

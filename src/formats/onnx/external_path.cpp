@@ -34,7 +34,10 @@ std::vector<fs::path> blob_stores_of(const fs::path& folder) {
   if (folder.filename().string().size() == 2 && folder.parent_path().filename() == "blobs")
     return {folder.parent_path()};
   for (fs::path above = folder.parent_path(); above.has_relative_path(); above = above.parent_path()) {
-    if (above.filename() == "snapshots")
+    const std::string repository = above.parent_path().filename();
+    const auto is_of_kind = [&](std::string_view kind) { return repository.starts_with(kind); };
+    if (above.filename() == "snapshots" &&
+        (is_of_kind("models--") || is_of_kind("datasets--") || is_of_kind("spaces--")))
       return {above.parent_path() / "blobs", above.parent_path().parent_path() / "blobs"};
   }
   return {};

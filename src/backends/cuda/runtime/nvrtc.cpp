@@ -35,7 +35,9 @@ Nvrtc load_nvrtc(int major) {
 int latest_up_to(const Nvrtc& nvrtc, int compute_capability) {
   int latest = 0;
   for (const int architecture : nvrtc.architectures) {
-    if (architecture <= compute_capability) latest = std::max(latest, architecture);
+    // A later member of a generation may be a Tegra's, as sm_101 is, whose code no other GPU runs.
+    const bool is_general = architecture % 10 == 0 || architecture == compute_capability;
+    if (is_general && architecture <= compute_capability) latest = std::max(latest, architecture);
   }
   return latest;
 }
