@@ -60,14 +60,32 @@ def mobilenet_v2() -> nn.Module:
     return model
 
 
+def efficientnet_b0() -> nn.Module:
+    """Marked likewise."""
+    model = torchvision.models.efficientnet_b0()
+    for block in model.modules():
+        if getattr(block, "use_res_connect", False):
+            nn.init.zeros_(block.block[-1][1].weight)
+    return model
+
+
+def googlenet() -> nn.Module:
+    """With no shortcuts and no training, each norm and ReLU around zero would amplify rounding errors."""
+    model = torchvision.models.googlenet(aux_logits=False, init_weights=False)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.constant_(layer.bias, 0.5)
+    return model
+
+
 RECIPES = {
     "resnet18": Recipe(partial(torchvision.models.resnet18, zero_init_residual=True), random_images),
     "resnet50": Recipe(partial(torchvision.models.resnet50, zero_init_residual=True), random_images),
     "mobilenet_v2": Recipe(mobilenet_v2, random_images),
     # A new ConvNeXt scales its branches by 1e-6, which would hide any error in them.
     "convnext_tiny": Recipe(partial(timm.create_model, "convnext_tiny", ls_init_value=0.5), random_images),
-    "googlenet": Recipe(partial(torchvision.models.googlenet, aux_logits=False, init_weights=False), random_images),
-    "efficientnet_b0": Recipe(torchvision.models.efficientnet_b0, random_images),
+    "googlenet": Recipe(googlenet, random_images),
+    "efficientnet_b0": Recipe(efficientnet_b0, random_images),
     "vit_b16": Recipe(partial(timm.create_model, "vit_base_patch16_224"), random_images),
     "bert_base": Recipe(Bert, random_padded_tokens),
     "minilm": Recipe(
@@ -85,7 +103,7 @@ def imitate_training(model: nn.Module, inputs: Inputs) -> None:
             # A zero gain marks the end of a residual branch. Trained ones stay small; at 1, rounding errors explode.
             gain = 1.0 if layer.weight.any() else 0.2
             layer.weight.uniform_(0.5 * gain, 1.5 * gain)
-            layer.bias.normal_(std=0.2 * gain)
+            layer.bias.normal_(layer.bias.mean().item(), 0.2 * gain)
         elif isinstance(bias := getattr(layer, "bias", None), nn.Parameter) and not bias.any():
             bias.normal_(std=0.02)  # an exporter drops a bias of zeros
     norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]

@@ -1,6 +1,7 @@
 find_package(CLI11 2.1 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
 
 add_executable(rabbet_cli)
 rabbet_sources(rabbet_cli ${CMAKE_CURRENT_SOURCE_DIR})
@@ -17,4 +18,5 @@ add_custom_command(
   DEPENDS ${page_paths} ${PROJECT_SOURCE_DIR}/cmake/embed.cmake
   VERBATIM)
 target_sources(rabbet_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/page_files.cpp)
-target_include_directories(rabbet_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(rabbet_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/support)
+target_include_directories(rabbet_cli SYSTEM PRIVATE ${UTFCPP_INCLUDE_DIR})

@@ -68,7 +68,7 @@ class Rivals {
       rest = rest.subspan(nodes.size());
     }
     return "no node's result differs when each is kept in memory in its own type, so the cause lies in how nodes are "
-           "fused, or in a value that is stored narrower";
+           "fused, or in a value that is stored in fewer bits";
   }
 
  private:

@@ -26,7 +26,7 @@ Measurement measure(const Request& request) {
   const Timer timer(result.device, [&] { session.function.run(arguments); });
   result.build_s = timer.call_and_wait() / 1000;
   clear_progress();
-  // The tuner's scratch memory is gone by now, and is no part of what running takes.
+  // The autotuner's scratch memory is gone by now, and is no part of what running takes.
   result.device.reset_peak_memory();
 
   const auto [times, calls_each] = timer.back_to_back(bench_warm_up_ms, most_bench_batches);

@@ -28,7 +28,7 @@ NamedTensors read_tensors(const fs::path& data_set, std::string_view role, std::
 
 /// The input that each file is for: by the names in them if those fit, and otherwise by their order.
 std::vector<std::string> inputs_for(const NamedTensors& given, const Model& model) {
-  const std::vector<std::string> required = names_of(model.inputs());
+  std::vector<std::string> required = names_of(model.inputs());
   std::vector<std::string> all = names_of(model.with_inputs(names_of(model.optional_inputs())).inputs());
   std::vector<std::string> names;
   for (const auto& named : given) names.push_back(named.first);

@@ -1,9 +1,11 @@
 #include "classes.h"
 
+#include <utf8.h>
+
 #include <algorithm>
-#include <bit>
 #include <cerrno>
 #include <cmath>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -15,44 +17,17 @@
 namespace rabbet::cli {
 namespace {
 
-void append_utf8(std::string& text, char32_t code) {
-  const int extra = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  const unsigned lead = extra == 0 ? 0 : 0xff80U >> extra;
-  text += static_cast<char>(lead | code >> 6 * extra);
-  for (int i = extra - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> 6 * i & 0x3f));
-}
-
 /// Windows PowerShell redirects into UTF-16.
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    return static_cast<unsigned char>(bytes[at + !big_endian]) << 8 |
-           static_cast<unsigned char>(bytes[at + big_endian]);
-  };
-  std::string text;
-  for (std::size_t at = 0; at + 1 < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >= 0xd800 && code < 0xdc00 && at + 3 < bytes.size()) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
-    }
-    append_utf8(text, code);
+std::string from_utf16(std::string_view bytes, const std::string& path) {
+  std::u16string units(bytes.size() / 2, 0);
+  std::memcpy(units.data(), bytes.data(), 2 * units.size());
+  if (units[0] != 0xfeff)
+    std::ranges::transform(units, units.begin(), [](char16_t unit) { return __builtin_bswap16(unit); });
+  try {
+    return utf8::utf16to8(units);
+  } catch (const utf8::exception&) {
+    fail("{}: is not valid UTF-16: save the file as UTF-8", path);
   }
-  return text;
-}
-
-/// Where the first byte is that starts no whole character of UTF-8, or else the text's size.
-std::size_t end_of_utf8(std::string_view text) {
-  const auto ones = [&](std::size_t at) { return std::countl_one(static_cast<unsigned char>(text[at])); };
-  std::size_t at = 0;
-  while (at < text.size()) {
-    const std::size_t end = at + std::max(ones(at), 1);
-    if (ones(at) == 1 || ones(at) > 4 || end > text.size()) return at;
-    for (std::size_t next = at + 1; next < end; ++next) {
-      if (ones(next) != 1) return at;
-    }
-    at = end;
-  }
-  return at;
 }
 
 std::string read_text(const std::string& path) {
@@ -61,11 +36,11 @@ std::string read_text(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) fail("{}: cannot open: {}", path, std::generic_category().message(errno));
   std::string text(std::istreambuf_iterator<char>(file), {});
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, text.front() == '\xfe');
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) text = from_utf16(text, path);
+  if (utf8::starts_with_bom(text)) text.erase(0, 3);
   if (text.find('\0') != std::string::npos) fail("{}: is not a text file", path);
-  if (const std::string_view good(text.data(), end_of_utf8(text)); good.size() < text.size())
-    fail("{}: line {} is not UTF-8: save the file in that encoding", path, std::ranges::count(good, '\n') + 1);
+  if (const auto bad = utf8::find_invalid(text.begin(), text.end()); bad != text.end())
+    fail("{}: line {} is not UTF-8: save the file in that encoding", path, std::count(text.begin(), bad, '\n') + 1);
   return text;
 }
 

@@ -6,6 +6,9 @@
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <span>
+
+#include "table.h"
 
 namespace rabbet::cli {
 namespace {
@@ -15,6 +18,18 @@ using Json = nlohmann::ordered_json;
 /// Names in a model need not be UTF-8.
 std::string dump(const Json& json, int indent = 2) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+/// Takes its elements from `next`. The JSON library would not always give a number its fewest digits.
+template <class Iterator>
+std::string nested(std::span<const std::int64_t> shape, Iterator& next) {
+  if (shape.empty()) {
+    const std::iter_value_t<Iterator> value = *next++;
+    return std::isfinite(static_cast<double>(value)) ? fmt::format("{}", value) : "null";
+  }
+  std::vector<std::string> items(shape.front());
+  for (std::string& item : items) item = nested(shape.subspan(1), next);
+  return fmt::format("[{}]", fmt::join(items, ","));
 }
 
 Json describe(const TensorSpec& spec) { return {{"dtype", to_string(spec.dtype)}, {"shape", spec.shape}}; }
@@ -107,7 +122,28 @@ double in_eighths(double microseconds) { return std::round(8 * microseconds) / 8
 
 }  // namespace
 
-std::string json_string(const std::string& text) { return dump(text); }
+std::string json_line(const std::string& file, std::size_t index, const Row& row,
+                      const std::vector<std::string>& names) {
+  std::vector<std::string> items;
+  items.reserve(row.classes.size() + row.outputs.size());
+  for (const auto& [number, label, probability] : row.classes) {
+    items.push_back(fmt::format(R"({{"class":{},"label":{},"probability":{:.6g}}})", number,
+                                dump(label.empty() ? Json() : Json(label)), probability));
+  }
+  for (std::size_t i = 0; i < row.outputs.size(); ++i) {
+    items.push_back(dump(names[i]) + ':' + with_elements(row.outputs[i], [&](const auto& values) {
+                      auto next = values.begin();
+                      return nested(row.outputs[i].shape(), next);
+                    }));
+  }
+  const std::string fields = row.classes.empty() ? fmt::format(R"("outputs":{{{}}})", fmt::join(items, ","))
+                                                 : fmt::format(R"("top":[{}])", fmt::join(items, ","));
+  return fmt::format("{{\"file\":{},\"row\":{},{}}}\n", dump(file), index, fields);
+}
+
+std::string json_line(const std::string& file, const std::string& error) {
+  return dump({{"file", file}, {"error", error}}, -1) + '\n';
+}
 
 std::string to_json(const Measurement& measurement) {
   return dump({{"device", measurement.device.name()},

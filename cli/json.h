@@ -10,8 +10,13 @@
 
 namespace rabbet::cli {
 
-/// Quoted and escaped.
-std::string json_string(const std::string& text);
+struct Row;
+
+// Lines of a folder's table.
+std::string json_line(const std::string& file, std::size_t index, const Row& row,
+                      const std::vector<std::string>& names);
+std::string json_line(const std::string& file, const std::string& error);
+
 std::string to_json(const Measurement& measurement);
 std::string to_json(const Explanation& explanation);
 std::string to_json(const Model& model);

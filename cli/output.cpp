@@ -4,7 +4,6 @@
 
 #include <cerrno>
 #include <filesystem>
-#include <random>
 
 #include "commands.h"
 #include "terminal.h"
@@ -51,44 +50,32 @@ void refuse_overwriting(const std::vector<std::string>& outputs, const std::vect
   }
 }
 
-Output::Output(std::string path) : path_(std::move(path)), target_(path_) {
-  if (path_.empty()) return;
-  std::error_code ignored;
-  const fs::file_status old = fs::status(path_, ignored);
-  if (fs::exists(old)) {
-    if (!fs::is_regular_file(old)) fail("{}: is not a regular file, so it cannot be replaced", path_);
-    target_ = fs::canonical(path_);
+template <class Work>
+void Output::on_file(const Work& work) {
+  try {
+    work();
+  } catch (const Error& error) {
+    fail("{}: {}", path_, error.what());
   }
-  draft_ = fs::path(target_).replace_filename(fmt::format(".rabbet-{:08x}", std::random_device()()));
-  file_.reset(std::fopen(draft_.c_str(), "wx"));
-  if (!file_) fail_to_write();
-  if (fs::exists(old)) fs::permissions(draft_, old.permissions(), ignored);
 }
 
-Output::~Output() {
-  if (file_) std::remove(draft_.c_str());
+Output::Output(std::string path) : path_(std::move(path)) {
+  if (!path_.empty()) on_file([&] { file_.emplace(path_); });
 }
 
 void Output::write(std::string_view text) {
-  if (!file_ && ::isatty(STDOUT_FILENO) != 0) {
+  if (file_) {
+    on_file([&] { file_->write(text); });
+  } else if (::isatty(STDOUT_FILENO) != 0) {
     clear_progress();
     fmt::print("{}", printable(text));
-  } else if (std::fwrite(text.data(), 1, text.size(), file_ ? file_.get() : stdout) != text.size()) {
-    fail_to_write();
+  } else if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size()) {
+    fail("standard output: cannot write: {}", std::generic_category().message(errno));
   }
 }
 
 void Output::commit() {
-  if (!file_) return;
-  if (std::fflush(file_.get()) != 0 || ::fsync(::fileno(file_.get())) != 0 ||
-      std::rename(draft_.c_str(), target_.c_str()) != 0) {
-    fail_to_write();
-  }
-  file_.reset();
-}
-
-void Output::fail_to_write() const {
-  fail("{}: cannot write: {}", path_.empty() ? "standard output" : path_, std::generic_category().message(errno));
+  if (file_) on_file([&] { file_->commit(); });
 }
 
 }  // namespace rabbet::cli

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cstdio>
-#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "atomic_file.h"
 #include "rabbet/onnx.h"
 
 namespace rabbet::cli {
@@ -22,20 +22,16 @@ class Output {
  public:
   /// An empty path is standard output.
   explicit Output(std::string path);
-  ~Output();
-  Output(const Output&) = delete;
-  Output& operator=(const Output&) = delete;
 
   void write(std::string_view text);
   void commit();
 
  private:
-  [[noreturn]] void fail_to_write() const;
+  template <class Work>
+  void on_file(const Work& work);
 
   std::string path_;
-  std::string target_;  ///< The file behind any links.
-  std::string draft_;
-  std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{nullptr, std::fclose};
+  std::optional<detail::AtomicFile> file_;
 };
 
 }  // namespace rabbet::cli

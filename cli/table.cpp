@@ -1,8 +1,8 @@
 #include "table.h"
 
-#include <algorithm>
-#include <cmath>
-#include <span>
+#include <fmt/ranges.h>
+
+#include <utility>
 
 #include "json.h"
 #include "listing.h"
@@ -28,33 +28,10 @@ std::string csv_text(std::string_view text) {
   return cell + '"';
 }
 
-template <class T>
-std::vector<std::string> texts_as(const Tensor& values, TableFormat format) {
-  std::vector<std::string> texts;
-  for (const T value : values.to_vector<T>()) {
-    const bool json_lacks_it = format == TableFormat::json_lines && !std::isfinite(static_cast<double>(value));
-    texts.push_back(json_lacks_it ? "null" : fmt::format("{}", value));
-  }
-  return texts;
-}
-
 /// With the fewest digits that read back as the same values.
-std::vector<std::string> texts_of(const Tensor& values, TableFormat format) {
-  switch (values.dtype()) {
-    case DType::boolean: return texts_as<bool>(values, format);
-    case DType::u64: return texts_as<std::uint64_t>(values, format);
-    case DType::f64: return texts_as<double>(values, format);
-    default:
-      return is_floating(values.dtype()) ? texts_as<float>(values, format) : texts_as<std::int64_t>(values, format);
-  }
-}
-
-/// Takes its items off the front of `texts`.
-std::string nested_list(std::span<const std::int64_t> shape, std::span<const std::string>& texts) {
-  if (shape.empty()) return std::exchange(texts, texts.subspan(1)).front();
-  std::string list = "[";
-  for (std::int64_t i = 0; i < shape.front(); ++i) list += (i > 0 ? "," : "") + nested_list(shape.subspan(1), texts);
-  return list + ']';
+std::string csv_values(const Tensor& values) {
+  return with_elements(
+      values, [](const auto& all) { return fmt::format("{}{}", fmt::join(all, ","), all.empty() ? "" : ","); });
 }
 
 Shape widths_of(const Row& row) {
@@ -68,9 +45,7 @@ std::string csv_cells(const Row& row) {
   std::string cells;
   for (const auto& [index, label, probability] : row.classes)
     cells += fmt::format("{},{},{:.6g},", index, csv_text(label), probability);
-  for (const Tensor& output : row.outputs) {
-    for (const std::string& text : texts_of(output, TableFormat::csv)) cells += text + ',';
-  }
+  for (const Tensor& output : row.outputs) cells += csv_values(output);
   return cells;
 }
 
@@ -88,15 +63,14 @@ std::string Table::objection(const std::vector<Row>& rows) const {
 void Table::add(const std::string& file, const std::vector<Row>& rows) {
   if (format_ == TableFormat::csv && !widths_) start_csv(rows.front());
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    output_.write(format_ == TableFormat::csv
-                      ? fmt::format("{},{},{}\n", csv_text(file), i, csv_cells(rows[i]))
-                      : fmt::format("{{\"file\":{},\"row\":{},{}}}\n", json_string(file), i, json_fields(rows[i])));
+    output_.write(format_ == TableFormat::csv ? fmt::format("{},{},{}\n", csv_text(file), i, csv_cells(rows[i]))
+                                              : json_line(file, i, rows[i], output_names_));
   }
 }
 
 void Table::add_error(const std::string& file, const std::string& error) {
   if (format_ == TableFormat::json_lines) {
-    output_.write(fmt::format("{{\"file\":{},\"error\":{}}}\n", json_string(file), json_string(error)));
+    output_.write(json_line(file, error));
   } else if (widths_) {
     write_csv_error(file, error);
   } else {
@@ -107,20 +81,6 @@ void Table::add_error(const std::string& file, const std::string& error) {
 void Table::commit() {
   if (format_ == TableFormat::csv && !widths_) start_csv({});
   output_.commit();
-}
-
-std::string Table::json_fields(const Row& row) const {
-  std::string items;
-  for (const auto& [index, label, probability] : row.classes) {
-    items += fmt::format(R"({}{{"class":{},"label":{},"probability":{:.6g}}})", items.empty() ? "" : ",", index,
-                         label.empty() ? "null" : json_string(label), probability);
-  }
-  for (std::size_t i = 0; i < row.outputs.size(); ++i) {
-    const std::vector<std::string> texts = texts_of(row.outputs[i], format_);
-    std::span<const std::string> rest(texts);
-    items += (i > 0 ? "," : "") + json_string(output_names_[i]) + ':' + nested_list(row.outputs[i].shape(), rest);
-  }
-  return row.classes.empty() ? "\"outputs\":{" + items + '}' : "\"top\":[" + items + ']';
 }
 
 void Table::start_csv(const Row& first) {

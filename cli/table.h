@@ -18,6 +18,18 @@ struct Row {
   std::vector<Tensor> outputs;
 };
 
+/// Calls `use` with a vector of the values, in a type that holds them and shows no more digits than they have.
+template <class Use>
+auto with_elements(const Tensor& values, const Use& use) {
+  switch (values.dtype()) {
+    case DType::boolean: return use(values.to_vector<bool>());
+    case DType::u64: return use(values.to_vector<std::uint64_t>());
+    case DType::f64: return use(values.to_vector<double>());
+    default:
+      return is_floating(values.dtype()) ? use(values.to_vector<float>()) : use(values.to_vector<std::int64_t>());
+  }
+}
+
 class Table {
  public:
   /// Goes to `flags.out`, or to standard output.
@@ -30,7 +42,6 @@ class Table {
   void commit();
 
  private:
-  std::string json_fields(const Row& row) const;
   void start_csv(const Row& first);
   void write_csv_error(const std::string& file, const std::string& error);
 

@@ -55,6 +55,7 @@ endfunction()
 function(rabbet_part name)
   add_library(${name} OBJECT)
   rabbet_sources(${name} ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
+                             ${PROJECT_SOURCE_DIR}/support)
   set_property(GLOBAL APPEND PROPERTY RABBET_PARTS ${name})
 endfunction()

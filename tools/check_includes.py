@@ -10,6 +10,7 @@ LAYERS = ["core", "graph", "passes", "plan", "backends", "api", "formats"]
 # These use the public API alone, apart from the folder named beside them.
 API_USERS = {
     "include": "include",
+    "support": "support",
     "cli": "cli",
     "python": "python",
     "bench": "bench",
@@ -17,7 +18,7 @@ API_USERS = {
     "src/formats/onnx": "src/formats",
 }
 # The importer may include these too: they include only public headers themselves.
-IMPORTER_HEADERS = {Path("src/api/program.h"), Path("src/api/cubic.h")}
+IMPORTER_HEADERS = {Path("src/api/segmented.h"), Path("src/api/cubic.h"), Path("src/api/attention.h")}
 GPU_BACK_END = Path("src/backends/cuda")
 # Its other folders are providers, which do not include each other.
 GPU_SHARED_FOLDERS = {"codegen", "runtime"}
@@ -28,7 +29,7 @@ VENDOR_HEADER = re.compile(r"cuda|cudnn|cublas|cusolver|nvrtc|nccl|dnnl|oneapi/"
 
 def resolve(root: Path, source: Path, name: str) -> Path | None:
     """The project's file that an include names, relative to the root. None for anyone else's."""
-    for folder in (source.parent, "src", "include", "."):
+    for folder in (source.parent, "src", "include", "support", "."):
         path = (root / folder / name).resolve()
         if path.is_file() and path.is_relative_to(root):
             return path.relative_to(root)
@@ -52,6 +53,8 @@ def objection(root: Path, source: Path, name: str) -> str | None:
         return "a public header may not include a back end's library" if leaks else None
     if target.is_relative_to("include") or (target in IMPORTER_HEADERS and source.is_relative_to("src/formats")):
         return None
+    if target.is_relative_to("support"):
+        return None if source.parts[0] in ("src", "cli") else "support/ is for src/ and cli/"
     for user, own_folder in API_USERS.items():
         if source.is_relative_to(user):
             return None if target.is_relative_to(own_folder) else f"{user}/ may use only the public API"

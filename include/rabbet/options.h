@@ -15,7 +15,7 @@ namespace rabbet {
 enum class Precision : std::uint8_t {
   f32,   ///< True f32.
   tf32,  ///< Convolutions and matrix products may round their operands to 10 bits of mantissa.
-  f16,   ///< Activations and weights are stored narrow; sums and statistics stay f32.
+  f16,   ///< Activations and weights are stored in 16 bits; sums and statistics stay f32.
   bf16,
 };
 

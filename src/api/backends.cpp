@@ -100,9 +100,8 @@ std::vector<rabbet::BackendStatus> rabbet::backends() {
   };
   probe("cuda", detail::driver_version);
   for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::cpu}) {
-    for (const detail::Provider* provider : detail::providers_for(kind)) {
+    for (const detail::Provider* provider : detail::providers_for(kind))
       probe(provider->name(), [&] { return provider->version(); });
-    }
   }
   return list;
 }

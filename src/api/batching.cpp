@@ -5,7 +5,8 @@
 
 #include "api/backends.h"
 #include "api/call.h"
-#include "api/program.h"
+#include "api/composites.h"
+#include "api/segmented.h"
 #include "api/trace.h"
 #include "core/key.h"
 #include "graph/host_constant.h"
@@ -64,7 +65,7 @@ Graph without_idle_gathers(Graph graph) {
 class Prover {
  public:
   Prover(Graph graph, std::uint64_t moment, int64_t batch, int64_t rows)
-      : graph_(without_idle_gathers(std::move(graph))),
+      : graph_(without_idle_gathers(inline_composites(std::move(graph), {.decompose = decompose}, {}))),
         moment_(moment),
         batch_(batch),
         rows_(rows),

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "api/backends.h"
+#include "api/composites.h"
 #include "api/trace.h"
 #include "core/key.h"
 #include "core/per_thread.h"
@@ -18,7 +19,7 @@ namespace {
 void check_finite(const Step& step, const ValueLayout& layout, std::byte* address, DeviceImpl& device) {
   // Moving a value makes nothing new, and an infinite mask may be moved about.
   constexpr std::array movers{"copy", "concat", "gather", "pad", "where"};
-  const auto moves = [&](const std::string& name) { return std::ranges::count(movers, name) > 0; };
+  const auto moves = [&](const std::string& name) { return contains(movers, name); };
   if (!is_floating(layout.spec.dtype) || std::ranges::all_of(step.operations, moves)) return;
   struct Suspend {
     bool was = std::exchange(checks_finite(), false);
@@ -52,7 +53,9 @@ void add_layout(Key& key, const TensorImpl& tensor) {
     key.add(tensor.shape[axis], tensor.shape[axis] == 1 ? 0 : tensor.strides[axis]);
 }
 
-PlanSettings eager_settings(DeviceImpl& device) { return {&device, device.target(), providers_for(device.kind())}; }
+PlanSettings eager_settings(DeviceImpl& device) {
+  return {&device, device.target(), providers_for(device.kind()), decompose};
+}
 
 void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> outputs, StreamImpl& stream,
                       std::vector<std::byte*>& addresses) {
@@ -104,7 +107,6 @@ Explanation profile(const Plan& plan, std::span<const Tensor> arguments) {
 }  // namespace detail
 
 FiniteCheck::FiniteCheck() : previous_(std::exchange(detail::checks_finite(), true)) {}
-
 FiniteCheck::~FiniteCheck() { detail::checks_finite() = previous_; }
 
 }  // namespace rabbet

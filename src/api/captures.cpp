@@ -13,12 +13,14 @@ std::shared_ptr<const Snapshot> Snapshots::of(const TensorImpl& tensor) {
     if (id != buffer.id() || first > begin) break;
     if (last >= end && at->second.snapshot->version == buffer.version()) return at->second.snapshot;
   }
-  const Entry made{tensor.buffer, buffer.snapshot(begin, end - begin)};
-  entries_[{buffer.id(), begin, end}] = made;
-  return made.snapshot;
+  credit_ += (end - begin) >> 10;
+  return (entries_[{buffer.id(), begin, end}] = {tensor.buffer, buffer.snapshot(begin, end - begin)}).snapshot;
 }
 
 void Snapshots::prune() {
+  credit_ += 64;
+  if (credit_ < entries_.size()) return;
+  credit_ = 0;
   std::erase_if(entries_, [](const auto& entry) { return entry.second.source.expired(); });
 }
 

@@ -4,14 +4,12 @@
 #include <map>
 #include <memory>
 #include <tuple>
-#include <vector>
 
 #include "api/tensor_impl.h"
 
 namespace rabbet::detail {
 
-/// A function's snapshots. All its plans use the same ones, so each sees a tensor, or a part of it, as the first one
-/// did.
+/// A function's snapshots. All its plans share them, so each sees a tensor, or a part of it, as the first did.
 class Snapshots {
  public:
   std::shared_ptr<const Snapshot> of(const TensorImpl& tensor);
@@ -24,6 +22,7 @@ class Snapshots {
     std::shared_ptr<const Snapshot> snapshot;
   };
   std::map<std::tuple<std::uint64_t, const std::byte*, const std::byte*>, Entry> entries_;
+  size_t credit_ = 0;  ///< Calls and new bytes pay for a walk over the entries, or many segments take quadratic time.
 };
 
 /// What one plan depends on.

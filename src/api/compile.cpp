@@ -70,16 +70,15 @@ void check_updatable(const std::vector<Tensor>& arguments, size_t written, const
 
 Target parse_target(std::string_view name) {
   if (name == "cpu") return cpu_device().target();
-  Target target{DeviceKind::cuda};
+  int number = 0;
   if (constexpr std::string_view prefix = "sm_"; name.starts_with(prefix)) {
-    const char* end = std::from_chars(name.begin() + prefix.size(), name.end(), target.compute_capability).ptr;
-    if (const std::string_view rest(end, name.end()); !rest.empty() && rest != "a") target.compute_capability = 0;
+    const char* end = std::from_chars(name.begin() + prefix.size(), name.end(), number).ptr;
+    if (const std::string_view rest(end, name.end()); !rest.empty() && rest != "a") number = 0;
   }
-  if (target.compute_capability < 50) fail("unknown target '", name, "': expected cpu, or a GPU such as sm_90");
+  if (number < 50) fail("unknown target '", name, "': expected cpu, or a GPU such as sm_90");
   if (providers_for(DeviceKind::cuda).empty())
     fail("cannot plan for ", name, ": this build of Rabbet has no CUDA back end");
-  target.processors = target.compute_capability >= 90 ? 132 : 108;  // an H100's, or an A100's
-  return target;
+  return Target::gpu(number);
 }
 
 }  // namespace

@@ -47,7 +47,6 @@ int64_t range_length(Scalar start, Scalar stop, Scalar step, bool whole) {
 }  // namespace
 
 Tensor zeros(const Shape& shape, DType dtype, Device device) { return full(shape, 0, dtype, device); }
-
 Tensor ones(const Shape& shape, DType dtype, Device device) { return full(shape, 1, dtype, device); }
 
 Tensor full(const Shape& shape, Scalar value, DType dtype, Device device) {

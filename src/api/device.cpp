@@ -11,11 +11,8 @@ namespace rabbet {
 using detail::Access;
 
 Device::Device() : impl_(&detail::cpu_device()) {}
-
 Device Device::cpu() { return {}; }
-
 Device Device::cuda(int index) { return Device(&detail::gpu_device(index)); }
-
 Device Device::best() { return all().front(); }
 
 std::vector<Device> Device::all() {
@@ -38,25 +35,15 @@ Device Device::parse(std::string_view name) {
 }
 
 DeviceKind Device::kind() const { return impl_->kind(); }
-
 int Device::index() const { return impl_->index(); }
-
 std::string Device::name() const { return impl_->name(); }
-
 const DeviceProperties& Device::properties() const { return impl_->properties(); }
-
 void Device::synchronize() const { Stream::current(*this).synchronize(); }
-
 MemoryStats Device::memory() const { return impl_->arena().stats(); }
-
 void Device::set_memory_limit(std::size_t bytes) const { impl_->arena().set_limit(bytes); }
-
 void Device::trim_memory() const { impl_->trim(); }
-
 void Device::reset_peak_memory() const { impl_->arena().reset_peak(); }
-
 bool Event::done() const { return impl_->done(); }
-
 void Event::synchronize() const { impl_->synchronize(); }
 
 double Event::milliseconds_since(const Event& start) const {
@@ -66,13 +53,9 @@ double Event::milliseconds_since(const Event& start) const {
 }
 
 Stream::Stream(Device device) : impl_(Access::impl(device).lease_stream()) {}
-
 Stream Stream::current(Device device) { return Stream(Access::impl(device).current_stream_slot()); }
-
 Stream Stream::wrap(void* cuda_stream, Device device) { return Stream(Access::impl(device).wrap_stream(cuda_stream)); }
-
 Device Stream::device() const { return Access::device(impl_->device()); }
-
 void* Stream::native() const { return impl_->native(); }
 
 void Stream::synchronize() const {
@@ -82,7 +65,6 @@ void Stream::synchronize() const {
 }
 
 Event Stream::record() const { return Event(impl_->record(detail::StreamImpl::Timing::on)); }
-
 void Stream::wait(const Event& event) const { impl_->wait(*event.impl_); }
 
 StreamScope::StreamScope(const Stream& stream)

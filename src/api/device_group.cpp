@@ -124,9 +124,8 @@ std::int64_t common_rows(const Tensors& arguments) {
   if (arguments.empty()) fail("DeviceGroup::run: there are no arguments to split");
   for (const Tensor& argument : arguments) {
     if (argument.rank() == 0) fail("DeviceGroup::run: ", argument.spec(), " has no axis to split: capture it instead");
-    if (argument.dim(0) != arguments[0].dim(0)) {
+    if (argument.dim(0) != arguments[0].dim(0))
       fail("DeviceGroup::run: arguments ", arguments[0].shape(), " and ", argument.shape(), " differ along axis 0");
-    }
   }
   return arguments[0].dim(0);
 }
@@ -178,9 +177,7 @@ class detail::DeviceGroupImpl {
 };
 
 DeviceGroup::DeviceGroup(const std::vector<Device>& devices) : impl_(std::make_unique<DeviceGroupImpl>(devices)) {}
-
 DeviceGroup::~DeviceGroup() = default;
-
 std::size_t DeviceGroup::size() const { return impl_->size(); }
 
 const Worker& DeviceGroup::worker(std::size_t index) const {

@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cstring>
 #include <mutex>
 #include <utility>
 
 #include "api/backends.h"
 #include "api/call.h"
-#include "api/program.h"
+#include "api/segmented.h"
 #include "api/trace.h"
 #include "core/lru.h"
 #include "core/per_thread.h"
@@ -22,15 +20,10 @@ namespace {
 
 using Body = std::function<std::vector<Tensor>(Trace&, Operands)>;
 
-enum class KeyKind : std::uint8_t { primitive, composite };
+enum class KeyKind : std::uint8_t { primitive, fused };
 
 class EagerPlans {
  public:
-  static EagerPlans& instance() {
-    static auto* const plans = new EagerPlans;
-    return *plans;
-  }
-
   std::shared_ptr<const Plan> find(const std::string& key) {
     const std::scoped_lock lock(mutex_);
     const auto* plan = plans_.find(key);
@@ -52,14 +45,8 @@ struct RecentPlan {
   std::string key;
   std::shared_ptr<const Plan> plan;
 
-  static std::unique_ptr<RecentPlan>& slot_for(std::string_view key) {
-    std::uint64_t hash = 0;  // a collision costs only a lookup, so it can be cruder than std::hash
-    for (std::uint64_t word = 0; key.size() >= sizeof word; key.remove_suffix(sizeof word)) {
-      std::memcpy(&word, key.end() - sizeof word, sizeof word);
-      hash = (std::rotl(hash, 32) + word) * 0x9e3779b97f4a7c15;
-    }
-    for (const char byte : key) hash = (hash + byte) * 0x9e3779b97f4a7c15;
-    return per_thread<std::array<std::unique_ptr<RecentPlan>, 256>, RecentPlan>()[hash >> 56];
+  static std::unique_ptr<RecentPlan>& bucket_for(const Key& key) {
+    return per_thread<std::array<std::unique_ptr<RecentPlan>, 256>, RecentPlan>()[key.hash() % 256];
   }
 };
 
@@ -73,9 +60,8 @@ Key& fresh_key(KeyKind kind) {
 DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* device) {
   for (const Tensor& operand : operands) {
     DeviceImpl* own = impl_of(operand).device;
-    if (own != nullptr && device != nullptr && own != device) {
+    if (own != nullptr && device != nullptr && own != device)
       fail(name, ": one tensor is on ", device->name(), " and another on ", own->name(), ": move one with .to(device)");
-    }
     if (own != nullptr) device = own;
   }
   return device != nullptr ? *device : cpu_device();
@@ -94,7 +80,7 @@ DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* 
   PlanSettings settings = eager_settings(device);
   if (out != nullptr) settings.destinations = {{impl_of(*out).strides, impl_of(*out).alignment()}};
   std::shared_ptr<const Plan> plan = build_plan(std::move(graph), settings);
-  EagerPlans::instance().put(key, plan);
+  immortal<EagerPlans>().put(key, plan);
   return plan;
 }
 
@@ -102,28 +88,28 @@ DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* 
 template <class Results = Tensor, class F>
 Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceImpl* wanted, const Tensor* out,
                     const F& body) {
-  ProgramCall* const program = ProgramCall::current();
+  SegmentedCall* const segmented = SegmentedCall::current();
   std::vector<Tensor> placed;
-  if (program != nullptr && out == nullptr) {
+  if (segmented != nullptr && out == nullptr) {
     const Key unfinished = key;  // moving an operand may run another operation, which reuses the key
-    placed = program->on_device(operands);
+    placed = segmented->on_device(operands);
     key = unfinished;
     operands = placed;
-    wanted = &program->device();
+    wanted = &segmented->device();
   }
   DeviceImpl& device = common_device(name, operands, wanted);
   add_device(key.add(operands.size()), device);
   for (const Tensor& operand : operands) add_layout(key, impl_of(operand));
   if (out != nullptr) add_layout(key, impl_of(*out));
-  // The slot is left empty meanwhile, since planning and checking may run other operations.
-  std::unique_ptr<RecentPlan>& slot = RecentPlan::slot_for(key.view());
-  std::unique_ptr<RecentPlan> recent = std::move(slot);
+  // The bucket is left empty meanwhile, since planning and checking may run other operations.
+  std::unique_ptr<RecentPlan>& bucket = RecentPlan::bucket_for(key);
+  std::unique_ptr<RecentPlan> recent = std::move(bucket);
   if (recent == nullptr || recent->key != key.view()) {
     recent = std::make_unique<RecentPlan>(key.bytes());
-    recent->plan = EagerPlans::instance().find(recent->key);
+    recent->plan = immortal<EagerPlans>().find(recent->key);
     if (!recent->plan) recent->plan = plan_eagerly(recent->key, device, operands, out, body);
   }
-  if (program != nullptr) program->note_plan(recent->plan, operands, true);
+  if (segmented != nullptr) segmented->note_plan(recent->plan, operands, true);
   Results results;
   if constexpr (std::is_same_v<Results, Tensor>) {
     if (out != nullptr) results = *out;
@@ -131,7 +117,7 @@ Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceIm
   } else {
     results = call(*recent->plan, operands);
   }
-  slot = std::move(recent);
+  bucket = std::move(recent);
   return results;
 }
 
@@ -162,9 +148,8 @@ bool is_hazard(const TensorImpl& out, const TensorImpl& operand) {
 
 /// A traced result as the new value of `out`.
 Tensor fitted_to(const Tensor& out, const Tensor& result, const Elementwise& op) {
-  if (broadcast_shapes(result.shape(), out.shape()) != out.shape()) {
+  if (broadcast_shapes(result.shape(), out.shape()) != out.shape())
     fail(info_of(op.fn).name, ": the result has shape ", result.shape(), ", but the output has ", out.shape());
-  }
   if (kind_of(result.dtype()) > kind_of(out.dtype())) {
     fail(info_of(op.fn).name, ": the result is ", result.dtype(), ", which an output of ", out.dtype(),
          " cannot hold: cast it first");
@@ -215,25 +200,16 @@ Tensor copy_with_strides(const Tensor& x, const Strides& strides) {
   return result;
 }
 
-Tensor dispatch(const Composite& composite, std::initializer_list<Tensor> operands, const CompositeBody& body) {
+Tensor dispatch(const Fused& fused, std::initializer_list<Tensor> operands, const FusedBody& body) {
   const auto labelled_body = [&](Operands all) {
-    const LabelScope label(current_label().empty() ? std::string(composite.name) : current_label());
+    const LabelScope label(current_label().empty() ? std::string(fused.name) : current_label());
     return body(all);
   };
-  if (Trace::current() != nullptr) return labelled_body({operands.begin(), operands.size()});
+  if (Trace::current() != nullptr) return labelled_body(operands);
 
-  Key& key = fresh_key(KeyKind::composite).add(composite.name, composite.parameters.view());
-  std::vector<Tensor> given;
-  for (const Tensor& operand : operands) {
-    key.add(operand.defined());
-    if (operand.defined()) given.push_back(operand);
-  }
-  return run_eagerly(composite.name, key, given, composite.device, nullptr, [&](Trace& /*trace*/, Operands inputs) {
-    std::vector<Tensor> all;
-    auto next = inputs.begin();
-    for (const Tensor& operand : operands) all.push_back(operand.defined() ? *next++ : Tensor());
-    return std::vector{labelled_body(all)};
-  });
+  Key& key = fresh_key(KeyKind::fused).add(fused.name, fused.parameters.view());
+  return run_eagerly(fused.name, key, operands, fused.device, nullptr,
+                     [&](Trace& /*trace*/, Operands inputs) { return std::vector{labelled_body(inputs)}; });
 }
 
 }  // namespace rabbet::detail

@@ -15,7 +15,7 @@ namespace rabbet::detail {
 
 using Operands = std::span<const Tensor>;
 
-/// Runs or records one primitive. A view of a real tensor launches nothing.
+/// Runs or records one primitive or composite. A view of a real tensor launches nothing.
 Tensor dispatch(const Op& op, Operands operands);
 inline Tensor dispatch(const Op& op, std::initializer_list<Tensor> operands) {
   return dispatch(op, Operands(operands.begin(), operands.size()));
@@ -28,16 +28,15 @@ void dispatch_into(const Tensor& out, const Elementwise& op, Operands operands);
 /// A copy with these dense strides.
 Tensor copy_with_strides(const Tensor& x, const Strides& strides);
 
-/// An operation that is written in terms of others, and fused like a compiled function.
-struct Composite {
+/// An operation that is traced as others at once, unlike a composite, and run eagerly as one plan.
+struct Fused {
   std::string_view name;
   Key parameters;                ///< All that the body depends on, besides its operands.
   DeviceImpl* device = nullptr;  ///< For one without a tensor among its operands.
 };
 
-using CompositeBody = std::function<Tensor(Operands)>;
+using FusedBody = std::function<Tensor(Operands)>;
 
-/// Undefined operands are passed on as they are.
-Tensor dispatch(const Composite& composite, std::initializer_list<Tensor> operands, const CompositeBody& body);
+Tensor dispatch(const Fused& fused, std::initializer_list<Tensor> operands, const FusedBody& body);
 
 }  // namespace rabbet::detail

@@ -112,7 +112,6 @@ Tensor fma(Operand a, Operand b, Operand c, const Tensor& out) { return map(Fn::
 Tensor clip(Operand x, Operand low, Operand high, const Tensor& out) { return map(Fn::clip, {x, low, high}, out); }
 Tensor leaky_relu(const Tensor& x, Operand slope, const Tensor& out) { return map(Fn::leaky_relu, {x, slope}, out); }
 Tensor elu(const Tensor& x, Operand alpha, const Tensor& out) { return map(Fn::elu, {x, alpha}, out); }
-
 Tensor isnan(const Tensor& x, const Tensor& out) { return map(Fn::isnan, {x}, out); }
 Tensor isinf(const Tensor& x, const Tensor& out) { return map(Fn::isinf, {x}, out); }
 Tensor isfinite(const Tensor& x, const Tensor& out) { return map(Fn::isfinite, {x}, out); }
@@ -152,7 +151,6 @@ Tensor gelu_tanh(const Tensor& x, const Tensor& out) { return map(Fn::gelu_tanh,
 Tensor softplus(const Tensor& x, const Tensor& out) { return map(Fn::softplus, {x}, out); }
 Tensor hard_sigmoid(const Tensor& x, const Tensor& out) { return map(Fn::hard_sigmoid, {x}, out); }
 Tensor hard_swish(const Tensor& x, const Tensor& out) { return map(Fn::hard_swish, {x}, out); }
-
 Tensor floor(const Tensor& x, const Tensor& out) { return to_whole(Fn::floor, x, out); }
 Tensor ceil(const Tensor& x, const Tensor& out) { return to_whole(Fn::ceil, x, out); }
 Tensor trunc(const Tensor& x, const Tensor& out) { return to_whole(Fn::trunc, x, out); }

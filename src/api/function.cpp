@@ -6,6 +6,7 @@
 #include "api/backends.h"
 #include "api/batching.h"
 #include "api/call.h"
+#include "api/composites.h"
 #include "core/faulting_stream.h"
 #include "core/key.h"
 #include "plan/builder.h"
@@ -28,22 +29,20 @@ void check_providers(const CompileOptions& options) {
   for (const DeviceKind kind : {DeviceKind::cuda, DeviceKind::cpu}) {
     for (const Provider* provider : providers_for(kind)) {
       known.push_back(provider->name());
-      if (!options.libraries && provider->is_library() && std::ranges::count(names, provider->name()) > 0)
+      if (!options.libraries && provider->is_library() && contains(names, provider->name()))
         fail("compile: the provider '", provider->name(), "' is a library, but libraries are turned off");
     }
   }
   for (const std::string& name : names) {
-    if (std::ranges::count(known, name) == 0)
-      fail("compile: there is no provider '", name, "': this build has ", join(known, ", "));
+    if (!contains(known, name)) fail("compile: there is no provider '", name, "': this build has ", join(known, ", "));
   }
 }
 
 std::vector<Destination> destinations_for(const Trace::Result& traced, const std::vector<Tensor>& outputs) {
   const Graph& graph = traced.graph;
   if (!traced.updated_arguments.empty()) fail("bind: the function writes to an argument: return the new value instead");
-  if (outputs.size() != graph.outputs.size()) {
+  if (outputs.size() != graph.outputs.size())
     fail("bind: the function has ", graph.outputs.size(), " results, but ", outputs.size(), " outputs were given");
-  }
   std::vector<Destination> destinations;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const TensorImpl& output = impl_of(outputs[i]);
@@ -113,11 +112,14 @@ FunctionImpl::Family::Family(CompileOptions chosen)
 
 FunctionImpl::FunctionImpl(Function::Body body, CompileOptions options)
     : body_(non_empty(std::move(body))),
-      program_(body_.target<Program>()),
+      segmented_(body_.target<SegmentedBody>()),
       family_(std::make_shared<Family>(std::move(options))) {}
 
 FunctionImpl::FunctionImpl(Function::Body body, const FunctionImpl& original)
-    : body_(non_empty(std::move(body))), program_(nullptr), family_(original.family_), variant_(++family_->variants) {}
+    : body_(non_empty(std::move(body))),
+      segmented_(nullptr),
+      family_(original.family_),
+      variant_(++family_->variants) {}
 
 std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& arguments) const {
   const std::scoped_lock lock(family_->build_mutex);
@@ -167,7 +169,7 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& devic
     try {
       return build(device, trace(device, arguments, body_), tuning, nullptr, destinations);
     } catch (const NeedsValues& cut) {
-      if (program_ == nullptr) throw;
+      if (segmented_ == nullptr) throw;
       return Specialization{.tuned = true, .cut = cut.what()};
     }
   });
@@ -177,10 +179,10 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize_segment(DeviceImp
                                                                        const std::vector<Tensor>& arguments,
                                                                        Tuning tuning, const void* site,
                                                                        std::string_view values,
-                                                                       const ProgramCall::SegmentBody& body) {
+                                                                       const SegmentedCall::SegmentBody& body) {
   Key key = key_for(device, arguments);
   return cached(family_->segments, key.add(reinterpret_cast<std::uintptr_t>(site), values).view(), tuning, [&] {
-    ProgramCall::Segment segment;
+    SegmentedCall::Segment segment;
     Trace::Result traced = trace(device, arguments, [&](const std::vector<Tensor>& inputs) {
       segment = body(inputs);
       return segment.results;
@@ -194,8 +196,8 @@ std::shared_ptr<const Specialization> FunctionImpl::specialize_segment(DeviceImp
 
 std::vector<Tensor> FunctionImpl::run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                   Tuning tuning, Inquiry* inquiry) {
-  ProgramCall program(*this, device, tuning == Tuning::always, inquiry);
-  return program.as_results(program_->in_segments(program, arguments));
+  SegmentedCall segmented(*this, device, tuning == Tuning::always, inquiry);
+  return segmented.as_results(segmented_->in_segments(segmented, arguments));
 }
 
 Specialization FunctionImpl::build(DeviceImpl& device, Trace::Result traced, Tuning tuning, const void* site,
@@ -284,7 +286,7 @@ Explanation FunctionImpl::predict(const std::vector<TensorSpec>& arguments, cons
   try {
     return predict_plan(trace(arguments).graph, settings_for(nullptr, target));
   } catch (const NeedsValues& cut) {
-    if (program_ == nullptr) throw;
+    if (segmented_ == nullptr) throw;
     fail("predict: the function runs in segments, which only `explain` with real arguments can show: ", cut.what());
   }
 }
@@ -304,7 +306,7 @@ Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>&
                                   const Function::Body& body) const {
   const LabelScope unlabelled("");  // the plan will serve calls under other labels
   family_->snapshots.prune();
-  Trace trace(device, program_ != nullptr, &family_->snapshots);
+  Trace trace(device, segmented_ != nullptr, &family_->snapshots);
   std::vector<Tensor> inputs;
   inputs.reserve(arguments.size());
   for (const Tensor& argument : arguments) inputs.push_back(trace.input(impl_of(argument)));
@@ -327,6 +329,7 @@ PlanSettings FunctionImpl::settings_for(DeviceImpl* device, const Target& target
   return {.device = device,
           .target = target,
           .providers = std::move(providers),
+          .decompose = decompose,
           .options = family_->options,
           .pins = family_->pins,
           .persistent = true};

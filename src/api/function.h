@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "api/lifting.h"
-#include "api/program.h"
+#include "api/segmented.h"
 #include "api/trace.h"
 #include "core/lru.h"
 #include "plan/plan.h"
@@ -55,10 +55,10 @@ class FunctionImpl : Immovable {
   /// `destinations` is empty, or has a tensor for each result.
   std::shared_ptr<const Specialization> specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                    Tuning tuning, const std::vector<Tensor>& destinations = {});
-  /// See ProgramCall::run_segment.
+  /// See SegmentedCall::run_segment.
   std::shared_ptr<const Specialization> specialize_segment(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                            Tuning tuning, const void* site, std::string_view values,
-                                                           const ProgramCall::SegmentBody& body);
+                                                           const SegmentedCall::SegmentBody& body);
   /// For arguments whose specialization has no plan. `inquiry` may be null.
   std::vector<Tensor> run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning,
                                       Inquiry* inquiry = nullptr);
@@ -107,7 +107,7 @@ class FunctionImpl : Immovable {
   PlanSettings settings_for(DeviceImpl* device, const Target& target) const;
 
   Function::Body body_;
-  const Program* program_;  ///< The body, if it is one.
+  const SegmentedBody* segmented_;  ///< The body, if it is one.
   std::shared_ptr<Family> family_;
   std::uint64_t variant_ = 0;  ///< 0 for the original.
   std::set<Usage> tuned_;      ///< The build mutex guards it.

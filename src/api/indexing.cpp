@@ -29,9 +29,9 @@ Tensor concat(const std::vector<Tensor>& parts, int64_t axis) {
   // A kernel's parameters are limited, so many parts are joined as a tree.
   constexpr size_t most_parts = 16;
   std::vector<Tensor> operands;
-  const size_t parts_each = ceil_div(parts.size(), most_parts);
+  const size_t layerseach = ceil_div(parts.size(), most_parts);
   for (auto first = parts.begin(); first != parts.end();) {
-    const auto last = first + std::min<int64_t>(static_cast<int64_t>(parts_each), parts.end() - first);
+    const auto last = first + std::min<int64_t>(static_cast<int64_t>(layerseach), parts.end() - first);
     operands.push_back(cast(last - first == 1 ? *first : concat({first, last}, axis), dtype));
     first = last;
   }
@@ -41,19 +41,18 @@ Tensor concat(const std::vector<Tensor>& parts, int64_t axis) {
 Tensor stack(const std::vector<Tensor>& parts, int64_t axis) {
   if (parts.empty()) fail("stack: there are no parts");
   axis = normalize_axis("stack", axis, parts[0].rank() + 1);
-  std::vector<Tensor> slabs;
+  std::vector<Tensor> layers;
   for (const Tensor& part : parts) {
     if (part.shape() != parts[0].shape()) fail("stack: shapes ", parts[0].shape(), " and ", part.shape(), " differ");
-    slabs.push_back(unsqueeze(part, axis));
+    layers.push_back(unsqueeze(part, axis));
   }
-  return concat(slabs, axis);
+  return concat(layers, axis);
 }
 
 Tensor pad(const Tensor& x, const std::vector<int64_t>& before, const std::vector<int64_t>& after,
            const PadOptions& options) {
-  if (std::ssize(before) != x.rank() || std::ssize(after) != x.rank()) {
+  if (std::ssize(before) != x.rank() || std::ssize(after) != x.rank())
     fail("pad: ", before, " and ", after, " need one count for each axis of ", x.shape());
-  }
   Pad op{before, after, options.mode};
   Tensor kept = x;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {

@@ -30,7 +30,7 @@ std::vector<double> coarse_bounds(const Graph& graph, NodeId id) {
 
 Numbers::Numbers(const Graph& graph, std::uint64_t moment, Precision precision) {
   const bool range_matters =
-      std::ranges::any_of(graph.nodes, [&](const Node& node) { return will_be_narrow(node.dtype, precision); });
+      std::ranges::any_of(graph.nodes, [&](const Node& node) { return will_be_16bit(node.dtype, precision); });
   Key key;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];

@@ -21,9 +21,8 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
 }
 
 Tensor matvec(const Tensor& matrix, const Tensor& vector) {
-  if (matrix.rank() < 2 || vector.rank() < 1 || matrix.dim(-1) != vector.dim(-1)) {
+  if (matrix.rank() < 2 || vector.rank() < 1 || matrix.dim(-1) != vector.dim(-1))
     fail("matvec: expects [..., M, K] and [..., K], but got ", matrix.shape(), " and ", vector.shape());
-  }
   return squeeze(matmul(matrix, unsqueeze(vector, -1)), -1);
 }
 
@@ -39,7 +38,7 @@ Tensor outer(const Tensor& a, const Tensor& b) {
 }
 
 Svd svd(const Tensor& x) {
-  const std::vector<Tensor> results = dispatch_several(Decompose{}, {&x, 1});
+  const std::vector<Tensor> results = dispatch_several(SvdOp{}, {&x, 1});
   return {results[0], results[1], results[2]};
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "api/statistics.h"
+#include "api/composites.h"
 
 namespace rabbet {
 

@@ -1,8 +1,8 @@
 // Resizing is separable: along each axis it is a few gathers and their weights.
 #include <algorithm>
 
+#include "api/composites.h"
 #include "api/cubic.h"
-#include "api/dispatch.h"
 #include "rabbet/creation.h"
 #include "rabbet/nn.h"
 
@@ -12,7 +12,7 @@ using namespace detail;
 
 namespace {
 
-Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOptions& options) {
+Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const Resize& options) {
   const int64_t old_size = x.shape()[axis];
   Shape along(x.rank(), 1);
   along[axis] = size;
@@ -42,19 +42,20 @@ Tensor resize_axis(const Tensor& x, int64_t axis, int64_t size, const ResizeOpti
 Tensor resize(const Tensor& x, const PerAxis& size, const ResizeOptions& options) {
   if (x.rank() < 3) fail("resize: input ", x.shape(), " must be [batch, channels] and some spatial axes");
   const Shape sizes = size.values.size() == 1 ? Shape(x.rank() - 2, size.values[0]) : size.values;
-  if (std::ssize(sizes) != x.rank() - 2 || std::ranges::min(sizes) < 1) {
+  if (std::ssize(sizes) != x.rank() - 2 || std::ranges::min(sizes) < 1)
     fail("resize: size ", size.values, " needs a positive value for each spatial axis of ", x.shape());
-  }
   if (element_count(std::span(x.shape()).subspan(2)) == 0) fail("resize: input ", x.shape(), " has no pixels");
   if (options.mode != Interpolation::nearest && !is_floating(x.dtype()))
     fail("resize: only floats can be interpolated, not ", x.spec());
-  return dispatch({"resize", Key().add(sizes, options.mode, options.align_corners)}, {x}, [&](Operands in) {
-    Tensor result = dispatch(Elementwise{Fn::copy, x.dtype()}, in);
-    for (int64_t axis = x.rank(); axis-- > 2;) {
-      if (sizes[axis - 2] != x.shape()[axis]) result = resize_axis(result, axis, sizes[axis - 2], options);
-    }
-    return cast(result, x.dtype());
-  });
+  return dispatch(Resize{sizes, options.mode, options.align_corners}, {x});
+}
+
+Tensor detail::decomposition(const Resize& op, Operands in) {
+  Tensor result = dispatch(Elementwise{Fn::copy, in[0].dtype()}, in);
+  for (int64_t axis = result.rank(); axis-- > 2;) {
+    if (op.sizes[axis - 2] != result.dim(axis)) result = resize_axis(result, axis, op.sizes[axis - 2], op);
+  }
+  return cast(result, in[0].dtype());
 }
 
 }  // namespace rabbet

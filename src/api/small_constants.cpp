@@ -46,7 +46,8 @@ std::optional<Tensor> SmallConstants::evaluate(NodeId value) {
 }
 
 bool SmallConstants::is_easy(const Node& node) const {
-  if (node.is<Input>() || node.is<Pick>() || has_several_results(node.op) || node.role() == Role::contraction)
+  if (node.is<Input>() || node.is<Pick>() || has_several_results(node.op) || node.role() == Role::contraction ||
+      node.role() == Role::composite)
     return false;
   if (node.is<Constant>() && !node.as<Constant>().buffer->device().is_cpu()) return false;
   // The evaluator leaves empty operands to the passes.

@@ -70,29 +70,19 @@ bool detail::may_overlap(const TensorImpl& a, const TensorImpl& b) {
 void detail::check_writable(std::string_view operation, const TensorImpl& tensor) {
   if (tensor.is_traced()) fail_outside_trace();
   if (tensor.buffer->read_only()) fail(operation, ": the output is read-only: clone it first");
-  if (may_overlap_itself(tensor.shape, tensor.strides)) {
+  if (may_overlap_itself(tensor.shape, tensor.strides))
     fail(operation, ": elements of the output ", tensor.shape, " share memory (its strides are ", tensor.strides, ")");
-  }
 }
 
 DType Tensor::dtype() const { return impl_of(*this).dtype; }
-
 const Shape& Tensor::shape() const& { return impl_of(*this).shape; }
-
 TensorSpec Tensor::spec() const { return impl_of(*this).spec(); }
-
 int64_t Tensor::rank() const { return std::ssize(shape()); }
-
 int64_t Tensor::dim(int64_t axis) const { return shape()[normalize_axis("dim", axis, shape().size())]; }
-
 int64_t Tensor::size() const { return element_count(shape()); }
-
 Device Tensor::device() const { return Access::device(*impl_of(*this).device); }
-
 const Strides& Tensor::strides() const& { return impl_of(*this).strides; }
-
 bool Tensor::is_read_only() const { return impl_of(*this).buffer != nullptr && impl_of(*this).buffer->read_only(); }
-
 bool Tensor::is_contiguous() const { return is_row_major(shape(), strides()); }
 
 const void* Tensor::data() const {

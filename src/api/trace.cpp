@@ -7,7 +7,7 @@
 
 #include "api/backends.h"
 #include "api/call.h"
-#include "api/program.h"
+#include "api/segmented.h"
 #include "core/per_thread.h"
 #include "graph/shape_rules.h"
 #include "passes/rewrite.h"
@@ -54,15 +54,14 @@ Trace::Trace(DeviceImpl& device, bool can_be_cut, Snapshots* snapshots)
       outer_(std::exchange(current_trace, this)) {}
 
 Trace::~Trace() { current_trace = outer_; }
-
 Trace* Trace::current() { return current_trace; }
 
 Trace::Pause::Pause()
-    : paused_(std::exchange(current_trace, nullptr)), program_(std::exchange(ProgramCall::current(), nullptr)) {}
+    : paused_(std::exchange(current_trace, nullptr)), segmented_(std::exchange(SegmentedCall::current(), nullptr)) {}
 
 Trace::Pause::~Pause() {
   current_trace = paused_;
-  ProgramCall::current() = program_;
+  SegmentedCall::current() = segmented_;
 }
 
 Tensor Trace::input(const TensorImpl& like) {
@@ -161,9 +160,8 @@ NodeId Trace::node_of(const Tensor& tensor) {
   if (impl.is_number()) return graph_.append({.op = Literal{impl.number}, .dtype = impl.dtype});
   if (!impl.is_traced()) return constant_node(impl);
   if (impl.trace != id_) fail_outside_trace();
-  if (impl.base && impl.base->writes != impl.writes) {
+  if (impl.base && impl.base->writes != impl.writes)
     fail("compile: a view was taken before its tensor was written: take it again after the write");
-  }
   return impl.node;
 }
 
@@ -187,7 +185,6 @@ Tensor Trace::tensor_for(NodeId id) const {
 }  // namespace detail
 
 LabelScope::LabelScope(std::string label) : previous_(std::exchange(detail::current_label(), std::move(label))) {}
-
 LabelScope::~LabelScope() { detail::current_label() = std::move(previous_); }
 
 }  // namespace rabbet

@@ -10,7 +10,7 @@
 
 namespace rabbet::detail {
 
-class ProgramCall;
+class SegmentedCall;
 
 /// Records this thread's operations into a graph, from its construction to its destruction.
 class Trace : Immovable {
@@ -22,10 +22,10 @@ class Trace : Immovable {
   /// Null if operations should run.
   static Trace* current();
 
-  /// Whether a program takes over if tracing throws NeedsValues.
+  /// Whether segments take over if tracing throws NeedsValues.
   bool can_be_cut() const { return can_be_cut_; }
 
-  /// Lets real work run where it is asked to, in the middle of a trace or a program.
+  /// Lets real work run where it is asked to, in the middle of a trace or a call in segments.
   class Pause : Immovable {
    public:
     Pause();
@@ -33,7 +33,7 @@ class Trace : Immovable {
 
    private:
     Trace* paused_;
-    ProgramCall* program_;
+    SegmentedCall* segmented_;
   };
 
   /// An argument with the layout of `like`, which needs no data.

@@ -62,9 +62,8 @@ void Tensor::fill(Scalar value) const {
 void Tensor::clear() const { fill(0); }
 
 void Tensor::to_bytes(std::span<std::byte> bytes) const {
-  if (bytes.size() != byte_count(spec())) {
+  if (bytes.size() != byte_count(spec()))
     fail("to_bytes: ", spec(), " takes ", byte_count(spec()), " bytes, but there is room for ", bytes.size());
-  }
   read(dtype(), size(), bytes.data());
 }
 

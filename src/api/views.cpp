@@ -104,9 +104,7 @@ std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& sizes, in
 }
 
 Tensor clone(const Tensor& x) { return copy_with_strides(x, row_major_strides(x.shape())); }
-
 Tensor contiguous(const Tensor& x) { return laid_out(x, row_major_strides(x.shape())); }
-
 Tensor channels_last(const Tensor& x) { return laid_out(x, channels_last_strides(x.shape())); }
 
 }  // namespace rabbet

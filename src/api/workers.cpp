@@ -57,9 +57,7 @@ Worker::Worker(Device device, int cpu_threads) {
 }
 
 Worker::~Worker() = default;
-
 Device Worker::device() const { return impl_->device(); }
-
 void Worker::post(std::function<void()> task) const { impl_->post(std::move(task)); }
 
 }  // namespace rabbet

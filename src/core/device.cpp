@@ -1,5 +1,6 @@
 #include "core/device.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "core/parallel.h"
@@ -24,9 +25,23 @@ DeviceImpl::DeviceImpl(DeviceKind kind, int index, DeviceProperties properties, 
       properties_(std::move(properties)),
       arena_(name_, std::move(memory)) {}
 
-Target DeviceImpl::target() const {
-  return {kind_, properties_.compute_capability, is_cpu() ? thread_count() : properties_.processors};
+Target Target::gpu(int compute_capability, int processors) {
+  // Compute capability, SMs, KiB of shared memory, mma.sync, wgmma, TMA, clusters, PDL. A row holds up to the next.
+  constexpr auto cuda = DeviceKind::cuda;
+  constexpr Target table[] = {{cuda, 0, 40, 64},
+                              {cuda, 80, 108, 164, true},
+                              {cuda, 86, 84, 100, true},
+                              {cuda, 90, 132, 228, true, true, true, true, true},
+                              {cuda, 91, 148, 228, true, false, true, true, true},
+                              {cuda, 120, 170, 100, true, false, true, true, true}};
+  Target target = std::ranges::upper_bound(table, std::max(compute_capability, 0), {}, &Target::compute_capability)[-1];
+  target.compute_capability = compute_capability;
+  target.shared_bytes_per_sm <<= 10;
+  if (processors > 0) target.processors = processors;
+  return target;
 }
+
+Target DeviceImpl::target() const { return is_cpu() ? Target{.processors = thread_count()} : Target::gpu(properties_); }
 
 BufferPtr DeviceImpl::allocate(std::size_t bytes) {
   try {

@@ -21,7 +21,16 @@ struct Target {
   DeviceKind kind = DeviceKind::cpu;
   int compute_capability = 0;
   int processors = 1;
+  int64_t shared_bytes_per_sm = 0;
+  bool has_mma_sync = false;  ///< m16n8k16, with cp.async and bf16.
+  bool has_wgmma = false;
+  bool has_tma = false;
+  bool has_clusters = false;
+  bool has_pdl = false;  ///< Programmatic dependent launch.
 
+  /// Without `processors`, it has those of that architecture's best-known card.
+  static Target gpu(int compute_capability, int processors = 0);
+  static Target gpu(const DeviceProperties& device) { return gpu(device.compute_capability, device.processors); }
   bool is_gpu() const { return kind == DeviceKind::cuda; }
 };
 

@@ -1,7 +1,6 @@
 #include "core/disk_cache.h"
 
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +11,7 @@
 #include <fstream>
 #include <vector>
 
+#include "atomic_file.h"
 #include "core/key.h"
 #include "core/shapes.h"
 #include "core/text.h"
@@ -28,9 +28,8 @@ constexpr std::array section_names{"kernels", "tuning"};
 
 fs::path root() {
   if (const char* chosen = std::getenv("RABBET_CACHE_DIR")) return chosen;
-  if (const char* caches = std::getenv("XDG_CACHE_HOME"); caches != nullptr && *caches != 0) {
+  if (const char* caches = std::getenv("XDG_CACHE_HOME"); caches != nullptr && *caches != 0)
     return fs::path(caches) / "rabbet";
-  }
   const char* home = std::getenv("HOME");
   return home != nullptr ? fs::path(home) / ".cache" / "rabbet" : fs::path();
 }
@@ -53,10 +52,9 @@ void shrink(const fs::path& folder, std::uintmax_t most_bytes) {
     for (fs::directory_iterator at(folder / section, error); at != fs::directory_iterator(); at.increment(error)) {
       const std::string name = at->path().filename();
       struct stat status{};
-      if (name.substr(0, name.find('.')).size() != 32 || name.find_first_not_of("0123456789abcdef.") != name.npos ||
-          ::lstat(at->path().c_str(), &status) != 0) {
+      const bool is_entry = name.size() == 32 && name.find_first_not_of("0123456789abcdef") == name.npos;
+      if ((!is_entry && !name.starts_with(AtomicFile::draft_prefix)) || ::lstat(at->path().c_str(), &status) != 0)
         continue;
-      }
       const std::uintmax_t bytes = round_up<std::uintmax_t>(status.st_size, block_bytes);
       entries.emplace_back(status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec, bytes, at->path());
       total += bytes;
@@ -76,15 +74,6 @@ std::string stamp(std::string_view key, std::string_view value) {
 }
 
 const char* name_of(Section section) { return section_names.at(static_cast<size_t>(section)); }
-
-/// A file that goes with its scope, unless it was renamed.
-struct Draft {
-  fs::path path;
-  ~Draft() {
-    std::error_code ignored;
-    fs::remove(path, ignored);
-  }
-};
 
 }  // namespace
 
@@ -116,19 +105,20 @@ void store(Section section, std::string_view key, std::string_view value) {
   }
   const fs::path path = folder / name_of(section) / digest(key);
   fs::create_directory(path.parent_path(), ignored);
-  // A rename is atomic, so other processes see a whole entry or none.
-  static std::atomic<unsigned> count = 0;
-  const Draft draft{cat(path.string(), '.', getpid(), '.', count++)};
   const std::string head = stamp(key, value);
-  std::ofstream file(draft.path, std::ios::binary);
-  file << head << value;
-  file.close();
-  if (file) fs::rename(draft.path, path, ignored);
-
+  try {
+    AtomicFile file(path);
+    file.write(head);
+    file.write(value);
+    file.commit(false);
+  } catch (const Error&) {
+    // Rabbet works without its cache.
+  }
   // Listing the folder is slow, so a process does it at its first store, and makes room for many more.
   static std::atomic<std::int64_t> room = 0;
   const auto slack = static_cast<std::int64_t>(most_bytes / 16);
-  if (room > slack || (room -= static_cast<std::int64_t>(round_up(head.size() + value.size(), block_bytes))) < 0) {
+  const auto bytes = static_cast<std::int64_t>(round_up(head.size() + value.size(), block_bytes));
+  if (room > slack || room.fetch_sub(bytes) < bytes) {
     room = slack;
     shrink(folder, most_bytes - slack);
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "core/convert.h"
@@ -12,7 +13,7 @@ namespace rabbet {
 namespace {
 
 /// Rounds to a 16-bit float in one step: going through f32 would round twice.
-std::uint16_t encode_narrow(double value, int mantissa_bits) {
+std::uint16_t encode_16bit(double value, int mantissa_bits) {
   const int exponent_bits = 15 - mantissa_bits;
   const int min_exponent = 2 - (1 << (exponent_bits - 1));
   const int infinity = ((1 << exponent_bits) - 1) << mantissa_bits;
@@ -35,7 +36,7 @@ DType float_that_holds(DType dtype) {
 
 }  // namespace
 
-Half::Half(double value) : bits(encode_narrow(value, 10)) {}
+Half::Half(double value) : bits(encode_16bit(value, 10)) {}
 
 Half::operator float() const {
   const std::uint32_t magnitude = (bits & 0x7fffU) << 13;
@@ -44,8 +45,7 @@ Half::operator float() const {
   return (bits & 0x8000) != 0 ? -value : value;
 }
 
-BFloat16::BFloat16(double value) : bits(encode_narrow(value, 7)) {}
-
+BFloat16::BFloat16(double value) : bits(encode_16bit(value, 7)) {}
 BFloat16::operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
 
 std::size_t size_of(DType dtype) {
@@ -53,7 +53,6 @@ std::size_t size_of(DType dtype) {
 }
 
 bool is_floating(DType dtype) { return dtype >= DType::f16; }
-
 bool is_integer(DType dtype) { return dtype >= DType::i8 && dtype <= DType::u64; }
 
 std::string to_string(DType dtype) {
@@ -78,7 +77,7 @@ template <class T>
 Value value_of(T element) {
   if constexpr (std::is_integral_v<T>) {
     return {.whole = static_cast<std::int64_t>(+element)};
-  } else if constexpr (is_narrow_v<T>) {
+  } else if constexpr (is_16bit_float_v<T>) {
     return {.real = static_cast<float>(element)};
   } else {
     return {.real = element};
@@ -87,7 +86,7 @@ Value value_of(T element) {
 
 template <class T>
 T element_of(Value value, DType from) {
-  if constexpr (is_narrow_v<T>) {
+  if constexpr (is_16bit_float_v<T>) {
     return T(to_double(value, from));
   } else {
     if (is_floating(from)) return math::convert<T>(value.real);

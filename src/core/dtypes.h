@@ -2,22 +2,21 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "rabbet/dtype.h"
 
 namespace rabbet::detail {
 
-inline bool is_narrow(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
+inline bool is_16bit_float(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
 inline bool is_signed_integer(DType dtype) { return dtype >= DType::i8 && dtype <= DType::i64; }
 /// The type that arithmetic on `dtype` is done in.
-inline DType compute_type(DType dtype) { return is_narrow(dtype) ? DType::f32 : dtype; }
+inline DType compute_type(DType dtype) { return is_16bit_float(dtype) ? DType::f32 : dtype; }
 /// 0 for bool, 1 for integers, 2 for floats.
 inline int kind_of(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(is_integer(dtype)); }
 
 template <class T>
-constexpr bool is_narrow_v = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
+constexpr bool is_16bit_float_v = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 
 /// Calls `f(T{})` with the element type of `dtype`.
 template <class F>

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 #include <string>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
-#include <vector>
 
 namespace rabbet::detail {
 
@@ -22,6 +22,7 @@ class Key {
   /// Until the key changes. `bytes` is a copy to keep.
   std::string_view view() const { return {room_.data(), size_}; }
   std::string bytes() const { return std::string(view()); }
+  std::uint64_t hash() const;
 
  private:
   template <class T>

@@ -38,7 +38,6 @@ class FirstError {
 }  // namespace
 
 int thread_count() { return omp_get_max_threads(); }
-
 void set_thread_count(int count) { omp_set_num_threads(count); }
 
 void parallel_ranges(std::int64_t count, std::int64_t grain,
@@ -50,26 +49,25 @@ void parallel_ranges(std::int64_t count, std::int64_t grain,
     return;
   }
   FirstError error;
-  // The team keeps its full size: OpenMP runtimes destroy and recreate threads when that changes.
+  // The parallel region keeps all its threads: OpenMP runtimes destroy and recreate threads when that changes.
 #pragma omp parallel for schedule(static, 1)
-  for (std::int64_t part = 0; part < parts; ++part) {
+  for (std::int64_t part = 0; part < parts; ++part)
     error.guard([&] { work(count * part / parts, count * (part + 1) / parts); });
-  }
   error.rethrow();
 }
 
 void parallel_tasks(std::size_t count, const std::function<void(std::size_t)>& task) {
   FirstError error;
   std::atomic<std::size_t> next = 0;
-  const auto drain = [&, team = thread_count()] {
-    set_thread_count(team);  // a kernel is built for the team that will run it
+  const auto work_off = [&, size = thread_count()] {
+    set_thread_count(size);  // a kernel is built for the threads that will run it
     for (std::size_t i = next++; i < count; i = next++) error.guard([&] { task(i); });
   };
   {
     std::vector<std::jthread> helpers;
     const std::size_t threads = std::min<std::size_t>({count, std::thread::hardware_concurrency(), 16});
-    while (helpers.size() + 1 < threads) helpers.emplace_back(drain);
-    drain();
+    while (helpers.size() + 1 < threads) helpers.emplace_back(work_off);
+    work_off();
   }
   error.rethrow();
 }

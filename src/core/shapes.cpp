@@ -1,6 +1,5 @@
 #include "core/shapes.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <numeric>
 
@@ -9,7 +8,6 @@
 namespace rabbet {
 
 std::string to_string(const Shape& shape) { return "[" + detail::join(shape, ",") + "]"; }
-
 std::string to_string(const TensorSpec& spec) { return to_string(spec.dtype) + to_string(spec.shape); }
 
 namespace detail {
@@ -27,9 +25,8 @@ void check_shape(std::string_view operation, const Shape& shape) {
   int64_t count = 1;
   for (const int64_t size : shape) {
     if (size < 0) fail(operation, ": ", shape, " has a negative size");
-    if (__builtin_mul_overflow(count, std::max<int64_t>(size, 1), &count) || count > max_elements) {
+    if (__builtin_mul_overflow(count, std::max<int64_t>(size, 1), &count) || count > max_elements)
       fail(operation, ": ", shape, " has too many elements");
-    }
   }
 }
 
@@ -107,7 +104,6 @@ Strides dense_strides(const Shape& shape, const Axes& order) {
 }
 
 Strides row_major_strides(const Shape& shape) { return dense_strides(shape, row_major_order(shape.size())); }
-
 Strides channels_last_strides(const Shape& shape) { return dense_strides(shape, channels_last_order(shape.size())); }
 
 bool same_layout(const Shape& shape, const Strides& a, const Strides& b) {
@@ -175,9 +171,8 @@ LoopNest coalesce(const Shape& shape, const Axes& axes, const std::vector<Stride
   for (const int64_t axis : axes) {
     if (shape[axis] == 1) continue;
     bool merges = !nest.sizes.empty();
-    for (size_t i = 0; merges && i < operands.size(); ++i) {
+    for (size_t i = 0; merges && i < operands.size(); ++i)
       merges = nest.strides[i].back() == operands[i][axis] * shape[axis];
-    }
     if (!merges) {
       nest.sizes.push_back(1);
       for (Strides& strides : nest.strides) strides.push_back(0);

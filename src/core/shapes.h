@@ -1,6 +1,7 @@
 // Arithmetic on shapes and strides.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -24,6 +25,11 @@ constexpr T ceil_div(T a, std::type_identity_t<T> b) {
 template <class T>
 constexpr T round_up(T a, std::type_identity_t<T> b) {
   return ceil_div(a, b) * b;
+}
+
+template <class Range, class T, class Projection = std::identity>
+bool contains(const Range& range, const T& value, Projection projection = {}) {
+  return std::ranges::find(range, value, projection) != std::ranges::end(range);
 }
 
 int64_t element_count(std::span<const int64_t> shape);

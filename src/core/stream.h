@@ -18,6 +18,13 @@ struct Immovable {
   Immovable& operator=(const Immovable&) = delete;
 };
 
+/// The one of its type. It is never destroyed, since the destructors of statics may still use it.
+template <class T>
+T& immortal() {
+  static T* const instance = new T;
+  return *instance;
+}
+
 class EventImpl : Immovable {
  public:
   virtual ~EventImpl() = default;
@@ -30,9 +37,9 @@ class EventImpl : Immovable {
 using EventPtr = std::shared_ptr<EventImpl>;
 
 /// Launches that were captured once: a CUDA graph. It holds raw addresses.
-class Recording : Immovable {
+class CapturedGraph : Immovable {
  public:
-  virtual ~Recording() = default;
+  virtual ~CapturedGraph() = default;
   virtual void replay(StreamImpl& stream) const = 0;
 };
 
@@ -77,7 +84,7 @@ class StreamImpl : Immovable {
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
 
   /// Captures what `work` launches on the stream that it is given, for replay on this one.
-  virtual std::unique_ptr<Recording> capture(const std::function<void(StreamImpl&)>& work) = 0;
+  virtual std::unique_ptr<CapturedGraph> capture(const std::function<void(StreamImpl&)>& work) = 0;
 
   /// Makes later work here wait for what `other` holds now.
   void follow(StreamImpl& other) {

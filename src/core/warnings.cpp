@@ -3,6 +3,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/stream.h"
 #include "rabbet/error.h"
 
 namespace rabbet {
@@ -11,23 +12,18 @@ namespace {
 struct Warnings {
   std::mutex mutex;
   std::function<void(const std::string&)> handler;
-
-  static Warnings& instance() {
-    static auto* const warnings = new Warnings;
-    return *warnings;
-  }
 };
 
 }  // namespace
 
 void set_warning_handler(std::function<void(const std::string&)> handler) {
-  const std::scoped_lock lock(Warnings::instance().mutex);
-  std::swap(Warnings::instance().handler, handler);
+  const std::scoped_lock lock(detail::immortal<Warnings>().mutex);
+  std::swap(detail::immortal<Warnings>().handler, handler);
 }
 
 void detail::warn(const std::string& message) {
-  std::unique_lock lock(Warnings::instance().mutex);
-  const auto handler = Warnings::instance().handler;
+  std::unique_lock lock(detail::immortal<Warnings>().mutex);
+  const auto handler = detail::immortal<Warnings>().handler;
   lock.unlock();
   if (handler) handler(message);
 }

@@ -7,7 +7,7 @@ find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
 
 rabbet_part(rabbet_formats ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(rabbet_formats SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${JPEG_INCLUDE_DIRS} ${PNG_INCLUDE_DIRS})
-target_link_libraries(rabbet_formats PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(rabbet_formats PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json)
 target_compile_options(rabbet_formats PRIVATE -fopenmp-simd)
 
 if(RABBET_STATIC_CODECS)

@@ -1,34 +1,19 @@
 // How the readers say what went wrong, and where.
 #pragma once
 
-#include <new>
-#include <string>
-#include <string_view>
-#include <type_traits>
+#include <fmt/format.h>
 
-#include "api/program.h"
+#include <new>
+#include <string_view>
+
+#include "api/segmented.h"
 #include "rabbet/error.h"
 
 namespace rabbet::detail::formats {
 
-/// Text and whole numbers, end to end.
 template <class... Parts>
-std::string text(const Parts&... parts) {
-  std::string result;
-  const auto append = [&]<class Part>(const Part& part) {
-    if constexpr (std::is_integral_v<Part>) {
-      result += std::to_string(part);
-    } else {
-      result += std::string_view(part);
-    }
-  };
-  (append(parts), ...);
-  return result;
-}
-
-template <class... Parts>
-[[noreturn, gnu::cold]] void fail(const Parts&... parts) {
-  throw Error(text(parts...));
+[[noreturn, gnu::cold]] void fail(fmt::format_string<const Parts&...> format, const Parts&... parts) {
+  throw Error(fmt::format(format, parts...));
 }
 
 /// Runs `work`, and puts `place` in front of the message of any error. The error keeps its type.
@@ -37,13 +22,13 @@ auto within(std::string_view place, Work work) {
   try {
     return work();
   } catch (const OutOfMemory& error) {
-    throw OutOfMemory(text(place, ": ", error.what()));
+    throw OutOfMemory(fmt::format("{}: {}", place, error.what()));
   } catch (const NeedsValues& error) {
-    throw NeedsValues(text(place, ": ", error.what()), error.arguments);
+    throw NeedsValues(fmt::format("{}: {}", place, error.what()), error.arguments);
   } catch (const Error& error) {
-    fail(place, ": ", error.what());
+    fail("{}: {}", place, error.what());
   } catch (const std::bad_alloc&) {
-    throw OutOfMemory(text(place, ": out of host memory"));
+    throw OutOfMemory(fmt::format("{}: out of host memory", place));
   }
 }
 

@@ -1,28 +1,12 @@
-// Reading a file, and replacing one in a single step. Errors leave the path to the caller.
+// Reading a file. Errors leave the path to the caller.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
-#include <string_view>
 
 namespace rabbet::detail::formats {
-
-/// An open file.
-class Descriptor {
- public:
-  /// Takes the result of `open`. If that failed, throws `action` with the system's reason.
-  Descriptor(int number, std::string_view action);
-  ~Descriptor();
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-
-  int number() const { return number_; }
-
- private:
-  int number_;
-};
 
 /// It is read and never mapped: a mapping would show later writes, and crash the process once the file is cut short.
 class InputFile {
@@ -36,6 +20,7 @@ class InputFile {
   };
 
   explicit InputFile(const std::string& path);
+  InputFile(const InputFile&) = delete;
 
   /// As it was when it was opened.
   const Stamp& stamp() const { return stamp_; }
@@ -49,26 +34,11 @@ class InputFile {
   void check_unchanged() const { check_unchanged(stamp_); }
 
  private:
-  Descriptor file_;
+  struct Descriptor {
+    int number;
+    ~Descriptor();
+  } file_;
   Stamp stamp_;
-};
-
-/// Collects bytes in a draft beside the file. Only `commit` touches the file itself.
-class AtomicFile {
- public:
-  explicit AtomicFile(const std::string& path);
-  ~AtomicFile();
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-
-  void write(std::string_view bytes);
-  void commit();
-
- private:
-  std::string target_;
-  std::string draft_;
-  Descriptor file_;
-  bool committed_ = false;
 };
 
 }  // namespace rabbet::detail::formats

@@ -11,10 +11,11 @@ namespace rabbet::detail::formats {
 
 /// `excess` ends in the limit's value and unit: "has more than 9 nodes".
 template <class... Parts>
-[[noreturn]] void fail_past_limit(std::string_view field, const Parts&... excess) {
+[[noreturn]] void fail_past_limit(std::string_view field, fmt::format_string<const Parts&...> excess,
+                                  const Parts&... parts) {
   std::string flag(field);
   std::ranges::replace(flag, '_', '-');
-  fail(excess..., ", which is the limit (", field, "); raise it in ReadLimits, or with --", flag);
+  fail("{}, which is the limit ({}); raise it in ReadLimits, or with --{}", fmt::format(excess, parts...), field, flag);
 }
 
 }  // namespace rabbet::detail::formats

@@ -53,7 +53,7 @@ class HeaderParser {
       } else if (key == "shape") {
         shape = tuple();
       } else {
-        fail("has a damaged header: unknown key '", key.substr(0, 40), "'");
+        fail("has a damaged header: unknown key '{}'", key.substr(0, 40));
       }
       accept(",");
     }
@@ -67,7 +67,7 @@ class HeaderParser {
     const auto* found = std::ranges::find(type_codes, code, &TypeCode::code);
     if (found != std::end(type_codes)) return found->dtype;
     if (code.starts_with('O')) fail("holds pickled Python objects, not plain numbers");
-    fail("has the type '", type.substr(0, 40), "'; only bool, integers, and floats of 16 to 64 bits are supported");
+    fail("has the type '{}'; only bool, integers, and floats of 16 to 64 bits are supported", type.substr(0, 40));
   }
 
   bool accept(std::string_view token) {
@@ -78,7 +78,7 @@ class HeaderParser {
   }
 
   void expect(std::string_view token) {
-    if (!accept(token)) fail("has a damaged header: expected ", token);
+    if (!accept(token)) fail("has a damaged header: expected {}", token);
   }
 
   std::string_view string() {
@@ -139,12 +139,12 @@ Tensor read_npy(const InputFile& file, const ReadLimits& limits) {
     return file.read(std::exchange(offset, offset + count), std::min(count, longest_header));
   };
   const int version = static_cast<unsigned char>(take(2).front());
-  if (version < 1 || version > 3) fail("has .npy version ", version, "; versions 1 to 3 are supported");
+  if (version < 1 || version > 3) fail("has .npy version {}; versions 1 to 3 are supported", version);
   Header header = HeaderParser(take(from_little_endian(take(version == 1 ? 2 : 4))), limits).parse();
 
   const std::size_t needed = checked_bytes(header.spec, limits);
   if (file.size() - offset < needed)
-    fail("is cut short: ", to_string(header.spec), " needs ", needed, " bytes, but it holds ", file.size() - offset);
+    fail("is cut short: {} needs {} bytes, but it holds {}", to_string(header.spec), needed, file.size() - offset);
   if (header.column_major) std::ranges::reverse(header.spec.shape);
   const Tensor stored = reserve_tensor(header.spec, false);
   fill_tensor(stored, file, offset);
@@ -155,17 +155,17 @@ Tensor read_npy(const InputFile& file, const ReadLimits& limits) {
 
 std::string npy_header(const TensorSpec& spec) {
   const auto* type = std::ranges::find(type_codes, spec.dtype, &TypeCode::dtype);
-  if (type == std::end(type_codes)) fail(".npy has no ", to_string(spec.dtype), ": cast to f32, or use safetensors");
+  if (type == std::end(type_codes)) fail(".npy has no {}: cast to f32, or use safetensors", to_string(spec.dtype));
   std::string sizes;
-  for (const std::int64_t size : spec.shape) sizes += text(size, ",");
-  std::string dict = text("{'descr': '", size_of(spec.dtype) == 1 ? "|" : "<", type->code,
-                          "', 'fortran_order': False, 'shape': (", sizes, ")}");
+  for (const std::int64_t size : spec.shape) sizes += fmt::format("{},", size);
+  std::string dict = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({})}}",
+                                 size_of(spec.dtype) == 1 ? "|" : "<", type->code, sizes);
 
   constexpr std::string_view version("\1\0", 2);
   constexpr std::size_t alignment = 64;
   const std::size_t unpadded = npy_signature.size() + version.size() + 2 + dict.size();
   dict.append(alignment - unpadded % alignment, ' ').back() = '\n';
-  return text(npy_signature, version, to_little_endian(dict.size(), 2), dict);
+  return fmt::format("{}{}{}{}", npy_signature, version, to_little_endian(dict.size(), 2), dict);
 }
 
 }  // namespace
@@ -181,7 +181,7 @@ Tensor load_npy(const std::string& path, const ReadLimits& limits) {
 
 void save_npy(const std::string& path, const Tensor& tensor) {
   within(path, [&] {
-    AtomicFile file(path);
+    detail::AtomicFile file(path);
     file.write(npy_header(tensor.spec()));
     write_tensor(file, tensor);
     file.commit();

@@ -1,4 +1,6 @@
 // The safetensors format: the header's length, a JSON object that describes each tensor, and their bytes.
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -64,7 +66,7 @@ class HeaderReader final : public Json::json_sax_t {
   bool number_unsigned(std::uint64_t value) override {
     if (in_field("shape") && depth_ == 3) {
       Shape& shape = entries.back().shape.value();
-      within(text("tensor '", entries.back().name, "'"), [&] { check_rank(shape.size() + 1, limits_); });
+      within(fmt::format("tensor '{}'", entries.back().name), [&] { check_rank(shape.size() + 1, limits_); });
       shape.push_back(static_cast<std::int64_t>(value));
     } else if (in_field("data_offsets") && depth_ == 3 && entries.back().offsets.size() < 2) {
       entries.back().offsets.push_back(value);
@@ -97,7 +99,7 @@ class HeaderReader final : public Json::json_sax_t {
   bool binary(Json::binary_t& /*value*/) override { return other_value(); }
 
   bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& /*error*/) override {
-    fail("has a damaged header: it stops being JSON at byte ", position);
+    fail("has a damaged header: it stops being JSON at byte {}", position);
   }
 
  private:
@@ -105,16 +107,15 @@ class HeaderReader final : public Json::json_sax_t {
 
   /// Anything may stand in the metadata and in unknown fields, and nowhere else.
   bool other_value() const {
-    if (in_tensor_ && depth_ == 1) fail("tensor '", entries.back().name, "': its description is not an object");
-    if (in_field("dtype") || in_field("shape") || in_field("data_offsets")) {
-      fail("tensor '", entries.back().name, "': its ", field_, " is malformed");
-    }
+    if (in_tensor_ && depth_ == 1) fail("tensor '{}': its description is not an object", entries.back().name);
+    if (in_field("dtype") || in_field("shape") || in_field("data_offsets"))
+      fail("tensor '{}': its {} is malformed", entries.back().name, field_);
     return true;
   }
 
   bool descend() {
     if (++depth_ <= limits_.max_nesting) return true;
-    fail_past_limit("max_nesting", "has a header nested more than ", limits_.max_nesting, " deep");
+    fail_past_limit("max_nesting", "has a header nested more than {} deep", limits_.max_nesting);
   }
 
   const ReadLimits& limits_;
@@ -128,16 +129,15 @@ TensorSpec checked_spec(const Entry& entry, std::size_t held, std::size_t& used,
   if (entry.type.empty() || !entry.shape || entry.offsets.size() != 2)
     fail("it needs a dtype, a shape and data_offsets");
   const auto* type = std::ranges::find(type_names, entry.type, &TypeName::name);
-  if (type == std::end(type_names)) fail("the type ", entry.type, " is not supported");
+  if (type == std::end(type_names)) fail("the type {} is not supported", entry.type);
   TensorSpec spec{*entry.shape, type->dtype};
   const std::size_t needed = checked_bytes(spec, limits);
 
   const std::size_t begin = entry.offsets[0];
   const std::size_t end = entry.offsets[1];
-  if (end < begin || end - begin != needed) {
-    fail(to_string(spec), " needs ", needed, " bytes, but its offsets are ", begin, " and ", end);
-  }
-  if (end > held) fail("the file is cut short: the data should reach byte ", end, ", but ends at ", held);
+  if (end < begin || end - begin != needed)
+    fail("{} needs {} bytes, but its offsets are {} and {}", to_string(spec), needed, begin, end);
+  if (end > held) fail("the file is cut short: the data should reach byte {}, but ends at {}", end, held);
   if (needed > 0 && begin < std::exchange(used, end)) fail("it overlaps another tensor");
   return spec;
 }
@@ -150,8 +150,8 @@ NamedTensors read_safetensors(const InputFile& file, const ReadLimits& limits) {
   }
   const std::size_t header_size = from_little_endian(start.substr(0, length_bytes));
   if (header_size > file.size() - length_bytes)
-    fail("is cut short: its header needs ", header_size, " bytes, but it holds ", file.size() - length_bytes);
-  if (header_size > longest_header) fail("has a header of ", header_size, " bytes; the format allows ", longest_header);
+    fail("is cut short: its header needs {} bytes, but it holds {}", header_size, file.size() - length_bytes);
+  if (header_size > longest_header) fail("has a header of {} bytes; the format allows {}", header_size, longest_header);
 
   HeaderReader header(limits);
   Json::sax_parse(file.read(length_bytes, header_size), &header);
@@ -161,7 +161,7 @@ NamedTensors read_safetensors(const InputFile& file, const ReadLimits& limits) {
   std::map<std::string_view, TensorSpec> specs;
   std::size_t used = 0;
   for (const Entry& entry : header.entries) {
-    within(text("tensor '", entry.name, "'"), [&] {
+    within(fmt::format("tensor '{}'", entry.name), [&] {
       if (specs.contains(entry.name)) fail("it is listed twice");
       specs[entry.name] = checked_spec(entry, file.size() - data, used, limits);
     });
@@ -174,11 +174,11 @@ NamedTensors read_safetensors(const InputFile& file, const ReadLimits& limits) {
 }
 
 std::string quoted_name(const std::string& name) {
-  if (name == metadata_key) fail("the format reserves the name ", name);
+  if (name == metadata_key) fail("the format reserves the name {}", name);
   try {
     return Json(name).dump();
   } catch (const Json::exception&) {
-    fail("the name '", name, "' is not UTF-8");
+    fail("the name '{}' is not UTF-8", name);
   }
 }
 
@@ -191,9 +191,9 @@ void write_safetensors(AtomicFile& file, const NamedTensors& tensors) {
   std::size_t end = 0;
   for (const auto& [name, tensor] : ordered) {
     const std::size_t begin = std::exchange(end, end + tensor.size() * size_of(tensor.dtype()));
-    header += text(header.size() > 1 ? "," : "", quoted_name(name), R"(:{"dtype":")",
-                   std::ranges::find(type_names, tensor.dtype(), &TypeName::dtype)->name, R"(","shape":)",
-                   Json(tensor.shape()).dump(), R"(,"data_offsets":[)", begin, ",", end, "]}");
+    header += fmt::format(R"({}{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", header.size() > 1 ? "," : "",
+                          quoted_name(name), std::ranges::find(type_names, tensor.dtype(), &TypeName::dtype)->name,
+                          fmt::join(tensor.shape(), ","), begin, end);
   }
   header += "}";
   header.append(-header.size() % sizeof(double), ' ');
@@ -215,7 +215,7 @@ std::map<std::string, Tensor> load_safetensors(const std::string& path, const Re
 
 void save_safetensors(const std::string& path, const std::map<std::string, Tensor>& tensors) {
   within(path, [&] {
-    AtomicFile file(path);
+    detail::AtomicFile file(path);
     write_safetensors(file, tensors);
     file.commit();
   });

@@ -25,14 +25,12 @@ constexpr Signature signatures[] = {
 }  // namespace
 
 void fail_if_recognised(std::string_view bytes, std::string_view expected) {
-  if (bytes.empty()) fail("is empty, not ", expected);
-  if (bytes.starts_with(lfs_signature)) {
-    fail("is a Git LFS pointer, not ", expected, "; `git lfs pull` fetches the real file");
-  }
+  if (bytes.empty()) fail("is empty, not {}", expected);
+  if (bytes.starts_with(lfs_signature))
+    fail("is a Git LFS pointer, not {}; `git lfs pull` fetches the real file", expected);
   for (const Signature& signature : signatures) {
-    if (bytes.size() > signature.offset && bytes.substr(signature.offset).starts_with(signature.bytes)) {
-      fail("is ", signature.kind, ", not ", expected);
-    }
+    if (bytes.size() > signature.offset && bytes.substr(signature.offset).starts_with(signature.bytes))
+      fail("is {}, not {}", signature.kind, expected);
   }
 }
 

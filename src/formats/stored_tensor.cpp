@@ -30,8 +30,8 @@ void normalize_booleans(const Tensor& tensor) {
 bool is_allowed_rank(std::size_t rank) { return rank <= max_rank; }
 
 void check_rank(std::size_t rank, const ReadLimits& limits) {
-  if (!is_allowed_rank(rank)) fail("has more than ", max_rank, " axes, which is the most that a tensor may have");
-  if (rank > limits.max_rank) fail_past_limit("max_rank", "has more than ", limits.max_rank, " axes");
+  if (!is_allowed_rank(rank)) fail("has more than {} axes, which is the most that a tensor may have", max_rank);
+  if (rank > limits.max_rank) fail_past_limit("max_rank", "has more than {} axes", limits.max_rank);
 }
 
 std::size_t checked_bytes(const TensorSpec& spec, const ReadLimits& limits) {
@@ -41,13 +41,12 @@ std::size_t checked_bytes(const TensorSpec& spec, const ReadLimits& limits) {
   bool is_empty = false;
   bool overflows = false;
   for (const std::int64_t size : spec.shape) {
-    if (size < 0) fail(to_string(spec), " has a negative size");
+    if (size < 0) fail("{} has a negative size", to_string(spec));
     is_empty |= size == 0;
     overflows |= __builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes);
   }
-  if (overflows || (!is_empty && std::cmp_greater(bytes, limits.max_tensor_bytes))) {
-    fail_past_limit("max_tensor_bytes", to_string(spec), " takes more than ", limits.max_tensor_bytes, " bytes");
-  }
+  if (overflows || (!is_empty && std::cmp_greater(bytes, limits.max_tensor_bytes)))
+    fail_past_limit("max_tensor_bytes", "{} takes more than {} bytes", to_string(spec), limits.max_tensor_bytes);
   return is_empty ? 0 : static_cast<std::size_t>(bytes);
 }
 

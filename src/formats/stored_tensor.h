@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "atomic_file.h"
 #include "formats/file.h"
 #include "rabbet/io.h"
 

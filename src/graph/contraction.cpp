@@ -69,11 +69,11 @@ std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vec
   const size_t channel_axis = group.anchored_by<Conv>() ? 1 : result.shape.size() - 1;
   LinearEpilogue epilogue;
   for (const auto& [node, chain_operand] : *chain) {
-    if (node->is(Fn::cast) && is_narrow(group.anchor()->dtype) && node->dtype == DType::f32) continue;
+    if (node->is(Fn::cast) && is_16bit_float(group.anchor()->dtype) && node->dtype == DType::f32) continue;
     if (epilogue.activation != nullptr || compute_type(node->dtype) != compute_type(group.anchor()->dtype))
       return std::nullopt;
     const auto is_literal = [&](NodeId id) { return group.graph[id].is<Literal>(); };
-    if (std::ranges::count(activations, node->as<Elementwise>().fn) > 0 &&
+    if (contains(activations, node->as<Elementwise>().fn) &&
         std::ranges::all_of(std::span(node->operands).subspan(1), is_literal)) {
       epilogue.activation = node;
       continue;
@@ -93,6 +93,16 @@ std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vec
     }
   }
   return epilogue;
+}
+
+std::optional<int64_t> pixel_stride(const Node& image) {
+  const int64_t channels = image.shape[1];
+  if (is_channels_last(image.shape, image.strides)) return channels;
+  Axes pixel_axes = channels_last_order(image.shape.size());
+  pixel_axes.pop_back();
+  const LoopNest pixels = coalesce(image.shape, pixel_axes, {image.strides});
+  if (image.strides[1] != 1 || pixels.sizes.size() > 1 || pixels.strides[0][0] < channels) return std::nullopt;
+  return pixels.strides[0][0];
 }
 
 bool is_gemm_operand(const Node& operand, const Shape& result_shape) {

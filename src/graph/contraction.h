@@ -49,6 +49,9 @@ struct Gemm {
   MatrixLayout c;
 };
 
+/// The distance between an image's pixels, if it is channels last or some of the channels of such an image.
+std::optional<int64_t> pixel_stride(const Node& image);
+
 /// Whether a matmul's operand can be read as it lies: each matrix the BLAS way, and the batch with one stride.
 bool is_gemm_operand(const Node& operand, const Shape& result_shape);
 

@@ -195,16 +195,14 @@ void Evaluator::sort_lane(NodeId id, Index index) {
   const auto& op = node.as<ArgSort>();
   const DType type = compute_type(graph_.operand(node, 0).dtype);
   std::vector<Value> values;
-  for (index[op.axis] = 0; index[op.axis] < node.shape[op.axis]; ++index[op.axis]) {
+  for (index[op.axis] = 0; index[op.axis] < node.shape[op.axis]; ++index[op.axis])
     values.push_back(at(node.operands[0], index));
-  }
   Axes order = row_major_order(values.size());
   std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
     return op.descending ? precedes(values[b], values[a], type) : precedes(values[a], values[b], type);
   });
-  for (index[op.axis] = 0; index[op.axis] < node.shape[op.axis]; ++index[op.axis]) {
+  for (index[op.axis] = 0; index[op.axis] < node.shape[op.axis]; ++index[op.axis])
     states_[id].known[offset_of(index, states_[id].strides)] = {.whole = order[index[op.axis]]};
-  }
 }
 
 Value Evaluator::permute(const Node& node, const Index& index) {
@@ -262,9 +260,8 @@ Value Evaluator::pool(const Node& node, const Index& index) {
       source[i + 2] = position;
     }
     if (op.kind == Pooling::padded_average ? inside_padding : inside) ++cells;
-    if (inside) {
+    if (inside)
       result = apply_fn(is_max ? Fn::maximum : Fn::add, compute_type(node.dtype), result, at(node.operands[0], source));
-    }
   } while (next_index(tap, op.size));
   return is_max ? result : Value{.real = result.real / static_cast<double>(cells)};
 }

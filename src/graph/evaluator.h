@@ -10,7 +10,7 @@
 namespace rabbet::detail {
 
 /// The meaning of a group: plain loops and wide accumulators, one element at a time. It is the oracle for every kernel,
-/// and cheap to ask for a few elements of a large result. Not thread-safe, and not for Decompose and Custom.
+/// and cheap to ask for a few elements of a large result. Not thread-safe, and not for SvdOp and Custom.
 class Evaluator {
  public:
   using Index = std::array<int64_t, max_rank>;

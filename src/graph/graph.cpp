@@ -6,16 +6,13 @@
 #include "graph/shape_rules.h"
 
 namespace rabbet::detail {
-namespace {
 
-std::vector<TensorSpec> specs_of(const Graph& graph, const std::vector<NodeId>& ids) {
+std::vector<TensorSpec> Graph::specs_of(const std::vector<NodeId>& ids) const {
   std::vector<TensorSpec> specs;
   specs.reserve(ids.size());
-  for (const NodeId id : ids) specs.push_back(graph[id].spec());
+  for (const NodeId id : ids) specs.push_back(nodes[id].spec());
   return specs;
 }
-
-}  // namespace
 
 NodeId Graph::append(Node node) {
   if (node.is<Input>()) inputs.push_back(size());
@@ -27,9 +24,9 @@ NodeId Graph::add(Op op, std::vector<NodeId> operands, std::string label) {
   TensorSpec spec;
   if (const auto* pick = std::get_if<Pick>(&op)) {
     const Node& source = nodes[operands[0]];
-    spec = result_specs(source.op, specs_of(*this, source.operands)).at(pick->index);
+    spec = result_specs(source.op, specs_of(source.operands)).at(pick->index);
   } else {
-    spec = result_spec(op, specs_of(*this, operands));
+    spec = result_spec(op, specs_of(operands));
   }
   return append({.op = std::move(op),
                  .operands = std::move(operands),

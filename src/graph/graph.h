@@ -51,6 +51,8 @@ struct Graph {
   NodeId size() const { return static_cast<NodeId>(nodes.size()); }
   const Node& operand(const Node& node, size_t i) const { return nodes[node.operands[i]]; }
 
+  std::vector<TensorSpec> specs_of(const std::vector<NodeId>& ids) const;
+
   /// Appends a node as it is.
   NodeId append(Node node);
   /// Appends an operation, after its shape rule.

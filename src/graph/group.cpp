@@ -52,11 +52,11 @@ std::vector<bool> Group::rounded_nodes() const {
   for (const NodeId output : graph.outputs) rounded[output] = true;
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
-    // A value that is cast up was meant to be narrow.
+    // A value that is cast up was meant to be 16-bit.
     if (is_stepped(node) || node.is(Fn::cast) || node.role() == Role::contraction || node.role() == Role::view) {
       for (const NodeId operand : node.operands) rounded[operand] = true;
     }
-    rounded[id] = (rounded[id] || node.is(Fn::cast)) && is_narrow(node.dtype) && node.role() != Role::source;
+    rounded[id] = (rounded[id] || node.is(Fn::cast)) && is_16bit_float(node.dtype) && node.role() != Role::source;
   }
   return rounded;
 }

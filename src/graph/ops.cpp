@@ -20,6 +20,9 @@ std::string_view name_of(const Op& op) {
   if (const auto* elementwise = std::get_if<Elementwise>(&op)) return info_of(elementwise->fn).name;
   if (const auto* reduce = std::get_if<Reduce>(&op)) return name_of(reduce->kind);
   if (const auto* pool = std::get_if<Pool>(&op)) return pool->kind == Pooling::max ? "max_pool" : "average_pool";
+  if (const auto* softmax = std::get_if<Softmax>(&op)) return softmax->logarithm ? "log_softmax" : "softmax";
+  if (const auto* norm = std::get_if<Norm>(&op))
+    return std::array{"layer_norm", "rms_norm", "group_norm", "batch_norm"}.at(norm->kind);
   if (const auto* custom = std::get_if<Custom>(&op)) return custom->routine->name;
   return std::visit([](const auto& primitive) { return primitive.name; }, op);
 }
@@ -30,9 +33,8 @@ void add_to_key(Key& key, const Op& op) {
 
 std::optional<ViewLayout> view_layout(const Op& view, const Shape& operand_shape, const Strides& operand_strides) {
   if (const auto* permute = std::get_if<Permute>(&view)) return ViewLayout{permuted(operand_strides, permute->order)};
-  if (const auto* broadcast = std::get_if<Broadcast>(&view)) {
+  if (const auto* broadcast = std::get_if<Broadcast>(&view))
     return ViewLayout{broadcast_strides(operand_shape, operand_strides, broadcast->shape.size())};
-  }
   if (const auto* slice = std::get_if<Slice>(&view)) {
     ViewLayout layout{operand_strides, slice->count == 0 ? 0 : slice->start * operand_strides[slice->axis]};
     layout.strides[slice->axis] *= slice->step;

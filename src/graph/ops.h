@@ -12,6 +12,7 @@
 #include "core/dtypes.h"
 #include "core/shapes.h"
 #include "graph/elementwise.h"
+#include "rabbet/nn.h"
 #include "rabbet/views.h"
 
 namespace rabbet::detail {
@@ -28,6 +29,7 @@ enum class Role : std::uint8_t {
   reduction,
   contraction,  ///< Conv and matmul. They take an epilogue.
   standalone,
+  composite,  ///< Standalone, if a provider keeps it.
 };
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
@@ -184,20 +186,45 @@ struct Conv {
   RABBET_PRIMITIVE("conv", contraction, window, groups, transposed, output_padding)
 };
 
+// Composites. api/composites.h decomposes each into primitives, which take its place unless a provider keeps it.
+
+struct Softmax {
+  int64_t axis = 0;
+  bool logarithm = false;
+  DType dtype = DType::f32;  ///< Of the result.
+  RABBET_PRIMITIVE("softmax", composite, axis, logarithm, dtype)
+};
+
+/// Of data, a batch norm's mean and variance, and then a scale and a bias if it has them.
+struct Norm {
+  enum Kind : std::uint8_t { layer, rms, group, batch };
+  Kind kind = layer;
+  int64_t first_axis_or_groups = 0;
+  double epsilon = 0;
+  bool has_scale = false;
+  bool has_bias = false;
+  RABBET_PRIMITIVE("norm", composite, kind, first_axis_or_groups, epsilon, has_scale, has_bias)
+};
+
+struct Resize {
+  Shape sizes;  ///< Of the spatial axes.
+  Interpolation mode = Interpolation::nearest;
+  bool align_corners = false;
+  RABBET_PRIMITIVE("resize", composite, sizes, mode, align_corners)
+};
+
 /// softmax(q @ k^T * scale + bias) @ v, of q, k, v and perhaps a bias, all of one rank. The leading axes broadcast.
-/// Only a pass makes one.
 struct Attention {
-  static constexpr int64_t widest_head = 128;
   double scale = 1;
   bool zero_for_nan = false;  ///< A row whose softmax is NaN, as it is when every key is masked, gives zeros.
   bool bias_fills = false;    ///< A bias that hides a key takes the place of its score, which may be NaN or infinite.
-  RABBET_PRIMITIVE("attention", standalone, scale, zero_for_nan, bias_fills)
+  RABBET_PRIMITIVE("attention", composite, scale, zero_for_nan, bias_fills)
 };
 
 // The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.
 
 /// Gives u, s and vt.
-struct Decompose {
+struct SvdOp {
   RABBET_PRIMITIVE("svd", standalone, )
 };
 
@@ -222,9 +249,9 @@ struct Pick {
 
 #undef RABBET_PRIMITIVE
 
-using Op =
-    std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice, Broadcast,
-                 Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Attention, Decompose, Custom, Pick>;
+using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
+                        Broadcast, Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Softmax, Norm, Resize, Attention,
+                        SvdOp, Custom, Pick>;
 
 Role role_of(const Op& op);
 /// As the user knows it: "relu", "sum", "max_pool".
@@ -232,7 +259,7 @@ std::string_view name_of(const Op& op);
 std::string_view name_of(Reduction kind);
 void add_to_key(Key& key, const Op& op);
 inline bool has_several_results(const Op& op) {
-  return std::holds_alternative<Decompose>(op) || std::holds_alternative<Custom>(op);
+  return std::holds_alternative<SvdOp>(op) || std::holds_alternative<Custom>(op);
 }
 
 /// Where a view finds its elements: in elements, from its operand's first.

@@ -49,9 +49,8 @@ TensorSpec rule(const Reshape& op, Operands operands) {
 
 TensorSpec rule(const Permute& op, Operands operands) {
   const Shape& shape = operands[0].shape;
-  if (!std::ranges::is_permutation(op.order, row_major_order(shape.size()))) {
+  if (!std::ranges::is_permutation(op.order, row_major_order(shape.size())))
     fail("permute: ", op.order, " must name each axis of ", shape, " once");
-  }
   return {permuted(shape, op.order), operands[0].dtype};
 }
 
@@ -62,9 +61,8 @@ TensorSpec rule(const Slice& op, Operands operands) {
 }
 
 TensorSpec rule(const Broadcast& op, Operands operands) {
-  if (broadcast_shapes(operands[0].shape, op.shape) != op.shape) {
+  if (broadcast_shapes(operands[0].shape, op.shape) != op.shape)
     fail("broadcast_to: ", operands[0].shape, " does not broadcast to ", op.shape);
-  }
   return {op.shape, operands[0].dtype};
 }
 
@@ -72,9 +70,9 @@ TensorSpec rule(const Broadcast& op, Operands operands) {
 Shape indexed_shape(std::string_view name, const Shape& data, const TensorSpec& indices, int64_t axis) {
   if (!is_integer(indices.dtype)) fail(name, ": indices must be integers, but are ", indices.dtype);
   if (indices.shape.size() != data.size()) fail(name, ": indices ", indices.shape, " need the rank of the data ", data);
-  Shape lanes = data;
-  lanes[axis] = 1;
-  const std::optional<Shape> shape = broadcast_shapes(lanes, indices.shape);
+  Shape lines = data;
+  lines[axis] = 1;
+  const std::optional<Shape> shape = broadcast_shapes(lines, indices.shape);
   if (!shape) fail(name, ": data ", data, " and indices ", indices.shape, " must broadcast, except along axis ", axis);
   if (data[axis] == 0 && element_count(*shape) > 0) fail(name, ": axis ", axis, " of ", data, " is empty");
   return *shape;
@@ -86,12 +84,11 @@ TensorSpec rule(const Gather& op, Operands operands) {
 
 TensorSpec rule(const Scatter& op, Operands operands) {
   const Shape places = indexed_shape("scatter", operands[0].shape, operands[1], op.axis);
-  Shape lanes = places;
-  lanes[op.axis] = operands[0].shape[op.axis];
-  if (lanes != operands[0].shape) fail("scatter: indices ", operands[1].shape, " exceed the data ", operands[0].shape);
-  if (broadcast_shapes(operands[2].shape, places) != places) {
+  Shape lines = places;
+  lines[op.axis] = operands[0].shape[op.axis];
+  if (lines != operands[0].shape) fail("scatter: indices ", operands[1].shape, " exceed the data ", operands[0].shape);
+  if (broadcast_shapes(operands[2].shape, places) != places)
     fail("scatter: updates ", operands[2].shape, " do not broadcast to the indexed shape ", places);
-  }
   return operands[0];
 }
 
@@ -100,9 +97,8 @@ TensorSpec rule(const Concat& op, Operands operands) {
   for (const TensorSpec& part : operands.subspan(1)) {
     Shape expected = result.shape;
     if (part.shape.size() == expected.size()) expected[op.axis] = part.shape[op.axis];
-    if (part.shape != expected) {
+    if (part.shape != expected)
       fail("concat: ", operands[0].shape, " and ", part.shape, " may differ only along axis ", op.axis);
-    }
     result.shape[op.axis] += part.shape[op.axis];
   }
   return result;
@@ -112,9 +108,8 @@ TensorSpec rule(const Pad& op, Operands operands) {
   TensorSpec result = operands[0];
   for (size_t axis = 0; axis < result.shape.size(); ++axis) {
     const int64_t added = op.before[axis] + op.after[axis];
-    if (added != 0 && result.shape[axis] == 0 && op.mode != PadMode::constant) {
+    if (added != 0 && result.shape[axis] == 0 && op.mode != PadMode::constant)
       fail("pad: axis ", axis, " of ", operands[0].shape, " is empty, so only a constant can pad it");
-    }
     result.shape[axis] += added;
   }
   return result;
@@ -168,31 +163,37 @@ TensorSpec rule(const MatMul& /*op*/, Operands operands) {
   const Shape& a = operands[0].shape;
   const Shape& b = operands[1].shape;
   if (operands[0].dtype == DType::boolean) fail("matmul: expects numbers, but got bool: cast first");
-  if (a.back() != b[b.size() - 2]) {
+  if (a.back() != b[b.size() - 2])
     fail("matmul: ", a, " has ", a.back(), " columns, but ", b, " has ", b[b.size() - 2], " rows");
-  }
   std::optional<Shape> shape = broadcast_shapes({a.begin(), a.end() - 2}, {b.begin(), b.end() - 2});
   if (!shape) fail("matmul: the leading axes of ", a, " and ", b, " do not broadcast");
   shape->insert(shape->end(), {a[a.size() - 2], b.back()});
   return {*shape, operands[0].dtype};
 }
 
+TensorSpec rule(const Softmax& op, Operands operands) { return {operands[0].shape, op.dtype}; }
+TensorSpec rule(const Norm& /*op*/, Operands operands) { return operands[0]; }
+
+TensorSpec rule(const Resize& op, Operands operands) {
+  TensorSpec result = operands[0];
+  std::ranges::copy(op.sizes, result.shape.begin() + 2);
+  return result;
+}
+
 TensorSpec rule(const Attention& /*op*/, Operands operands) {
-  const Shape& q = operands[0].shape;
-  Shape shape;
-  for (const TensorSpec& operand : operands)
-    shape = broadcast_shapes(shape, {operand.shape.begin(), operand.shape.end() - 2}).value_or(shape);
-  shape.insert(shape.end(), {q[q.size() - 2], operands[2].shape.back()});
-  return {shape, operands[0].dtype};
+  TensorSpec keys = operands[1];
+  std::iter_swap(keys.shape.end() - 2, keys.shape.end() - 1);
+  TensorSpec scores = rule(MatMul{}, std::array{operands[0], keys});
+  if (operands.size() > 3) scores.shape = rule(Elementwise{Fn::add}, std::array{scores, operands[3]}).shape;
+  return rule(MatMul{}, std::array{scores, TensorSpec{operands[2].shape, scores.dtype}});
 }
 
 Shape transposed_conv_shape(const Conv& op, const Shape& image, const Shape& size) {
   Shape shape = image;
   for (size_t i = 0; i < size.size(); ++i) {
     const Window& window = op.window;
-    if (op.output_padding[i] < 0 || op.output_padding[i] >= std::max(window.stride[i], window.dilation[i])) {
+    if (op.output_padding[i] < 0 || op.output_padding[i] >= std::max(window.stride[i], window.dilation[i]))
       fail("conv: output_padding ", op.output_padding, " must be at least 0, and below the stride or the dilation");
-    }
     shape[i + 2] = (image[i + 2] - 1) * window.stride[i] + window_span(window, size, i) + op.output_padding[i] -
                    window.before[i] - window.after[i];
     if (shape[i + 2] <= 0) fail("conv: the padding leaves nothing of axis ", i + 2, " for input ", image);
@@ -205,9 +206,8 @@ TensorSpec rule(const Conv& op, Operands operands) {
   const Shape& weight = operands[1].shape;
   if (operands[0].dtype == DType::boolean) fail("conv: expects numbers, but got bool: cast first");
   if (weight.size() != image.size()) fail("conv: input ", image, " and weight ", weight, " need the same rank");
-  if (op.groups < 1 || op.groups > (1 << 30) || weight[0] % op.groups != 0) {
+  if (op.groups < 1 || op.groups > (1 << 30) || weight[0] % op.groups != 0)
     fail("conv: groups=", op.groups, " must be positive and divide the first axis of weight ", weight);
-  }
   const int64_t channels = op.transposed ? weight[0] : weight[1] * op.groups;
   if (image[1] != channels) {
     fail("conv: input ", image, " has ", image[1], " channels, but weight ", weight, " with groups=", op.groups,
@@ -215,9 +215,8 @@ TensorSpec rule(const Conv& op, Operands operands) {
   }
   const Shape size(weight.begin() + 2, weight.end());
   check_window("conv", op.window, size);
-  if (!op.transposed && op.output_padding != Shape(size.size(), 0)) {
+  if (!op.transposed && op.output_padding != Shape(size.size(), 0))
     fail("conv: output_padding is only for a transposed convolution");
-  }
   Shape shape = op.transposed ? transposed_conv_shape(op, image, size) : slide("conv", image, size, op.window, false);
   shape[1] = op.transposed ? weight[1] * op.groups : weight[0];
   return {shape, operands[0].dtype};
@@ -242,9 +241,8 @@ TensorSpec result_spec(const Op& op, Operands operands) {
 std::vector<TensorSpec> result_specs(const Op& op, Operands operands) {
   if (const auto* custom = std::get_if<Custom>(&op)) return custom->routine->results;
   const TensorSpec& x = operands[0];
-  if (x.shape.size() < 2 || (x.dtype != DType::f32 && x.dtype != DType::f64)) {
+  if (x.shape.size() < 2 || (x.dtype != DType::f32 && x.dtype != DType::f64))
     fail("svd: expects matrices of f32 or f64, but got ", x);
-  }
   const size_t rank = x.shape.size();
   const int64_t k = std::min(x.shape[rank - 2], x.shape[rank - 1]);
   std::vector<TensorSpec> results(3, x);

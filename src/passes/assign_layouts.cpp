@@ -20,17 +20,6 @@ Strides strides_like(const Node& model, const Shape& shape) {
   return dense_strides(shape, memory_order(model.shape, model.strides));
 }
 
-/// Whether the copy engine can walk a convolution's input where it lies. The limits are well within its own.
-bool can_walk_in_place(const Graph& graph, const Node& conv) {
-  const Node& image = graph.operand(conv, 0);
-  const Window& window = conv.as<Conv>().window;
-  const auto are_small = [](std::span<const int64_t> values) { return std::ranges::max(values) <= 8; };
-  return pixel_stride(image).value_or(1) % 8 == 0 && image.shape[1] % 8 == 0 && image.alignment == vector_bytes &&
-         std::max(extent_of(image.shape, image.strides).size(), conv.size()) < 1 << 30 &&
-         are_small(std::span(graph.operand(conv, 1).shape).subspan(2)) && are_small(window.stride) &&
-         are_small(window.dilation) && are_small(window.before) && are_small(window.after);
-}
-
 /// Whether its rows are dense, but not evenly spaced: as when the batch and the tokens have changed places.
 bool has_shuffled_rows(const Node& node) {
   return node.strides.back() == 1 &&
@@ -39,8 +28,8 @@ bool has_shuffled_rows(const Node& node) {
 
 class Layouts {
  public:
-  Layouts(const Graph& graph, const Target& target, Precision precision)
-      : target_(target), graph_(graph), constant_(graph.constant_nodes()), uses_(graph.use_counts()) {
+  Layouts(const Graph& graph, const Target& target, Precision precision, const PassHooks& hooks)
+      : target_(target), hooks_(hooks), graph_(graph), constant_(graph.constant_nodes()), uses_(graph.use_counts()) {
     // One convolution in f32 gains less from channels last than transposing its input and its result costs.
     const auto convolutions = std::ranges::count_if(graph.nodes, &Node::is<Conv>);
     prefers_channels_last_ = convolutions > 1 || (target.is_gpu() && precision != Precision::f32);
@@ -58,12 +47,11 @@ class Layouts {
     }
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const bool takes_immediates = node.role() == Role::elementwise || (node.is<Pad>() && i == 1);
-      if (!takes_immediates && out[out.root_of(node.operands[i])].is_immediate()) {
+      if (!takes_immediates && out[out.root_of(node.operands[i])].is_immediate())
         node.operands[i] = copy(out, node.operands[i], row_major_strides(out.operand(node, i).shape), node.label);
-      }
     }
-    if (node.is<MatMul>() && target_.is_gpu() && is_narrow(node.dtype) && constant_[graph_[old].operands[1]])
-      node.operands[1] = depth_innermost(out, node.operands[1], node.label);
+    if (node.is<MatMul>() && target_.is_gpu() && is_16bit_float(node.dtype) && constant_[graph_[old].operands[1]])
+      node.operands[1] = k_major(out, node.operands[1], node.label);
     if (node.is<MatMul>() && out.operand(node, 1).shape.size() == 2)
       node.operands[0] = as_one_matrix(out, node.operands[0], node.label);
     const bool joins_product = node.is<Elementwise>() && std::ranges::any_of(node.operands, [&](NodeId id) {
@@ -108,7 +96,7 @@ class Layouts {
         operand = row_major(out, node.is<MatMul>() ? spread_over_batch(out, operand, node.shape) : operand, node.label);
       }
     }
-    if (node.operands.empty() || node.role() == Role::standalone || node.is<MatMul>())
+    if (node.operands.empty() || node.role() >= Role::standalone || node.is<MatMul>())
       return row_major_strides(node.shape);
     if (node.role() != Role::elementwise) return strides_like(out.operand(node, 0), node.shape);
 
@@ -125,9 +113,9 @@ class Layouts {
 
   Strides choose_for_conv(Graph& out, Node& node) {
     const bool channels_last = prefers_channels_last_ || is_only_channels_last(out.operand(node, 0)) ||
-                               (target_.is_gpu() && is_narrow(node.dtype));
+                               (target_.is_gpu() && is_16bit_float(node.dtype));
     const auto strides_for = channels_last ? channels_last_strides : row_major_strides;
-    const bool keeps_input = takes_channel_slices(node, target_) && can_walk_in_place(out, node);
+    const bool keeps_input = hooks_.takes_strided(out, node);
     for (NodeId& operand : std::span(node.operands).subspan(keeps_input ? 1 : 0)) {
       const Strides strides = strides_for(out[operand].shape);
       const bool misaligned = target_.is_gpu() && out[operand].alignment < vector_bytes;
@@ -164,8 +152,8 @@ class Layouts {
     }
   }
 
-  /// Tensor cores read weights best along the sum, and then any width leaves their rows aligned.
-  NodeId depth_innermost(Graph& out, NodeId weights, const std::string& label) {
+  /// Tensor cores read weights best K-major, and then any width leaves their rows aligned.
+  NodeId k_major(Graph& out, NodeId weights, const std::string& label) {
     const Shape& shape = out[weights].shape;
     if (shape.size() != 2 || shape[0] % 8 != 0) return weights;
     return with_strides(out, weights, {1, shape[0]}, label);
@@ -212,6 +200,7 @@ class Layouts {
   }
 
   Target target_;
+  const PassHooks& hooks_;
   const Graph& graph_;
   std::vector<bool> constant_;
   std::vector<int> uses_;
@@ -225,24 +214,9 @@ class Layouts {
 
 }  // namespace
 
-bool takes_channel_slices(const Node& conv, const Target& target) {
-  return target.compute_capability == 90 && is_narrow(conv.dtype) && conv.as<Conv>().groups == 1 &&
-         !conv.as<Conv>().transposed && conv.shape.size() <= 4;
-}
-
-std::optional<int64_t> pixel_stride(const Node& image) {
-  const int64_t channels = image.shape[1];
-  if (is_channels_last(image.shape, image.strides)) return channels;
-  Axes pixel_axes = channels_last_order(image.shape.size());
-  pixel_axes.pop_back();
-  const LoopNest pixels = coalesce(image.shape, pixel_axes, {image.strides});
-  if (image.strides[1] != 1 || pixels.sizes.size() > 1 || pixels.strides[0][0] < channels) return std::nullopt;
-  return pixels.strides[0][0];
-}
-
-Graph assign_layouts(const Graph& graph, const Target& target, Precision precision,
+Graph assign_layouts(const Graph& graph, const Target& target, Precision precision, const PassHooks& hooks,
                      const std::vector<Destination>& destinations) {
-  Layouts layouts(graph, target, precision);
+  Layouts layouts(graph, target, precision, hooks);
   Graph out =
       rewrite_unpruned(graph, [&](Graph& into, Node& node, NodeId old) { return layouts.place(into, node, old); });
   const std::vector<bool> constant = graph.constant_nodes();

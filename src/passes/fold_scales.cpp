@@ -56,8 +56,8 @@ class Folder {
     if (!varies_only_by_channel(out[other], out[affine.product])) return no_node;
 
     const Fn fn = node.as<Elementwise>().fn;
-    // Narrow weights would be rounded a second time.
-    if (is_narrow(node.dtype) && (fn != Fn::add || affine.bias != no_node)) return no_node;
+    // 16-bit weights would be rounded a second time.
+    if (is_16bit_float(node.dtype) && (fn != Fn::add || affine.bias != no_node)) return no_node;
     if (fn == Fn::add || (fn == Fn::subtract && side == 0)) {
       const NodeId shift = fn == Fn::add ? other : out.add(Fn::negative, {other});
       const NodeId bias = affine.bias == no_node ? shift : out.add(Fn::add, {affine.bias, shift});
@@ -79,8 +79,7 @@ class Folder {
     return remember(out, {out.append(std::move(product)), bias, affine.weights, gain}, node.label, old);
   }
 
-  /// f32 and bf16 have room for any ordinary weight. In f16 the largest must stay finite, and well above the
-  /// subnormals.
+  /// f32 and bf16 have room for any ordinary weight. In f16 the largest must stay finite, and far from subnormal.
   bool stays_in_range(const Graph& out, NodeId weights, double gain) const {
     if (!(std::abs(std::log2(gain)) <= 40)) return false;
     if (precision_ != Precision::f16 || out[weights].dtype != DType::f32) return true;

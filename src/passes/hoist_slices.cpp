@@ -1,5 +1,4 @@
-// A classifier reads one token of its last layer, and a decoder the last one's logits. The other rows need not be
-// computed.
+// A classifier reads one token of its last layer, and a decoder the last one's logits. No other row is needed.
 #include <algorithm>
 
 #include "passes/passes.h"

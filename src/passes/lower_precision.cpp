@@ -1,4 +1,4 @@
-// Narrowness starts at convolutions and matrix products, and spreads through the full-size values that follow them.
+// 16-bit storage starts at convolutions and matrix products, and spreads through the full-size values that follow them.
 // Statistics never meet it, and values that may be out of range stop it, so both stay f32. Arithmetic is f32 either
 // way: a node's dtype only says how it is stored if it reaches memory.
 #include <algorithm>
@@ -39,8 +39,7 @@ bool guards_below_f16(const Graph& graph, const Node& node) {
          });
 }
 
-/// The powers or products that a node adds up, under any views and padding, or no_node. They may lie far outside the
-/// range of their operands.
+/// The powers or products that a node adds up, under views and padding, or no_node. They may far exceed their operands.
 NodeId summed_powers(const Graph& graph, const Node& node) {
   const bool sums = node.is<Reduce>() || node.is<Scan>() || (node.is<Pool>() && node.as<Pool>().kind != Pooling::max);
   if (!sums) return no_node;
@@ -52,13 +51,13 @@ NodeId summed_powers(const Graph& graph, const Node& node) {
 }
 
 /// The values that must keep f32's range or precision.
-std::vector<bool> wide_nodes(const Graph& graph, DType narrow, const Ranges& ranges) {
+std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ranges) {
   std::vector<bool> wide = coordinates(graph);
   for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
   std::vector<bool> feeds_a_maximum(graph.nodes.size());
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
-    if (ranges.of[id] != Range::fits || (narrow == DType::f16 && guards_below_f16(graph, node))) wide[id] = true;
+    if (ranges.of[id] != Range::fits || (storage == DType::f16 && guards_below_f16(graph, node))) wide[id] = true;
     if (const NodeId terms = summed_powers(graph, node); terms != no_node) wide[terms] = true;
     if (node.role() == Role::contraction && ranges.needs_f32(node)) {
       for (const NodeId operand : node.operands) wide[graph.root_of(operand)] = true;
@@ -79,12 +78,12 @@ std::vector<bool> wide_nodes(const Graph& graph, DType narrow, const Ranges& ran
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, DType narrow, const std::vector<std::string>& kept)
+  Lowering(const Graph& graph, DType storage, const std::vector<std::string>& kept)
       : graph_(graph),
         kept_(kept.begin(), kept.end()),
-        narrow_(narrow),
-        ranges_(graph, narrow),
-        wide_(wide_nodes(graph, narrow, ranges_)),
+        storage_(storage),
+        ranges_(graph, storage),
+        wide_(wide_nodes(graph, storage, ranges_)),
         constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) const {
@@ -110,14 +109,14 @@ class Lowering {
     if (node.role() == Role::view) {
       node.dtype = out.operand(node, 0).dtype;
     } else if (node.is<Attention>()) {
-      node.dtype = narrow_;
-      for (size_t i = 0; i < 3; ++i) cast(out, node, i, narrow_);
+      node.dtype = storage_;
+      for (size_t i = 0; i < 3; ++i) cast(out, node, i, storage_);
     } else if (node.role() == Role::contraction || node.role() == Role::fetch) {
-      const auto can_be_narrow = [&](size_t i) { return is_lowered(i) || (is_constant(i) && !wide_[old]); };
+      const auto can_be_lowered = [&](size_t i) { return is_lowered(i) || (is_constant(i) && !wide_[old]); };
       if (node.role() == Role::contraction
               ? !ranges_.needs_f32(graph_[old])
-              : std::ranges::any_of(data, is_lowered) && std::ranges::all_of(data, can_be_narrow)) {
-        node.dtype = narrow_;
+              : std::ranges::any_of(data, is_lowered) && std::ranges::all_of(data, can_be_lowered)) {
+        node.dtype = storage_;
       }
       for (const size_t i : data) {
         if (!node.is<Pad>() || i == 0) cast(out, node, i, node.dtype);
@@ -125,12 +124,12 @@ class Lowering {
     } else if (node.role() == Role::elementwise && !wide_[old] && std::ranges::any_of(data, [&](size_t i) {
                  return is_lowered(i) && out.operand(node, i).size() == node.size();
                })) {
-      node.dtype = narrow_;
+      node.dtype = storage_;
       // Libraries want a bias in the output's type.
       const auto is_product = [&](NodeId id) { return out[out.root_of(id)].role() == Role::contraction; };
       if (!node.is(Fn::add) || std::ranges::none_of(node.operands, is_product)) return;
       for (const size_t i : data) {
-        if (is_constant(i) && !out.literal_value(node.operands[i])) cast(out, node, i, narrow_);
+        if (is_constant(i) && !out.literal_value(node.operands[i])) cast(out, node, i, storage_);
       }
     }
   }
@@ -141,7 +140,7 @@ class Lowering {
 
   const Graph& graph_;
   std::set<std::string> kept_;
-  DType narrow_;
+  DType storage_;
   Ranges ranges_;
   std::vector<bool> wide_;
   std::vector<bool> constant_;
@@ -149,8 +148,8 @@ class Lowering {
 
 }  // namespace
 
-Graph lower_precision(const Graph& graph, DType narrow, const std::vector<std::string>& kept) {
-  Graph out = rewrite(graph, Lowering(graph, narrow, kept));
+Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::string>& kept) {
+  Graph out = rewrite(graph, Lowering(graph, storage, kept));
   for (size_t i = 0; i < out.outputs.size(); ++i)
     out.outputs[i] = out.add_cast(out.outputs[i], graph[graph.outputs[i]].dtype);
   return out;

@@ -65,7 +65,7 @@ std::map<NodeId, std::vector<Sibling>> families_in(const Graph& graph, const std
     const Node& node = graph[id];
     // Widths that are multiples of 8 keep every part aligned.
     if (node.is<MatMul>() && !constant[id] && constant[node.operands[1]] && graph.operand(node, 1).shape.size() == 2 &&
-        node.shape.back() % 8 == 0 && !gates[id] && std::ranges::count(kept, node.label) == 0 &&
+        node.shape.back() % 8 == 0 && !gates[id] && !contains(kept, node.label) &&
         families[node.operands[0]].size() < most_siblings) {
       families[node.operands[0]].push_back({id, no_node, id});
     }
@@ -98,9 +98,8 @@ std::vector<NodeId> merged(Graph& out, const Graph& graph, NodeId operand, const
                                              : out.add(Broadcast{width}, {out.add_literal({}, dtype)}));
   }
   NodeId wide = out.add(MatMul{}, {operand, out.add(Concat{1}, weights)}, graph[family[0].product].label);
-  if (std::ranges::any_of(family, [](const Sibling& sibling) { return sibling.bias != no_node; })) {
+  if (std::ranges::any_of(family, [](const Sibling& sibling) { return sibling.bias != no_node; }))
     wide = out.add(Fn::add, {wide, out.add(Concat{0}, biases)}, graph[family[0].result].label);
-  }
   std::vector<NodeId> parts;
   Slice columns{std::ssize(out[wide].shape) - 1};
   for (const Sibling& sibling : family) {

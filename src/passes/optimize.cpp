@@ -2,19 +2,21 @@
 
 namespace rabbet::detail {
 
-Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
+Graph optimize(Graph graph, const Target& target, const CompileOptions& options, const PassHooks& hooks,
                const std::vector<Destination>& destinations) {
   const Precision precision = options.precision;
+  graph = inline_composites(std::move(graph), hooks, options, target.is_gpu());
   graph = recognize_group_norms(recognize_activations(simplify(std::move(graph))));
-  if (target.is_gpu() && target.compute_capability >= 80)
-    graph = recognize_attention(simplify(shrink_masks(std::move(graph))), options);
+  if (target.is_gpu()) graph = recognize_attention(simplify(shrink_masks(std::move(graph))), options, hooks);
+  if (contains(graph.nodes, Role::composite, &Node::role))
+    graph = simplify(inline_composites(std::move(graph), hooks, options));
   graph = merge_matmuls(fold_scales(sink_views(hoist_slices(std::move(graph))), precision), options.keep_f32);
   if (target.is_gpu()) graph = sort_scatters(pad_channels(std::move(graph), precision));
-  if (precision == Precision::f16) graph = lower_precision(graph, DType::f16, options.keep_f32);
-  if (precision == Precision::bf16) graph = lower_precision(graph, DType::bf16, options.keep_f32);
-  if (target.is_gpu()) graph = unfold_patches(std::move(graph));
+  if (will_be_16bit(DType::f32, precision))
+    graph = lower_precision(graph, stored_type(DType::f32, precision), options.keep_f32);
+  if (target.is_gpu()) graph = im2col_patches(std::move(graph));
   graph = simplify(sink_views(simplify(std::move(graph))));
-  return assign_layouts(graph, target, precision, destinations);
+  return assign_layouts(graph, target, precision, hooks, destinations);
 }
 
 }  // namespace rabbet::detail

@@ -6,7 +6,7 @@ namespace rabbet::detail {
 Graph pad_channels(Graph graph, Precision precision) {
   return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId /*old*/) {
     const auto* conv = std::get_if<Conv>(&node.op);
-    if (conv != nullptr && will_be_narrow(node.dtype, precision) && conv->groups == 1 && !conv->transposed &&
+    if (conv != nullptr && will_be_16bit(node.dtype, precision) && conv->groups == 1 && !conv->transposed &&
         !is_patch_embedding(out, node)) {
       // Tensor-core kernels load 8 channels at a time; those for a network's first layer load 4.
       const int64_t channels = out.operand(node, 0).shape[1];

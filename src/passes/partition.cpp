@@ -12,29 +12,29 @@ constexpr size_t most_outside_operands = 24;
 
 /// A group that is being formed. It is open until another group reads from it. Nothing depends on an open group, so
 /// merging open groups can never make a cycle.
-struct Cluster {
+struct OpenGroup {
   std::vector<NodeId> nodes;
   Role role;
   Shape shape;
   const Node* reduce = nullptr;
   bool open = true;
-  bool fetches_only_rows = true;  ///< See `Clustering::looks_up_rows`.
+  bool fetches_only_rows = true;  ///< See `Grouping::looks_up_rows`.
 
   bool is_map() const { return role == Role::elementwise || role == Role::fetch; }
 };
 
 /// Work that needs a row's finished sum keeps the row in one block of threads, which wastes a GPU on a few long rows.
-bool rows_fill_a_device(const Cluster& cluster) {
-  const int64_t rows = cluster.reduce->size();
-  return rows >= 128 || element_count(cluster.shape) / rows <= 65536;
+bool rows_fill_a_device(const OpenGroup& group) {
+  const int64_t rows = group.reduce->size();
+  return rows >= 128 || element_count(group.shape) / rows <= 65536;
 }
 
-bool reduces_last_axis(const Cluster& cluster) {
-  return cluster.shape.back() > 1 && cluster.reduce->shape.back() == 1 &&
-         cluster.reduce->size() * cluster.shape.back() == element_count(cluster.shape);
+bool reduces_last_axis(const OpenGroup& group) {
+  return group.shape.back() > 1 && group.reduce->shape.back() == 1 &&
+         group.reduce->size() * group.shape.back() == element_count(group.shape);
 }
 
-bool forms_match(const Cluster& a, const Cluster& b) {
+bool forms_match(const OpenGroup& a, const OpenGroup& b) {
   if (a.role > b.role) return forms_match(b, a);
   if (b.is_map()) return a.shape == b.shape;
   if (b.role == Role::contraction) return a.role == Role::elementwise && a.shape == b.shape;
@@ -44,54 +44,54 @@ bool forms_match(const Cluster& a, const Cluster& b) {
   return a.shape == b.shape || a.shape == b.reduce->shape;
 }
 
-class Clustering {
+class Grouping {
  public:
-  Clustering(const Graph& graph, const Target& target)
-      : graph_(graph), target_(target), cluster_of_(graph.nodes.size(), none) {}
+  Grouping(const Graph& graph, const Target& target)
+      : graph_(graph), target_(target), group_of_(graph.nodes.size(), none) {}
 
   void add(NodeId id, bool fuse, bool joins_contractions) {
     const Node& node = graph_[id];
     if (node.is<Pick>()) {
-      cluster_of_[id] = cluster_of_[node.operands[0]];
-      clusters_[cluster_of_[id]].nodes.push_back(id);
+      group_of_[id] = group_of_[node.operands[0]];
+      groups_[group_of_[id]].nodes.push_back(id);
       return;
     }
     const bool reduces = node.is<Reduce>();
-    const size_t own = cluster_of_[id] = clusters_.size();
-    clusters_.push_back(
+    const size_t own = group_of_[id] = groups_.size();
+    groups_.push_back(
         {{id}, node.role(), reduces ? graph_.operand(node, 0).shape : node.shape, reduces ? &node : nullptr});
-    clusters_.back().fetches_only_rows = node.role() != Role::fetch || looks_up_rows(node);
+    groups_.back().fetches_only_rows = node.role() != Role::fetch || looks_up_rows(node);
 
     std::vector<size_t> sources;
     for (const NodeId operand : node.operands) {
-      const size_t source = cluster_of_[graph_.root_of(operand)];
+      const size_t source = group_of_[graph_.root_of(operand)];
       if (source == none) continue;
       sources.push_back(source);
-      Cluster& cluster = clusters_[source];
+      OpenGroup& group = groups_[source];
       const bool from_registers = (node.role() == Role::elementwise || reduces) && graph_[operand].role() != Role::view;
       const bool spreads_a_sum =
-          cluster.reduce != nullptr && graph_[operand].shape != node.shape && node.shape == cluster.shape;
-      if (!fuse || !from_registers || (spreads_a_sum && !rows_fill_a_device(cluster)) ||
-          (cluster.role == Role::contraction && !joins_contractions)) {
-        cluster.open = false;
+          group.reduce != nullptr && graph_[operand].shape != node.shape && node.shape == group.shape;
+      if (!fuse || !from_registers || (spreads_a_sum && !rows_fill_a_device(group)) ||
+          (group.role == Role::contraction && !joins_contractions)) {
+        group.open = false;
       }
     }
     std::ranges::stable_sort(sources, std::greater{},
-                             [&](size_t i) { return std::pair(clusters_[i].role, clusters_[i].nodes.size()); });
+                             [&](size_t i) { return std::pair(groups_[i].role, groups_[i].nodes.size()); });
     for (const size_t source : sources) {
-      if (can_merge(clusters_[own], clusters_[source])) merge(own, source);
-      clusters_[source].open = false;
+      if (can_merge(groups_[own], groups_[source])) merge(own, source);
+      groups_[source].open = false;
     }
   }
 
-  void close(NodeId id) { clusters_[cluster_of_[id]].open = false; }
+  void close(NodeId id) { groups_[group_of_[id]].open = false; }
 
   /// A group closes before its first reader is added, so the order of last nodes is an order to run in.
   std::vector<std::vector<NodeId>> finish() {
     std::vector<std::vector<NodeId>> groups;
-    for (Cluster& cluster : clusters_) {
-      std::ranges::sort(cluster.nodes);
-      if (!cluster.nodes.empty()) groups.push_back(std::move(cluster.nodes));
+    for (OpenGroup& group : groups_) {
+      std::ranges::sort(group.nodes);
+      if (!group.nodes.empty()) groups.push_back(std::move(group.nodes));
     }
     return groups;
   }
@@ -105,16 +105,16 @@ class Clustering {
            graph_.operand(node, 1).shape.back() == 1;
   }
 
-  bool can_merge(const Cluster& own, const Cluster& source) const {
+  bool can_merge(const OpenGroup& own, const OpenGroup& source) const {
     // An epilogue holds only what follows from its product.
     if (!source.open || own.role == Role::contraction || !forms_match(own, source)) return false;
     if (own.nodes.size() + source.nodes.size() > most_group_nodes) return false;
     std::vector<NodeId> outside;
-    for (const Cluster* cluster : {&own, &source}) {
-      for (const NodeId id : cluster->nodes) {
+    for (const OpenGroup* group : {&own, &source}) {
+      for (const NodeId id : group->nodes) {
         for (const NodeId operand : graph_[id].operands) {
-          const Cluster* from = cluster_of_[operand] == none ? nullptr : &clusters_[cluster_of_[operand]];
-          if (from != &own && from != &source && std::ranges::count(outside, operand) == 0) outside.push_back(operand);
+          const OpenGroup* from = group_of_[operand] == none ? nullptr : &groups_[group_of_[operand]];
+          if (from != &own && from != &source && !contains(outside, operand)) outside.push_back(operand);
         }
       }
     }
@@ -122,29 +122,29 @@ class Clustering {
   }
 
   void merge(size_t own, size_t source) {
-    Cluster& into = clusters_[own];
-    Cluster& from = clusters_[source];
+    OpenGroup& into = groups_[own];
+    OpenGroup& from = groups_[source];
     if (from.role > into.role)
       std::tie(into.role, into.shape, into.reduce) = std::tie(from.role, from.shape, from.reduce);
     into.fetches_only_rows = into.fetches_only_rows && from.fetches_only_rows;
-    for (const NodeId id : from.nodes) cluster_of_[id] = own;
+    for (const NodeId id : from.nodes) group_of_[id] = own;
     into.nodes.insert(into.nodes.end(), from.nodes.begin(), from.nodes.end());
     from.nodes = {};
   }
 
   const Graph& graph_;
   const Target& target_;
-  std::vector<size_t> cluster_of_;
-  std::vector<Cluster> clusters_;  ///< In the order of their last nodes: a merge keeps the newer place.
+  std::vector<size_t> group_of_;
+  std::vector<OpenGroup> groups_;  ///< In the order of their last nodes: a merge keeps the newer place.
 };
 
 }  // namespace
 
-Partition::Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, const Target& target,
+Partition::Partition(const Graph& graph, std::vector<bool> given, const ConcatSlices& slices, const Target& target,
                      bool allow_tf32)
     : graph_(graph),
       given_(std::move(given)),
-      joins_(joins),
+      slices_(slices),
       uses_(graph.use_counts()),
       target_(target),
       allow_tf32_(allow_tf32) {}
@@ -156,25 +156,25 @@ std::vector<Piece> Partition::fused(const EpilogueLimit& limit) const {
     if (piece.nodes.size() == 1 || graph_[piece.nodes[0]].role() != Role::contraction) continue;
     for (const NodeId id : std::span(piece.nodes).subspan(limit(piece))) cut_off[id] = true;
   }
-  return std::ranges::count(cut_off, true) == 0 ? greedy : pieces(cut_off, true);
+  return !contains(cut_off, true) ? greedy : pieces(cut_off, true);
 }
 
 std::vector<Piece> Partition::unfused() const { return pieces(std::vector<bool>(graph_.nodes.size()), false); }
 
 std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse) const {
-  Clustering clustering(graph_, target_);
+  Grouping grouping(graph_, target_);
   for (NodeId id = 0; id < graph_.size(); ++id) {
     const Node& node = graph_[id];
-    if (node.is<Concat>() && joins_.contains(node.operands[0])) {
-      for (const NodeId part : node.operands) clustering.close(part);
+    if (node.is<Concat>() && slices_.contains(node.operands[0])) {
+      for (const NodeId part : node.operands) grouping.close(part);
       continue;
     }
     const bool has_work = node.size() > 0 || has_several_results(node.op);
     if (!given_[id] && node.role() != Role::source && node.role() != Role::view && has_work)
-      clustering.add(id, fuse, !cut_off[id]);
+      grouping.add(id, fuse, !cut_off[id]);
   }
   std::vector<Piece> result;
-  for (const std::vector<NodeId>& nodes : clustering.finish()) result.push_back(piece_of(nodes));
+  for (const std::vector<NodeId>& nodes : grouping.finish()) result.push_back(piece_of(nodes));
   return result;
 }
 
@@ -184,16 +184,16 @@ std::optional<Piece> Partition::merged(std::span<const Piece* const> run) const 
   for (const Piece* part : run) {
     for (const NodeId input : part->inputs) {
       const NodeId root = graph_.root_of(input);
-      if (std::ranges::count(nodes, root) == 0) {
+      if (!contains(nodes, root)) {
         // A part of a concat has no node that could stand between it and its reader.
-        const auto is_inner = [&](NodeId id) { return std::ranges::count(nodes, id) > 0; };
+        const auto is_inner = [&](NodeId id) { return contains(nodes, id); };
         if (graph_[root].is<Concat>() && std::ranges::any_of(graph_[root].operands, is_inner)) return std::nullopt;
         continue;
       }
-      std::erase_if(unread, [&](const Piece* source) { return std::ranges::count(source->outputs, root) > 0; });
+      std::erase_if(unread, [&](const Piece* source) { return contains(source->outputs, root); });
       for (NodeId view = input; view != root; view = graph_[view].operands[0]) {
         if (!graph_[view].is<Reshape>() && !graph_[view].is<Permute>()) return std::nullopt;
-        if (std::ranges::count(nodes, view) == 0) nodes.push_back(view);
+        if (!contains(nodes, view)) nodes.push_back(view);
       }
     }
     nodes.insert(nodes.end(), part->nodes.begin(), part->nodes.end());

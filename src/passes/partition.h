@@ -24,7 +24,8 @@ struct Piece {
 class Partition {
  public:
   /// Values marked in `given` are there before the run, and get no group.
-  Partition(const Graph& graph, std::vector<bool> given, const Joins& joins, const Target& target, bool allow_tf32);
+  Partition(const Graph& graph, std::vector<bool> given, const ConcatSlices& slices, const Target& target,
+            bool allow_tf32);
 
   /// How many of a conv's or matmul's nodes, its own included, should stay together.
   using EpilogueLimit = std::function<size_t(const Piece&)>;
@@ -44,7 +45,7 @@ class Partition {
 
   const Graph& graph_;
   std::vector<bool> given_;
-  const Joins& joins_;
+  const ConcatSlices& slices_;
   std::vector<int> uses_;
   Target target_;
   bool allow_tf32_;

@@ -40,8 +40,7 @@ Bounds times(const Bounds& a, const Bounds& b) {
   return spanning({a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high});
 }
 
-/// Dividing by a statistic, or by what may be zero, normalises: the two are taken to be large together, and the
-/// quotient not to grow.
+/// Dividing by a statistic, or by what may be zero, normalises: the quotient is taken not to grow.
 Bounds power(const Bounds& base, double exponent, bool is_statistic) {
   if (!is_statistic && base.low > 0) return spanning({std::pow(base.low, exponent), std::pow(base.high, exponent)});
   if (!is_statistic && base.high < 0 && exponent < 0) return around_zero(std::pow(-base.high, exponent));
@@ -52,9 +51,9 @@ Bounds exponential(const Bounds& x) { return spanning({std::exp(x.low), std::exp
 
 class Analysis {
  public:
-  Analysis(const Graph& graph, DType narrow)
+  Analysis(const Graph& graph, DType storage)
       : graph_(graph),
-        largest_(narrow == DType::f16 ? 65504 : 0x1.fep127),
+        largest_(storage == DType::f16 ? 65504 : 0x1.fep127),
         constant_(graph.constant_nodes()),
         vouched_for_(vouched_for()),
         known_(constant_),
@@ -93,13 +92,13 @@ class Analysis {
     return vouched;
   }
 
-  /// This spares reading the weights of a model that is narrow already.
+  /// This spares reading the weights of a model that is 16-bit already.
   std::vector<bool> reaching_f32() const {
     std::vector<bool> needed(graph_.nodes.size());
     for (NodeId id = graph_.size(); id-- > 0;) {
       const Node& node = graph_[id];
       if (node.dtype == DType::f32) needed[id] = true;
-      if (!needed[id] || (is_product(node) && is_narrow(node.dtype))) continue;
+      if (!needed[id] || (is_product(node) && is_16bit_float(node.dtype))) continue;
       for (const NodeId operand : data_operands(node)) needed[operand] = true;
     }
     return needed;
@@ -158,7 +157,9 @@ class Analysis {
     if (node.is<Constant>()) return bounds_of(graph_, id);
     if (node.is<Iota>()) return Bounds{0, static_cast<double>(node.size())};
     if (node.is<Elementwise>()) return elementwise(node);
-    if (node.is<Attention>() || node.is<Pick>() || has_several_results(node.op)) return std::nullopt;
+    if (node.is<Attention>() && exceeds(node.operands[2])) return around_zero(bounds_[node.operands[2]].magnitude());
+    if (node.is<Attention>() || node.is<Softmax>() || node.is<Pick>() || has_several_results(node.op))
+      return std::nullopt;
 
     const Bounds& first = bounds_[node.operands[0]];
     if (node.role() == Role::contraction) {
@@ -264,6 +265,6 @@ class Analysis {
 
 }  // namespace
 
-Ranges::Ranges(const Graph& graph, DType narrow) : of(Analysis(graph, narrow).run()) {}
+Ranges::Ranges(const Graph& graph, DType storage) : of(Analysis(graph, storage).run()) {}
 
 }  // namespace rabbet::detail

@@ -5,6 +5,7 @@
 // graph's own numbers, such as a mask of -1e9, take a value out of range. Nothing is known of the other arguments.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -20,11 +21,12 @@ enum class Range : std::uint8_t {
 };
 
 struct Ranges {
-  Ranges(const Graph& graph, DType narrow);
+  Ranges(const Graph& graph, DType storage);
 
   /// Whether the operands of a convolution or a matrix product must stay f32.
   bool needs_f32(const Node& product) const {
-    return of[product.operands[0]] >= Range::unbounded || of[product.operands[1]] >= Range::unbounded;
+    const auto data = std::span(product.operands).first(product.is<Attention>() ? 3 : 2);
+    return std::ranges::any_of(data, [&](NodeId id) { return of[id] >= Range::unbounded; });
   }
 
   std::vector<Range> of;  ///< For each node.

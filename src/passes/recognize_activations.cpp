@@ -17,9 +17,8 @@ class ActivationMatcher {
   std::optional<std::pair<Fn, NodeId>> activation(const Node& top) const {
     for (const NodeId gate : nearby(top)) {
       const Node& node = graph_[gate];
-      if ((node.is(Fn::sigmoid) || node.is(Fn::hard_sigmoid)) && is_product(top, 1, {node.operands[0], gate})) {
+      if ((node.is(Fn::sigmoid) || node.is(Fn::hard_sigmoid)) && is_product(top, 1, {node.operands[0], gate}))
         return std::pair(node.is(Fn::sigmoid) ? Fn::silu : Fn::hard_swish, node.operands[0]);
-      }
       const NodeId curve = without_one(node);
       if (curve == no_node || (!graph_[curve].is(Fn::erf) && !graph_[curve].is(Fn::tanh))) continue;
       const Node& argument = graph_.operand(graph_[curve], 0);

@@ -23,7 +23,7 @@ Permute last_two_swapped(size_t rank) {
   return {order};
 }
 
-/// Any narrow score plus this rounds to it, so adding it does what filling with it does.
+/// Any 16-bit score plus this rounds to it, so adding it does what filling with it does.
 constexpr double deep_fill = -1e30;
 /// A fill from here down, such as -1e9, gives its keys no weight beside any score that f16 can hold, and equal weights
 /// in a row that has no others. So does a deep one, as long as no other mask competes with it.
@@ -42,19 +42,19 @@ struct Scores {
 
 class AttentionMatcher {
  public:
-  /// `wide` are the products that must stay f32.
-  AttentionMatcher(Graph& graph, const std::vector<std::string>& kept, const std::set<NodeId>& wide)
-      : graph_(graph), kept_(kept), wide_(wide) {}
+  /// `f32_gemms` must stay f32.
+  AttentionMatcher(Graph& graph, const CompileOptions& options, const PassHooks& hooks,
+                   const std::set<NodeId>& f32_gemms)
+      : graph_(graph), options_(options), hooks_(hooks), f32_gemms_(f32_gemms) {}
 
   /// The fused form of a matmul, or no_node.
   NodeId fuse(const Node& weighted_sum) {
-    const NodeId logits = softmax_operand(unguarded(bare(weighted_sum.operands[0])));
+    const NodeId logits = softmax_operand(graph_[unguarded(bare(weighted_sum.operands[0]))]);
     const std::optional<Scores> scores = logits == no_node ? std::nullopt : as_scores(logits, 8);
-    if (!scores || wide_.contains(scores->product)) return no_node;
+    if (!scores || f32_gemms_.contains(scores->product)) return no_node;
     const Node product = graph_[scores->product];
     const Shape weights = graph_.operand(weighted_sum, 0).shape;
-    if (is_kept(product) || is_kept(weighted_sum) || !std::ranges::equal(leading(weights), leading(weighted_sum.shape)))
-      return no_node;
+    if (stays_f32(product) || !std::ranges::equal(leading(weights), leading(weighted_sum.shape))) return no_node;
 
     op_.scale = scores->scale;
     NodeId q = unscaled(product.operands[0], op_.scale);
@@ -62,27 +62,34 @@ class AttentionMatcher {
     const Shape shape = with_heads_apart(scores->shape, q);
     if (scores->factor != no_node)
       q = graph_.add_cast(graph_.add(Fn::multiply, {q, scores->factor}, product.label), graph_[q].dtype, product.label);
-    // PyTorch's exporter gives a narrow model an f32 mask, and so casts the values up.
+    // PyTorch's exporter gives a 16-bit model an f32 mask, and so casts the values up.
     NodeId v = weighted_sum.operands[1];
-    if (graph_[v].is(Fn::cast) && is_narrow(product.dtype) && graph_.operand(graph_[v], 0).dtype == product.dtype)
+    if (graph_[v].is(Fn::cast) && is_16bit_float(product.dtype) && graph_.operand(graph_[v], 0).dtype == product.dtype)
       v = graph_[v].operands[0];
     std::vector operands{regrouped(q, product.shape, shape), regrouped(k, product.shape, shape),
                          regrouped(v, weights, shape)};
-    const auto fits = [&](NodeId id) {
-      const Node& node = graph_[id];
-      return node.dtype == product.dtype && node.shape.size() == shape.size() && node.shape.back() % 8 == 0 &&
-             node.shape.back() <= Attention::widest_head;
-    };
-    if (!std::ranges::all_of(operands, fits) || !std::isfinite(op_.scale)) return no_node;
+    const auto fits = [&](NodeId id) { return graph_[id].shape.size() == shape.size(); };
+    if (!std::ranges::all_of(operands, fits)) return no_node;
     if (scores->bias != no_node) operands.push_back(regrouped(scores->bias, scores->shape, shape));
-    share_heads(operands);
     op_.bias_fills = scores->has_fill;
-    const NodeId result = graph_.add(op_, operands, weighted_sum.label);
-    return graph_.add_reshape(graph_.add_cast(result, weighted_sum.dtype, weighted_sum.label), weighted_sum.shape);
+    return in_place_of(weighted_sum, op_, operands);
+  }
+
+  /// The value of `node` as an Attention, or no_node if nobody keeps that.
+  NodeId in_place_of(const Node& node, Attention op, std::vector<NodeId> operands) {
+    for (NodeId& id : std::span(operands).first(2)) id = unscaled(id, op.scale);
+    const auto is_alike = [&](NodeId id) { return graph_[id].dtype == graph_[operands[0]].dtype; };
+    if (!std::isfinite(op.scale) || !is_alike(operands[1]) || !is_alike(operands[2]) ||
+        !is_kept(graph_, {.op = op, .operands = operands, .label = node.label}, hooks_, options_)) {
+      return no_node;
+    }
+    share_heads(operands);
+    return graph_.add_reshape(graph_.add_cast(graph_.add(op, operands, node.label), node.dtype, node.label),
+                              node.shape);
   }
 
  private:
-  bool is_kept(const Node& node) const { return std::ranges::count(kept_, node.label) > 0; }
+  bool stays_f32(const Node& node) const { return contains(options_.keep_f32, node.label); }
 
   /// What lies under casts, and under reshapes that leave each matrix whole.
   NodeId bare(NodeId id) const {
@@ -114,7 +121,7 @@ class AttentionMatcher {
     scores->scale *= scale;
     if (scores->shallow_fill) *scores->shallow_fill *= scale;
     if (scores->shallow_fill > highest_fill) return std::nullopt;
-    if (scores->bias != no_node) scores->bias = graph_.add(Fn::multiply, {wide(scores->bias), number(scale)});
+    if (scores->bias != no_node) scores->bias = graph_.add(Fn::multiply, {in_f32(scores->bias), number(scale)});
     return scores;
   }
 
@@ -138,7 +145,7 @@ class AttentionMatcher {
     const double largest = divides ? 1 / std::min(std::abs(bounds->low), std::abs(bounds->high)) : bounds->magnitude();
     scores->scale *= largest;
     const NodeId rest =
-        graph_.add(divides ? Fn::divide : Fn::multiply, {number(1 / largest), wide(graph_.add_reshape(given, {}))});
+        graph_.add(divides ? Fn::divide : Fn::multiply, {number(1 / largest), in_f32(graph_.add_reshape(given, {}))});
     scores->factor = scores->factor == no_node ? rest : graph_.add(Fn::multiply, {scores->factor, rest});
     return scores;
   }
@@ -148,7 +155,7 @@ class AttentionMatcher {
     std::optional<Scores> scores = operand_scores(sum, side, depth);
     if (!scores || scores->shallow_fill) return std::nullopt;
     const NodeId term = compact(sum.operands[1 - side], sum.shape.size());
-    scores->bias = scores->bias == no_node ? term : graph_.add(Fn::add, {wide(scores->bias), term}, sum.label);
+    scores->bias = scores->bias == no_node ? term : graph_.add(Fn::add, {in_f32(scores->bias), term}, sum.label);
     return scores;
   }
 
@@ -168,7 +175,7 @@ class AttentionMatcher {
   }
 
   NodeId number(double value) { return graph_.add_literal({.real = value}, DType::f32); }
-  NodeId wide(NodeId id) { return graph_.add_cast(id, DType::f32); }
+  NodeId in_f32(NodeId id) { return graph_.add_cast(id, DType::f32); }
 
   /// A value that broadcasts as this one does, with `rank` axes and no repeats.
   NodeId compact(NodeId id, size_t rank) {
@@ -208,25 +215,24 @@ class AttentionMatcher {
     return bare(node.operands[2]);
   }
 
-  bool reduces_last_axis(NodeId id, Reduction kind, NodeId operand) const {
-    const Node& node = graph_[id];
-    return node.is<Reduce>() && node.as<Reduce>().kind == kind && node.operands[0] == operand &&
-           node.as<Reduce>().axes == Axes{std::ssize(node.shape) - 1};
-  }
-
-  /// x, if the node is what `softmax(x)` records. Otherwise no_node.
-  NodeId softmax_operand(NodeId id) const {
-    const Node& node = graph_[id];
-    if (!node.is(Fn::multiply) || is_kept(node)) return no_node;
-    const Node& powers = graph_.operand(node, 0);
-    const Node& inverse = graph_.operand(node, 1);
-    if (!powers.is(Fn::exp) || !inverse.is(Fn::reciprocal) ||
-        !reduces_last_axis(inverse.operands[0], Reduction::sum, node.operands[0]))
-      return no_node;
-    const Node& shifted = graph_.operand(powers, 0);
-    if (!shifted.is(Fn::subtract) || !reduces_last_axis(shifted.operands[1], Reduction::max, shifted.operands[0]))
-      return no_node;
-    return shifted.operands[0];
+  /// x, if the node is softmax(x) over the last axis, or exp(x - max(x)) times the reciprocal of its sum. Or no_node.
+  NodeId softmax_operand(const Node& node) const {
+    const Axes last{std::ssize(node.shape) - 1};
+    if (stays_f32(node)) return no_node;
+    if (const auto* op = std::get_if<Softmax>(&node.op))
+      return op->axis == last[0] && !op->logarithm ? node.operands[0] : no_node;
+    const auto under = [&](const Node& by, size_t side, Fn fn) {
+      return by.is(fn) && !stays_f32(by) ? &graph_.operand(by, side) : nullptr;
+    };
+    const auto reduces = [&](const Node* by, Reduction kind, NodeId values) {
+      const auto* op = by != nullptr && !stays_f32(*by) ? std::get_if<Reduce>(&by->op) : nullptr;
+      return op != nullptr && op->kind == kind && op->axes == last && by->operands[0] == values;
+    };
+    const Node* shifted = node.is(Fn::multiply) ? under(graph_.operand(node, 0), 0, Fn::exp) : nullptr;
+    const bool matches = shifted != nullptr && shifted->is(Fn::subtract) &&
+                         reduces(under(*shifted, 1, Fn::subtract), Reduction::max, shifted->operands[0]) &&
+                         reduces(under(graph_.operand(node, 1), 0, Fn::reciprocal), Reduction::sum, node.operands[0]);
+    return matches ? shifted->operands[0] : no_node;
   }
 
   /// What is left of a value without the numbers that multiply it, which go into `scale`.
@@ -272,29 +278,35 @@ class AttentionMatcher {
   }
 
   Graph& graph_;
-  const std::vector<std::string>& kept_;
-  const std::set<NodeId>& wide_;
+  const CompileOptions& options_;
+  const PassHooks& hooks_;
+  const std::set<NodeId>& f32_gemms_;
   Attention op_;
 };
 
 }  // namespace
 
-Graph recognize_attention(Graph graph, const CompileOptions& options) {
+Graph recognize_attention(Graph graph, const CompileOptions& options, const PassHooks& hooks) {
   const std::vector<bool> constant = graph.constant_nodes();
   std::vector<bool> needs_f32(graph.nodes.size());
-  if (will_be_narrow(DType::f32, options.precision)) {
-    const Ranges ranges(graph, options.precision == Precision::f16 ? DType::f16 : DType::bf16);
-    for (NodeId id = 0; id < graph.size(); ++id)
-      needs_f32[id] = graph[id].is<MatMul>() && graph[id].dtype == DType::f32 && ranges.needs_f32(graph[id]);
-  }
-  std::set<NodeId> wide;
-  return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId old) {
-    if (needs_f32[old]) {
-      wide.insert(out.size());
-    } else if (node.is<MatMul>() && !constant[old] && will_be_narrow(node.dtype, options.precision)) {
-      if (const NodeId fused = AttentionMatcher(out, options.keep_f32, wide).fuse(node); fused != no_node) return fused;
+  if (will_be_16bit(DType::f32, options.precision)) {
+    const Ranges ranges(graph, stored_type(DType::f32, options.precision));
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      const Node& node = graph[id];
+      needs_f32[id] = (node.is<MatMul>() || node.is<Attention>()) && node.dtype == DType::f32 && ranges.needs_f32(node);
     }
-    return out.append(std::move(node));
+  }
+  std::set<NodeId> f32_gemms;
+  return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId old) {
+    AttentionMatcher matcher(out, options, hooks, f32_gemms);
+    const bool may_fuse = !needs_f32[old] && !constant[old] && will_be_16bit(node.dtype, options.precision);
+    if (node.is<Attention>()) {
+      const NodeId kept = may_fuse ? matcher.in_place_of(node, node.as<Attention>(), node.operands) : no_node;
+      return kept != no_node ? kept : inline_composite(out, node, hooks, options);
+    }
+    if (needs_f32[old]) f32_gemms.insert(out.size());
+    const NodeId fused = may_fuse && node.is<MatMul>() ? matcher.fuse(node) : no_node;
+    return fused != no_node ? fused : out.append(std::move(node));
   });
 }
 

@@ -1,7 +1,6 @@
 // Exporters write group norm as a reshape to [batch, groups, rest...], a norm over the rest, and a reshape back.
 // Merging channels with pixels needs a copy when channels are last, and keeps the scale and the bias from fusing.
 // Splitting the channels into [groups, channels of a group] does neither.
-#include <algorithm>
 #include <map>
 
 #include "passes/passes.h"
@@ -50,7 +49,7 @@ class Regrouper {
       return graph_.add_reshape(id, node.shape);
     }
     for (NodeId& operand : node.operands) operand = spread(operand);
-    if (std::ranges::count(node.operands, no_node) > 0) return no_node;
+    if (contains(node.operands, no_node)) return no_node;
     if (auto* reduce = std::get_if<Reduce>(&node.op)) {
       reduce->axes = rest_of(split_);
       has_reduction_ = true;

@@ -1,6 +1,5 @@
 #include "passes/rewrite.h"
 
-#include <algorithm>
 #include <map>
 
 namespace rabbet::detail {
@@ -28,7 +27,7 @@ Graph pruned(Graph graph) {
     if (!live[id]) continue;
     for (const NodeId operand : graph[id].operands) live[operand] = true;
   }
-  if (std::ranges::count(live, false) == 0) return graph;
+  if (!contains(live, false)) return graph;
   std::vector<NodeId> place(graph.nodes.size());
   NodeId kept = 0;
   for (NodeId id = 0; id < graph.size(); ++id) {

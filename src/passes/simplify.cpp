@@ -124,9 +124,9 @@ bool does_nothing(const Graph& out, const Node& node) {
          (node.is(Fn::copy) && node.strides.empty());
 }
 
-/// Whether a narrow value is cast to f32 and straight back.
+/// Whether a 16-bit value is cast to f32 and straight back.
 bool is_round_trip(const Graph& out, const Node& node) {
-  if (!node.is(Fn::cast) || !is_narrow(node.dtype)) return false;
+  if (!node.is(Fn::cast) || !is_16bit_float(node.dtype)) return false;
   const Node& wide = out.operand(node, 0);
   return wide.is(Fn::cast) && wide.dtype == DType::f32 && out.operand(wide, 0).spec() == node.spec();
 }

@@ -38,7 +38,7 @@ class Sinker {
       if (fixed_[id] || views++ > most_crossed) return false;
     }
     const Role role = out[id].role();
-    return id != top && !fixed_[id] && role != Role::source && role != Role::view && role != Role::standalone;
+    return id != top && !fixed_[id] && role != Role::source && role != Role::view && role < Role::standalone;
   }
 
   NodeId sink(Graph& out, Node node) {
@@ -52,7 +52,7 @@ class Sinker {
       const Node view = out.operand(node, position);
       std::vector<NodeId> above = node.operands;
       for (NodeId& id : above) id = id == node.operands[position] ? view.operands[0] : seen_from_above(out, id, view);
-      if (std::ranges::count(above, no_node) > 0) break;
+      if (contains(above, no_node)) break;
       node.operands = above;
       node.shape = out.operand(view, 0).shape;
       crossed.push_back(view.op);

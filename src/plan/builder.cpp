@@ -4,10 +4,9 @@
 #include <chrono>
 #include <map>
 
+#include "plan/autotuner.h"
 #include "plan/constants.h"
 #include "plan/memory_planner.h"
-#include "plan/tuner.h"
-#include "plan/work.h"
 
 namespace rabbet::detail {
 namespace {
@@ -18,12 +17,12 @@ using Place = Plan::Place;
 struct Values {
   Values(Graph optimized, const PlanSettings& settings)
       : graph(std::move(optimized)),
-        joins(join_in_place(graph, settings.target)),
+        slices(eliminate_concats(graph, settings.hooks())),
         given(given_nodes(settings)),
         offsets(view_offsets()) {}
 
   Graph graph;
-  Joins joins;
+  ConcatSlices slices;
   std::vector<bool> given;       ///< Those that are ready before a call.
   std::vector<int64_t> offsets;  ///< In bytes, from the first element of each view's root.
 
@@ -60,7 +59,7 @@ class Assembler {
  public:
   Assembler(const Values& values, const std::vector<Assignment>& assignments, const PlanSettings& settings)
       : graph_(values.graph),
-        joins_(values.joins),
+        slices_(values.slices),
         given_(values.given),
         offsets_(values.offsets),
         assignments_(assignments),
@@ -127,7 +126,7 @@ class Assembler {
     for (size_t step = 0; step < assignments_.size(); ++step) {
       const Assignment& assignment = assignments_[step];
       for (const NodeId written : assignment.piece.outputs) {
-        const NodeId output = joins_.contains(written) ? joins_.at(written).whole : written;
+        const NodeId output = slices_.contains(written) ? slices_.at(written).whole : written;
         if (places_.contains(output) || lifetime_of.contains(output)) continue;
         const auto can_be_overwritten = [&](NodeId root) {
           return lifetime_of.contains(root) && last_reader[root] == step;
@@ -146,9 +145,9 @@ class Assembler {
       parts_.explanation.steps[first_writer[id]].placements.push_back(
           {layout.offsets[lifetime], byte_count(graph_[id].spec()), last_reader[id] - first_writer[id] + 1});
     }
-    for (const auto& [part, join] : joins_) {
-      places_[part] = places_.at(join.whole);
-      places_[part].offset += join.byte_offset;
+    for (const auto& [part, slice] : slices_) {
+      places_[part] = places_.at(slice.whole);
+      places_[part].offset += slice.byte_offset;
     }
     parts_.explanation.activation_bytes = layout.bytes;
   }
@@ -176,7 +175,7 @@ class Assembler {
     for (const NodeId id : assignment.piece.nodes) {
       const Node& node = graph_[id];
       if (!node.is<Pick>() && node.role() != Role::view) step.operations.emplace_back(name_of(node.op));
-      if (!node.label.empty() && std::ranges::count(step.labels, node.label) == 0) step.labels.push_back(node.label);
+      if (!node.label.empty() && !contains(step.labels, node.label)) step.labels.push_back(node.label);
     }
     for (const NodeId id : assignment.piece.inputs) step.inputs.push_back(graph_[id].spec());
     for (const NodeId id : assignment.piece.outputs) step.outputs.push_back(graph_[id].spec());
@@ -197,7 +196,7 @@ class Assembler {
   }
 
   const Graph& graph_;
-  const Joins& joins_;
+  const ConcatSlices& slices_;
   const std::vector<bool>& given_;
   const std::vector<int64_t>& offsets_;
   const std::vector<Assignment>& assignments_;
@@ -210,7 +209,7 @@ class Assembler {
 /// Tunes a graph that has its layouts. For a prediction, only the explanation is filled in.
 Plan::Parts assemble(Graph graph, const PlanSettings& settings) {
   const Values values(std::move(graph), settings);
-  const Partition partition(values.graph, values.given, values.joins, settings.target,
+  const Partition partition(values.graph, values.given, values.slices, settings.target,
                             settings.options.precision == Precision::tf32);
   std::vector<BufferPtr> constants;  // so that the next plan finds them in the pool
   const std::vector<Assignment> assignments =
@@ -236,10 +235,19 @@ Graph optimized(Graph graph, const PlanSettings& settings) {
     // A constant that is copied to the device lands aligned.
     if (node.is<Constant>() && &node.as<Constant>().buffer->device() != settings.device) node.alignment = vector_bytes;
   }
-  return optimize(std::move(graph), settings.target, settings.options, settings.destinations);
+  return optimize(std::move(graph), settings.target, settings.options, settings.hooks(), settings.destinations);
 }
 
 }  // namespace
+
+PassHooks PlanSettings::hooks() const {
+  const auto ask = [this](auto question) {
+    return [this, question](const auto&... about) {
+      return std::ranges::any_of(providers, [&](const Provider* one) { return (one->*question)(about..., target); });
+    };
+  };
+  return {decompose, ask(&Provider::keeps), ask(&Provider::takes_strided)};
+}
 
 std::shared_ptr<const Plan> build_plan(Graph graph, const PlanSettings& settings) {
   const auto start = std::chrono::steady_clock::now();

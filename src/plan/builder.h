@@ -16,4 +16,7 @@ std::shared_ptr<const Plan> assemble_plan(const Graph& graph, const PlanSettings
 /// The passes, the groups and the memory plan for `settings.target`, with no device.
 Explanation predict_plan(Graph graph, const PlanSettings& settings);
 
+/// The operations and the bytes of a step, for its roofline.
+Work work_of(const Group& group);
+
 }  // namespace rabbet::detail

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "core/disk_cache.h"
+#include "core/key.h"
 #include "core/text.h"
 
 namespace rabbet::detail {
@@ -51,11 +52,6 @@ struct Memory {
   std::map<std::string, std::map<std::string, Entry>> families;
   size_t kept = 0;
 
-  static Memory& instance() {
-    static auto* const memory = new Memory;
-    return *memory;
-  }
-
   void keep(const Group& group, const std::string& context, const std::string& versions, const Ranking& ranking) {
     const std::scoped_lock lock(mutex);
     constexpr size_t most_entries = 16384;  // the disk still has them
@@ -64,20 +60,8 @@ struct Memory {
   }
 };
 
-}  // namespace
-
-void store_ranking(const Group& group, const std::string& context, const std::string& versions,
-                   const Ranking& ranking) {
-  Memory::instance().keep(group, context, versions, ranking);
-  disk_cache::store(section, context + versions + group.key(), to_text(ranking));
-  // An entry without versions is looked up first, so an earlier winner of Rabbet's own would hide a library's.
-  const std::string for_any_versions = context + group.key();
-  if (!versions.empty() && disk_cache::load(section, for_any_versions))
-    disk_cache::store(section, for_any_versions, "");
-}
-
 std::optional<Ranking> find_ranking(const Group& group, const std::string& context, const std::string& versions) {
-  Memory& memory = Memory::instance();
+  Memory& memory = immortal<Memory>();
   const std::string key = group.key();
   {
     const std::scoped_lock lock(memory.mutex);
@@ -92,7 +76,7 @@ std::optional<Ranking> find_ranking(const Group& group, const std::string& conte
 }
 
 std::optional<Ranking> nearest_ranking(const Group& group, const std::string& context) {
-  Memory& memory = Memory::instance();
+  Memory& memory = immortal<Memory>();
   const std::scoped_lock lock(memory.mutex);
   const auto family = memory.families.find(context + group.family_key());
   if (family == memory.families.end() || family->second.empty()) return std::nullopt;
@@ -101,9 +85,49 @@ std::optional<Ranking> nearest_ranking(const Group& group, const std::string& co
   return std::ranges::min_element(family->second, {}, distance)->second.ranking;
 }
 
+}  // namespace
+
+RankingCache::RankingCache(const Group& group, const PlanSettings& settings, const Providers& providers)
+    : group_(group), settings_(settings) {
+  for (const Provider* provider : providers) providers_ += cat(provider->name(), ';');
+}
+
+std::string RankingCache::context(Tune effort) const {
+  const std::string& model = settings_.device->properties().model;
+  constexpr int check_revision = 2;  // rankings hold the check's verdicts
+  return Key()
+      .add(check_revision, model, settings_.target.processors, providers_, settings_.options.workspace_limit, effort)
+      .bytes();
+}
+
+void RankingCache::store(const std::string& versions, const Ranking& ranking) const {
+  const std::string where = context(settings_.options.tune);
+  immortal<Memory>().keep(group_, where, versions, ranking);
+  disk_cache::store(section, where + versions + group_.key(), to_text(ranking));
+  // An entry without versions is looked up first, so an earlier winner of Rabbet's own would hide a library's.
+  const std::string for_any_versions = where + group_.key();
+  if (!versions.empty() && disk_cache::load(section, for_any_versions))
+    disk_cache::store(section, for_any_versions, "");
+}
+
+bool RankingCache::any_stored(const std::string& versions, const Take& take) const {
+  return std::ranges::any_of(std::array{Tune::full, Tune::quick}, [&](Tune effort) {
+    if (effort < settings_.options.tune && settings_.may_tune) return false;
+    const std::optional<Ranking> known = find_ranking(group_, context(effort), versions);
+    return known && take(*known);
+  });
+}
+
+bool RankingCache::any_nearest(const Take& take) const {
+  return std::ranges::any_of(std::array{Tune::full, Tune::quick}, [&](Tune effort) {
+    const std::optional<Ranking> nearest = nearest_ranking(group_, context(effort));
+    return nearest && take(*nearest);
+  });
+}
+
 void forget_rankings() {
-  const std::scoped_lock lock(Memory::instance().mutex);
-  Memory::instance().families.clear();
+  const std::scoped_lock lock(immortal<Memory>().mutex);
+  immortal<Memory>().families.clear();
 }
 
 }  // namespace rabbet::detail

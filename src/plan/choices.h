@@ -1,12 +1,11 @@
 // What tuning found, kept in memory and on disk.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <string>
 #include <vector>
 
-#include "graph/group.h"
-#include "rabbet/explanation.h"
+#include "plan/settings.h"
 
 namespace rabbet::detail {
 
@@ -16,12 +15,27 @@ using Ranking = std::vector<Candidate>;
 /// The provider of the candidate that runs a group in two parts. Its name is the number of nodes in the first.
 inline constexpr std::string_view split_provider = "split";
 
-/// `context` holds all else that the result depends on: the device, the providers, the limits. `versions` are those of
-/// the libraries, or empty for a ranking that holds whatever they are.
-void store_ranking(const Group& group, const std::string& context, const std::string& versions, const Ranking& ranking);
-std::optional<Ranking> find_ranking(const Group& group, const std::string& context, const std::string& versions);
-/// The ranking of the most similar group that this process has stored or found.
-std::optional<Ranking> nearest_ranking(const Group& group, const std::string& context);
+/// One group's rankings. `versions` are those of the libraries, or empty for a ranking that holds whatever they are.
+class RankingCache {
+ public:
+  /// `providers` are those that accept the group, whether they load or not.
+  RankingCache(const Group& group, const PlanSettings& settings, const Providers& providers);
+
+  void store(const std::string& versions, const Ranking& ranking) const;
+  // These offer rankings, the most thorough first, until one is taken.
+  using Take = std::function<bool(const Ranking&)>;
+  bool any_stored(const std::string& versions, const Take& take) const;
+  /// Those of the most similar group that this process has stored or found.
+  bool any_nearest(const Take& take) const;
+
+ private:
+  /// All else that a ranking depends on.
+  std::string context(Tune effort) const;
+
+  const Group& group_;
+  const PlanSettings& settings_;
+  std::string providers_;
+};
 
 /// Forgets what is in memory, as a new process would.
 void forget_rankings();

@@ -14,11 +14,6 @@ namespace {
 struct ConstantPool {
   std::mutex mutex;
   std::unordered_map<std::string, std::weak_ptr<Buffer>> buffers;
-
-  static ConstantPool& instance() {
-    static auto* const pool = new ConstantPool;
-    return *pool;
-  }
 };
 
 /// Leaves the pool with its last user.
@@ -30,13 +25,13 @@ struct Member : Immovable {
     if (entry != pool.buffers.end() && entry->second.expired()) pool.buffers.erase(entry);
   }
 
-  ConstantPool& pool = ConstantPool::instance();
+  ConstantPool& pool = immortal<ConstantPool>();
   std::string key;
   BufferPtr buffer;
 };
 
 BufferPtr pooled(const std::string& key, const std::function<BufferPtr()>& make) {
-  ConstantPool& pool = ConstantPool::instance();
+  ConstantPool& pool = immortal<ConstantPool>();
   {
     const std::scoped_lock lock(pool.mutex);
     const auto entry = pool.buffers.find(key);

@@ -22,9 +22,8 @@ std::string line_for(const Candidate& candidate, const Step& step) {
   const bool same_work = candidate.step.empty() || candidate.step == step.id;
   if (!same_work) text += " (fused with the next step)";
   if (candidate.microseconds) text += cat(", ", time_text(*candidate.microseconds));
-  if (candidate.microseconds && step.winner.microseconds && same_work && &candidate != &step.winner) {
+  if (candidate.microseconds && step.winner.microseconds && same_work && &candidate != &step.winner)
     text += cat(" (", std::round(100 * *candidate.microseconds / *step.winner.microseconds) / 100, "x)");
-  }
   if (candidate.workspace_bytes > 0) text += cat(", workspace ", format_bytes(candidate.workspace_bytes));
   return candidate.rejection.empty() ? text : cat(text, ": ", candidate.rejection);
 }

@@ -7,7 +7,7 @@
 
 namespace rabbet::detail {
 
-/// A device's blocks of activations, and the plan instances that were recorded over them. A block stays with one
+/// A device's blocks of activations, and the plan instances that were captured over them. A block stays with one
 /// stream, whose order alone keeps calls apart, so all the plans that run there share it. The least recently used go
 /// when they hold more than an eighth of the memory, and all go when memory runs out.
 class InstancePool : Immovable {

@@ -70,9 +70,8 @@ MemoryLayout plan_memory(std::span<const Lifetime> lifetimes) {
   using Ending = std::pair<size_t, size_t>;  // the last step, and the lifetime
   std::priority_queue<Ending, std::vector<Ending>, std::greater<>> live;
   for (size_t i = 0; i < lifetimes.size(); ++i) {
-    for (; !live.empty() && live.top().first < lifetimes[i].first; live.pop()) {
+    for (; !live.empty() && live.top().first < lifetimes[i].first; live.pop())
       gaps.give(layout.offsets[live.top().second], padded(live.top().second));
-    }
     layout.offsets.push_back(gaps.take(padded(i)));
     live.emplace(lifetimes[i].last, i);
   }

@@ -16,22 +16,21 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
       continue;
     }
     if (fit.slow_to_build) offers.slow_to_build.push_back(provider);
-    const bool is_preferred = std::ranges::count(settings.options.providers, provider->name()) > 0;
+    const bool is_preferred = contains(settings.options.providers, provider->name());
     (is_preferred ? preferred : fit.kind == Fit::yes ? offers.regular : offers.last_resort).push_back(provider);
   }
   if (!preferred.empty()) {
     offers.last_resort.insert(offers.last_resort.begin(), offers.regular.begin(), offers.regular.end());
     offers.regular = preferred;
   }
-  std::ranges::stable_partition(offers.regular, [&](const Provider* provider) {
-    return std::ranges::count(offers.slow_to_build, provider) == 0;
-  });
+  std::ranges::stable_partition(offers.regular,
+                                [&](const Provider* provider) { return !contains(offers.slow_to_build, provider); });
   return offers;
 }
 
 bool Offers::are_wanted(const PlanSettings& settings) const {
   const std::vector<std::string>& preferred = settings.options.providers;
-  return !regular.empty() && (preferred.empty() || std::ranges::count(preferred, regular[0]->name()) > 0);
+  return !regular.empty() && (preferred.empty() || contains(preferred, regular[0]->name()));
 }
 
 }  // namespace rabbet::detail

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "plan/settings.h"
 
 namespace rabbet::detail {

@@ -11,15 +11,15 @@ namespace rabbet::detail {
 namespace {
 
 /// Launching a graph costs about as much as launching two kernels.
-constexpr size_t fewest_recorded_tasks = 3;
-constexpr size_t most_habits = 4;
+constexpr size_t fewest_captured_tasks = 3;
+constexpr size_t most_cached_graphs = 4;
 
 bool touches_caller_buffers(const Plan::Task& task) {
   const auto is_callers = [](const Plan::Place& place) { return place.space == Plan::Place::Space::caller; };
   return std::ranges::any_of(task.inputs, is_callers) || std::ranges::any_of(task.outputs, is_callers);
 }
 
-/// A library may record a copy or a fill, which unlike a launch holds on to the allocation behind an address.
+/// A library may capture a copy or a fill, which unlike a launch holds on to the allocation behind an address.
 bool can_outlive_its_buffers(const Plan::Task& task) {
   return task.kernel->only_launches || !touches_caller_buffers(task);
 }
@@ -47,10 +47,10 @@ class ProfilerRange : Immovable {
 Plan::Plan(DeviceImpl& device, Parts parts, bool persistent)
     : device_(device),
       parts_(std::move(parts)),
-      segments_(segments(false)),
-      bound_segments_(segments(true)),
-      keeps_instances_(persistent && std::ranges::any_of(segments_, &Segment::recorded)),
-      forms_habits_(std::ranges::all_of(parts_.tasks, can_outlive_its_buffers)) {
+      ranges_(ranges(false)),
+      bound_ranges_(ranges(true)),
+      keeps_instances_(persistent && std::ranges::any_of(ranges_, &LaunchRange::captured)),
+      caches_graphs_(std::ranges::all_of(parts_.tasks, can_outlive_its_buffers)) {
   if (keeps_instances_) InstancePool::of(device_);  // making the pool can fail, and the destructor must not
 }
 
@@ -58,17 +58,17 @@ Plan::~Plan() {
   if (keeps_instances_) InstancePool::of(device_).drop(this);
 }
 
-std::vector<Plan::Segment> Plan::segments(bool record_caller_buffers) const {
-  std::vector<Segment> result;
+std::vector<Plan::LaunchRange> Plan::ranges(bool capture_caller_buffers) const {
+  std::vector<LaunchRange> result;
   for (size_t i = 0; i < parts_.tasks.size(); ++i) {
     const Task& task = parts_.tasks[i];
-    const bool recorded =
-        !device_.is_cpu() && task.kernel->capturable && (record_caller_buffers || !touches_caller_buffers(task));
-    if (result.empty() || result.back().recorded != recorded) result.push_back({i, i, recorded});
+    const bool captured =
+        !device_.is_cpu() && task.kernel->capturable && (capture_caller_buffers || !touches_caller_buffers(task));
+    if (result.empty() || result.back().captured != captured) result.push_back({i, i, captured});
     result.back().end = i + 1;
   }
-  for (Segment& segment : result) {
-    if (!record_caller_buffers && segment.end - segment.begin < fewest_recorded_tasks) segment.recorded = false;
+  for (LaunchRange& range : result) {
+    if (!capture_caller_buffers && range.end - range.begin < fewest_captured_tasks) range.captured = false;
   }
   return result;
 }
@@ -82,32 +82,33 @@ void Plan::run(Addresses addresses, StreamImpl& stream) const {
   InstancePool::Lease lease(*this, stream, block_bytes());
   Instance& instance = lease.instance();
   if (!instance.block) instance = new_instance(stream, lease.block());
-  if (const Recordings* whole = forms_habits_ ? recordings_for_habit(instance, addresses, stream) : nullptr) {
-    play(bound_segments_, *whole, addresses, block_of(instance), stream);
+  if (const CapturedGraphs* whole = caches_graphs_ ? cached_graph_for(instance, addresses, stream) : nullptr) {
+    replay(bound_ranges_, *whole, addresses, block_of(instance), stream);
   } else {
-    // A shape that comes only once is not worth recording.
-    if (instance.recordings.empty() && has_run_.exchange(true))
-      instance.recordings = record(segments_, addresses, block_of(instance), stream);
-    play(segments_, instance.recordings, addresses, block_of(instance), stream);
+    // A shape that comes only once is not worth capturing.
+    if (instance.graphs.empty() && has_run_.exchange(true))
+      instance.graphs = capture(ranges_, addresses, block_of(instance), stream);
+    replay(ranges_, instance.graphs, addresses, block_of(instance), stream);
   }
 }
 
-/// Each border between a graph and a direct launch idles the GPU for microseconds. A habit's one graph has none.
-const Plan::Recordings* Plan::recordings_for_habit(Instance& instance, Addresses addresses, StreamImpl& stream) const {
-  std::vector<Habit>& habits = instance.habits;
-  auto found =
-      std::ranges::find_if(habits, [&](const Habit& habit) { return std::ranges::equal(habit.addresses, addresses); });
-  if (found == habits.end()) {
-    if (habits.size() == most_habits) habits.pop_back();
-    found = habits.insert(habits.end(), Habit{{addresses.begin(), addresses.end()}});
+/// Switching between a CUDA graph and a direct launch idles the GPU for microseconds. When calls repeat the same
+/// addresses, capture the whole plan as one graph.
+const Plan::CapturedGraphs* Plan::cached_graph_for(Instance& instance, Addresses addresses, StreamImpl& stream) const {
+  std::vector<CachedGraph>& cached_graphs = instance.cached_graphs;
+  auto found = std::ranges::find_if(
+      cached_graphs, [&](const CachedGraph& cached) { return std::ranges::equal(cached.addresses, addresses); });
+  if (found == cached_graphs.end()) {
+    if (cached_graphs.size() == most_cached_graphs) cached_graphs.pop_back();
+    found = cached_graphs.insert(cached_graphs.end(), CachedGraph{{addresses.begin(), addresses.end()}});
   }
-  std::rotate(habits.begin(), found, found + 1);
-  Habit& habit = habits.front();
-  if (habit.recordings.empty() && ++habit.calls >= instance.patience) {
+  std::rotate(cached_graphs.begin(), found, found + 1);
+  CachedGraph& cached = cached_graphs.front();
+  if (cached.graphs.empty() && ++cached.calls >= instance.patience) {
     instance.patience *= 2;
-    habit.recordings = record(bound_segments_, addresses, block_of(instance), stream);
+    cached.graphs = capture(bound_ranges_, addresses, block_of(instance), stream);
   }
-  return habit.recordings.empty() ? nullptr : &habit.recordings;
+  return cached.graphs.empty() ? nullptr : &cached.graphs;
 }
 
 void Plan::run(Addresses addresses, StreamImpl& stream, const Observer& observe) const {
@@ -149,7 +150,7 @@ double Plan::time_step(size_t step, Addresses addresses, std::byte* block, Strea
   for (const Place& place : task.inputs) inputs.push_back(address_of(place, addresses, block));
   for (const Place& place : task.outputs) outputs.push_back(address_of(place, addresses, block));
   // Repeated in place, a step would feed on its own output.
-  const bool in_place = !outputs.empty() && std::ranges::count(inputs, outputs[0]) > 0;
+  const bool in_place = !outputs.empty() && contains(inputs, outputs[0]);
   const BufferPtr aside = in_place ? device_.allocate(byte_count(task.output_layouts[0].spec)) : nullptr;
   if (in_place) outputs[0] = aside->data();
   const auto once = [&](StreamImpl& on) {
@@ -165,17 +166,17 @@ void Plan::prepare(StreamImpl& stream) const {
   InstancePool::Lease lease(*this, stream, block_bytes());
   Instance& instance = lease.instance();
   if (!instance.block) instance = new_instance(stream, lease.block());
-  if (instance.recordings.empty()) instance.recordings = record(segments_, {}, block_of(instance), stream);
+  if (instance.graphs.empty()) instance.graphs = capture(ranges_, {}, block_of(instance), stream);
 }
 
 Plan::Instance Plan::bind(Addresses addresses, StreamImpl& stream) const {
   Instance instance = new_instance(stream);
-  instance.recordings = record(bound_segments_, addresses, block_of(instance), stream);
+  instance.graphs = capture(bound_ranges_, addresses, block_of(instance), stream);
   return instance;
 }
 
 void Plan::run_bound(const Instance& instance, Addresses addresses, StreamImpl& stream) const {
-  play(bound_segments_, instance.recordings, addresses, block_of(instance), stream);
+  replay(bound_ranges_, instance.graphs, addresses, block_of(instance), stream);
 }
 
 size_t Plan::block_bytes() const { return parts_.explanation.activation_bytes + parts_.explanation.workspace_bytes; }
@@ -186,23 +187,23 @@ Plan::Instance Plan::new_instance(StreamImpl& stream, BufferPtr block) const {
   return {!block && block_bytes() > 0 ? device_.allocate(block_bytes()) : std::move(block)};
 }
 
-Plan::Recordings Plan::record(const std::vector<Segment>& segments, Addresses addresses, std::byte* block,
-                              StreamImpl& stream) const {
-  Recordings recordings;
-  for (const Segment& segment : segments) {
-    const auto work = [&](StreamImpl& capturing) { launch(segment.begin, segment.end, addresses, block, capturing); };
-    recordings.push_back(segment.recorded ? stream.capture(work) : nullptr);
+Plan::CapturedGraphs Plan::capture(const std::vector<LaunchRange>& ranges, Addresses addresses, std::byte* block,
+                                   StreamImpl& stream) const {
+  CapturedGraphs graphs;
+  for (const LaunchRange& range : ranges) {
+    const auto work = [&](StreamImpl& capturing) { launch(range.begin, range.end, addresses, block, capturing); };
+    graphs.push_back(range.captured ? stream.capture(work) : nullptr);
   }
-  return recordings;
+  return graphs;
 }
 
-void Plan::play(const std::vector<Segment>& segments, const Recordings& recordings, Addresses addresses,
-                std::byte* block, StreamImpl& stream) const {
-  for (size_t i = 0; i < segments.size(); ++i) {
-    if (!recordings.empty() && recordings[i]) {
-      recordings[i]->replay(stream);
+void Plan::replay(const std::vector<LaunchRange>& ranges, const CapturedGraphs& graphs, Addresses addresses,
+                  std::byte* block, StreamImpl& stream) const {
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    if (!graphs.empty() && graphs[i]) {
+      graphs[i]->replay(stream);
     } else {
-      launch(segments[i].begin, segments[i].end, addresses, block, stream);
+      launch(ranges[i].begin, ranges[i].end, addresses, block, stream);
     }
   }
 }

@@ -52,21 +52,22 @@ class Plan : Immovable {
     Explanation explanation;  ///< The block holds its activation bytes, and then its workspace.
   };
 
-  using Recordings = std::vector<std::unique_ptr<Recording>>;  ///< For each segment. Null if it is launched directly.
+  using CapturedGraphs =
+      std::vector<std::unique_ptr<CapturedGraph>>;  ///< For each range. Null if it is launched directly.
 
   /// Addresses that calls keep coming with, as those of a loop do.
-  struct Habit {
+  struct CachedGraph {
     std::vector<std::byte*> addresses;
     int64_t calls = 0;
-    Recordings recordings;  ///< Of every step, once there have been enough calls.
+    CapturedGraphs graphs;  ///< Of every step, once there have been enough calls.
   };
 
-  /// The memory of one call, and the graphs that were recorded for it.
+  /// The memory of one call, and the graphs that were captured for it.
   struct Instance {
     BufferPtr block;
-    Recordings recordings;
-    std::vector<Habit> habits;  ///< The most recent first.
-    int64_t patience = 16;      ///< The calls that make a habit. It doubles, so that recording never dominates.
+    CapturedGraphs graphs;
+    std::vector<CachedGraph> cached_graphs;  ///< The most recent first.
+    int64_t patience = 16;  ///< The calls before one is captured. It doubles, so that capturing never dominates.
   };
 
   /// A persistent plan keeps its instances between calls.
@@ -84,7 +85,7 @@ class Plan : Immovable {
   void run(Addresses addresses, StreamImpl& stream, const Observer& observe) const;
   /// The explanation, with each step timed alone. `arguments` holds no results: those go to scratch memory.
   Explanation profile(Addresses arguments, StreamImpl& stream) const;
-  /// Records the graphs ahead of the first call on this stream.
+  /// Captures the graphs ahead of the first call on this stream.
   void prepare(StreamImpl& stream) const;
 
   /// An instance whose graphs hold the caller's addresses too.
@@ -93,21 +94,21 @@ class Plan : Immovable {
 
  private:
   /// Consecutive tasks that are either one graph or launched directly.
-  struct Segment {
+  struct LaunchRange {
     size_t begin;
     size_t end;
-    bool recorded;
+    bool captured;
   };
 
-  std::vector<Segment> segments(bool record_caller_buffers) const;
+  std::vector<LaunchRange> ranges(bool capture_caller_buffers) const;
   size_t block_bytes() const;
   /// With a block of its own, unless it is given one.
   Instance new_instance(StreamImpl& stream, BufferPtr block = nullptr) const;
-  const Recordings* recordings_for_habit(Instance& instance, Addresses addresses, StreamImpl& stream) const;
-  Recordings record(const std::vector<Segment>& segments, Addresses addresses, std::byte* block,
-                    StreamImpl& stream) const;
-  void play(const std::vector<Segment>& segments, const Recordings& recordings, Addresses addresses, std::byte* block,
-            StreamImpl& stream) const;
+  const CapturedGraphs* cached_graph_for(Instance& instance, Addresses addresses, StreamImpl& stream) const;
+  CapturedGraphs capture(const std::vector<LaunchRange>& ranges, Addresses addresses, std::byte* block,
+                         StreamImpl& stream) const;
+  void replay(const std::vector<LaunchRange>& ranges, const CapturedGraphs& graphs, Addresses addresses,
+              std::byte* block, StreamImpl& stream) const;
   void launch(size_t begin, size_t end, Addresses addresses, std::byte* block, StreamImpl& stream) const;
   inline void launch_step(size_t step, const Launch& launch) const;
   double time_step(size_t step, Addresses addresses, std::byte* block, StreamImpl& stream) const;
@@ -115,10 +116,10 @@ class Plan : Immovable {
 
   DeviceImpl& device_;
   Parts parts_;
-  std::vector<Segment> segments_;
-  std::vector<Segment> bound_segments_;
+  std::vector<LaunchRange> ranges_;
+  std::vector<LaunchRange> bound_ranges_;
   bool keeps_instances_;
-  bool forms_habits_;
+  bool caches_graphs_;
   mutable std::atomic<bool> has_run_ = false;
 };
 

@@ -73,6 +73,17 @@ class Provider : Immovable {
   /// Whether its kernels are someone else's. Those are checked for lost NaNs even when tuning is off.
   virtual bool is_library() const { return false; }
 
+  // The passes ask these before there are groups. True promises a kernel.
+  /// Whether a composite should stay one node. Its operands have the types that they will be stored in.
+  virtual bool keeps(const Op& /*composite*/, std::span<const TensorSpec> /*operands*/,
+                     const Target& /*target*/) const {
+    return false;
+  }
+  /// Whether it reads a convolution's input where it lies, and writes the result into a slice of a wider one.
+  virtual bool takes_strided(const Graph& /*graph*/, const Node& /*conv*/, const Target& /*target*/) const {
+    return false;
+  }
+
   /// Pure, and loads nothing. A last resort runs only what no other provider can, even after splitting.
   virtual Fit accepts(const Group& group, const Target& target) const = 0;
   /// The same for a merged group, which it should take only where that is likely to beat the parts.

@@ -15,6 +15,7 @@ struct PlanSettings {
   DeviceImpl* device = nullptr;  ///< Null for a prediction.
   Target target;
   Providers providers;
+  Decomposer decompose = nullptr;
   CompileOptions options;
   /// Whether to time what no earlier result covers, or to borrow the nearest one. `options.tune` off does neither.
   bool may_tune = false;
@@ -23,6 +24,8 @@ struct PlanSettings {
   /// For a plan that is called again and again: it computes constants once, and keeps its memory and its CUDA graphs.
   bool persistent = false;
   bool fuse = true;
+
+  PassHooks hooks() const;
 };
 
 }  // namespace rabbet::detail

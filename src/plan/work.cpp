@@ -1,6 +1,6 @@
-#include "plan/work.h"
-
 #include <algorithm>
+
+#include "plan/builder.h"
 
 namespace rabbet::detail {
 namespace {

@@ -50,7 +50,7 @@ class FakeStream final : public detail::StreamImpl {
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
   void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
-  std::unique_ptr<detail::Recording> capture(const std::function<void(StreamImpl&)>& launches) override {
+  std::unique_ptr<detail::CapturedGraph> capture(const std::function<void(StreamImpl&)>& launches) override {
     return std::make_unique<Rerun>(launches);
   }
 
@@ -69,7 +69,7 @@ class FakeStream final : public detail::StreamImpl {
     Clock moment;
   };
 
-  struct Rerun final : detail::Recording {
+  struct Rerun final : detail::CapturedGraph {
     explicit Rerun(std::function<void(StreamImpl&)> all) : launches(std::move(all)) {}
     void replay(StreamImpl& stream) const override { launches(stream); }
     std::function<void(StreamImpl&)> launches;

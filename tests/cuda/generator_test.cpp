@@ -18,7 +18,7 @@ namespace {
 using namespace detail;
 
 /// Notes the source for every group that planning offers.
-class Listener final : public Provider {
+class Listener final : public LikeAGpu {
  public:
   std::string_view name() const override { return "listener"; }
   std::string version() const override { return {}; }
@@ -39,7 +39,7 @@ std::set<std::string> sources_for(const std::function<Tensors(const Tensor&)>& b
   Trace trace(cpu_device());
   const Tensor argument = trace.input({DType::f32, shape, row_major_strides(shape), &cpu_device()});
   const Listener listener;
-  predict_plan(trace.finish(body(argument)).graph, {.target = h100, .providers = {&listener}});
+  predict_plan(trace.finish(body(argument)).graph, {.target = h100, .providers = {&listener}, .decompose = decompose});
   return listener.sources;
 }
 

@@ -5,7 +5,7 @@
 
 #include "api/backends.h"
 #include "backends/cuda/backend.h"
-#include "backends/cuda/hopper/program.h"
+#include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "core/parallel.h"
 #include "cuda/own_kernels.h"
@@ -117,7 +117,7 @@ TEST_F(CudaOwnKernelsHopper, ProductsWithWeights) {
 
 TEST_F(CudaOwnKernelsHopper, NarrowResultsLeaveInWholeRows) {
   TensorDice dice(1);
-  for (const auto& [width, tile] : {std::pair(144, "192x192"), {96, "256x128-slabs2"}, {16, "64x64-teams"}}) {
+  for (const auto& [width, tile] : {std::pair(144, "192x192"), {96, "256x128-m2"}, {16, "64x64-pingpong"}}) {
     const auto body = [](const Tensors& in) { return Tensors{relu(matmul(in[0], in[1]))}; };
     KernelCase item{
         "hopper", body, {dice.normal({2, 1001, 24}, DType::f16), weights(dice, {2, 24, width}, DType::f16, 24)}};
@@ -279,7 +279,7 @@ TEST_F(CudaOwnKernelsHopper, NormsSweepTheirRows) {
                     body,
                     {with_nan(dice.normal(x, dtype), dice), dice.normal({x[1], x[2]}, dtype)},
                     {dice.normal({x[2]}, dtype, 0.2), dice.normal({x[2]}, dtype)}};
-    item.candidate = "sweep2";
+    item.candidate = "persistent2";
     check_kernels(item, device, dice);
   });
 }
@@ -305,7 +305,7 @@ TEST_F(CudaOwnKernelsHopper, EmbeddingsAreLookedUpByTheirNorm) {
         {with_nan(dice.normal(kind == 2 ? Shape{width, words} : Shape{words, width}, dtype), dice),
          ids(words, DType::i64), ids(2, DType::i32)},
         {dice.normal({2, width}, dtype), dice.normal({tokens[1], width}, dtype), dice.normal({width}, dtype)}};
-    item.candidate = sweeps ? "sweep2" : "default";
+    item.candidate = sweeps ? "persistent2" : "default";
     item.has_f32_reference = true;
     EXPECT_THAT(check_kernels(item, device, dice), testing::Not(HasSubstr(",")));
   });
@@ -342,7 +342,7 @@ TEST_F(CudaOwnKernelsHopper, DependentLaunchChangesNoBit) {
 }
 
 /// Notes the source of every candidate.
-class Lister final : public Provider {
+class Lister final : public LikeAGpu {
  public:
   std::string_view name() const override { return "lister"; }
   std::string version() const override { return {}; }
@@ -352,12 +352,11 @@ class Lister final : public Provider {
   }
   Fit accepts(const Group& /*group*/, const Target& /*target*/) const override { return {}; }
   Fit accepts_merged(const Group& group, const Target& target) const override {
-    constexpr Target smallest{DeviceKind::cuda, 90, 1};  // on which a chained product pays even with few rows
+    const Target smallest = Target::gpu(90, 1);  // on which a back-to-back GEMM pays even with few rows
     if (cuda::hopper_provider().accepts(group, smallest).kind == Fit::no) return Fit::declined();
     const cuda::hopper::Problem problem = cuda::hopper::problem_of(group);
-    for (const auto& schedule : cuda::hopper::schedules_for(problem, group, target.processors))
-      sources[cat(problem.sequel ? "chained " : "", schedule.tiling.name())] =
-          program_for(group, problem, schedule).source;
+    for (const auto& schedule : cuda::hopper::schedules_for(problem, group, target))
+      sources[cat(problem.gemm1 ? "b2b " : "", schedule.tiling.name())] = gemm_kernel(group, problem, schedule).source;
     return {};
   }
 
@@ -372,10 +371,10 @@ TEST(Hopper, EachKindOfKernelAssembles) {
   const Tensor x = trace.input({DType::f16, {1100, 128}, {128, 1}, &cpu_device()});
   const Tensor folded = relu(matmul(x, w) + matmul(trace.input(impl_of(zeros({1100, 128}, DType::f16))), w * 2) + x);
   predict_plan(trace.finish({matmul(folded, w)}).graph, {.target = h100, .providers = {&lister}, .persistent = true});
-  const std::vector<std::string> names{"128x128-teams-pair", "64x64-split3-share2", "chained 128x128"};
+  const std::vector<std::string> names{"128x128-pingpong-multicast", "64x64-splitk3-ctas2", "b2b 128x128"};
   parallel_tasks(names.size(), [&](size_t i) {
     EXPECT_EQ(error_of([&] { cuda::kernel_cubin(lister.sources.at(names[i]), 90); }), "no error");
-    EXPECT_THAT(lister.sources.at(names[i]), HasSubstr("Product<2>"));
+    EXPECT_THAT(lister.sources.at(names[i]), HasSubstr("MainloopParams<2>"));
   });
 }
 

@@ -23,6 +23,12 @@ class Picker final : public Provider {
 
   std::string_view name() const override { return inner_.name(); }
   std::string version() const override { return inner_.version(); }
+  bool keeps(const Op& op, std::span<const TensorSpec> operands, const Target& target) const override {
+    return inner_.keeps(op, operands, target);
+  }
+  bool takes_strided(const Graph& graph, const Node& conv, const Target& target) const override {
+    return inner_.takes_strided(graph, conv, target);
+  }
   Fit accepts(const Group& group, const Target& target) const override { return inner_.accepts(group, target); }
   Fit accepts_merged(const Group& group, const Target& target) const override {
     return inner_.accepts_merged(group, target);

@@ -6,8 +6,9 @@
 #include <cmath>
 
 #include "api/backends.h"
-#include "api/dispatch.h"
+#include "api/composites.h"
 #include "graphs/range.h"
+#include "passes/passes.h"
 
 namespace rabbet::test::graphs {
 
@@ -40,7 +41,7 @@ Sample Author::write() {
   }
   Tensors outputs{values_.back()};
   while (chance(0.3)) outputs.push_back(values_[between(0, std::ssize(values_) - 1)]);
-  sample_.graph = trace_.finish(outputs).graph;
+  sample_.graph = inline_composites(trace_.finish(outputs).graph, {.decompose = decompose}, {});
 
   for (size_t output = 0; output < outputs.size(); ++output) {
     for (size_t target = 0; target < sample_.arguments.size(); ++target) {

@@ -13,7 +13,7 @@ namespace rabbet::test::graphs {
 namespace {
 
 /// Takes every group, and the merged ones that a GPU's providers would.
-class StandIn final : public Provider {
+class StandIn final : public LikeAGpu {
  public:
   std::string_view name() const override { return "stand_in"; }
   std::string version() const override { return "1"; }
@@ -121,7 +121,7 @@ Runner on_device(Device device, Tune tune) {
 Runner planned_for_hopper() {
   return [](const Sample& sample) {
     static const StandIn stand_in;
-    PlanSettings settings{&cpu_device(), h100, {&stand_in}, {sample.precision, Tune::off}};
+    PlanSettings settings{&cpu_device(), h100, {&stand_in}, decompose, {sample.precision, Tune::off}};
     settings.persistent = true;
     return call(*build_plan(sample.graph, settings), sample.arguments);
   };

@@ -1,5 +1,5 @@
 // Random graphs against the oracle. RABBET_GRAPHS is how many, and RABBET_GRAPH_SEED the first one's seed.
-// RABBET_TEST_TUNE=quick or full has the tuner choose the kernels.
+// RABBET_TEST_TUNE=quick or full has the autotuner choose the kernels.
 #include <iostream>
 #include <map>
 
@@ -7,6 +7,7 @@
 #include "graphs/compare.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
+#include "plan/settings.h"
 #include "support/environment.h"
 #include "support/support.h"
 #include "support/tune.h"
@@ -53,6 +54,9 @@ std::string key_of(const Graph& graph) {
 
 TEST(RandomSamples, SetOffEveryPass) {
   std::map<std::string, int> changed;
+  const PlanSettings gpu{.target = h100, .providers = providers_for(DeviceKind::cuda), .decompose = decompose};
+  const PassHooks hooks = gpu.hooks();
+  if (gpu.providers.empty()) GTEST_SKIP() << "there is no CUDA back end to keep attention";
   for (std::uint64_t seed = 0; seed < 600; ++seed) {
     const Sample sample = random_sample(seed);
     const Precision precision = sample.precision;
@@ -63,9 +67,9 @@ TEST(RandomSamples, SetOffEveryPass) {
     };
     note("simplify", simplify(graph));
     note("recognize_activations", recognize_activations(graph));
-    note("recognize_group_norms", recognize_group_norms(graph));
     note("shrink_masks", shrink_masks(graph));
-    note("recognize_attention", recognize_attention(graph, {precision}));
+    note("recognize_attention", recognize_attention(graph, {precision}, hooks));
+    note("recognize_group_norms", recognize_group_norms(graph));
     note("hoist_slices", hoist_slices(graph));
     note("sink_views", sink_views(graph));
     note("fold_scales", fold_scales(graph, precision));
@@ -73,9 +77,9 @@ TEST(RandomSamples, SetOffEveryPass) {
     note("pad_channels", pad_channels(graph, precision));
     note("sort_scatters", sort_scatters(graph));
     if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}));
-    note("unfold_patches", unfold_patches(graph));
-    graph = optimize(sample.graph, h100, {precision}, {});
-    changed["join_in_place"] += static_cast<int>(!join_in_place(graph, h100).empty());
+    note("im2col_patches", im2col_patches(graph));
+    graph = optimize(sample.graph, h100, {precision}, hooks, {});
+    changed["eliminate_concats"] += static_cast<int>(!eliminate_concats(graph, hooks).empty());
   }
   for (const auto& [pass, count] : changed) EXPECT_GT(count, 0) << pass;
 }

@@ -302,7 +302,7 @@ Tensor Author::attention() {
   const int64_t place = between(0, 3);
   Tensor scores = matmul(place == 0 ? qkv[0] * scale : qkv[0], transpose(place == 1 ? qkv[1] * scale : qkv[1]));
   if (place > 1) scores = place == 2 ? scores * scale : scores / (1 / scale);
-  scores = kept(masked(is_narrow(real_) && chance(0.3) ? cast(scores, DType::f32) : scores));
+  scores = kept(masked(is_16bit_float(real_) && chance(0.3) ? cast(scores, DType::f32) : scores));
   Tensor shares = softmax(scores, strays() ? -2 : -1);
   if (is_guarded) shares = where(isnan(shares), strays() ? 1 : 0, shares);
   const Tensor mixed = matmul(kept(cast(shares, real_)), qkv[2]);

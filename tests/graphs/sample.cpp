@@ -7,6 +7,7 @@
 #include "api/backends.h"
 #include "api/trace.h"
 #include "core/buffer.h"
+#include "passes/passes.h"
 #include "support/tracing.h"
 
 namespace rabbet::test::graphs {
@@ -53,7 +54,9 @@ std::string details_of(const Sample& sample, NodeId id) {
 }  // namespace
 
 Sample sample_of(const Function::Body& body, const Tensors& arguments, Precision precision) {
-  return {.graph = traced(body, arguments, cpu_device()), .arguments = arguments, .precision = precision};
+  return {.graph = inline_composites(traced(body, arguments, cpu_device()), {.decompose = decompose}, {}),
+          .arguments = arguments,
+          .precision = precision};
 }
 
 Function::Body body_of(const Sample& sample) {

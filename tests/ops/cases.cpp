@@ -1,6 +1,7 @@
 #include "ops/cases.h"
 
 #include "api/backends.h"
+#include "api/composites.h"
 #include "api/trace.h"
 #include "core/text.h"
 #include "ops/case_list.h"
@@ -106,8 +107,11 @@ detail::Graph graph_of(const Case& item) {
 Explanation predict(const Case& item, const detail::Target& target, const detail::Providers& providers,
                     const std::vector<std::string>& preferred) {
   const CompileOptions options{.precision = item.precision, .tune = Tune::off, .providers = preferred};
-  return detail::predict_plan(graph_of(item),
-                              {.target = target, .providers = providers, .options = options, .persistent = true});
+  return detail::predict_plan(graph_of(item), {.target = target,
+                                               .providers = providers,
+                                               .decompose = detail::decompose,
+                                               .options = options,
+                                               .persistent = true});
 }
 
 }  // namespace rabbet::test

@@ -10,7 +10,8 @@
 namespace rabbet::test {
 
 inline std::shared_ptr<const detail::Plan> plan_of(const Function::Body& body, const Tensors& arguments,
-                                                   const detail::PlanSettings& settings) {
+                                                   detail::PlanSettings settings) {
+  settings.decompose = detail::decompose;
   return detail::build_plan(traced(body, arguments, *settings.device), settings);
 }
 

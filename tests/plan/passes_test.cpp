@@ -12,7 +12,7 @@ namespace {
 using namespace detail;
 
 /// Takes every group whole, so that a plan shows what the passes made, whichever libraries are installed.
-class Omnivore final : public Provider {
+class Omnivore final : public LikeAGpu {
  public:
   std::string_view name() const override { return "omnivore"; }
   std::string version() const override { return "1"; }
@@ -30,7 +30,7 @@ const Omnivore omnivore;
 /// The plan always runs on the CPU, whatever it was made for.
 std::shared_ptr<const Plan> fully_fused(const Function::Body& body, const Tensors& arguments, Target target = {},
                                         Precision precision = Precision::f32) {
-  PlanSettings settings{&cpu::device(), target, {&omnivore}, {precision, Tune::off}};
+  PlanSettings settings{&cpu::device(), target, {&omnivore}, decompose, {precision, Tune::off}};
   settings.persistent = true;
   return plan_of(body, arguments, settings);
 }

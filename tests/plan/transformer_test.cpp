@@ -7,6 +7,7 @@
 #include <random>
 
 #include "api/backends.h"
+#include "api/composites.h"
 #include "plan/harness.h"
 
 namespace rabbet::test {
@@ -173,14 +174,29 @@ TEST(Transformer, SiblingProductsMergeWithOrWithoutABias) {
   EXPECT_EQ(steps_for(body, normal({3, 4, 5}, 4)), "matmul+add, tanh, concat");
 }
 
+/// The reference loops, for the operations that a GPU would be given.
+class Loops final : public LikeAGpu {
+ public:
+  std::string_view name() const override { return "loops"; }
+  std::string version() const override { return "1"; }
+  detail::Fit accepts(const detail::Group& group, const detail::Target& target) const override {
+    return detail::cpu::reference_provider().accepts(group, target);
+  }
+  std::unique_ptr<detail::Kernel> build(const detail::Group& group, detail::DeviceImpl& device,
+                                        const std::string& name) const override {
+    return detail::cpu::reference_provider().build(group, device, name);
+  }
+};
+
+const Loops loops;
+
 class TransformerOnDevice : public DeviceTest {
  protected:
   /// The steps for Hopper in f16. The reference loops run those, and the device runs its own.
   std::string check(const Function::Body& body, const Tensors& arguments) {
     const Tensor expected = body(arguments)[0];
-    const auto plan =
-        plan_of(body, arguments,
-                {&detail::cpu::device(), h100, {&detail::cpu::reference_provider()}, {Precision::f16, Tune::off}});
+    const auto plan = plan_of(body, arguments,
+                              {&detail::cpu::device(), h100, {&loops}, detail::decompose, {Precision::f16, Tune::off}});
     EXPECT_LT(relative_error(detail::call(*plan, arguments)[0], expected), 3e-3) << plan->explanation();
     EXPECT_LT(relative_error(Function(body, {Precision::f16, Tune::off, device}).run(arguments)[0], expected), 3e-3);
     return steps_of(plan->explanation());
@@ -296,6 +312,27 @@ TEST_P(TransformerOnDevice, AMaskAddedToAComputedBiasStaysFinite) {
     return Tensors{matmul(softmax(matmul(in[0], transpose(in[1])) + (matmul(in[0], positions) + padding)), in[1])};
   };
   EXPECT_THAT(check(body, {normal({2, 5, 16}, 2) / 4, normal({2, 5, 16}, 3)}), HasSubstr("attention"));
+}
+
+TEST_P(TransformerOnDevice, ANormsGainDecidesWhetherTheQueriesFitF16) {
+  const auto steps = [&](float gain, float variance) {
+    const auto body = [&](const Tensors& in) {
+      const Tensor q = batch_norm(in[0], zeros({5}), full({5}, variance), {.scale = full({5}, gain), .epsilon = 0});
+      return Tensors{matmul(softmax(matmul(q, transpose(in[1]))), in[1])};
+    };
+    return check(body, {normal({2, 5, 16}, 2), normal({2, 5, 16}, 3)});
+  };
+  EXPECT_THAT(steps(1000, 1e-6), testing::Not(HasSubstr("attention")));
+  EXPECT_THAT(steps(1, 1e5), HasSubstr("attention"));
+}
+
+TEST_P(TransformerOnDevice, ASoftmaxMayBeSpelledOut) {
+  const auto body = [](const Tensors& in) {
+    const Tensor scores = matmul(in[0], transpose(in[1])) / 4;
+    const Tensor powers = exp(scores - max(scores, {-1}, {.keep_dims = true}));
+    return Tensors{matmul(powers * reciprocal(sum(powers, {-1}, {.keep_dims = true})), in[1])};
+  };
+  EXPECT_THAT(check(body, {normal({2, 5, 16}, 2), normal({2, 5, 16}, 3)}), HasSubstr("attention"));
 }
 
 TEST_P(TransformerOnDevice, HeadsAreReadWhereTheyLie) {

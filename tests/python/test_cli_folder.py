@@ -144,6 +144,15 @@ def test_values_keep_every_digit(rabbet, save, folder, values, in_csv, in_json):
     assert from_jsonl(rabbet.succeeds("run", same, folder, "--format", "jsonl"))[0]["outputs"] == {"y": in_json}
 
 
+def test_json_lines_give_an_f32_its_fewest_digits(rabbet, save, folder):
+    values = np.random.default_rng(0).uniform(0.01, 1, 20_000).astype(np.float32)
+    save("in/a.npy", values)
+    text = rabbet.succeeds(
+        "run", save("m.onnx", identity(["n", len(values)], values.dtype)), folder, "--format", "jsonl"
+    )
+    assert json.loads(text, parse_float=str)["outputs"]["y"] == [np.format_float_positional(one) for one in values]
+
+
 def test_sizes_may_vary_in_json_lines_but_not_in_csv(rabbet, save, folder):
     for name, size in {"a": 2, "b": 3, "c": 2}.items():
         save(f"in/{name}.npy", np.ones(size, np.float32))
@@ -176,7 +185,7 @@ def test_what_cannot_be_scored_is_refused(rabbet, save, folder, tmp_path):
     assert "no .jpg, .jpeg, .png or .npy file" in rabbet.refuses("run", same, save("none/a.txt", "").parent)
     assert "end it in .csv or .jsonl" in rabbet.refuses("run", same, folder, "--out", tmp_path / "t.xlsx", status=2)
     assert "cannot write" in rabbet.refuses("run", same, folder, "--out", tmp_path / "absent" / "t.csv")
-    assert "not a regular file" in rabbet.refuses("run", same, folder, "--out", folder, "--format", "csv")
+    assert "is a folder" in rabbet.refuses("run", same, folder, "--out", folder, "--format", "csv")
     assert "need one folder" in rabbet.refuses("run", same, array, "--batch", 2, status=2)
     assert "at least 1" in rabbet.refuses("run", same, folder, "--batch", 0, status=2)
 

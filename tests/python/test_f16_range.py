@@ -66,9 +66,7 @@ CASES = {
         *[node("Abs", "a", "b"), node("Mul", "b thousand", "c"), node("Abs", "c", "d"), node("Mul", "d thousand", "e")],
         *[node("Gather", "e swap", "f", axis=1), node("Sqrt", "f")],
     ),
-    "steep_exponential": of_rows(
-        [[2, 20]], node("Exp", "a", "b"), node("MatMul", "b eye", "c"), node("Log", "c")
-    ),
+    "steep_exponential": of_rows([[2, 20]], node("Exp", "a", "b"), node("MatMul", "b eye", "c"), node("Log", "c")),
     "floored_divisor": of_rows(
         [[0, 1]], node("Max", "a millionth", "b"), node("Reciprocal", "b", "c"), node("MatMul", "c eye")
     ),

@@ -39,7 +39,7 @@ def test_the_commands_take_one_by_name(rabbet, save, outputs_of):
     scored = rabbet.succeeds("run", path, x.parent / "in", f"gain={gain}", "--format", "jsonl")
     assert json.loads(scored)["outputs"]["y"] == [110, 160]
     plan = json.loads(rabbet.succeeds("bench", path, x, "--shape", "gain=2", "--json"))
-    assert [given["name"] for given in plan["inputs"]] == ["gain", "x"]
+    assert list(plan["inputs"]) == ["gain", "x"]
     listed = json.loads(rabbet.succeeds("inspect", path, "--json"))
     assert [given["name"] for given in listed["optional_inputs"]] == ["gain", "shift"]
 

@@ -4,6 +4,7 @@ The tests of an order stall a stream. Most have an "unordered" case that must se
 """
 
 import itertools
+import math
 import subprocess
 import sys
 
@@ -306,7 +307,10 @@ print(y[0].item(), hasattr(torch.Tensor, "__dlpack_c_exchange_api__"))
 
 def test_a_deleted_function_gives_its_activations_back():
     def body(x):
-        return rb.sum(rb.cumsum(rb.cumsum(x @ x.T, 0), 1), axis=0)
+        y = x @ x.T
+        for _ in range(3):  # enough steps for a CUDA graph, which keeps its activations
+            y = rb.cumsum(rb.cumsum(y, 0), 1)
+        return rb.sum(y, axis=0)
 
     device, small, large = rb.Device("cuda"), rb.compile(body, tune="off"), rb.compile(body, tune="off")
     for _ in range(3):
@@ -314,7 +318,7 @@ def test_a_deleted_function_gives_its_activations_back():
         large(rb.ones((6000, 8), device=device))
     held = device.memory().in_use
     del large
-    assert small(rb.ones((8, 8), device=device))[0].item() == 8 * 36
+    assert small(rb.ones((8, 8), device=device))[0].item() == 8 * math.comb(11, 4)
     assert device.memory().in_use < held - 6000 * 6000 * 4
 
 

@@ -53,7 +53,7 @@ class Timestamp final : public EventImpl {
   std::chrono::steady_clock::time_point time_ = std::chrono::steady_clock::now();
 };
 
-class Rerun final : public Recording {
+class Rerun final : public CapturedGraph {
  public:
   explicit Rerun(std::function<void(StreamImpl&)> work) : work_(std::move(work)) {}
   void replay(StreamImpl& stream) const override { work_(stream); }
@@ -74,7 +74,7 @@ class ImmediateStream final : public StreamImpl {
   void copy(void* to, const void* from, size_t bytes) override { parallel_copy(to, from, bytes); }
   void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
-  std::unique_ptr<Recording> capture(const std::function<void(StreamImpl&)>& work) override {
+  std::unique_ptr<CapturedGraph> capture(const std::function<void(StreamImpl&)>& work) override {
     return std::make_unique<Rerun>(work);
   }
 };
@@ -97,9 +97,6 @@ class CpuDevice final : public DeviceImpl {
 
 }  // namespace
 
-DeviceImpl& device() {
-  static auto* const instance = new CpuDevice;
-  return *instance;
-}
+DeviceImpl& device() { return immortal<CpuDevice>(); }
 
 }  // namespace rabbet::detail::cpu

@@ -21,10 +21,9 @@ Tensor decode(std::string_view bytes, const ReadLimits& limits) {
 }  // namespace
 
 void check_image_size(std::size_t width, std::size_t height, std::size_t most_pixels, const ReadLimits& limits) {
-  if (width * height > limits.max_image_pixels) {
-    fail_past_limit("max_image_pixels", "has ", width, "x", height, " pixels, more than ", limits.max_image_pixels);
-  }
-  if (width * height > most_pixels) fail("is cut short: it is too small to hold ", width, "x", height, " pixels");
+  if (width * height > limits.max_image_pixels)
+    fail_past_limit("max_image_pixels", "has {}x{} pixels, more than {}", width, height, limits.max_image_pixels);
+  if (width * height > most_pixels) fail("is cut short: it is too small to hold {}x{} pixels", width, height);
 }
 
 }  // namespace rabbet::detail::formats

@@ -36,7 +36,7 @@ class JpegReader {
   void call(const Calls& calls) {
     if (survives(landing_, calls)) return;
     if (errors_.msg_code == JERR_OUT_OF_MEMORY) throw std::bad_alloc();
-    fail("cannot decode the JPEG: ", message_.data());
+    fail("cannot decode the JPEG: {}", message_.data());
   }
 
   jpeg_decompress_struct info{};

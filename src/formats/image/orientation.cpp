@@ -14,9 +14,8 @@ int exif_orientation(std::string_view tiff) {
   const auto number = [&](std::size_t offset, std::size_t width) {
     std::size_t value = 0;
     if (offset + width > tiff.size()) return value;
-    for (std::size_t i = 0; i < width; ++i) {
+    for (std::size_t i = 0; i < width; ++i)
       value = value << 8 | static_cast<std::uint8_t>(tiff[offset + (big_endian ? i : width - 1 - i)]);
-    }
     return value;
   };
 
@@ -55,9 +54,8 @@ Tensor upright(const StoredImage& image) {
   Tensor result = empty({down.count, across.count, 3}, DType::u8);
   auto* pixel = static_cast<std::uint8_t*>(result.mutable_data());
   for (std::int64_t y = 0; y < down.count; ++y) {
-    for (std::int64_t x = 0; x < across.count; ++x, pixel += 3) {
+    for (std::int64_t x = 0; x < across.count; ++x, pixel += 3)
       std::memcpy(pixel, origin + y * down.step + x * across.step, 3);
-    }
   }
   return result;
 }

@@ -36,7 +36,7 @@ class PngReader {
 
   template <class Calls>
   void call(const Calls& calls) {
-    if (!attempt(calls)) fail("cannot decode the PNG: ", message_.data());
+    if (!attempt(calls)) fail("cannot decode the PNG: {}", message_.data());
   }
 
   png_structp png = nullptr;
@@ -97,9 +97,8 @@ StoredImage decode_png(std::string_view bytes, const ReadLimits& limits) {
   reader.attempt([&] { png_read_end(png, info); });
   png_uint_32 exif_size = 0;
   png_bytep exif = nullptr;
-  if (png_get_eXIf_1(png, info, &exif_size, &exif) != 0) {
+  if (png_get_eXIf_1(png, info, &exif_size, &exif) != 0)
     image.orientation = exif_orientation({reinterpret_cast<const char*>(exif), exif_size});
-  }
   return image;
 }
 

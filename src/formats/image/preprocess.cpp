@@ -33,7 +33,7 @@ double catmull_rom(double distance) {
 
 Taps taps_around(double centre, double scale, std::int64_t source_size, Interpolation mode) {
   if (mode == Interpolation::nearest) return {std::min(static_cast<std::int64_t>(centre), source_size - 1), {1}};
-  // Widening the filter by the reduction is what antialiases.
+  // Stretching the filter by the reduction is what antialiases.
   const double spread = std::max(scale, 1.0);
   const bool cubic = mode == Interpolation::cubic;
   const double reach = spread * (cubic ? 2 : 1);
@@ -53,9 +53,8 @@ std::vector<Taps> axis_taps(std::int64_t source_size, double resized, std::int64
   const double scale = static_cast<double>(source_size) / resized;
   const double margin = std::nearbyint((resized - static_cast<double>(kept)) / 2);
   std::vector<Taps> taps;
-  for (std::int64_t i = 0; i < kept; ++i) {
+  for (std::int64_t i = 0; i < kept; ++i)
     taps.push_back(taps_around((margin + static_cast<double>(i) + 0.5) * scale, scale, source_size, mode));
-  }
   return taps;
 }
 
@@ -119,22 +118,19 @@ Rgb per_channel(const std::vector<double>& given, std::string_view name, Rgb ima
                 const PreprocessOptions& options) {
   const bool gray = options.colors == Colors::gray;
   Rgb values = gray ? Rgb{(imagenet[0] + imagenet[1] + imagenet[2]) / 3} : arrange(imagenet, options.colors);
-  if (given.size() > 1 && (gray || given.size() != 3)) {
-    fail("the ", name, " has ", given.size(), " numbers, but needs ", gray ? "1 for a gray image" : "1 or 3");
-  }
+  if (given.size() > 1 && (gray || given.size() != 3))
+    fail("the {} has {} numbers, but needs {}", name, given.size(), gray ? "1 for a gray image" : "1 or 3");
   for (std::size_t c = 0; c < values.size(); ++c) {
     values[c] = static_cast<float>(given.empty() ? values[c] * options.white : given[c % given.size()]);
-    if (!std::isfinite(values[c])) fail("the ", name, " must be finite");
+    if (!std::isfinite(values[c])) fail("the {} must be finite", name);
   }
   return values;
 }
 
 Tensor preprocess(const Tensor& image, const PreprocessOptions& options) {
-  if (image.dtype() != DType::u8 || image.rank() != 3 || image.dim(2) != 3 || image.size() == 0) {
-    fail("expected the pixels of an image as u8[rows,columns,3], but got ", to_string(image.spec()));
-  }
-  if (options.height < 1 || options.width < 1)
-    fail("the size ", options.height, "x", options.width, " is not positive");
+  if (image.dtype() != DType::u8 || image.rank() != 3 || image.dim(2) != 3 || image.size() == 0)
+    fail("expected the pixels of an image as u8[rows,columns,3], but got {}", to_string(image.spec()));
+  if (options.height < 1 || options.width < 1) fail("the size {}x{} is not positive", options.height, options.width);
   if (!(options.crop >= 0.01 && options.crop <= 1)) fail("the crop must lie between 0.01 and 1");
   if (!(options.white > 0 && std::isfinite(options.white))) fail("white must be a positive number");
   const std::int64_t channels = options.colors == Colors::gray ? 1 : 3;

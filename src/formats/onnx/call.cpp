@@ -31,17 +31,17 @@ const Value& Call::value(std::size_t index) {
 }
 
 const Sequence& Call::sequence(std::size_t index) {
-  if (!value(index).sequence) fail("input ", index, " should be a sequence");
+  if (!value(index).sequence) fail("input {} should be a sequence", index);
   return *inputs_[index].sequence;
 }
 
 Tensor Call::optional_input(std::size_t index) {
-  if (value(index).sequence) fail("'", node_.inputs[index], "' should be a tensor, but is a sequence");
+  if (value(index).sequence) fail("'{}' should be a tensor, but is a sequence", node_.inputs[index]);
   return value(index).tensor;
 }
 
 const Tensor& Call::input(std::size_t index) {
-  if (!has_input(index)) fail("input ", index, " is missing");
+  if (!has_input(index)) fail("input {} is missing", index);
   return inputs_[index].tensor;
 }
 
@@ -52,7 +52,6 @@ std::vector<Tensor> Call::inputs() {
 }
 
 bool Call::is_constant(std::size_t index) const { return index < inputs_.size() && inputs_[index].constant; }
-
 bool Call::all_constant() const { return std::ranges::all_of(inputs_, &Value::constant); }
 
 template <class Read>
@@ -61,30 +60,28 @@ auto Call::read_now(std::size_t index, Read read) {
   try {
     return read(tensor);
   } catch (const NeedsValues& need) {
-    throw NeedsValues(text("the values of '", node_.inputs[index], "' depend on the model's inputs"), need.arguments);
+    throw NeedsValues(fmt::format("the values of '{}' depend on the model's inputs", node_.inputs[index]),
+                      need.arguments);
   }
 }
 
 Integers Call::input_integers(std::size_t index) {
   const Tensor& tensor = input(index);
-  if (!is_integer(tensor.dtype()) || tensor.size() > longest_list) {
-    fail("'", node_.inputs[index], "' should be a short list of integers, but is ", to_string(tensor.spec()));
-  }
+  if (!is_integer(tensor.dtype()) || tensor.size() > longest_list)
+    fail("'{}' should be a short list of integers, but is {}", node_.inputs[index], to_string(tensor.spec()));
   if (tensor.size() == 0) return {};
   return read_now(index, [](const Tensor& values) { return values.to_vector<std::int64_t>(); });
 }
 
 std::vector<double> Call::input_reals(std::size_t index) {
-  if (const Tensor& tensor = input(index); tensor.size() > longest_list) {
-    fail("'", node_.inputs[index], "' should be a short list of numbers, but is ", to_string(tensor.spec()));
-  }
+  if (const Tensor& tensor = input(index); tensor.size() > longest_list)
+    fail("'{}' should be a short list of numbers, but is {}", node_.inputs[index], to_string(tensor.spec()));
   return read_now(index, [](const Tensor& values) { return values.to_vector<double>(); });
 }
 
 Scalar Call::input_scalar(std::size_t index) {
-  if (const Tensor& tensor = input(index); tensor.size() != 1) {
-    fail("'", node_.inputs[index], "' should be one number, but is ", to_string(tensor.spec()));
-  }
+  if (const Tensor& tensor = input(index); tensor.size() != 1)
+    fail("'{}' should be one number, but is {}", node_.inputs[index], to_string(tensor.spec()));
   return read_now(index, [](const Tensor& value) -> Scalar {
     if (is_floating(value.dtype())) return value.item<double>();
     if (value.dtype() == DType::boolean) return value.item<bool>();
@@ -107,35 +104,35 @@ const Attribute* Call::consume(std::string_view name) {
 
 std::string_view Call::choice(std::string_view name, std::initializer_list<std::string_view> supported) {
   const std::string_view value = find<std::string_view>(name).value_or(*supported.begin());
-  if (std::ranges::find(supported, value) == supported.end()) fail(name, "='", value, "' is not supported");
+  if (std::ranges::find(supported, value) == supported.end()) fail("{}='{}' is not supported", name, value);
   return value;
 }
 
 void Call::only(std::string_view name, std::int64_t supported) {
   if (const std::int64_t value = integer(name, supported); value != supported)
-    fail(name, "=", value, " is not supported");
+    fail("{}={} is not supported", name, value);
 }
 
 void Call::finish() const {
   for (std::size_t i = 0; i < attributes_read_.size(); ++i) {
     if (!attributes_read_[i])
-      fail("the attribute '", node_.attributes[i].name, "' is not supported in opset ", opset());
+      fail("the attribute '{}' is not supported in opset {}", node_.attributes[i].name, opset());
   }
   for (std::size_t i = 0; i < inputs_.size(); ++i) {
     if (inputs_read_[i] || !inputs_[i].is_present()) continue;
-    fail("input ", i, " ('", node_.inputs[i], "') is not supported in opset ", opset());
+    fail("input {} ('{}') is not supported in opset {}", i, node_.inputs[i], opset());
   }
 }
 
 std::int64_t normal_axis(std::int64_t axis, std::int64_t rank) {
-  if (axis < -rank || axis >= rank) fail("axis ", axis, " is out of range for ", rank, " axes");
+  if (axis < -rank || axis >= rank) fail("axis {} is out of range for {} axes", axis, rank);
   return axis < 0 ? axis + rank : axis;
 }
 
 std::vector<bool> axis_mask(const Axes& axes, std::int64_t rank) {
   std::vector<bool> mask(rank);
   for (const std::int64_t axis : axes) {
-    if (mask[normal_axis(axis, rank)]) fail("the axes ", to_string(axes), " name one axis twice");
+    if (mask[normal_axis(axis, rank)]) fail("the axes {} name one axis twice", to_string(axes));
     mask[normal_axis(axis, rank)] = true;
   }
   return mask;

@@ -68,12 +68,12 @@ class Call {
     const Attribute* attribute = consume(name);
     if (attribute == nullptr) return std::nullopt;
     if (const T* value = std::get_if<T>(&attribute->value)) return *value;
-    fail("the attribute '", name, "' has the wrong type");
+    fail("the attribute '{}' has the wrong type", name);
   }
   template <class T>
   T require(std::string_view name) {
     if (std::optional<T> value = find<T>(name)) return *std::move(value);
-    fail("the attribute '", name, "' is missing");
+    fail("the attribute '{}' is missing", name);
   }
   std::int64_t integer(std::string_view name, std::int64_t otherwise) {
     return find<std::int64_t>(name).value_or(otherwise);

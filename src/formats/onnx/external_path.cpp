@@ -1,10 +1,9 @@
-#include "formats/onnx/external_path.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <vector>
 
 #include "formats/failure.h"
+#include "formats/onnx/tensor_reader.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -56,7 +55,7 @@ std::string external_path(const std::string& model, std::string_view location) {
   fs::path file;
   for (auto folder = folders.begin(); error && folder != folders.end(); ++folder)
     file = fs::canonical(*folder / relative, error);
-  if (error) fail("cannot open: ", error.message());
+  if (error) fail("cannot open: {}", error.message());
 
   const auto holds_file = [&](const fs::path& folder) { return is_inside(file, folder); };
   for (const fs::path& folder : folders) {

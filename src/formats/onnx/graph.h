@@ -19,14 +19,13 @@
 namespace rabbet::detail::onnx {
 
 using formats::fail;
-using formats::text;
 using formats::within;
 
 using Integers = std::vector<std::int64_t>;
 
 /// A value's number. Unlike its name, it is unique across a model's subgraphs and expanded functions.
-using Slot = std::size_t;
-constexpr Slot no_slot = std::numeric_limits<Slot>::max();
+using ValueId = std::size_t;
+constexpr ValueId no_value = std::numeric_limits<ValueId>::max();
 
 struct Graph;
 
@@ -54,16 +53,16 @@ struct Node {
 
   // Linking fills in the rest.
   std::int64_t opset = 0;
-  std::vector<Slot> reads;     ///< One for each input, and then what its subgraphs take from around them.
-  std::vector<Slot> writes;    ///< One for each output.
-  std::vector<Slot> releases;  ///< The values of its graph that nothing after it needs.
+  std::vector<ValueId> reads;     ///< One for each input, and then what its subgraphs take from around them.
+  std::vector<ValueId> writes;    ///< One for each output.
+  std::vector<ValueId> releases;  ///< The values of its graph that nothing after it needs.
 
   /// Names are optional, so a node may go by its first output.
   std::string_view label() const { return name.empty() && !outputs.empty() ? outputs.front() : name; }
   /// "node '/layer1/conv1' (Conv)".
-  std::string description() const { return text("node '", label(), "' (", type, ")"); }
+  std::string description() const { return fmt::format("node '{}' ({})", label(), type); }
   /// With its domain, unless that is ONNX's own.
-  std::string full_type() const { return text(domain, domain.empty() ? "" : ".", type); }
+  std::string full_type() const { return fmt::format("{}{}{}", domain, domain.empty() ? "" : ".", type); }
 };
 
 struct Graph {
@@ -75,8 +74,8 @@ struct Graph {
   std::vector<Port> declared_inputs;  ///< With those that an initializer is the default of.
 
   // Linking fills in the rest, and moves what weights alone decide to the model's sources.
-  std::vector<Slot> parameters;
-  std::vector<Slot> results;
+  std::vector<ValueId> parameters;
+  std::vector<ValueId> results;
 };
 
 /// A model's own operator. Of the body's ports only the names are known.
@@ -95,7 +94,7 @@ struct Unlinked {
   LocalFunctions functions;
 };
 
-/// Where a slot's value comes from. One that weights alone decide is made by whichever trace first asks for it, so it
+/// Where a value comes from. One that weights alone decide is made by whichever trace first asks for it, so it
 /// never has to be handed from one segment to the next.
 struct Source {
   std::string_view name;
@@ -128,7 +127,7 @@ struct ModelImpl {
   std::vector<Port> optional_inputs;
   std::shared_ptr<const onnx::Unlinked> unlinked;  ///< Kept if there are optional inputs, to link again with them.
   onnx::Graph graph;
-  std::vector<onnx::Source> sources;  ///< By slot.
+  std::vector<onnx::Source> sources;  ///< By id.
   std::deque<std::string> names;      ///< Those that expanding functions made up.
   std::vector<ModelNode> nodes;
   std::size_t weight_bytes = 0;

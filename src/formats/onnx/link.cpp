@@ -1,4 +1,4 @@
-// From names to slots, with the model's own functions expanded where they are called.
+// From names to ids, with the model's own functions expanded where they are called.
 #include <algorithm>
 #include <unordered_map>
 
@@ -19,11 +19,11 @@ struct Scope {
   std::int64_t opset = 0;
   std::string prefix;                ///< The labels of the calls that lead here.
   std::vector<Attribute> arguments;  ///< The innermost call's attributes, and then its function's defaults.
-  std::unordered_map<std::string_view, Slot> slots;
+  std::unordered_map<std::string_view, ValueId> ids;
 
-  std::optional<Slot> find(std::string_view name) const {
+  std::optional<ValueId> find(std::string_view name) const {
     for (const Scope* scope = this; scope != nullptr; scope = scope->outer) {
-      if (const auto found = scope->slots.find(name); found != scope->slots.end()) return found->second;
+      if (const auto found = scope->ids.find(name); found != scope->ids.end()) return found->second;
     }
     return std::nullopt;
   }
@@ -33,12 +33,12 @@ std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tens
 
 void check_depth(std::size_t depth, const ReadLimits& limits) {
   if (depth <= limits.max_nesting) return;
-  formats::fail_past_limit("max_nesting", "functions and subgraphs are nested more than ", limits.max_nesting, " deep");
+  formats::fail_past_limit("max_nesting", "functions and subgraphs are nested more than {} deep", limits.max_nesting);
 }
 
 void check_node_count(std::size_t count, const ReadLimits& limits) {
   if (count <= limits.max_nodes) return;
-  formats::fail_past_limit("max_nodes", "with its functions expanded it has more than ", limits.max_nodes, " nodes");
+  formats::fail_past_limit("max_nodes", "with its functions expanded it has more than {} nodes", limits.max_nodes);
 }
 
 /// Counts nodes ahead of linking, since a few functions that call each other twice expand to any number.
@@ -62,7 +62,7 @@ class Census {
     if (const auto function = functions_.find({node.domain, node.type, node.overload}); function != functions_.end()) {
       const auto [known, is_new] = counts_.try_emplace(&function->second);
       if (is_new) known->second = count(function->second.body, depth);
-      if (!known->second) fail("the function '", node.type, "' calls itself");
+      if (!known->second) fail("the function '{}' calls itself", node.type);
       return *known->second;
     }
     std::size_t total = 0;
@@ -82,13 +82,13 @@ class Linker {
   Linker(ModelImpl& model, const LocalFunctions& functions) : model_(model), functions_(functions) {}
 
   /// Adds the values that the graph takes from around it to `captures`.
-  Graph link_graph(const Graph& source, Scope scope, std::vector<Slot>& captures) {
-    const Slot first_own = model_.sources.size();
+  Graph link_graph(const Graph& source, Scope scope, std::vector<ValueId>& captures) {
+    const ValueId first_own = model_.sources.size();
     Graph graph{source.inputs, source.outputs, source.untyped_outputs};
     for (const Port& input : source.inputs) graph.parameters.push_back(define(scope, input.name));
     for (const auto& [name, weight] : source.initializers) {
-      const Slot slot = define(scope, name);
-      if (slot != no_slot) model_.sources[slot].weight = weight;
+      const ValueId id = define(scope, name);
+      if (id != no_value) model_.sources[id].weight = weight;
       model_.weight_bytes += bytes_of(weight);
     }
     define_outputs(source, scope);
@@ -96,8 +96,8 @@ class Linker {
     for (const Node& node : source.nodes) add_node(node, scope, graph);
     sort_nodes(graph);
 
-    const auto capture = [&](Slot slot) {
-      if (slot < first_own) captures.push_back(slot);
+    const auto capture = [&](ValueId id) {
+      if (id < first_own) captures.push_back(id);
     };
     for (const Node& node : graph.nodes) std::ranges::for_each(node.reads, capture);
     std::ranges::for_each(graph.results, capture);
@@ -120,10 +120,10 @@ class Linker {
         continue;
       }
       const auto recipe = std::make_shared<const Node>(std::move(node));
-      for (const Slot slot : recipe->writes) {
-        if (slot == no_slot) continue;
-        model_.sources[slot].recipe = recipe;
-        recipe_depths_[slot] = depth;
+      for (const ValueId id : recipe->writes) {
+        if (id == no_value) continue;
+        model_.sources[id].recipe = recipe;
+        recipe_depths_[id] = depth;
       }
     }
     graph.nodes = std::move(kept);
@@ -133,8 +133,8 @@ class Linker {
   void list_nodes(const Graph& graph, bool outermost) {
     for (const Node& node : graph.nodes) {
       ModelNode listed{std::string(node.label()), node.full_type(), {}, find_operator(node, node.opset) != nullptr};
-      for (const Slot slot : node.writes) {
-        if (outermost && slot != no_slot) listed.outputs.emplace_back(model_.sources[slot].name);
+      for (const ValueId id : node.writes) {
+        if (outermost && id != no_value) listed.outputs.emplace_back(model_.sources[id].name);
       }
       model_.nodes.push_back(std::move(listed));
       for (const Attribute& attribute : node.attributes) {
@@ -145,13 +145,13 @@ class Linker {
 
  private:
   std::string_view qualified(const Scope& scope, std::string_view name) {
-    return scope.prefix.empty() ? name : model_.names.emplace_back(text(scope.prefix, name));
+    return scope.prefix.empty() ? name : model_.names.emplace_back(fmt::format("{}{}", scope.prefix, name));
   }
 
-  Slot define(Scope& scope, std::string_view name) {
-    if (name.empty()) return no_slot;
-    if (!scope.slots.emplace(name, model_.sources.size()).second) fail("the value '", name, "' is defined twice");
-    model_.sources.push_back({model_.names.emplace_back(text(scope.prefix, name))});
+  ValueId define(Scope& scope, std::string_view name) {
+    if (name.empty()) return no_value;
+    if (!scope.ids.emplace(name, model_.sources.size()).second) fail("the value '{}' is defined twice", name);
+    model_.sources.push_back({model_.names.emplace_back(fmt::format("{}{}", scope.prefix, name))});
     return model_.sources.size() - 1;
   }
 
@@ -162,10 +162,10 @@ class Linker {
     }
   }
 
-  static Slot find_output(const Scope& scope, const Port& output) {
-    const Slot slot = scope.find(output.name).value_or(no_slot);
-    if (slot == no_slot) fail("nothing computes the output '", output.name, "'");
-    return slot;
+  static ValueId find_output(const Scope& scope, const Port& output) {
+    const ValueId id = scope.find(output.name).value_or(no_value);
+    if (id == no_value) fail("nothing computes the output '{}'", output.name);
+    return id;
   }
 
   Scope nested(const Scope& scope) const {
@@ -179,11 +179,11 @@ class Linker {
         qualified(scope, source.label()), source.domain, source.type, source.overload, source.inputs, source.outputs};
     node.opset = scope.opset;
     for (const std::string_view input : source.inputs) {
-      const std::optional<Slot> slot = input.empty() ? no_slot : scope.find(input);
-      if (!slot) fail(node.description(), " reads '", input, "', which nothing defines");
-      node.reads.push_back(*slot);
+      const std::optional<ValueId> id = input.empty() ? no_value : scope.find(input);
+      if (!id) fail("{} reads '{}', which nothing defines", node.description(), input);
+      node.reads.push_back(*id);
     }
-    for (const std::string_view output : source.outputs) node.writes.push_back(scope.find(output).value_or(no_slot));
+    for (const std::string_view output : source.outputs) node.writes.push_back(scope.find(output).value_or(no_value));
     for (const Attribute& attribute : source.attributes) add_attribute(attribute, scope, node);
 
     if (const auto function = functions_.find({node.domain, node.type, node.overload}); function != functions_.end()) {
@@ -191,9 +191,8 @@ class Linker {
       return;
     }
     for (Attribute& attribute : node.attributes) {
-      if (const auto* subgraph = subgraph_of(attribute)) {
+      if (const auto* subgraph = subgraph_of(attribute))
         attribute.value = std::make_shared<const Graph>(link_graph(**subgraph, nested(scope), node.reads));
-      }
     }
     graph.nodes.push_back(std::move(node));
   }
@@ -210,27 +209,26 @@ class Linker {
 
   void expand(const Node& call, const LocalFunction& function, const Scope& caller, Graph& graph) {
     const Graph& body = function.body;
-    if (call.inputs.size() > body.inputs.size() || call.outputs.size() > body.outputs.size()) {
-      fail(call.description(), " has more inputs or outputs than its function");
-    }
+    if (call.inputs.size() > body.inputs.size() || call.outputs.size() > body.outputs.size())
+      fail("{} has more inputs or outputs than its function", call.description());
     for (const Attribute& attribute : call.attributes) {
-      std::vector<Slot> captures;
+      std::vector<ValueId> captures;
       const std::size_t weight_bytes = model_.weight_bytes;  // they count where the graph is used
       if (const auto* subgraph = subgraph_of(attribute)) link_graph(**subgraph, nested(caller), captures);
       model_.weight_bytes = weight_bytes;
       if (!captures.empty())
-        fail(call.description(),
-             " gives its function a graph that reads values around the call, which is not supported");
+        fail("{} gives its function a graph that reads values around the call, which is not supported",
+             call.description());
     }
-    Scope scope{nullptr, nested(caller).depth, function.opset, text(call.label(), "/"), call.attributes};
+    Scope scope{nullptr, nested(caller).depth, function.opset, fmt::format("{}/", call.label()), call.attributes};
     scope.arguments.insert(scope.arguments.end(), function.defaults.begin(), function.defaults.end());
     for (std::size_t i = 0; i < body.inputs.size(); ++i)
-      scope.slots[body.inputs[i].name] = i < call.reads.size() ? call.reads[i] : no_slot;
+      scope.ids[body.inputs[i].name] = i < call.reads.size() ? call.reads[i] : no_value;
     define_outputs(body, scope);
     for (const Node& node : body.nodes) add_node(node, scope, graph);
     for (std::size_t i = 0; i < call.outputs.size(); ++i) {
-      if (call.writes[i] == no_slot) continue;
-      const Slot result = find_output(scope, body.outputs[i]);
+      if (call.writes[i] == no_value) continue;
+      const ValueId result = find_output(scope, body.outputs[i]);
       graph.nodes.push_back({.name = call.name,
                              .type = "Identity",
                              .inputs = {model_.sources[result].name},
@@ -246,9 +244,9 @@ class Linker {
     constexpr int never = deepest_recipe + 1;
     if (std::ranges::any_of(node.attributes, subgraph_of)) return never;
     int depth = 0;
-    for (const Slot slot : node.reads) {
-      if (slot == no_slot || model_.sources[slot].weight.defined()) continue;
-      const auto found = recipe_depths_.find(slot);
+    for (const ValueId id : node.reads) {
+      if (id == no_value || model_.sources[id].weight.defined()) continue;
+      const auto found = recipe_depths_.find(id);
       depth = std::max(depth, found == recipe_depths_.end() ? never : found->second);
     }
     return depth + 1;
@@ -257,7 +255,7 @@ class Linker {
   ModelImpl& model_;
   const LocalFunctions& functions_;
   std::size_t node_count_ = 0;
-  std::unordered_map<Slot, int> recipe_depths_;
+  std::unordered_map<ValueId, int> recipe_depths_;
 };
 
 }  // namespace
@@ -265,7 +263,7 @@ class Linker {
 void link(ModelImpl& model, Unlinked source) {
   Census(source.functions, model.limits).count(source.graph, 0);
   Linker linker(model, source.functions);
-  std::vector<Slot> captures;
+  std::vector<ValueId> captures;
   model.graph = linker.link_graph(source.graph, {.opset = model.opset}, captures);
   linker.list_nodes(model.graph, true);
   linker.extract_recipes(model.graph);

@@ -1,5 +1,4 @@
 // From the bytes of onnx.proto's messages to a Graph.
-#include <algorithm>
 #include <optional>
 #include <unordered_map>
 #include <unordered_set>
@@ -55,9 +54,8 @@ class GraphReader {
   GraphReader(const ReadLimits& limits, TensorReader& tensors) : limits_(limits), tensors_(tensors) {}
 
   Graph read_graph(std::string_view bytes, std::size_t depth) {
-    if (depth > limits_.max_nesting) {
-      formats::fail_past_limit("max_nesting", "subgraphs are nested more than ", limits_.max_nesting, " deep");
-    }
+    if (depth > limits_.max_nesting)
+      formats::fail_past_limit("max_nesting", "subgraphs are nested more than {} deep", limits_.max_nesting);
     count_nodes(bytes, GraphField::node);
     Graph graph;
     std::vector<std::string_view> inputs;
@@ -101,8 +99,8 @@ class GraphReader {
       }
     }
     if (function.opset > newest_opset)
-      fail("the function '", identity.name, "' uses opset ", function.opset, "; opsets up to ", newest_opset,
-           " are supported");
+      fail("the function '{}' uses opset {}; opsets up to {} are supported", identity.name, function.opset,
+           newest_opset);
     const std::string_view domain = plain_domain(find_bytes(bytes, FunctionField::domain).value_or(""));
     functions[{domain, identity.name, find_bytes(bytes, FunctionField::overload).value_or("")}] = std::move(function);
   }
@@ -152,7 +150,7 @@ class GraphReader {
   void count_nodes(std::string_view bytes, Field node) {
     for (Message<Field> message(bytes); message.next();) {
       if (message.field() == node && ++node_count_ > limits_.max_nodes)
-        formats::fail_past_limit("max_nodes", "has more than ", limits_.max_nodes, " nodes");
+        formats::fail_past_limit("max_nodes", "has more than {} nodes", limits_.max_nodes);
     }
   }
 
@@ -170,7 +168,7 @@ class GraphReader {
         case NodeField::attribute: attributes.push_back(message.bytes()); break;
       }
     }
-    if (node.type.empty()) fail("node '", node.label(), "' has no operator");
+    if (node.type.empty()) fail("node '{}' has no operator", node.label());
     for (const std::string_view attribute : attributes)
       node.attributes.push_back(read_attribute(attribute, node, depth));
     return node;
@@ -178,7 +176,7 @@ class GraphReader {
 
   Attribute read_attribute(std::string_view bytes, const Node& node, std::size_t depth) {
     Attribute attribute{find_bytes(bytes, AttributeField::name).value_or(""), {}};
-    if (attribute.name.empty()) fail(node.description(), " has an attribute without a name");
+    if (attribute.name.empty()) fail("{} has an attribute without a name", node.description());
     attribute.reference = find_bytes(bytes, AttributeField::ref_attr_name).value_or("");
     if (!attribute.reference.empty()) return attribute;
     // A writer may leave out a value that is zero or empty, so the type comes first.
@@ -226,8 +224,8 @@ class GraphReader {
   /// The ports of a subgraph need no types: the node that runs it decides them, unless it is a loop that never turns.
   Port read_port(std::string_view bytes, std::string_view role, std::size_t depth) const {
     Port port{std::string(find_bytes(bytes, ValueInfoField::name).value_or(""))};
-    if (port.name.empty()) fail("an ", role, " has no name");
-    within(text(role, " '", port.name, "'"), [&] {
+    if (port.name.empty()) fail("an {} has no name", role);
+    within(fmt::format("{} '{}'", role, port.name), [&] {
       const auto type = find_bytes(bytes, ValueInfoField::type);
       const auto tensor = find_bytes(type.value_or(""), TypeField::tensor_type);
       if (depth > 0 && find_integer(tensor.value_or(""), TensorTypeField::elem_type).value_or(0) == 0) return;
@@ -294,7 +292,7 @@ auto read_protobuf(const std::string& path, std::string_view expected, Read read
     } catch (const protozero::exception&) {
       file.check_unchanged();
       formats::fail_if_recognised(file.read(0, formats::signature_bytes), expected);
-      fail("is damaged, cut short, or not ", expected);
+      fail("is damaged, cut short, or not {}", expected);
     }
   });
 }
@@ -319,7 +317,6 @@ namespace rabbet {
 using namespace detail::onnx;
 
 Model load_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_model(path, limits, true)); }
-
 Model inspect_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_model(path, limits, false)); }
 
 std::pair<std::string, Tensor> load_named_onnx_tensor(const std::string& path, const ReadLimits& limits) {

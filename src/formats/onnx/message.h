@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <protozero/pbf_reader.hpp>
 #include <string_view>
 #include <type_traits>

@@ -27,19 +27,19 @@ class UnsupportedNodes {
  private:
   void visit(const Graph& graph) {
     for (const Node& node : graph.nodes) visit(node);
-    for (const Slot slot : graph.results) visit(slot);
+    for (const ValueId id : graph.results) visit(id);
   }
 
   void visit(const Node& node) {
     if (find_operator(node, node.opset) == nullptr) labels_.insert(node.label());
-    for (const Slot slot : node.reads) visit(slot);
+    for (const ValueId id : node.reads) visit(id);
     for (const Attribute& attribute : node.attributes) {
       if (const auto* subgraph = subgraph_of(attribute)) visit(**subgraph);
     }
   }
 
-  void visit(Slot slot) {
-    const Node* recipe = slot != no_slot ? model_.sources[slot].recipe.get() : nullptr;
+  void visit(ValueId id) {
+    const Node* recipe = id != no_value ? model_.sources[id].recipe.get() : nullptr;
     if (recipe != nullptr && seen_.insert(recipe).second) visit(*recipe);
   }
 
@@ -49,9 +49,8 @@ class UnsupportedNodes {
 };
 
 void check_support(const ModelImpl& model, const Graph& graph) {
-  if (model.opset != 0 && (model.opset < oldest_opset || model.opset > newest_opset)) {
-    fail("uses opset ", model.opset, "; opsets ", oldest_opset, " to ", newest_opset, " are supported");
-  }
+  if (model.opset != 0 && (model.opset < oldest_opset || model.opset > newest_opset))
+    fail("uses opset {}; opsets {} to {} are supported", model.opset, oldest_opset, newest_opset);
   if (std::ranges::all_of(model.nodes, &ModelNode::supported)) return;
   const UnsupportedNodes needed(model, graph);
   std::map<std::string, Uses> unsupported;
@@ -62,10 +61,10 @@ void check_support(const ModelImpl& model, const Graph& graph) {
   if (unsupported.empty()) return;
   std::string list;
   for (const auto& [type, uses] : unsupported) {
-    list += text(list.empty() ? "" : ", ", type, " (node '", uses.first, "'");
-    list += uses.count > 1 ? text(" and ", uses.count - 1, " more)") : ")";
+    list += fmt::format("{}{} (node '{}'", list.empty() ? "" : ", ", type, uses.first);
+    list += uses.count > 1 ? fmt::format(" and {} more)", uses.count - 1) : ")";
   }
-  fail(unsupported.size() == 1 ? "unsupported operator: " : "unsupported operators: ", list);
+  fail("{}{}", unsupported.size() == 1 ? "unsupported operator: " : "unsupported operators: ", list);
 }
 
 /// Free sizes that share a name may differ: exporters reuse names too carelessly to hold a caller to them.
@@ -77,21 +76,21 @@ bool accepts(const Port& port, const Tensor& tensor) {
 void check_arguments(const std::vector<Port>& inputs, const std::vector<Tensor>& arguments) {
   if (arguments.size() != inputs.size()) {
     std::string names;
-    for (const Port& input : inputs) names += text(names.empty() ? " ('" : ", '", input.name, "'");
-    fail("takes ", inputs.size(), inputs.size() == 1 ? " input" : " inputs", names, names.empty() ? "" : ")",
-         ", but got ", arguments.size());
+    for (const Port& input : inputs) names += fmt::format("{}{}'", names.empty() ? " ('" : ", '", input.name);
+    fail("takes {}{}{}{}, but got {}", inputs.size(), inputs.size() == 1 ? " input" : " inputs", names,
+         names.empty() ? "" : ")", arguments.size());
   }
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (accepts(inputs[i], arguments[i])) continue;
-    fail("input '", inputs[i].name, "' expects ", to_string(inputs[i]), ", but got ", to_string(arguments[i].spec()));
+    fail("input '{}' expects {}, but got {}", inputs[i].name, to_string(inputs[i]), to_string(arguments[i].spec()));
   }
 }
 
 Tensor checked_output(const Port& output, const Value& value) {
-  if (!value.tensor.defined()) fail("output '", output.name, "' is declared ", to_string(output), ", but is no tensor");
+  if (!value.tensor.defined()) fail("output '{}' is declared {}, but is no tensor", output.name, to_string(output));
   // Declared output shapes often describe only the example that was exported, so just the type is held to.
   if (value.tensor.dtype() == output.dtype) return value.tensor;
-  fail("output '", output.name, "' is declared ", to_string(output), ", but comes out as ",
+  fail("output '{}' is declared {}, but comes out as {}", output.name, to_string(output),
        to_string(value.tensor.spec()));
 }
 
@@ -110,7 +109,7 @@ std::vector<Tensor> run_model(Walker&& walker, const Graph& graph, const std::ve
       } else if (!graph.untyped_outputs.contains(index)) {
         results.push_back(checked_output(graph.outputs[index], value));
       } else {
-        if (!value.tensor.defined()) fail("output '", graph.outputs[index].name, "' is no tensor");
+        if (!value.tensor.defined()) fail("output '{}' is no tensor", graph.outputs[index].name);
         results.push_back(value.tensor);
       }
     }
@@ -124,21 +123,21 @@ Function compile_graph(const std::shared_ptr<const ModelImpl>& model, const std:
     check_support(*model, *graph);
     for (const std::string& name : options.keep_f32) {
       if (std::ranges::count(model->nodes, name, &ModelNode::name) == 0)
-        fail("there is no node '", name, "' to keep in f32");
+        fail("there is no node '{}' to keep in f32", name);
     }
   });
-  // A spectrum spans more than f16 does, and the product that gives it would otherwise be narrow.
+  // A spectrum spans more than f16 does, and the product that gives it would otherwise be 16-bit.
   for (const ModelNode& node : model->nodes) {
     if (node.type == "DFT" || node.type == "STFT") options.keep_f32.push_back(node.name);
   }
   const auto whole = [model, graph](const std::vector<Tensor>& arguments) {
     return run_model(Walker(*model), *graph, arguments);
   };
-  const auto in_segments = [model, graph, sites = std::make_shared<Sites>()](ProgramCall& call,
+  const auto in_segments = [model, graph, sites = std::make_shared<Sites>()](SegmentedCall& call,
                                                                              const std::vector<Tensor>& arguments) {
     return run_model(SegmentWalker(*model, *sites, call), *graph, arguments);
   };
-  return Function(Program{whole, in_segments}, std::move(options));
+  return Function(SegmentedBody{whole, in_segments}, std::move(options));
 }
 
 std::shared_ptr<const ModelImpl> relinked(const ModelImpl& old, Unlinked source) {
@@ -150,21 +149,20 @@ std::shared_ptr<const ModelImpl> relinked(const ModelImpl& old, Unlinked source)
 
 /// The model's graph with other results, and without the nodes that those do not need.
 Graph graph_for(const ModelImpl& model, const std::vector<std::string>& names) {
-  std::set<Slot> own(model.graph.parameters.begin(), model.graph.parameters.end());
+  std::set<ValueId> own(model.graph.parameters.begin(), model.graph.parameters.end());
   for (const Node& node : model.graph.nodes) own.insert(node.writes.begin(), node.writes.end());
-  std::map<std::string_view, Slot> slots;
-  for (Slot slot = 0; slot < model.sources.size(); ++slot) {
-    if (own.contains(slot) || model.sources[slot].is_fixed()) slots.emplace(model.sources[slot].name, slot);
+  std::map<std::string_view, ValueId> ids;
+  for (ValueId id = 0; id < model.sources.size(); ++id) {
+    if (own.contains(id) || model.sources[id].is_fixed()) ids.emplace(model.sources[id].name, id);
   }
   Graph graph{.inputs = model.graph.inputs, .parameters = model.graph.parameters};
   for (const std::string& name : names) {
-    if (!slots.contains(name)) fail(model.path, ": there is no value '", name, "' outside subgraphs");
-    graph.results.push_back(slots[name]);
+    if (!ids.contains(name)) fail("{}: there is no value '{}' outside subgraphs", model.path, name);
+    graph.results.push_back(ids[name]);
   }
-  std::set<Slot> needed(graph.results.begin(), graph.results.end());
+  std::set<ValueId> needed(graph.results.begin(), graph.results.end());
   for (const Node& node : std::views::reverse(model.graph.nodes)) {
-    if (std::ranges::none_of(node.writes, [&](Slot slot) { return slot != no_slot && needed.contains(slot); }))
-      continue;
+    if (std::ranges::none_of(node.writes, [&](ValueId id) { return id != no_value && needed.contains(id); })) continue;
     needed.insert(node.reads.begin(), node.reads.end());
     graph.nodes.push_back(node);
   }
@@ -187,7 +185,7 @@ std::string to_string(const Port& port) {
     if (!sizes.empty()) sizes += ',';
     sizes += dim.size ? std::to_string(*dim.size) : dim.name.empty() ? "?" : dim.name;
   }
-  return text(to_string(port.dtype), "[", sizes, "]");
+  return fmt::format("{}[{}]", to_string(port.dtype), sizes);
 }
 
 const std::vector<Port>& Model::inputs() const& { return impl_->graph.inputs; }
@@ -204,7 +202,7 @@ Model Model::with_inputs(const std::vector<std::string>& names) const {
   if (given.size() == inputs().size()) return *this;
   for (const std::string& name : names) {
     if (std::ranges::count(inputs(), name, &Port::name) + std::ranges::count(optional_inputs(), name, &Port::name) == 0)
-      fail(impl_->path, ": there is no input '", name, "'");
+      fail("{}: there is no input '{}'", impl_->path, name);
   }
   Unlinked source = *impl_->unlinked;
   Graph& graph = source.graph;
@@ -219,7 +217,7 @@ Model Model::with_defaults(const std::map<std::string, Tensor>& defaults) const 
   if (defaults.empty()) return *this;
   for (const auto& [name, value] : defaults) {
     const auto port = std::ranges::find(optional_inputs(), name, &Port::name);
-    if (port == optional_inputs().end()) fail(impl_->path, ": there is no optional input '", name, "'");
+    if (port == optional_inputs().end()) fail("{}: there is no optional input '{}'", impl_->path, name);
     const std::vector arguments{value};
     within(impl_->path, [&] { check_arguments({*port}, arguments); });
   }

@@ -13,7 +13,7 @@ constexpr std::size_t most_variants = 16;
 
 /// A value that a segment leaves to those after it.
 struct Handover {
-  Slot slot;
+  ValueId id;
   Value known;              ///< If it needs none of the plan's results: a list of sizes, say, or an empty optional.
   std::size_t results = 0;  ///< How many of them it takes.
   bool is_sequence = false;
@@ -45,50 +45,49 @@ bool is_short_constant(const Value& value) {
 }
 
 /// Adds what the plan has to compute of a traced value to `results`.
-Handover hand_over(Slot slot, const Value& value, std::vector<Tensor>& results) {
+Handover hand_over(ValueId id, const Value& value, std::vector<Tensor>& results) {
   if (value.sequence) {
     results.insert(results.end(), value.sequence->begin(), value.sequence->end());
-    return {slot, {}, value.sequence->size(), true};
+    return {id, {}, value.sequence->size(), true};
   }
-  if (!value.tensor.defined()) return {slot, value};
+  if (!value.tensor.defined()) return {id, value};
   if (is_short_constant(value) && !is_floating(value.tensor.dtype()))
-    return {slot, {holding(contents_of(value.tensor), value.tensor.spec()), true}};
+    return {id, {holding(contents_of(value.tensor), value.tensor.spec()), true}};
   results.push_back(value.tensor);
-  return {slot, {}, 1};
+  return {id, {}, 1};
 }
 
 }  // namespace
 
-bool Site::is_keyed(Slot slot) const {
+bool Site::is_keyed(ValueId id) const {
   const std::scoped_lock lock(mutex_);
-  const auto seen = seen_.find(slot);
+  const auto seen = seen_.find(id);
   return seen != seen_.end() && seen->second.size() <= most_variants;
 }
 
-bool Site::key_on(const std::vector<Slot>& slots) {
+bool Site::key_on(const std::vector<ValueId>& ids) {
   const std::scoped_lock lock(mutex_);
-  const auto is_restless = [&](Slot slot) { return seen_.contains(slot) && seen_[slot].size() > most_variants; };
-  if (slots.empty() || std::ranges::any_of(slots, is_restless)) return false;
-  for (const Slot slot : slots) seen_.try_emplace(slot);
+  const auto is_restless = [&](ValueId id) { return seen_.contains(id) && seen_[id].size() > most_variants; };
+  if (ids.empty() || std::ranges::any_of(ids, is_restless)) return false;
+  for (const ValueId id : ids) seen_.try_emplace(id);
   return true;
 }
 
-void Site::count(Slot slot, const std::string& contents) {
+void Site::count(ValueId id, const std::string& contents) {
   const std::scoped_lock lock(mutex_);
-  seen_[slot].insert(contents);
+  seen_[id].insert(contents);
 }
 
 Sites::InGraph::InGraph(const ModelImpl& model, const Graph& graph) {
-  std::set<Slot> live;
-  const auto read = [&](const std::vector<Slot>& slots, std::size_t reader) {
-    for (const Slot slot : slots) {
-      if (slot != no_slot && !model.sources[slot].is_fixed() && last_readers.emplace(slot, reader).second)
-        live.insert(slot);
+  std::set<ValueId> live;
+  const auto read = [&](const std::vector<ValueId>& ids, std::size_t reader) {
+    for (const ValueId id : ids) {
+      if (id != no_value && !model.sources[id].is_fixed() && last_readers.emplace(id, reader).second) live.insert(id);
     }
   };
   read(graph.results, graph.nodes.size());
   for (std::size_t i = graph.nodes.size(); i-- > 0;) {
-    for (const Slot slot : graph.nodes[i].writes) live.erase(slot);
+    for (const ValueId id : graph.nodes[i].writes) live.erase(id);
     read(graph.nodes[i].reads, i);
   }
   sites.try_emplace(0, std::vector(live.begin(), live.end()));
@@ -100,11 +99,11 @@ Site& Sites::at(const ModelImpl& model, const Graph& graph, std::size_t start) {
   InGraph& known = graphs_.try_emplace(&graph, model, graph).first->second;
   auto& [earlier_start, earlier] = *std::prev(known.sites.upper_bound(start));
   if (earlier_start == start) return earlier;
-  std::vector<Slot> live = earlier.live();
+  std::vector<ValueId> live = earlier.live();
   for (std::size_t i = earlier_start; i < start; ++i)
     live.insert(live.end(), graph.nodes[i].writes.begin(), graph.nodes[i].writes.end());
-  std::erase_if(live, [&](Slot slot) {
-    const auto reader = known.last_readers.find(slot);
+  std::erase_if(live, [&](ValueId id) {
+    const auto reader = known.last_readers.find(id);
     return reader == known.last_readers.end() || reader->second < start;
   });
   std::ranges::sort(live);
@@ -114,7 +113,7 @@ Site& Sites::at(const ModelImpl& model, const Graph& graph, std::size_t start) {
 /// A site's live values, by how they enter a segment. Sequences stay outside, since a loop's may grow at every turn.
 struct SegmentWalker::Inputs {
   struct Known {
-    Slot slot;
+    ValueId id;
     TensorSpec spec;
     std::string contents;
     bool was_read;  ///< From data, as opposed to decided by shapes.
@@ -122,39 +121,39 @@ struct SegmentWalker::Inputs {
 
   std::string key;
   std::vector<Known> known;
-  std::vector<Slot> empty_optionals;
-  std::vector<Slot> argument_slots;
+  std::vector<ValueId> empty_optionals;
+  std::vector<ValueId> argument_ids;
   std::vector<Tensor> arguments;
 };
 
 SegmentWalker::Inputs SegmentWalker::gather_inputs(const Site& site) {
   Inputs inputs;
-  for (const Slot slot : site.live()) {
-    const Value& value = get(slot);
+  for (const ValueId id : site.live()) {
+    const Value& value = get(id);
     const Tensor& tensor = value.tensor;
     if (!tensor.defined()) {
       inputs.key += value.sequence ? 's' : 'e';
-      if (!value.sequence) inputs.empty_optionals.push_back(slot);
-    } else if (is_short_constant(value) || (tensor.size() <= longest_shape_list && site.is_keyed(slot))) {
-      inputs.known.push_back({slot, tensor.spec(), contents_of(tensor), !value.constant});
-      inputs.key += text("k", to_string(tensor.spec()), inputs.known.back().contents);
+      if (!value.sequence) inputs.empty_optionals.push_back(id);
+    } else if (is_short_constant(value) || (tensor.size() <= longest_shape_list && site.is_keyed(id))) {
+      inputs.known.push_back({id, tensor.spec(), contents_of(tensor), !value.constant});
+      inputs.key += fmt::format("k{}{}", to_string(tensor.spec()), inputs.known.back().contents);
     } else {
       inputs.key += 'a';
-      inputs.argument_slots.push_back(slot);
+      inputs.argument_ids.push_back(id);
       inputs.arguments.push_back(tensor);
     }
   }
   return inputs;
 }
 
-ProgramCall::Segment SegmentWalker::trace_segment(const Graph& graph, std::size_t start, Site& site,
-                                                  const Inputs& inputs, const std::vector<Tensor>& arguments) const {
+SegmentedCall::Segment SegmentWalker::trace_segment(const Graph& graph, std::size_t start, Site& site,
+                                                    const Inputs& inputs, const std::vector<Tensor>& arguments) const {
   Walker tracer(model());
-  for (std::size_t i = 0; i < arguments.size(); ++i) tracer.set(inputs.argument_slots[i], {arguments[i]});
-  for (const Slot slot : inputs.empty_optionals) tracer.set(slot, {{}, true});
+  for (std::size_t i = 0; i < arguments.size(); ++i) tracer.set(inputs.argument_ids[i], {arguments[i]});
+  for (const ValueId id : inputs.empty_optionals) tracer.set(id, {{}, true});
   for (const Inputs::Known& known : inputs.known) {
-    tracer.set(known.slot, {holding(known.contents, known.spec), true});
-    if (known.was_read) site.count(known.slot, known.contents);
+    tracer.set(known.id, {holding(known.contents, known.spec), true});
+    if (known.was_read) site.count(known.id, known.contents);
   }
 
   Ending ending{start};
@@ -164,15 +163,15 @@ ProgramCall::Segment SegmentWalker::trace_segment(const Graph& graph, std::size_
       ending.trips = tracer.trips();
     }
   } catch (const NeedsValues& need) {
-    std::vector<Slot> slots;
-    for (const std::size_t argument : need.arguments) slots.push_back(inputs.argument_slots[argument]);
-    if (site.key_on(slots)) throw KeyHasGrown();
+    std::vector<ValueId> ids;
+    for (const std::size_t argument : need.arguments) ids.push_back(inputs.argument_ids[argument]);
+    if (site.key_on(ids)) throw KeyHasGrown();
   }
 
   std::vector<Tensor> results;
   for (std::size_t i = start; i < ending.end; ++i) {
-    for (const Slot slot : graph.nodes[i].writes) {
-      if (tracer.has(slot)) ending.handovers.push_back(hand_over(slot, tracer.get(slot), results));
+    for (const ValueId id : graph.nodes[i].writes) {
+      if (tracer.has(id)) ending.handovers.push_back(hand_over(id, tracer.get(id), results));
     }
   }
   return {std::move(results), std::make_shared<const Ending>(std::move(ending))};
@@ -180,16 +179,16 @@ ProgramCall::Segment SegmentWalker::trace_segment(const Graph& graph, std::size_
 
 std::size_t SegmentWalker::run_segment(const Graph& graph, std::size_t start) {
   Site& site = sites_.at(model(), graph, start);
-  ProgramCall::Segment segment;
+  SegmentedCall::Segment segment;
   while (!segment.notes) {
     const Inputs inputs = gather_inputs(site);
     for (const Inputs::Known& known : inputs.known) {
-      if (!known.was_read || !program_.explains()) continue;
-      const LabelScope label{std::string(model().sources[known.slot].name)};
-      program_.note_host_step("read", "to choose the next plan", {known.spec}, {known.spec});
+      if (!known.was_read || !segmented_.explains()) continue;
+      const LabelScope label{std::string(model().sources[known.id].name)};
+      segmented_.note_host_step("read", "to choose the next plan", {known.spec}, {known.spec});
     }
     try {
-      segment = program_.run_segment(&site, inputs.key, inputs.arguments, [&](const std::vector<Tensor>& arguments) {
+      segment = segmented_.run_segment(&site, inputs.key, inputs.arguments, [&](const std::vector<Tensor>& arguments) {
         return trace_segment(graph, start, site, inputs, arguments);
       });
     } catch (const KeyHasGrown&) {
@@ -204,24 +203,24 @@ std::size_t SegmentWalker::run_segment(const Graph& graph, std::size_t start) {
   for (const Handover& handover : ending.handovers) {
     const auto first = std::exchange(next, next + static_cast<std::ptrdiff_t>(handover.results));
     if (handover.is_sequence) {
-      set(handover.slot, sequence_value({first, next}, false));
+      set(handover.id, sequence_value({first, next}, false));
     } else {
-      set(handover.slot, first == next ? handover.known : Value{*first});
+      set(handover.id, first == next ? handover.known : Value{*first});
     }
   }
   return ending.end;
 }
 
 void SegmentWalker::run_alone(const Node& node) {
-  if (program_.explains()) {
+  if (segmented_.explains()) {
     std::vector<TensorSpec> inputs;
-    for (const Slot slot : std::span(node.reads).first(node.inputs.size())) {
-      if (const Tensor& tensor = get(slot).tensor; tensor.defined()) inputs.push_back(tensor.spec());
+    for (const ValueId id : std::span(node.reads).first(node.inputs.size())) {
+      if (const Tensor& tensor = get(id).tensor; tensor.defined()) inputs.push_back(tensor.spec());
     }
     const LabelScope label{std::string(node.label())};
     const bool on_host = find_operator(node, node.opset)->on_host;
-    program_.note_host_step(node.type, on_host ? "entirely" : "to decide its shapes or branches", std::move(inputs),
-                            {});
+    segmented_.note_host_step(node.type, on_host ? "entirely" : "to decide its shapes or branches", std::move(inputs),
+                              {});
   }
   step(node);
 }

@@ -7,7 +7,6 @@
 #include <mutex>
 #include <set>
 #include <string>
-#include <string_view>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -19,20 +18,20 @@ namespace rabbet::detail::onnx {
 /// A place where segments start, and what they have learnt there. Any number of threads may use it.
 class Site {
  public:
-  explicit Site(std::vector<Slot> live) : live_(std::move(live)) {}
+  explicit Site(std::vector<ValueId> live) : live_(std::move(live)) {}
 
   /// The values from before that something after needs, apart from fixed ones.
-  const std::vector<Slot>& live() const { return live_; }
-  bool is_keyed(Slot slot) const;
+  const std::vector<ValueId>& live() const { return live_; }
+  bool is_keyed(ValueId id) const;
   /// Has these values join the key from now on. False if one has changed too often for that to pay.
-  bool key_on(const std::vector<Slot>& slots);
+  bool key_on(const std::vector<ValueId>& ids);
   /// Notes that a plan is being built for these contents of a keyed value.
-  void count(Slot slot, const std::string& contents);
+  void count(ValueId id, const std::string& contents);
 
  private:
-  std::vector<Slot> live_;
+  std::vector<ValueId> live_;
   mutable std::mutex mutex_;
-  std::map<Slot, std::set<std::string>> seen_;
+  std::map<ValueId, std::set<std::string>> seen_;
 };
 
 /// A compiled model's sites, by their graph and their first node.
@@ -44,7 +43,7 @@ class Sites {
   struct InGraph {
     InGraph(const ModelImpl& model, const Graph& graph);
 
-    std::unordered_map<Slot, std::size_t> last_readers;  ///< For a result, the place after the last node.
+    std::unordered_map<ValueId, std::size_t> last_readers;  ///< For a result, the place after the last node.
     std::map<std::size_t, Site> sites;
   };
 
@@ -55,8 +54,8 @@ class Sites {
 /// One call. Its values are real tensors.
 class SegmentWalker : public Walker {
  public:
-  SegmentWalker(const ModelImpl& model, Sites& sites, ProgramCall& program)
-      : Walker(model), sites_(sites), program_(program) {}
+  SegmentWalker(const ModelImpl& model, Sites& sites, SegmentedCall& segmented)
+      : Walker(model), sites_(sites), segmented_(segmented) {}
 
   bool is_tracing() const override { return false; }
 
@@ -68,11 +67,11 @@ class SegmentWalker : public Walker {
   std::size_t run_segment(const Graph& graph, std::size_t start);
   void run_alone(const Node& node);
   Inputs gather_inputs(const Site& site);
-  ProgramCall::Segment trace_segment(const Graph& graph, std::size_t start, Site& site, const Inputs& inputs,
-                                     const std::vector<Tensor>& arguments) const;
+  SegmentedCall::Segment trace_segment(const Graph& graph, std::size_t start, Site& site, const Inputs& inputs,
+                                       const std::vector<Tensor>& arguments) const;
 
   Sites& sites_;
-  ProgramCall& program_;
+  SegmentedCall& segmented_;
 };
 
 }  // namespace rabbet::detail::onnx

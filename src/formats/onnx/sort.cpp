@@ -1,6 +1,5 @@
 // The order of a graph's nodes, and how long its values live.
 #include <cstddef>
-#include <limits>
 #include <unordered_map>
 
 #include "formats/onnx/graph.h"
@@ -9,12 +8,12 @@ namespace rabbet::detail::onnx {
 namespace {
 
 /// From each value that a graph's nodes compute to the index of its node.
-std::unordered_map<Slot, std::size_t> find_writers(const Graph& graph) {
-  std::unordered_map<Slot, std::size_t> writers;
+std::unordered_map<ValueId, std::size_t> find_writers(const Graph& graph) {
+  std::unordered_map<ValueId, std::size_t> writers;
   for (std::size_t node = 0; node < graph.nodes.size(); ++node) {
-    for (const Slot slot : graph.nodes[node].writes) writers[slot] = node;
+    for (const ValueId id : graph.nodes[node].writes) writers[id] = node;
   }
-  writers.erase(no_slot);
+  writers.erase(no_value);
   return writers;
 }
 
@@ -33,7 +32,7 @@ void sort_nodes(Graph& graph) {
   std::vector<Visit> stack;
   const auto visit = [&](std::size_t node) {
     if (states[node] == State::placed) return;
-    if (states[node] == State::waiting) fail(graph.nodes[node].description(), " depends on its own result");
+    if (states[node] == State::waiting) fail("{} depends on its own result", graph.nodes[node].description());
     states[node] = State::waiting;
     stack.push_back({node});
   };
@@ -60,12 +59,12 @@ void plan_releases(Graph& graph) {
   auto last_users = find_writers(graph);
   for (std::size_t node = 0; node < graph.nodes.size(); ++node) {
     graph.nodes[node].releases.clear();
-    for (const Slot slot : graph.nodes[node].reads) {
-      if (const auto user = last_users.find(slot); user != last_users.end()) user->second = node;
+    for (const ValueId id : graph.nodes[node].reads) {
+      if (const auto user = last_users.find(id); user != last_users.end()) user->second = node;
     }
   }
-  for (const Slot slot : graph.results) last_users.erase(slot);
-  for (const auto& [slot, node] : last_users) graph.nodes[node].releases.push_back(slot);
+  for (const ValueId id : graph.results) last_users.erase(id);
+  for (const auto& [id, node] : last_users) graph.nodes[node].releases.push_back(id);
 }
 
 }  // namespace rabbet::detail::onnx

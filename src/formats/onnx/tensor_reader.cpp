@@ -5,7 +5,6 @@
 #include <cstring>
 #include <optional>
 
-#include "formats/onnx/external_path.h"
 #include "formats/onnx/fields.h"
 #include "formats/onnx/message.h"
 #include "formats/signature.h"
@@ -64,7 +63,7 @@ std::pair<std::string_view, std::string_view> read_entry(std::string_view bytes)
   return entry;
 }
 
-/// The field that lists a type's values when they are not raw bytes. The narrow floats are listed as their bits.
+/// The field that lists a type's values when they are not raw bytes. The 16-bit floats are listed as their bits.
 TensorField list_field(DType dtype) {
   switch (dtype) {
     case DType::f32: return TensorField::float_data;
@@ -94,16 +93,16 @@ std::size_t parse_byte_count(std::string_view digits, std::string_view what) {
   std::size_t count = 0;
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), count);
   if (error != std::errc{} || end != digits.data() + digits.size())
-    fail("its ", what, " '", digits, "' is not a count of bytes");
+    fail("its {} '{}' is not a count of bytes", what, digits);
   return count;
 }
 
 }  // namespace
 
 DType dtype_from_onnx(std::int64_t code) {
-  if (code < 0 || code >= std::ssize(element_types)) fail("the element type number ", code, " is unknown");
+  if (code < 0 || code >= std::ssize(element_types)) fail("the element type number {} is unknown", code);
   const ElementType& type = element_types[code];
-  if (!type.dtype) fail("the element type ", type.name, " is not supported");
+  if (!type.dtype) fail("the element type {} is not supported", type.name);
   return *type.dtype;
 }
 
@@ -170,14 +169,15 @@ Tensor TensorReader::reserve(const TensorSpec& spec) const {
 Tensor TensorReader::claim(Claims& claims, std::size_t offset, const TensorSpec& spec, std::size_t needed) const {
   Tensor& tensor = claims.tensors[{offset, to_string(spec)}];
   if (tensor.defined()) return tensor;
-  if ((claims.bytes += needed) / 4 > claims.stamp.size) fail("tensors overlap, and claim far more than the file holds");
+  claims.bytes += needed;
+  if (claims.bytes / 4 > claims.stamp.size) fail("tensors overlap, and claim far more than the file holds");
   return tensor = reserve(spec);
 }
 
 Tensor TensorReader::read_inline(std::string_view message, const Description& description, const TensorSpec& spec,
                                  std::size_t needed) {
   const auto check_size = [&](std::size_t held) {
-    if (held != needed) fail(to_string(spec), " needs ", needed, " bytes, but it holds ", held);
+    if (held != needed) fail("{} needs {} bytes, but it holds {}", to_string(spec), needed, held);
   };
   for (const std::string_view field : description.left_in_file) {
     const LeftInFile place = place_of(field);
@@ -192,7 +192,8 @@ Tensor TensorReader::read_inline(std::string_view message, const Description& de
       continue;
     }
     const LeftInFile place = place_of(fields.bytes());
-    if ((own_.bytes += place.end - place.begin) > file_.size()) throw Malformed();
+    own_.bytes += place.end - place.begin;
+    if (own_.bytes > file_.size()) throw Malformed();
     const std::string bytes = file_.read(place.begin, place.end - place.begin);
     for (Message<TensorField> list(bytes); list.next();) append_list(list, spec.dtype, listed);
   }
@@ -205,9 +206,8 @@ Tensor TensorReader::read_inline(std::string_view message, const Description& de
 
 Tensor TensorReader::read_external(const Description& description, const TensorSpec& spec, std::size_t needed) {
   const std::size_t offset = parse_byte_count(description.offset, "offset");
-  if (description.length && parse_byte_count(*description.length, "length") != needed) {
-    fail(to_string(spec), " needs ", needed, " bytes, but its length is ", *description.length);
-  }
+  if (description.length && parse_byte_count(*description.length, "length") != needed)
+    fail("{} needs {} bytes, but its length is {}", to_string(spec), needed, *description.length);
   Claims*& claims = locations_[description.location];
   if (claims == nullptr) {
     const std::string path = external_path(path_, description.location);
@@ -218,7 +218,7 @@ Tensor TensorReader::read_external(const Description& description, const TensorS
   }
   const std::size_t held = claims->stamp.size;
   if (offset > held || needed > held - offset)
-    fail("is cut short: ", to_string(spec), " needs ", needed, " bytes at offset ", offset, ", but it holds ", held);
+    fail("is cut short: {} needs {} bytes at offset {}, but it holds {}", to_string(spec), needed, offset, held);
   return claim(*claims, offset, spec, needed);
 }
 
@@ -229,9 +229,10 @@ std::pair<std::string_view, Tensor> TensorReader::read(std::string_view message)
     const TensorSpec spec{tensor.shape, dtype_from_onnx(tensor.type)};
     const std::size_t needed = formats::checked_bytes(spec, limits_);
     if (!tensor.external) return read_inline(message, tensor, spec, needed);
-    return within(text("external data '", tensor.location, "'"), [&] { return read_external(tensor, spec, needed); });
+    return within(fmt::format("external data '{}'", tensor.location),
+                  [&] { return read_external(tensor, spec, needed); });
   };
-  return {tensor.name, within(text("tensor '", tensor.name, "'"), read_values)};
+  return {tensor.name, within(fmt::format("tensor '{}'", tensor.name), read_values)};
 }
 
 std::vector<std::string> TensorReader::finish() {
@@ -243,7 +244,7 @@ std::vector<std::string> TensorReader::finish() {
   };
   std::vector<std::string> paths;
   for (const auto& file : external_) {
-    within(text("external data '", file.first, "'"), [&] { fill(formats::InputFile(file.first), file.second); });
+    within(fmt::format("external data '{}'", file.first), [&] { fill(formats::InputFile(file.first), file.second); });
     paths.push_back(file.first);
   }
   fill(file_, own_);

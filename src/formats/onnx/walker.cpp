@@ -10,12 +10,12 @@ namespace rabbet::detail::onnx {
 
 std::vector<Value> Walker::run(const Graph& graph, std::vector<Value> inputs) {
   if (inputs.size() != graph.parameters.size())
-    fail("its subgraph takes ", graph.parameters.size(), " inputs, but should take ", inputs.size());
+    fail("its subgraph takes {} inputs, but should take {}", graph.parameters.size(), inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) set(graph.parameters[i], std::move(inputs[i]));
   run_nodes(graph);
   std::vector<Value> results;
   results.reserve(graph.results.size());
-  for (const Slot slot : graph.results) results.push_back(get(slot));
+  for (const ValueId id : graph.results) results.push_back(get(id));
   return results;
 }
 
@@ -33,22 +33,22 @@ void Walker::step(const Node& node) {
 }
 
 void Walker::release_after(const Node& node) {
-  for (const Slot slot : node.releases) values_.erase(slot);
+  for (const ValueId id : node.releases) values_.erase(id);
 }
 
-const Value& Walker::get(Slot slot) {
+const Value& Walker::get(ValueId id) {
   static const Value left_out{{}, true};
-  if (slot == no_slot) return left_out;
-  const Source& source = model_.sources[slot];
-  if (!has(slot) && source.weight.defined()) set(slot, {source.weight, true});
-  if (!has(slot) && source.recipe) step(*source.recipe);
-  if (!has(slot)) throw NeedsValues(text("the sequence '", source.name, "' comes from an earlier segment"));
-  return values_.at(slot);
+  if (id == no_value) return left_out;
+  const Source& source = model_.sources[id];
+  if (!has(id) && source.weight.defined()) set(id, {source.weight, true});
+  if (!has(id) && source.recipe) step(*source.recipe);
+  if (!has(id)) throw NeedsValues(fmt::format("the sequence '{}' comes from an earlier segment", source.name));
+  return values_.at(id);
 }
 
 void Walker::expect_trips(std::size_t count) const {
   const std::size_t limit = model_.limits.max_loop_trips;
-  if (count > limit - trips_) formats::fail_past_limit("max_loop_trips", "loops take more than ", limit, " turns");
+  if (count > limit - trips_) formats::fail_past_limit("max_loop_trips", "loops take more than {} turns", limit);
 }
 
 void Walker::add_trips(std::size_t count) {
@@ -58,7 +58,7 @@ void Walker::add_trips(std::size_t count) {
 
 void Walker::expect_unrolled(std::size_t parts, std::size_t size) const {
   const std::size_t limit = model_.limits.max_nodes;
-  if (parts > limit / size) formats::fail_past_limit("max_nodes", "unrolled it has more than ", limit, " nodes");
+  if (parts > limit / size) formats::fail_past_limit("max_nodes", "unrolled it has more than {} nodes", limit);
 }
 
 void Walker::compute(const Node& node) {
@@ -78,7 +78,7 @@ void Walker::compute(const Node& node) {
   for (Tensor& tensor : outputs.tensors) outputs.values.push_back({std::move(tensor), constant && is_tracing()});
   for (std::size_t i = 0; i < node.outputs.size(); ++i) {
     if (!call.wants_output(i)) continue;
-    if (i >= outputs.values.size()) fail("output ", i, " ('", node.outputs[i], "') is not supported");
+    if (i >= outputs.values.size()) fail("output {} ('{}') is not supported", i, node.outputs[i]);
     Value& result = outputs.values[i];
     if (result.tensor.defined()) formats::checked_bytes(result.tensor.spec(), model_.limits);
     set(node.writes[i], std::move(result));

@@ -24,10 +24,10 @@ class Walker {
   void step(const Node& node);
   void release_after(const Node& node);
 
-  bool has(Slot slot) const { return values_.contains(slot); }
-  void set(Slot slot, Value value) { values_[slot] = std::move(value); }
+  bool has(ValueId id) const { return values_.contains(id); }
+  void set(ValueId id, Value value) { values_[id] = std::move(value); }
   /// Throws NeedsValues for one that was kept from this walker.
-  const Value& get(Slot slot);
+  const Value& get(ValueId id);
 
   /// How many nodes it has run, and how many turns its loops have taken.
   std::size_t steps() const { return steps_; }
@@ -45,7 +45,7 @@ class Walker {
   void compute(const Node& node);
 
   const ModelImpl& model_;
-  std::unordered_map<Slot, Value> values_;  ///< A segment meets few of a model's values.
+  std::unordered_map<ValueId, Value> values_;  ///< A segment meets few of a model's values.
   std::size_t steps_ = 0;
   std::size_t trips_ = 0;
 };

@@ -84,7 +84,7 @@ class EigenProvider final : public Provider {
   }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    return group.anchored_by<Decompose>() ? Fit{} : Fit::declined();
+    return group.anchored_by<SvdOp>() ? Fit{} : Fit::declined();
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,
@@ -95,9 +95,6 @@ class EigenProvider final : public Provider {
 
 }  // namespace
 
-const Provider& eigen_provider() {
-  static const auto* const instance = new EigenProvider;
-  return *instance;
-}
+const Provider& eigen_provider() { return immortal<EigenProvider>(); }
 
 }  // namespace rabbet::detail::cpu

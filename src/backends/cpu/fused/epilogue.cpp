@@ -61,7 +61,7 @@ class TwoPassKernel final : public Kernel {
 size_t column_axis(const Group& group) { return group.anchored_by<Conv>() ? 1 : group.anchor()->shape.size() - 1; }
 
 BlockEpilogue::BlockEpilogue(const Group& group, DType type, int64_t pitch, int64_t max_columns)
-    : program_(group.anchor()->shape), pitch_(pitch), element_bytes_(static_cast<int64_t>(size_of(type))) {
+    : interpreter_(group.anchor()->shape), pitch_(pitch), element_bytes_(static_cast<int64_t>(size_of(type))) {
   Shape shape = group.anchor()->shape;
   const auto axis = static_cast<int64_t>(column_axis(group));
   const Axes row_axes = axes_among(row_major_order(shape.size()), {axis}, false);
@@ -73,23 +73,23 @@ BlockEpilogue::BlockEpilogue(const Group& group, DType type, int64_t pitch, int6
   Group rest = group;
   replace_by_input(rest, group.anchor_id(), dense_strides(shape, order));
   rest.graph.nodes.back().dtype = type;
-  Translator translator(rest, program_);
-  rows_ = program_.space.nest(row_axes);
-  columns_ = program_.space.nest({axis});
+  Translator translator(rest, interpreter_);
+  rows_ = interpreter_.space.nest(row_axes);
+  columns_ = interpreter_.space.nest({axis});
   // Tall tiles suit an output or an operand that is channels first.
-  const bool crossed = program_.space.crossing_loop(columns_.last) != columns_.last;
-  program_.space.cut_exactly(rows_.last, columns_.last, 2 * tile_elements,
-                             crossed ? std::min<int64_t>(max_columns, 16) : max_columns);
+  const bool crossed = interpreter_.space.crossing_loop(columns_.last) != columns_.last;
+  interpreter_.space.cut_exactly(rows_.last, columns_.last, 2 * tile_elements,
+                                 crossed ? std::min<int64_t>(max_columns, 16) : max_columns);
   body_ = translator.begin_tiles();
   for (size_t output = 0; output < group.graph.outputs.size(); ++output) translator.store(output);
-  program_.finish();
+  interpreter_.finish();
 }
 
 void BlockEpilogue::run(const Launch& launch, const void* block, Range rows, Range columns) const {
-  const Space& space = program_.space;
+  const Space& space = interpreter_.space;
   const auto origin = reinterpret_cast<std::uintptr_t>(block) - (rows.begin * pitch_ + columns.begin) * element_bytes_;
   const std::vector<const void*> inputs = inputs_and(launch, reinterpret_cast<const void*>(origin));
-  Frame frame(program_, inputs, launch.outputs);
+  Frame frame(interpreter_, inputs, launch.outputs);
   const Tile largest = space.first_tile();
   Tile tile;
   for (int64_t column = columns.begin; column < columns.end; column += tile.columns) {

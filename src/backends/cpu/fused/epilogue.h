@@ -1,7 +1,7 @@
 // The elementwise nodes after a conv or a matmul, for kernels that cannot apply them in registers.
 #pragma once
 
-#include "backends/cpu/fused/program.h"
+#include "backends/cpu/fused/tile_interpreter.h"
 #include "backends/cpu/loops/range.h"
 #include "plan/provider.h"
 
@@ -18,7 +18,7 @@ class BlockEpilogue {
   void run(const Launch& launch, const void* block, Range rows, Range columns) const;
 
  private:
-  Program program_;
+  TileInterpreter interpreter_;
   int64_t pitch_;
   int64_t element_bytes_;
   Loops rows_;

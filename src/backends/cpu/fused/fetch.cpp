@@ -1,6 +1,7 @@
 #include "backends/cpu/fused/fetch.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "core/text.h"
@@ -64,9 +65,8 @@ class GatherFetch {
  private:
   template <int64_t bytes>
   void pick(void* to, const void* from, int64_t step, const int64_t* index, int64_t count) const {
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = 0; i < count; ++i)
       std::memcpy(advance(to, i * bytes), advance(from, (i * step + rule_(index[i]) * stride_) * bytes), bytes);
-    }
   }
 
   size_t data_input_;
@@ -188,9 +188,8 @@ class PadFetch {
         if (mode_ == PadMode::constant) {
           write(border, -1);
         } else {
-          for (int64_t i = border.begin; i < border.end; ++i) {
+          for (int64_t i = border.begin; i < border.end; ++i)
             write({i, i + 1}, padded_source(start + i, along.size, mode_));
-          }
         }
       }
     }

@@ -1,7 +1,7 @@
 // Instructions that find their elements in memory.
 #pragma once
 
-#include "backends/cpu/fused/program.h"
+#include "backends/cpu/fused/tile_interpreter.h"
 #include "backends/cpu/loops/range.h"
 #include "graph/group.h"
 

@@ -22,30 +22,30 @@ void cut_for_map(Space& space, const Node& output) {
 
 class MapKernel final : public Kernel {
  public:
-  explicit MapKernel(const Group& group) : program_(group.output(0).shape) {
-    Translator translator(group, program_);
-    cut_for_map(program_.space, group.output(0));
+  explicit MapKernel(const Group& group) : interpreter_(group.output(0).shape) {
+    Translator translator(group, interpreter_);
+    cut_for_map(interpreter_.space, group.output(0));
     body_ = translator.begin_tiles();
     for (size_t output = 0; output < group.graph.outputs.size(); ++output) translator.store(output);
-    program_.finish();
-    tiles_ = program_.space.tile_count(program_.space.loops());
-    grain_ = program_.grain(program_.space.first_tile().size());
+    interpreter_.finish();
+    tiles_ = interpreter_.space.tile_count(interpreter_.space.loops());
+    grain_ = interpreter_.grain(interpreter_.space.first_tile().size());
     overwritable = overwritable_inputs(group);
   }
 
   void launch(const Launch& launch) const override {
     parallel_ranges(tiles_, grain_, [this, &launch](int64_t begin, int64_t end) {
-      Frame frame(program_, launch.inputs, launch.outputs);
+      Frame frame(interpreter_, launch.inputs, launch.outputs);
       Tile tile;
       for (int64_t i = begin; i < end; ++i) {
-        program_.space.seek(tile, program_.space.loops(), i);
+        interpreter_.space.seek(tile, interpreter_.space.loops(), i);
         frame.run(body_, tile);
       }
     });
   }
 
  private:
-  Program program_;
+  TileInterpreter interpreter_;
   Section body_ = 0;
   int64_t tiles_ = 0;
   int64_t grain_ = 0;
@@ -83,9 +83,8 @@ std::vector<size_t> overwritable_inputs(const Group& group) {
   std::vector<size_t> inputs;
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
     const Node& input = group.input(i);
-    if (!read_elsewhere[graph.inputs[i]] && !input.is_immediate() && input.spec() == group.output(0).spec()) {
+    if (!read_elsewhere[graph.inputs[i]] && !input.is_immediate() && input.spec() == group.output(0).spec())
       inputs.push_back(i);
-    }
   }
   return inputs;
 }

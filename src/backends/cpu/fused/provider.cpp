@@ -30,9 +30,6 @@ class FusedProvider final : public Provider {
 
 }  // namespace
 
-const Provider& fused_provider() {
-  static const auto* const instance = new FusedProvider;
-  return *instance;
-}
+const Provider& fused_provider() { return immortal<FusedProvider>(); }
 
 }  // namespace rabbet::detail::cpu

@@ -25,14 +25,14 @@ Axes walking_order(const Group& group, const Shape& shape) {
 
 class ReductionKernel final : public Kernel {
  public:
-  explicit ReductionKernel(const Group& group) : program_(group.graph.operand(*group.anchor(), 0).shape) {
+  explicit ReductionKernel(const Group& group) : interpreter_(group.graph.operand(*group.anchor(), 0).shape) {
     const std::vector<int> stages = group.reduction_levels();
     stages_.resize(std::ranges::max(stages) + 1);
-    Translator translator(group, program_);
+    Translator translator(group, interpreter_);
     cut(group);
     for (size_t stage = 0; stage < stages_.size(); ++stage) translate(group, stages, stage, translator);
-    program_.finish();
-    grain_ = program_.grain(program_.space.first_tile().size() * sweep_tiles_);
+    interpreter_.finish();
+    grain_ = interpreter_.grain(interpreter_.space.first_tile().size() * sweep_tiles_);
     overwritable = overwritable_inputs(group);
   }
 
@@ -48,7 +48,7 @@ class ReductionKernel final : public Kernel {
   struct Fold {
     NodeId node;
     std::shared_ptr<const Reducer> reducer;
-    Slot totals;
+    Register totals;
   };
 
   /// Works on the results so far, one a lane, and then sweeps along the lanes for the next ones.
@@ -59,7 +59,7 @@ class ReductionKernel final : public Kernel {
   };
 
   void cut(const Group& group) {
-    Space& space = program_.space;
+    Space& space = interpreter_.space;
     const Axes& axes = group.anchor()->as<Reduce>().axes;
     const Axes order = walking_order(group, space.shape());
     const Axes kept = axes_among(order, axes, false);
@@ -124,12 +124,12 @@ class ReductionKernel final : public Kernel {
     for (const size_t output : full_outputs) translator.store(output);
     for (const Fold& fold : stage.folds) {
       const Node& node = graph[fold.node];
-      const Slot operand = translator.value(node.operands[0], compute_type(node.as<Reduce>().operand_type));
-      const Slot values = translator.convert(operand, fold.reducer->value_type);
+      const Register operand = translator.value(node.operands[0], compute_type(node.as<Reduce>().operand_type));
+      const Register values = translator.convert(operand, fold.reducer->value_type);
       const auto run = [this, fold, values](const Frame& frame, const Tile& tile, void*) {
         (*fold.reducer.*(along_rows_ ? &Reducer::fold_rows : &Reducer::fold_columns))(
             frame.accumulator(fold.totals), frame[values], tile.rows, tile.columns,
-            program_.space.position(tile, reduced_));
+            interpreter_.space.position(tile, reduced_));
         return nullptr;
       };
       translator.add({.run = run, .reads = {fold.totals, values}, .element_bytes = 0});
@@ -137,10 +137,10 @@ class ReductionKernel final : public Kernel {
   }
 
   void run_blocks(const Launch& launch, int64_t begin, int64_t end) const {
-    Frame frame(program_, launch.inputs, launch.outputs);
+    Frame frame(interpreter_, launch.inputs, launch.outputs);
     for (int64_t block = begin; block < end; ++block) {
       Tile lanes;
-      program_.space.seek(lanes, kept_, block);
+      interpreter_.space.seek(lanes, kept_, block);
       (along_rows_ ? lanes.columns : lanes.rows) = 1;
       for (const Stage& stage : stages_) {
         frame.run(stage.lanes, lanes);
@@ -152,7 +152,7 @@ class ReductionKernel final : public Kernel {
 
   void sweep(Frame& frame, const Stage& stage, Tile tile, int64_t begin, int64_t end) const {
     for (int64_t i = begin; i < end; ++i) {
-      program_.space.seek(tile, reduced_, i);
+      interpreter_.space.seek(tile, reduced_, i);
       frame.run(*stage.sweep, tile);
     }
   }
@@ -172,13 +172,12 @@ class ReductionKernel final : public Kernel {
       }
     });
     for (int64_t part = 0; part < parts_; ++part) {
-      for (size_t i = 0; i < stage.folds.size(); ++i) {
+      for (size_t i = 0; i < stage.folds.size(); ++i)
         stage.folds[i].reducer->merge(frame.accumulator(stage.folds[i].totals), totals(part, i), lanes.size());
-      }
     }
   }
 
-  Program program_;
+  TileInterpreter interpreter_;
   std::vector<Stage> stages_;
   bool along_rows_ = true;  ///< Each row of a tile is a lane; else each column.
   Loops kept_;

@@ -1,5 +1,6 @@
 // The running sum, in f64 or i64.
 #include <algorithm>
+#include <cstring>
 
 #include "backends/cpu/fused/kernels.h"
 #include "backends/cpu/fused/translator.h"
@@ -27,11 +28,11 @@ void accumulate(void* carries, const void* values, void* results, const Tile& ti
 
 class ScanKernel final : public Kernel {
  public:
-  explicit ScanKernel(const Group& group) : program_(group.output(0).shape) {
+  explicit ScanKernel(const Group& group) : interpreter_(group.output(0).shape) {
     const Node& node = group.output(0);
     const int64_t axis = node.as<Scan>().axis;
-    Translator translator(group, program_);
-    Space& space = program_.space;
+    Translator translator(group, interpreter_);
+    Space& space = interpreter_.space;
     kept_ = space.nest(axes_among(memory_order(node.shape, node.strides), {axis}, false));
     along_ = space.nest({axis});
     const bool along_rows = std::abs(node.strides[axis]) == 1 || space.size(kept_.last) == 1;
@@ -41,10 +42,10 @@ class ScanKernel final : public Kernel {
     const DType wide = is_floating(node.dtype) ? DType::f64 : DType::i64;
     const auto clear = [](const Frame&, const Tile& tile, void* to) { return std::memset(to, 0, tile.size() * 8); };
     start_ = translator.begin_tiles();
-    const Slot carries = translator.add({clear, {}, wide});
+    const Register carries = translator.add({clear, {}, wide});
 
     body_ = translator.begin_tiles();
-    const Slot values = translator.convert(translator.value(node.operands[0], compute_type(node.dtype)), wide);
+    const Register values = translator.convert(translator.value(node.operands[0], compute_type(node.dtype)), wide);
     const auto run = [=](const Frame& frame, const Tile& tile, void* to) {
       (wide == DType::f64 ? accumulate<double> : accumulate<int64_t>)(frame.accumulator(carries), frame[values], to,
                                                                       tile, along_rows);
@@ -53,15 +54,15 @@ class ScanKernel final : public Kernel {
     translator.define(group.graph.outputs[0],
                       translator.add({.run = run, .reads = {carries, values}, .dtype = wide, .cost = 8}));
     translator.store(0);
-    program_.finish();
+    interpreter_.finish();
   }
 
   void launch(const Launch& launch) const override {
-    const Space& space = program_.space;
+    const Space& space = interpreter_.space;
     const int64_t length = space.tile_count(along_);
-    const int64_t grain = program_.grain(length * space.first_tile().size());
+    const int64_t grain = interpreter_.grain(length * space.first_tile().size());
     parallel_ranges(space.tile_count(kept_), grain, [&](int64_t begin, int64_t end) {
-      Frame frame(program_, launch.inputs, launch.outputs);
+      Frame frame(interpreter_, launch.inputs, launch.outputs);
       for (int64_t block = begin; block < end; ++block) {
         Tile tile;
         space.seek(tile, kept_, block);
@@ -75,7 +76,7 @@ class ScanKernel final : public Kernel {
   }
 
  private:
-  Program program_;
+  TileInterpreter interpreter_;
   Loops kept_;
   Loops along_;
   Section start_ = 0;

@@ -19,9 +19,8 @@ Track Space::add_coordinate(const Shape& shape, size_t axis) {
 Loops Space::nest(const Axes& axes) {
   const LoopNest nest = coalesce(shape_, axes, axis_strides_);
   sizes_.insert(sizes_.end(), nest.sizes.begin(), nest.sizes.end());
-  for (Track track = 0; track < loop_strides_.size(); ++track) {
+  for (Track track = 0; track < loop_strides_.size(); ++track)
     loop_strides_[track].insert(loop_strides_[track].end(), nest.strides[track].begin(), nest.strides[track].end());
-  }
   return {sizes_.size() - nest.sizes.size(), sizes_.size() - 1};
 }
 
@@ -64,9 +63,8 @@ void Space::seek(Tile& tile, Loops loops, int64_t count) const {
 }
 
 void Space::seek_element(Tile& tile, Loops loops, int64_t position) const {
-  for (size_t loop = loops.last; loop > loops.first; position /= sizes_[loop--]) {
+  for (size_t loop = loops.last; loop > loops.first; position /= sizes_[loop--])
     tile.index[loop] = position % sizes_[loop];
-  }
   tile.index[loops.first] = position;
 }
 

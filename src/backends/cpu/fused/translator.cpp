@@ -12,70 +12,73 @@ DType type_in_memory(DType dtype) { return dtype == DType::boolean ? DType::u8 :
 
 }  // namespace
 
-Translator::Translator(const Group& group, Program& program)
-    : group_(group), program_(program), rounded_(group.rounded_nodes()), input_tracks_(group.graph.inputs.size()) {
+Translator::Translator(const Group& group, TileInterpreter& interpreter)
+    : group_(group),
+      interpreter_(interpreter),
+      rounded_(group.rounded_nodes()),
+      input_tracks_(group.graph.inputs.size()) {
   const Graph& graph = group.graph;
-  for (const NodeId id : graph.outputs) output_tracks_.push_back(program.space.add(graph[id].shape, graph[id].strides));
+  for (const NodeId id : graph.outputs)
+    output_tracks_.push_back(interpreter.space.add(graph[id].shape, graph[id].strides));
 
   // What only a fetch reads need not broadcast to the space.
   std::vector<bool> loaded(graph.nodes.size());
   for (const NodeId id : graph.outputs) loaded[id] = true;
   for (NodeId id = 0; id < graph.size(); ++id) {
     if (graph[id].role() == Role::fetch) {
-      fetches_.emplace(id, make_fetch(group, graph[id], program.space));
+      fetches_.emplace(id, make_fetch(group, graph[id], interpreter.space));
     } else {
       for (const NodeId operand : graph[id].operands) loaded[operand] = true;
     }
   }
   for (size_t i = 0; i < graph.inputs.size(); ++i) {
-    if (loaded[graph.inputs[i]]) input_tracks_[i] = program.space.add(group.input(i).shape, group.input(i).strides);
+    if (loaded[graph.inputs[i]]) input_tracks_[i] = interpreter.space.add(group.input(i).shape, group.input(i).strides);
   }
 }
 
 Section Translator::begin_tiles(bool same_tile) {
   if (!same_tile) tile_values_.clear();
   on_lanes_ = false;
-  return section_ = program_.add_section();
+  return section_ = interpreter_.add_section();
 }
 
 Section Translator::begin_lanes(Steps steps) {
   lane_steps_ = steps;
   on_lanes_ = true;
-  return section_ = program_.add_section();
+  return section_ = interpreter_.add_section();
 }
 
-Slot Translator::value(NodeId id) {
+Register Translator::value(NodeId id) {
   if (!known().contains(id)) define(id, translate(id));
   return known().at(id);
 }
 
-Slot Translator::value(NodeId id, DType as) {
+Register Translator::value(NodeId id, DType as) {
   return convert(convert(value(id), compute_type(group_.graph[id].dtype)), as);
 }
 
-void Translator::define(NodeId id, Slot slot) {
+void Translator::define(NodeId id, Register reg) {
   const DType dtype = group_.graph[id].dtype;
-  if (program_[slot].dtype != dtype) slot = convert(slot, compute_type(dtype));
-  known()[id] = rounded_[id] ? convert(slot, dtype) : slot;
+  if (interpreter_[reg].dtype != dtype) reg = convert(reg, compute_type(dtype));
+  known()[id] = rounded_[id] ? convert(reg, dtype) : reg;
 }
 
-Slot Translator::convert(Slot slot, DType to) {
-  const DType from = program_[slot].dtype;
-  if (from == to) return slot;
-  if (!conversions_.contains({slot, to})) conversions_[{slot, to}] = apply(conversion_loop(from, to), {slot}, to, 1);
-  return conversions_.at({slot, to});
+Register Translator::convert(Register reg, DType to) {
+  const DType from = interpreter_[reg].dtype;
+  if (from == to) return reg;
+  if (!conversions_.contains({reg, to})) conversions_[{reg, to}] = apply(conversion_loop(from, to), {reg}, to, 1);
+  return conversions_.at({reg, to});
 }
 
 void Translator::store(size_t output) {
   const DType dtype = group_.output(output).dtype;
-  Slot slot = convert(value(group_.graph.outputs[output]), dtype);
-  if (program_[slot].section != section_ || program_[slot].store) {
-    slot = add({[slot](const Frame& frame, const Tile&, void*) { return frame[slot]; }, {slot}, dtype});
-  }
-  program_[slot].store = {output, output_tracks_[output], rectangle_copy(size_of(dtype))};
+  Register reg = convert(value(group_.graph.outputs[output]), dtype);
+  if (interpreter_[reg].section != section_ || interpreter_[reg].store)
+    reg = add({[reg](const Frame& frame, const Tile&, void*) { return frame[reg]; }, {reg}, dtype});
+  interpreter_[reg].store = {output, output_tracks_[output], rectangle_copy(size_of(dtype))};
 }
 
-Slot Translator::translate(NodeId id) {
+Register Translator::translate(NodeId id) {
   const Node& node = group_.graph[id];
   if (node.is<Input>()) return load(id);
   if (node.is<Literal>()) {
@@ -84,11 +87,11 @@ Slot Translator::translate(NodeId id) {
       copy(to, {0, 1}, &word.bits, {}, 1, tile.size());
       return to;
     };
-    return program_.add(Program::prologue, {fill, {}, node.dtype});
+    return interpreter_.add(TileInterpreter::prologue, {fill, {}, node.dtype});
   }
   if (!on_lanes_ && lane_values_.contains(id)) {
-    const Slot lanes = lane_values_.at(id);
-    const DType dtype = program_[lanes].dtype;
+    const Register lanes = lane_values_.at(id);
+    const DType dtype = interpreter_[lanes].dtype;
     const auto spread = [lanes, steps = lane_steps_, copy = rectangle_copy(size_of(dtype))](
                             const Frame& frame, const Tile& tile, void* to) {
       copy(to, tile.dense(), frame[lanes], steps, tile.rows, tile.columns);
@@ -102,7 +105,7 @@ Slot Translator::translate(NodeId id) {
   return add(std::move(fetch));
 }
 
-Slot Translator::load(NodeId id) {
+Register Translator::load(NodeId id) {
   const Node& node = group_.graph[id];
   const size_t input = group_.input_index(id);
   const Track track = input_tracks_[input];
@@ -114,42 +117,43 @@ Slot Translator::load(NodeId id) {
     copy(to, tile.dense(), from, patch.steps, tile.rows, tile.columns);
     return to;
   };
-  const Space& space = program_.space;
+  const Space& space = interpreter_.space;
   const bool once = !on_lanes_ && space.is_invariant(track) && space.tile_count(space.loops()) > 1;
-  return program_.add(once ? Program::prologue : section_, {read, {}, type_in_memory(node.dtype)});
+  return interpreter_.add(once ? TileInterpreter::prologue : section_, {read, {}, type_in_memory(node.dtype)});
 }
 
-Slot Translator::apply(Loop loop, std::vector<Slot> operands, DType result, int64_t cost) {
+Register Translator::apply(Loop loop, std::vector<Register> operands, DType result, int64_t cost) {
   const auto run = [loop, a = operands.front(), b = operands[operands.size() / 2], c = operands.back()](
                        const Frame& frame, const Tile& tile, void* to) {
     loop(frame[a], frame[b], frame[c], to, tile.size());
     return to;
   };
-  const bool once =
-      std::ranges::all_of(operands, [&](Slot slot) { return program_[slot].section == Program::prologue; });
-  return program_.add(once ? Program::prologue : section_,
-                      {.run = run, .reads = std::move(operands), .dtype = result, .cost = cost});
+  const bool once = std::ranges::all_of(
+      operands, [&](Register reg) { return interpreter_[reg].section == TileInterpreter::prologue; });
+  return interpreter_.add(once ? TileInterpreter::prologue : section_,
+                          {.run = run, .reads = std::move(operands), .dtype = result, .cost = cost});
 }
 
-Slot Translator::elementwise(const Node& node) {
+Register Translator::elementwise(const Node& node) {
   const auto& op = node.as<Elementwise>();
   const DType type = compute_type(op.operand_type);
   const NodeId first = node.operands[0];
-  if (op.fn == Fn::copy || op.fn == Fn::cast) {
-    return program_[value(first)].dtype == node.dtype ? value(first) : value(first, type);
-  }
+  if (op.fn == Fn::copy || op.fn == Fn::cast)
+    return interpreter_[value(first)].dtype == node.dtype ? value(first) : value(first, type);
 
-  const auto multiply = [&](Slot a, Slot b) { return apply(elementwise_loop(Fn::multiply, type), {a, b}, type, 1); };
+  const auto multiply = [&](Register a, Register b) {
+    return apply(elementwise_loop(Fn::multiply, type), {a, b}, type, 1);
+  };
   if (op.fn == Fn::pow) {
     // Exporters write squares and cubes this way, and the general function takes fifty times as long.
     const std::optional<double> exponent = group_.graph.literal_value(node.operands[1]);
     if (exponent == 2 || exponent == 3) {
-      const Slot base = value(first, type);
+      const Register base = value(first, type);
       return exponent == 2 ? multiply(base, base) : multiply(multiply(base, base), base);
     }
   }
 
-  std::vector<Slot> operands;
+  std::vector<Register> operands;
   operands.reserve(node.operands.size());
   for (const NodeId operand : node.operands) operands.push_back(value(operand, type));
   const int64_t cost = info_of(op.fn).domain == Domain::real ? 8 : 1;

@@ -1,4 +1,6 @@
 // A product in blocks: some rows of a stay in the second-level cache while panels of b pass through the first.
+#include <cstring>
+
 #include "backends/cpu/fused/epilogue.h"
 #include "backends/cpu/gemm/kernels.h"
 #include "backends/cpu/gemm/operands.h"
@@ -61,8 +63,8 @@ class BlockedProduct final : public Kernel {
         kernel_(panel_kernel(type)),
         operands_((group.anchored_by<Conv>() ? conv_operands : matmul_operands)(group, type)),
         panels_{operands_, kernel_.width, bytes_},
-        team_(static_cast<double>(operands_->items * panels_.count() * kernel_.width) *
-              static_cast<double>(operands_->k * std::max(operands_->m, register_rows))),
+        workers_(static_cast<double>(operands_->items * panels_.count() * kernel_.width) *
+                 static_cast<double>(operands_->k * std::max(operands_->m, register_rows))),
         depth_blocks_(ceil_div(operands_->k, max_depth)) {
     const Operands& shape = *operands_;
     if (shape.n % kernel_.width == 0) in_registers_ = RegisterEpilogue::of(group);
@@ -77,7 +79,7 @@ class BlockedProduct final : public Kernel {
     const int64_t depth = ceil_div(shape.k, depth_blocks_);
     grid_.row_blocks = ceil_div(shape.m, std::min(max_rows, block_bytes / (depth * bytes_)));
     grid_.column_blocks = ceil_div(panels_.count(), (in_registers_ ? 1024 : 256) / kernel_.width);
-    grid_.balance(team_, shape.items, shape.m, panels_.count(), kernel_.width);
+    grid_.balance(workers_, shape.items, shape.m, panels_.count(), kernel_.width);
     const int64_t rows = ceil_div(shape.m, grid_.row_blocks);
 
     panel_offset_ = shape.in_place ? 0 : round_up(rows * depth * bytes_, 64);
@@ -89,14 +91,14 @@ class BlockedProduct final : public Kernel {
       pitch_ = ceil_div(panels_.count(), grid_.column_blocks) * kernel_.width;
       in_cache_.emplace(group, type, pitch_, std::min(pitch_, shape.n));
     }
-    workspace_bytes = team_.reserve(sums_offset_ + (in_registers_ ? 0 : rows * pitch_ * bytes_));
+    workspace_bytes = workers_.reserve(sums_offset_ + (in_registers_ ? 0 : rows * pitch_ * bytes_));
     packed_offset_ = static_cast<int64_t>(workspace_bytes);
     if (pack_first_) workspace_bytes += panels_.offset(shape.distinct_rights, 0, 0);
   }
 
   void launch(const Launch& launch) const override {
     if (pack_first_) panels_.pack_all(launch.inputs[b_input_], advance(launch.workspace, packed_offset_));
-    team_.run(launch, operands_->items * grid_.size(), [this, &launch](int64_t task, void* scratch) {
+    workers_.run(launch, operands_->items * grid_.size(), [this, &launch](int64_t task, void* scratch) {
       const int64_t block = task % grid_.size();
       run_block(launch, task / grid_.size(), part_of(operands_->m, grid_.row_blocks, block % grid_.row_blocks),
                 part_of(panels_.count(), grid_.column_blocks, block / grid_.row_blocks), scratch);
@@ -156,7 +158,7 @@ class BlockedProduct final : public Kernel {
   PanelKernel kernel_;
   std::shared_ptr<const Operands> operands_;
   Panels panels_;
-  Team team_;
+  Workers workers_;
   int64_t depth_blocks_;
   Grid grid_;
   // One of these two is the epilogue. With the second, the sums go to a thread's scratch memory.

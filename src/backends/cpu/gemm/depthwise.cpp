@@ -41,15 +41,15 @@ class DepthwiseKernel final : public Kernel {
                 Transfer(group.anchor()->dtype, DType::f32)},
         pixels_(element_count(result_) / channels_),
         // A multiplication here costs about four of a product's.
-        team_(4.0 * static_cast<double>(pixels_) * static_cast<double>(element_count(filter_.shape))),
-        pixels_a_task_(std::min(round_up(ceil_div(block_elements, channels_), 4), ceil_div(pixels_, team_.size()))),
+        workers_(4.0 * static_cast<double>(pixels_) * static_cast<double>(element_count(filter_.shape))),
+        pixels_a_task_(std::min(round_up(ceil_div(block_elements, channels_), 4), ceil_div(pixels_, workers_.size()))),
         in_registers_(RegisterEpilogue::of(group)) {
     if (in_registers_) {
       overwritable = in_registers_->overwritable();
     } else {
       in_cache_.emplace(group, DType::f32, channels_, channels_);
     }
-    filter_offset_ = static_cast<int64_t>(team_.reserve(in_cache_ ? pixels_a_task_ * channels_ * 4 : 0));
+    filter_offset_ = static_cast<int64_t>(workers_.reserve(in_cache_ ? pixels_a_task_ * channels_ * 4 : 0));
     image_offset_ = filter_offset_;
     if (group.has_packable_weights()) {
       packings.push_back({weight_input_, "depthwise", static_cast<size_t>(filter_.bytes()), filter_});
@@ -76,7 +76,7 @@ class DepthwiseKernel final : public Kernel {
       copy_image_->launch({launch.inputs.subspan(image_input_, 1), {&copy, 1}, nullptr, launch.stream});
       image = copy;
     }
-    team_.run(launch, ceil_div(pixels_, pixels_a_task_), [&](int64_t task, void* scratch) {
+    workers_.run(launch, ceil_div(pixels_, pixels_a_task_), [&](int64_t task, void* scratch) {
       const Range pixels{task * pixels_a_task_, std::min(pixels_, (task + 1) * pixels_a_task_)};
       run_pixels(launch, static_cast<const float*>(image), static_cast<const float*>(weights), pixels, scratch);
     });
@@ -143,11 +143,11 @@ class DepthwiseKernel final : public Kernel {
   int64_t channels_;
   FilterPacker filter_;
   int64_t pixels_;
-  Team team_;
+  Workers workers_;
   int64_t pixels_a_task_;
   std::optional<RegisterEpilogue> in_registers_;
   std::optional<BlockEpilogue> in_cache_;
-  std::unique_ptr<Kernel> copy_image_;  ///< For one that is narrow, or has its channels apart.
+  std::unique_ptr<Kernel> copy_image_;  ///< For one that is 16-bit, or has its channels apart.
   // In the workspace, after the threads' own parts.
   int64_t filter_offset_ = 0;
   int64_t image_offset_ = 0;

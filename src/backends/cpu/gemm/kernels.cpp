@@ -40,7 +40,7 @@ std::optional<RegisterEpilogue> RegisterEpilogue::of(Group group) {
     });
   };
   const auto is_laid_out = group.anchored_by<Conv>() ? is_channels_last : is_row_major;
-  if (!linear || !is_floating(output.dtype) || is_narrow(output.dtype) || output.shape != group.anchor()->shape ||
+  if (!linear || !is_floating(output.dtype) || is_16bit_float(output.dtype) || output.shape != group.anchor()->shape ||
       !std::ranges::all_of(group.graph.nodes, reads_its_type) || !is_laid_out(output.shape, output.strides)) {
     return std::nullopt;
   }
@@ -65,15 +65,15 @@ size_t operand_input(const Group& group, size_t operand) {
   return group.input_index(group.anchor()->operands[operand]);
 }
 
-Team::Team(double multiplications)
+Workers::Workers(double multiplications)
     : size_(static_cast<int64_t>(std::clamp<double>(multiplications / (1 << 18), 1, thread_count()))) {}
 
-size_t Team::reserve(int64_t bytes) {
+size_t Workers::reserve(int64_t bytes) {
   scratch_bytes_ = round_up(bytes, 64);
   return size_ * scratch_bytes_;
 }
 
-void Team::run(const Launch& launch, int64_t tasks, const std::function<void(int64_t, void*)>& work) const {
+void Workers::run(const Launch& launch, int64_t tasks, const std::function<void(int64_t, void*)>& work) const {
   // Tiny tasks are taken several at a time.
   const int64_t batch = std::max<int64_t>(tasks / (64 * size_), 1);
   std::atomic<int64_t> next = 0;
@@ -85,8 +85,8 @@ void Team::run(const Launch& launch, int64_t tasks, const std::function<void(int
   });
 }
 
-void Grid::balance(const Team& team, int64_t items, int64_t rows, int64_t panels, int64_t panel_width) {
-  while (items * size() % team.size() != 0 && items * size() < 16 * team.size()) {
+void Grid::balance(const Workers& workers, int64_t items, int64_t rows, int64_t panels, int64_t panel_width) {
+  while (items * size() % workers.size() != 0 && items * size() < 16 * workers.size()) {
     const bool rows_divide = rows / (row_blocks + 1) >= register_rows;
     const bool columns_divide = column_blocks < panels;
     if (!rows_divide && !columns_divide) return;

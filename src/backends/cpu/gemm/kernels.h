@@ -50,10 +50,10 @@ class RegisterEpilogue {
 size_t operand_input(const Group& group, size_t operand);
 
 /// Threads that each own a part of the workspace, and take tasks as they become free.
-class Team {
+class Workers {
  public:
   /// Has as many threads as this many multiplications are worth.
-  explicit Team(double multiplications);
+  explicit Workers(double multiplications);
 
   int64_t size() const { return size_; }
   /// Gives each thread this much, and returns the size of the workspace.
@@ -70,8 +70,8 @@ struct Grid {
   int64_t row_blocks = 1;
   int64_t column_blocks = 1;
 
-  /// Cuts finer, and the longer side first, until the team's threads have even shares of `items` such grids.
-  void balance(const Team& team, int64_t items, int64_t rows, int64_t panels, int64_t panel_width);
+  /// Cuts finer, and the longer side first, until the threads have even shares of `items` such grids.
+  void balance(const Workers& workers, int64_t items, int64_t rows, int64_t panels, int64_t panel_width);
   int64_t size() const { return row_blocks * column_blocks; }
 };
 

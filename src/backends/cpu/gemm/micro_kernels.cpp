@@ -4,6 +4,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/gemm/micro_kernels.cpp"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+#include <cstring>
 
 HWY_BEFORE_NAMESPACE();
 namespace rabbet::detail::cpu::HWY_NAMESPACE {
@@ -124,9 +125,8 @@ void multiply_integers(const PanelProduct& product) {
     const T* a = static_cast<const T*>(product.a) + row * product.a_pitch;
     const T* b = static_cast<const T*>(product.panel);
     std::array<T, integer_width> sums{};
-    if (product.finish.addend != nullptr) {
+    if (product.finish.addend != nullptr)
       std::memcpy(&sums, static_cast<const T*>(product.finish.addend) + row * product.c_pitch, sizeof sums);
-    }
     for (int64_t k = 0; k < product.depth; ++k, b += integer_width) {
 #pragma GCC unroll 16
       for (int64_t i = 0; i < integer_width; ++i) sums[i] += a[k] * b[i];
@@ -212,12 +212,10 @@ template <int pixels, int vectors>
 void depthwise_pixels(const DepthwiseRun& shared, int64_t first) {
   const DepthwiseRun run = shared;  // the stores cannot alias a copy
   int64_t channel = 0;
-  for (; channel + vectors * lanes<float> <= run.channels; channel += vectors * lanes<float>) {
+  for (; channel + vectors * lanes<float> <= run.channels; channel += vectors * lanes<float>)
     depthwise_block<pixels, vectors>(floats, run, first, channel);
-  }
-  for (; channel + lanes<float> <= run.channels; channel += lanes<float>) {
+  for (; channel + lanes<float> <= run.channels; channel += lanes<float>)
     depthwise_block<pixels, 1>(floats, run, first, channel);
-  }
   for (; channel < run.channels; ++channel) depthwise_block<pixels, 1>(hn::CappedTag<float, 1>(), run, first, channel);
 }
 

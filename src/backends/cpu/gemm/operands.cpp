@@ -108,7 +108,7 @@ class ConvOperands final : public Operands {
             .pitch = depth.size(),
             .pixels = pixels,
             .values = {at % span, std::min(span, at % span + depth.end - at)}};
-        unfold(line);
+        im2col(line);
       }
     }
     return {buffer, depth.size()};
@@ -159,7 +159,7 @@ class ConvOperands final : public Operands {
     fill_(place(line, pixels.begin, line.values.begin), {line.pitch, 1}, &zero, {}, pixels.size(), line.values.size());
   }
 
-  void unfold(const Line& line) const {
+  void im2col(const Line& line) const {
     if (line.from == nullptr) {
       clear(line, line.pixels);
       return;
@@ -180,9 +180,8 @@ class ConvOperands final : public Operands {
   }
 
   void copy_each_tap(const Line& line, Range pixels) const {
-    for (int64_t at = line.values.begin; at < line.values.end; at = (at / channels_ + 1) * channels_) {
+    for (int64_t at = line.values.begin; at < line.values.end; at = (at / channels_ + 1) * channels_)
       copy_tap(line, pixels, {at, std::min(line.values.end, (at / channels_ + 1) * channels_)});
-    }
   }
 
   /// For those of the pixels where the tap that `values` begins in is inside the image.

@@ -1,5 +1,5 @@
 // A transposed convolution with a stride, as one plain convolution for each phase: the results that lie a whole number
-// of strides apart all meet the same taps. Unfolded as it stands, most of its multiplications would be by zero.
+// of strides apart all meet the same taps. As an implicit GEMM, most of its multiplications would be by zero.
 #include <algorithm>
 #include <utility>
 
@@ -10,7 +10,7 @@
 namespace rabbet::detail::cpu {
 namespace {
 
-/// Narrows a group to one phase along one axis. `offsets` holds how far each node's first element has moved.
+/// Restricts a group to one phase along one axis. `offsets` holds how far each node's first element has moved.
 void take_phase(Graph& graph, Node& anchor, size_t axis, int64_t phase, std::vector<int64_t>& offsets) {
   Window& window = std::get<Conv>(anchor.op).window;
   const int64_t stride = std::exchange(window.stride[axis - 2], 1);
@@ -19,7 +19,7 @@ void take_phase(Graph& graph, Node& anchor, size_t axis, int64_t phase, std::vec
   const size_t from_end = anchor.shape.size() - axis;
   for (NodeId id = 0; id < graph.size(); ++id) {
     Node& node = graph[id];
-    if (std::ranges::count(anchor.operands, id) > 0 || node.shape.size() < from_end) continue;
+    if (contains(anchor.operands, id) || node.shape.size() < from_end) continue;
     const size_t own_axis = node.shape.size() - from_end;
     if (node.shape[own_axis] != size) continue;
     node.shape[own_axis] = count;

@@ -61,9 +61,6 @@ class GemmProvider final : public Provider {
 
 }  // namespace
 
-const Provider& gemm_provider() {
-  static const auto* const instance = new GemmProvider;
-  return *instance;
-}
+const Provider& gemm_provider() { return immortal<GemmProvider>(); }
 
 }  // namespace rabbet::detail::cpu

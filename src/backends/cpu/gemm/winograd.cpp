@@ -58,7 +58,7 @@ class WinogradKernel final : public Kernel {
         tiles_(result_[0] * tiles_down_ * tiles_across_),
         panels_(result_[1] / width_),
         zeros_(image_[1]),
-        team_(static_cast<double>(tiles_ * points) * static_cast<double>(image_[1] * result_[1])) {
+        workers_(static_cast<double>(tiles_ * points) * static_cast<double>(image_[1] * result_[1])) {
     const Node& weights = group.input(weight_input_);
     packings.push_back(
         {weight_input_, cat("winograd/", width_), (points + plain_taps) * image_[1] * result_[1] * sizeof(float),
@@ -69,15 +69,15 @@ class WinogradKernel final : public Kernel {
 
     // A block should stay in the cache, and yet be tall enough to be worth a pass over the filters.
     grid_.row_blocks = ceil_div(tiles_, image_[1] <= 64 ? 36 : 54);
-    grid_.balance(team_, 1, tiles_, panels_, width_);
+    grid_.balance(workers_, 1, tiles_, panels_, width_);
     const int64_t rows = ceil_div(tiles_, grid_.row_blocks);
     input_pitch_ = rows * (image_[1] + stagger) + stagger;
     product_pitch_ = rows * width_ + stagger;
-    workspace_bytes = team_.reserve(points * (input_pitch_ + product_pitch_) * sizeof(float));
+    workspace_bytes = workers_.reserve(points * (input_pitch_ + product_pitch_) * sizeof(float));
   }
 
   void launch(const Launch& launch) const override {
-    team_.run(launch, grid_.size(), [this, &launch](int64_t task, void* scratch) {
+    workers_.run(launch, grid_.size(), [this, &launch](int64_t task, void* scratch) {
       const Range tiles = part_of(tiles_, grid_.row_blocks, task / grid_.column_blocks);
       const Range panels = part_of(panels_, grid_.column_blocks, task % grid_.column_blocks);
       auto* inputs = static_cast<float*>(scratch);
@@ -199,7 +199,7 @@ class WinogradKernel final : public Kernel {
   int64_t tiles_;
   int64_t panels_;
   std::vector<float> zeros_;  ///< A pixel of padding.
-  Team team_;
+  Workers workers_;
   Grid grid_;
   // From one point's matrix to the next.
   int64_t input_pitch_ = 0;

@@ -11,7 +11,7 @@
 
 #include <hwy/highway.h>
 
-#include "backends/cpu/loops/narrow.h"
+#include "backends/cpu/loops/half.h"
 #include "graph/scalar_math.h"
 
 HWY_BEFORE_NAMESPACE();

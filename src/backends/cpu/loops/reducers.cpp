@@ -33,9 +33,8 @@ class Combiner final : public Reducer {
 
   void fold_columns(void* totals, const void* values, int64_t rows, int64_t columns,
                     int64_t /*position*/) const override {
-    for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t row = 0; row < rows; ++row)
       combine_each(static_cast<Total*>(totals), static_cast<const T*>(values) + row * columns, columns);
-    }
   }
 
   void merge(void* totals, const void* later, int64_t lanes) const override {
@@ -153,11 +152,9 @@ std::shared_ptr<const Reducer> reducer_on(Reduction kind) {
 }  // namespace
 
 std::shared_ptr<const Reducer> make_reducer(Reduction kind, DType type) {
-  if (type == DType::boolean) {
-    return reducer_on<std::uint8_t>(kind == Reduction::sum ? Reduction::any : kind);
-  }
+  if (type == DType::boolean) return reducer_on<std::uint8_t>(kind == Reduction::sum ? Reduction::any : kind);
   if (is_floating(type)) return type == DType::f64 ? reducer_on<double>(kind) : reducer_on<float>(kind);
-  // Narrower integers wrap around to the same result when it is cut down again.
+  // Smaller integers wrap around to the same result when it is cut down again.
   return type == DType::u64 ? reducer_on<std::uint64_t>(kind) : reducer_on<int64_t>(kind);
 }
 

@@ -15,9 +15,8 @@ template <class From, class To>
 void convert_each(const void* from, const void* /*b*/, const void* /*c*/, void* to, int64_t count) {
   using Stored = std::conditional_t<math::is_bool<From>, std::uint8_t, From>;
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0; i < count; ++i)
     static_cast<To*>(to)[i] = math::convert<To>(static_cast<From>(static_cast<const Stored*>(from)[i]));
-  }
 }
 
 template <DType from_type, DType to_type>
@@ -33,12 +32,13 @@ void convert_through_f32(const void* from, const void* /*b*/, const void* /*c*/,
 }  // namespace
 
 Loop conversion_loop(DType from, DType to) {
-  if (is_narrow(from) && to == DType::f32)
+  if (is_16bit_float(from) && to == DType::f32)
     return from == DType::f16 ? vector_loops().from_f16 : vector_loops().from_bf16;
-  if (from == DType::f32 && is_narrow(to)) return to == DType::f16 ? vector_loops().to_f16 : vector_loops().to_bf16;
+  if (from == DType::f32 && is_16bit_float(to))
+    return to == DType::f16 ? vector_loops().to_f16 : vector_loops().to_bf16;
   return with_type(from, [&]<class From>(From) {
     return with_type(to, []<class To>(To) -> Loop {
-      if constexpr (is_narrow_v<From> || is_narrow_v<To>) {
+      if constexpr (is_16bit_float_v<From> || is_16bit_float_v<To>) {
         return convert_through_f32<dtype_of<From>(), dtype_of<To>()>;
       } else {
         return convert_each<From, To>;

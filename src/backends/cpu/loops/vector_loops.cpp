@@ -1,6 +1,5 @@
 #include "backends/cpu/loops/vector_loops.h"
 
-#include <algorithm>
 #include <cstring>
 
 #undef HWY_TARGET_INCLUDE
@@ -65,10 +64,10 @@ void from_f16(const void* from, const void* /*b*/, const void* /*c*/, void* to, 
   constexpr hn::Rebind<hwy::float16_t, decltype(floats)> halves;
   int64_t i = 0;
   for (; i + lanes <= count; i += lanes) {
-    const auto narrow = hn::LoadU(halves, static_cast<const hwy::float16_t*>(from) + i);
-    hn::StoreU(hn::PromoteTo(floats, narrow), floats, static_cast<float*>(to) + i);
+    const auto stored = hn::LoadU(halves, static_cast<const hwy::float16_t*>(from) + i);
+    hn::StoreU(hn::PromoteTo(floats, stored), floats, static_cast<float*>(to) + i);
   }
-  for (; i < count; ++i) static_cast<float*>(to)[i] = widen_f16(static_cast<const std::uint16_t*>(from)[i]);
+  for (; i < count; ++i) static_cast<float*>(to)[i] = f16_to_f32(static_cast<const std::uint16_t*>(from)[i]);
 }
 
 void to_f16(const void* from, const void* /*b*/, const void* /*c*/, void* to, int64_t count) {
@@ -81,7 +80,7 @@ void to_f16(const void* from, const void* /*b*/, const void* /*c*/, void* to, in
   for (; i < count; ++i) static_cast<std::uint16_t*>(to)[i] = round_to_f16(static_cast<const float*>(from)[i]);
 }
 #else
-constexpr Loop from_f16 = convert_each<std::uint16_t, float, widen_f16>;
+constexpr Loop from_f16 = convert_each<std::uint16_t, float, f16_to_f32>;
 constexpr Loop to_f16 = convert_each<float, std::uint16_t, round_to_f16>;
 #endif
 
@@ -228,7 +227,7 @@ const VectorLoops* loop_table() {
   static constexpr VectorLoops table{.elementwise = elementwise,
                                      .from_f16 = from_f16,
                                      .to_f16 = to_f16,
-                                     .from_bf16 = convert_each<std::uint16_t, float, widen_bf16>,
+                                     .from_bf16 = convert_each<std::uint16_t, float, bf16_to_f32>,
                                      .to_bf16 = convert_each<float, std::uint16_t, round_to_bf16>,
                                      .copies = {copy_rectangle<std::uint8_t>, copy_rectangle<std::uint16_t>, copy_words,
                                                 copy_rectangle<std::uint64_t>},

@@ -179,9 +179,8 @@ class OneDnnKernel final : public Kernel {
         weights = advance(launch.workspace, weight_offset_);
       }
       // The library adds to what its output holds.
-      if (residual_input_ && launch.inputs[*residual_input_] != launch.outputs[0]) {
+      if (residual_input_ && launch.inputs[*residual_input_] != launch.outputs[0])
         parallel_copy(launch.outputs[0], launch.inputs[*residual_input_], result_bytes_);
-      }
       std::unordered_map<int, dnnl::memory> arguments{{DNNL_ARG_SRC, wrap(source_, launch.inputs[source_input_])},
                                                       {DNNL_ARG_WEIGHTS, wrap(weights_, weights)},
                                                       {DNNL_ARG_DST, wrap(result_, launch.outputs[0])},
@@ -229,9 +228,8 @@ Fit conv_fit(const Group& group) {
   const Node& node = *group.anchor();
   const Node& filter = group.graph.operand(node, 1);
   for (const Node* image : {&group.graph.operand(node, 0), &group.output(0)}) {
-    if (!is_channels_last(image->shape, image->strides) && !is_row_major(image->shape, image->strides)) {
+    if (!is_channels_last(image->shape, image->strides) && !is_row_major(image->shape, image->strides))
       return Fit::declined("an image is neither row-major nor channels last");
-    }
   }
   // Its AVX-512 kernels keep tables that grow with a row's width, and each new length of a sound needs its own.
   constexpr int64_t widest_row = 2048;
@@ -250,12 +248,10 @@ Fit conv_fit(const Group& group) {
 
 Fit matmul_fit(const Group& group) {
   const std::optional<Gemm> gemm = as_gemm(group);
-  if (!gemm || !is_row_major(group.output(0).shape, group.output(0).strides)) {
+  if (!gemm || !is_row_major(group.output(0).shape, group.output(0).strides))
     return Fit::declined("an operand is no strided batch of matrices, or the result is not row-major");
-  }
-  if (gemm->batch > 1 && gemm->a.batch_stride == 0 && gemm->b.batch_stride == 0) {
+  if (gemm->batch > 1 && gemm->a.batch_stride == 0 && gemm->b.batch_stride == 0)
     return Fit::declined("both operands repeat along the batch");
-  }
   return {};
 }
 
@@ -295,9 +291,6 @@ class OneDnnProvider final : public Provider {
 
 }  // namespace
 
-const Provider& onednn_provider() {
-  static const auto* const instance = new OneDnnProvider;
-  return *instance;
-}
+const Provider& onednn_provider() { return immortal<OneDnnProvider>(); }
 
 }  // namespace rabbet::detail::cpu

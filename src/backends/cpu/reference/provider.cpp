@@ -54,9 +54,6 @@ class ReferenceProvider final : public Provider {
 
 }  // namespace
 
-const Provider& reference_provider() {
-  static const auto* const instance = new ReferenceProvider;
-  return *instance;
-}
+const Provider& reference_provider() { return immortal<ReferenceProvider>(); }
 
 }  // namespace rabbet::detail::cpu

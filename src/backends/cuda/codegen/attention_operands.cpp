@@ -14,8 +14,8 @@ std::string bias_arguments(const Group& group) {
   const size_t rank = node.shape.size();
   const OperandLayout layout{&bias, broadcast_strides(bias.shape, bias.strides, rank)};
   const bool has_pairs = bias.shape.back() % 2 == 0 && layout.is_vector(rank - 1, 2);
-  return cat(bias.dtype, has_pairs ? ", Access::vector, " : ", Access::strided, ",
-             spelled(layout.strides[rank - 2] == 0), ", ", spelled(node.as<Attention>().bias_fills));
+  return cat(bias.dtype, has_pairs ? ", Access::vector, " : ", Access::strided, ", layout.strides[rank - 2] == 0, ", ",
+             node.as<Attention>().bias_fills);
 }
 
 }  // namespace rabbet::detail::cuda

@@ -5,7 +5,7 @@
 
 namespace rabbet::detail::cuda {
 
-/// q, k, v, the result, and the bias. Where there is no bias, v stands in for it and is not read.
+/// q, k, v, the result, and the bias. Where there is no bias, v stands in for its strides.
 std::vector<NodeId> attention_operands(const Group& group);
 
 /// The template arguments of device/softmax.cuh's TileBias.

@@ -26,29 +26,29 @@ std::optional<ChannelChain> ChannelChain::of(const Graph& graph, NodeId result, 
   return chain.source != no_node ? std::optional(chain) : std::nullopt;
 }
 
-std::string ChannelChain::write(Writer& writer, const Graph& graph, Lanes from, Lanes to) const {
+std::string ChannelChain::write(Writer& writer, const Graph& graph, Vector from, Vector to) const {
   const std::string name = cat("chain", result);
-  writer.line("const auto ", name, " = [&](const Pack<", from.dtype, ", ", from.count, ">& x, int channel) {");
+  writer.line("const auto ", name, " = [&](const Array<", from.dtype, ", ", from.count, ">& x, int channel) {");
   if (source == result && from == to) {
     writer.line("return x;");
   } else {
-    writer.line("Pack<", compute_type(to.dtype), ", ", to.count, "> y{};");
+    writer.line("Array<", compute_type(to.dtype), ", ", to.count, "> y{};");
     writer.line("UNROLL for (int i = 0; i < ", from.count, "; ++i) {");
     for (const NodeId id : nodes) {
       const Node& node = graph[id];
       if (id == source) {
-        writer.define(id, "widen(x[i])");
+        writer.define(id, "to_compute(x[i])");
       } else if (node.is<Input>()) {
         const Strides strides = broadcast_strides(node.shape, node.strides, graph[result].shape.size());
-        const std::string vector = writer.operand_field(id, {strides[channel_axis]}, cat("_for", result));
-        writer.define(id, cat("widen(*", vector, ".address({channel + i}))"));
+        const std::string vector = writer.operand(id, {strides[channel_axis]});
+        writer.define(id, cat("to_compute(*", vector, ".address({channel + i}))"));
       } else {
         writer.define_elementwise(id);
       }
     }
     writer.line("y[i] = ", writer.value_as(result, to.dtype), ';');
     writer.line('}');
-    writer.line("return narrow_all<", to.dtype, ">(y);");
+    writer.line("return to_storage<", to.dtype, ">(y);");
   }
   writer.line("};");
   return name;

@@ -14,15 +14,15 @@ struct ChannelChain {
   static std::optional<ChannelChain> of(const Graph& graph, NodeId result, size_t channel_axis);
 
   /// Neighbouring channels, as a kernel holds them.
-  struct Lanes {
+  struct Vector {
     DType dtype;
     int64_t count;
-    bool operator==(const Lanes&) const = default;
+    bool operator==(const Vector&) const = default;
   };
 
-  /// Declares its parameters, and a lambda whose further lanes are zero. Returns the name.
-  ///   Pack<to> name(Pack<from> values, int first_channel)
-  std::string write(Writer& writer, const Graph& graph, Lanes from, Lanes to) const;
+  /// Declares its parameters, and a lambda whose further elements are zero. Returns the name.
+  ///   Array<to> name(Array<from> values, int first_channel)
+  std::string write(Writer& writer, const Graph& graph, Vector from, Vector to) const;
 
   NodeId source = no_node;
   NodeId result = no_node;

@@ -20,10 +20,10 @@ std::vector<T> moved_last(std::vector<T> values, size_t axis) {
 std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool takes_residual) {
   const Graph& graph = group.graph;
   const std::set<NodeId> all = elementwise_leading_to(graph, result);
-  std::vector<NodeId> products;
+  std::vector<NodeId> gemms;
   std::vector<int> outside_uses = graph.use_counts();
   for (const NodeId id : all) {
-    if (graph[id].role() == Role::contraction) products.push_back(id);
+    if (graph[id].role() == Role::contraction) gemms.push_back(id);
     if (!graph[id].is<Elementwise>()) continue;
     for (const NodeId operand : graph[id].operands) --outside_uses[operand];
   }
@@ -33,7 +33,7 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
     if (!belongs || graph[id].shape != graph[result].shape || (id != result && outside_uses[id] > 0))
       return std::nullopt;
   }
-  if (products.empty()) return std::nullopt;
+  if (gemms.empty()) return std::nullopt;
 
   // A value can vanish into the sum if nothing else reads it, and it need not be rounded.
   std::vector<bool> is_free = group.rounded_nodes();
@@ -43,16 +43,16 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
   for (const NodeId sum : std::views::reverse(all)) {
     Epilogue epilogue(graph, result);
     epilogue.sum_ = sum;
-    epilogue.products = products;
+    epilogue.gemms = gemms;
     if (!epilogue.gather_sum(sum, is_free)) continue;
     const std::set<NodeId> rest = elementwise_leading_to(graph, result, sum);
-    if (std::ranges::any_of(products, [&](NodeId id) { return id != sum && rest.contains(id); })) continue;
+    if (std::ranges::any_of(gemms, [&](NodeId id) { return id != sum && rest.contains(id); })) continue;
     for (const NodeId id : rest) {
       const Node& node = graph[id];
       epilogue.nodes_.push_back(id);
       if (!node.is<Input>()) continue;
       const bool is_residual = takes_residual && epilogue.residual == no_node && node.shape == graph[result].shape &&
-                               node.dtype == graph[products[0]].dtype && node.alignment == vector_bytes &&
+                               node.dtype == graph[gemms[0]].dtype && node.alignment == vector_bytes &&
                                epilogue.row_stride(id).value_or(1) * size_of(node.dtype) % vector_bytes == 0;
       (is_residual ? epilogue.residual : epilogue.loads_.emplace_back()) = id;
     }
@@ -73,14 +73,12 @@ bool Epilogue::gather_sum(NodeId id, const std::vector<bool>& is_free) {
     return is_bias;
   }
   if (id != sum_ && !is_free[id]) return false;
-  if (node.role() == Role::contraction) return node.op.index() == (*graph_)[products[0]].op.index();
+  if (node.role() == Role::contraction) return node.op.index() == (*graph_)[gemms[0]].op.index();
   return node.is(Fn::add) && compute_type(node.dtype) == DType::f32 &&
          std::ranges::all_of(node.operands, [&](NodeId operand) { return gather_sum(operand, is_free); });
 }
 
-size_t Epilogue::column_axis() const {
-  return (*graph_)[products[0]].is<Conv>() ? 1 : (*graph_)[result].shape.size() - 1;
-}
+size_t Epilogue::column_axis() const { return (*graph_)[gemms[0]].is<Conv>() ? 1 : (*graph_)[result].shape.size() - 1; }
 
 Strides Epilogue::strides_of(NodeId id) const {
   const Node& node = (*graph_)[id];
@@ -104,49 +102,42 @@ std::optional<int64_t> Epilogue::row_stride(NodeId id) const {
 
 std::string Epilogue::bias_type() const { return bias != no_node ? cat((*graph_)[bias].dtype) : "void"; }
 
-void Epilogue::write_bias(Writer& writer) const { bias != no_node ? writer.operand(bias, {}) : writer.words({0}); }
-
-void Epilogue::write_rows(Writer& writer, NodeId id) const {
-  id != no_node ? writer.operand(id, {row_stride(id).value_or(0)}) : writer.words({0, 0});
-}
-
-std::string Epilogue::write(Writer& writer, int64_t lanes) const {
+std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
   const Graph& graph = *graph_;
-  const std::string name = cat("finish", result);
-  writer.line("const auto ", name, " = [&](const Pack<f32, ", lanes, ">& sums, Index row, Index column, const Pack<",
-              graph[products[0]].dtype, ", ", lanes, ">& residual = {}) {");
+  const std::string name = cat("epilogue", result);
+  writer.line("const auto ", name, " = [&](const Array<f32, ", vector_width,
+              ">& acc, Index row, Index column, const Array<", graph[gemms[0]].dtype, ", ", vector_width,
+              ">& residual = {}) {");
   for (const NodeId id : loads_) {
     const Strides strides = strides_of(id);
     const LoopNest nest = coalesce(row_shape(), row_major_order(strides.size() - 1), {strides});
     OperandLayout layout{&graph[id], nest.strides[0]};
     layout.strides.push_back(strides.back());
     const size_t last = nest.sizes.size();
-    const std::string tensor = writer.operand_field(id, layout.strides, cat("_for", result));
-    std::string first = cat(tensor, ".data + column * ",
-                            layout.is_vector(last, lanes) && lanes > 1 ? "1" : cat(tensor, ".stride(", last, ')'));
-    if (std::ranges::any_of(nest.strides[0], [](int64_t stride) { return stride != 0; })) {
-      first += cat(" + ", tensor, ".offset(", writer.field(cat("Box<", last, '>'), cat("rows", id, "_for", result)),
-                   ".coords(row))");
-      writer.box(nest.sizes);
-    }
-    writer.line("const auto x", id, " = load_lanes<", layout.access(last, lanes), ", ", lanes, ">(", first, ", ",
-                tensor, ".stride(", last, "), ", lanes, ");");
+    const std::string tensor = writer.operand(id, layout.strides);
+    std::string first =
+        cat(tensor, ".data + column * ",
+            layout.is_vector(last, vector_width) && vector_width > 1 ? "1" : cat(tensor, ".stride(", last, ')'));
+    if (std::ranges::any_of(nest.strides[0], [](int64_t stride) { return stride != 0; }))
+      first += cat(" + ", tensor, ".offset(", writer.space(nest.sizes), ".coords(row))");
+    writer.line("const auto x", id, " = load_elements<", layout.access(last, vector_width), ", ", vector_width, ">(",
+                first, ", ", tensor, ".stride(", last, "), ", vector_width, ");");
   }
 
   const Node& last = graph[result];
-  const bool rectifies = last.is(Fn::relu) && is_floating(last.dtype);
-  writer.line("Pack<", compute_type(last.dtype), ", ", lanes, "> y;");
-  writer.line("UNROLL for (int i = 0; i < ", lanes, "; ++i) {");
+  const bool has_relu = last.is(Fn::relu) && is_floating(last.dtype);
+  writer.line("Array<", compute_type(last.dtype), ", ", vector_width, "> y;");
+  writer.line("UNROLL for (int i = 0; i < ", vector_width, "; ++i) {");
   for (const NodeId id : nodes_) {
-    const std::string value = id == sum_                  ? "sums[i]"
-                              : id == residual            ? "widen(residual[i])"
-                              : graph[id].is<Input>()     ? cat("widen(x", id, "[i])")
-                              : id == result && rectifies ? writer.value_as(last.operands[0], last.dtype)
-                                                          : writer.formula(id);
+    const std::string value = id == sum_                 ? "acc[i]"
+                              : id == residual           ? "to_compute(residual[i])"
+                              : graph[id].is<Input>()    ? cat("to_compute(x", id, "[i])")
+                              : id == result && has_relu ? writer.value_as(last.operands[0], last.dtype)
+                                                         : writer.formula(id);
     id == result ? writer.line("y[i] = ", value, ';') : writer.define(id, value);
   }
   writer.line('}');
-  writer.line("return narrow_all<", last.dtype, ", ", spelled(rectifies), ">(y);");
+  writer.line("return to_storage<", last.dtype, ", ", has_relu, ">(y);");
   writer.line("};");
   return name;
 }

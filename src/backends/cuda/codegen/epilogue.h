@@ -1,4 +1,4 @@
-// The elementwise work after a convolution or a product, for kernels that hold its sums in registers.
+// The fused epilogue of a GEMM or a convolution: elementwise work, generated as a lambda over its accumulators.
 #pragma once
 
 #include <optional>
@@ -13,15 +13,15 @@ namespace rabbet::detail::cuda {
 /// all the other axes, counted row-major.
 class Epilogue {
  public:
-  /// The work that leads to `result`. Nothing unless it is all elementwise, starts from one sum of products, and has no
+  /// The work that leads to `result`. Nothing unless it is all elementwise, starts from one sum of GEMMs, and has no
   /// other reader. With `takes_residual`, the kernel fetches the residual itself and passes it in.
   static std::optional<Epilogue> of(const Group& group, NodeId result, bool takes_residual = false);
 
   /// The convolutions or matmuls that the kernel adds up. Only a merged group has more than one.
-  std::vector<NodeId> products;
+  std::vector<NodeId> gemms;
   /// A constant, dense and aligned vector along the columns, which the kernel adds too; or no_node.
   NodeId bias = no_node;
-  /// An aligned input with the result's shape and the products' dtype, whose columns are dense and whose rows are
+  /// An aligned input with the result's shape and the GEMMs' dtype, whose columns are dense and whose rows are
   /// evenly spaced; or no_node.
   NodeId residual = no_node;
   NodeId result = no_node;
@@ -29,23 +29,18 @@ class Epilogue {
   size_t column_axis() const;
   int64_t columns() const { return (*graph_)[result].shape[column_axis()]; }
   int64_t rows() const { return (*graph_)[result].size() / columns(); }
-  /// The distance between the rows of a tensor that has the result's shape, if that is one number and its columns are
-  /// dense.
+  /// The leading dimension of a tensor with the result's shape, if it has one and its columns are dense.
   std::optional<int64_t> row_stride(NodeId id) const;
   /// Whether the lambda reads memory. If so, it must be given only rows and columns that exist.
   bool has_loads() const { return !loads_.empty(); }
 
   /// The bias's element type as a kernel spells it, or "void".
   std::string bias_type() const;
-  /// Adds the word that holds the bias's address, or null.
-  void write_bias(Writer& writer) const;
-  /// Adds the address and the row stride of the residual or the result, or two zeros for no_node.
-  void write_rows(Writer& writer, NodeId id) const;
 
-  /// Declares its parameters, and a lambda over `lanes` neighbouring columns, from a multiple of that:
-  ///   Pack<Result, lanes> name(Pack<f32, lanes> sums, Index row, Index column, Pack<T, lanes> residual = {})
+  /// Declares its parameters, and a lambda over `vector_width` neighbouring columns, from a multiple of that:
+  ///   Array<Result, N> name(Array<f32, N> acc, Index row, Index column, Array<T, N> residual = {})
   /// The immediates must be defined already. Returns the name.
-  std::string write(Writer& writer, int64_t lanes) const;
+  std::string write(Writer& writer, int64_t vector_width) const;
 
  private:
   Epilogue(const Graph& graph, NodeId last) : result(last), graph_(&graph) {}

@@ -1,7 +1,5 @@
 #include "backends/cuda/codegen/planar_conv.h"
 
-#include <algorithm>
-
 namespace rabbet::detail::cuda {
 
 std::optional<PlanarConv> PlanarConv::of(const Group& group, NodeId last, const Strides& output_strides) {
@@ -10,7 +8,7 @@ std::optional<PlanarConv> PlanarConv::of(const Group& group, NodeId last, const 
   const size_t rank = conv.shape.size();
   if (conv.as<Conv>().transposed || rank > 4 || graph.outputs.size() != 1) return std::nullopt;
   std::optional<Epilogue> epilogue = Epilogue::of(group, last);
-  if (!epilogue || epilogue->products.size() != 1 || &graph[epilogue->products[0]] != &conv) return std::nullopt;
+  if (!epilogue || epilogue->gemms.size() != 1 || &graph[epilogue->gemms[0]] != &conv) return std::nullopt;
 
   const Window& window = conv.as<Conv>().window;
   const auto slide = [&](size_t axis) {
@@ -35,22 +33,28 @@ std::optional<PlanarConv> PlanarConv::of(const Group& group, NodeId last, const 
                     .columns = slide(rank - 1)};
 }
 
-void PlanarConv::write_planes(Writer& writer) const {
-  writer.operand(input_id, input_layout.strides);
-  writer.operand(weight_id, {});
-  writer.operand(graph->outputs[0], output_layout.strides);
-  writer.words(
-      {rows.size, columns.size, rows.result_size, columns.result_size, rows.before, columns.before, filters()});
+void PlanarConv::declare(Writer& writer, const std::string& type, const Shape& blocks, int64_t block_rows) const {
+  auto& params = writer.param<PlanarConvParams<>>(type, "kernel");
+  writer.bind(params.input, input_id, input_layout.strides);
+  writer.bind(params.weights, weight_id);
+  writer.bind(params.result, graph->outputs[0], output_layout.strides);
+  writer.bind_backward(params.backward);
+  std::tie(params.height, params.result_height, params.rows_before) =
+      std::tie(rows.size, rows.result_size, rows.before);
+  std::tie(params.width, params.result_width, params.columns_before) =
+      std::tie(columns.size, columns.result_size, columns.before);
+  params.filters = filters();
+  params.blocks = index_space<4>(blocks);
+  params.block_rows = block_rows;
 }
 
-std::string PlanarConv::write_lambdas(Writer& writer, int64_t lanes) const {
+std::string PlanarConv::write_lambdas(Writer& writer, int64_t vector_width) const {
   writer.define_immediates();
-  const std::string values = epilogue.bias == no_node
-                                 ? cat("Pack<f32, ", lanes, ">{}")
-                                 : cat("widen(load_vector<", lanes, ">(",
-                                       writer.operand_field(epilogue.bias, {1}, "_bias"), ".data + filter))");
+  const std::string values = epilogue.bias == no_node ? cat("Array<f32, ", vector_width, ">{}")
+                                                      : cat("to_compute(load_vector<", vector_width, ">(",
+                                                            writer.operand(epilogue.bias, {}), " + filter))");
   writer.line("const auto bias = [&](Index filter) { return ", values, "; };");
-  return "bias, " + epilogue.write(writer, lanes);
+  return "bias, " + epilogue.write(writer, vector_width);
 }
 
 }  // namespace rabbet::detail::cuda

@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "backends/cuda/codegen/epilogue.h"
 
@@ -31,8 +30,7 @@ struct PlanarConv {
   static std::optional<PlanarConv> of(const Group& group) {
     return of(group, group.graph.outputs[0], group.output(0).strides);
   }
-  /// For a kernel that does more between the end of the epilogue and its output. The strides are the output's, over the
-  /// convolution's axes.
+  /// For a kernel that does more after the epilogue. The strides are the output's, over the convolution's axes.
   static std::optional<PlanarConv> of(const Group& group, NodeId last, const Strides& output_strides);
 
   const Node& input() const { return (*graph)[input_id]; }
@@ -41,11 +39,11 @@ struct PlanarConv {
   int64_t filters() const { return weight().shape[0]; }
   int64_t taps() const { return rows.taps * columns.taps; }
 
-  /// The words of a `Planes`.
-  void write_planes(Writer& writer) const;
-  /// Declares the immediates, and two lambdas over `lanes` filters: one gives the bias, and the other is the epilogue.
-  /// Returns them as a list of arguments.
-  std::string write_lambdas(Writer& writer, int64_t lanes) const;
+  /// Declares `p.kernel`, whose only member is a PlanarConvParams.
+  void declare(Writer& writer, const std::string& type, const Shape& blocks, int64_t block_rows) const;
+  /// Declares the immediates, and two lambdas over `vector_width` filters: one gives the bias, and the other is the
+  /// epilogue. Returns them as a list of arguments.
+  std::string write_lambdas(Writer& writer, int64_t vector_width) const;
 
   const Graph* graph;
   NodeId input_id;

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "backends/cuda/codegen/program.h"
+#include "backends/cuda/codegen/kernel_spec.h"
 
 namespace rabbet::detail::cuda {
 

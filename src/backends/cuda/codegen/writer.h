@@ -1,34 +1,62 @@
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
-#include "backends/cuda/codegen/program.h"
+#include "backends/cuda/codegen/kernel_spec.h"
 #include "core/text.h"
 
 namespace rabbet::detail::cuda {
 
-/// Writes a kernel's source, and in step with it the words of its parameter struct, `p`.
+FastDivmod fast_divmod(int64_t value);
+
+template <int Rank>
+IndexSpace<Rank> index_space(const Shape& sizes) {
+  IndexSpace<Rank> space{};
+  std::ranges::transform(sizes, space.sizes, fast_divmod);
+  space.count = element_count(sizes);
+  return space;
+}
+
+/// Writes a kernel's source and its parameters. Members are set by name, so only a struct's definition knows its order.
 class Writer {
  public:
   explicit Writer(const Group& group);
 
-  /// Declares a parameter. Its words must be added before those of the next. Returns how the kernel spells it.
-  std::string field(const std::string& type, const std::string& name);
-  void words(const std::vector<int64_t>& values);
-  void slot(Program::Slot::Kind kind, size_t index = 0);
+  /// Declares the parameter `p.name`, or an array of them, whose device type has the layout of `T`. It starts as zeros.
+  template <class T>
+  T& param(const std::string& type, const std::string& name, std::optional<size_t> count = {}) {
+    return *new (declare(type, name, count, sizeof(T), alignof(T))) T{};
+  }
+
+  // These have a member of a parameter set at each launch. For no_node it stays zero.
+  template <class T>
+  void bind(T*& address, NodeId id) {
+    bind_node(&address, id, {});
+  }
+  template <class T, int Rank>
+  void bind(Operand<T, Rank>& operand, NodeId id, const Strides& strides) {
+    bind(operand.data, id);
+    std::ranges::copy(strides, operand.strides);
+  }
+  void bind(TensorMap& map, NodeId id, TensorMapSpec spec) { bind_node(&map, id, std::move(spec)); }
+  void bind_backward(bool& flag) { patch({.kind = ParamPatch::backward, .bytes = sizeof flag}, &flag); }
+
+  // A struct whose layout depends on ranks is put together in the kernel, from parameters that these declare.
+  std::string integer(int64_t value);
+  std::string divmod(int64_t value);
+  std::string space(const Shape& sizes);
+  /// An input or an output. Without strides, its address alone.
+  std::string operand(NodeId id, const Strides& strides);
+  /// An array of inputs with one type and rank.
+  std::string operands(const std::vector<NodeId>& ids, const std::vector<Strides>& strides);
+  std::string patched(const std::string& type, ParamPatch::Kind kind, size_t index = 0);
   /// The address of `bytes` of workspace.
-  void workspace(size_t bytes);
-  void divisor(int64_t value);
-  void box(const Shape& sizes);
-  /// The address of an input or an output, and then these strides.
-  void operand(NodeId id, const Strides& strides);
-  /// An input or an output as a tensor map, which is aligned like a struct that starts with one.
-  void tensor_map(NodeId id, TensorMapSpec spec);
-  /// Pads the words to that alignment: before and after such a struct.
-  void align_for_tensor_map();
-  /// Declares an operand, as a field of its own.
-  std::string operand_field(NodeId id, const Strides& strides, std::string_view suffix = {});
+  std::string workspace(size_t bytes);
+  using Members = std::vector<std::pair<std::string, std::string>>;
+  /// Declares a variable and sets its members. Returns `name`.
+  std::string object(const std::string& type, const std::string& name, const Members& members);
 
   /// Lines that end in '{', or start with '}', change the indentation.
   template <class... Parts>
@@ -51,19 +79,28 @@ class Writer {
   struct Entry {
     int64_t most_threads;
     int64_t least_blocks = 0;  ///< That its registers must allow on an SM, if not 0.
-    /// The body calls `await_previous_kernel` itself, after whatever it can do with constants alone.
-    bool awaits_by_itself = false;
+    /// The body calls `griddepcontrol_wait` itself, after whatever it can do with constants alone.
+    bool waits_by_itself = false;
   };
 
   /// Headers are named from backends/cuda.
-  Program finish(const std::vector<std::string_view>& headers, Entry entry, std::vector<Program::Grid> launches);
+  KernelSpec finish(const std::vector<std::string_view>& headers, Entry entry, std::vector<KernelSpec::Grid> launches);
 
  private:
   void add_line(const std::string& text);
+  void* declare(const std::string& type, const std::string& name, std::optional<size_t> count, size_t size,
+                size_t alignment);
+  void patch(ParamPatch patch, const void* member);
+  void bind_node(const void* member, NodeId id, std::optional<TensorMapSpec> map);
+  template <class T>
+  std::string leaf(const std::string& type, const std::function<void(T&)>& set, std::optional<size_t> count = {});
 
   const Group& group_;
   std::vector<bool> rounded_;
-  Program program_;
+  KernelSpec spec_;
+  KernelSpec::Params params_{};
+  size_t params_bytes_ = 0;
+  size_t params_alignment_ = 1;
   std::string fields_;
   std::string body_;
   size_t depth_ = 1;
@@ -77,17 +114,21 @@ struct OperandLayout {
   const Node* node;
   Strides strides;
 
-  /// Whether `lanes` neighbours along an axis can move as aligned vectors.
-  bool is_vector(size_t axis, int64_t lanes) const;
+  /// Whether `vector_width` neighbours along an axis can move as aligned vectors.
+  bool is_vector(size_t axis, int64_t vector_width) const;
   /// As the kernel spells it.
-  std::string access(size_t axis, int64_t lanes) const;
+  std::string access(size_t axis, int64_t vector_width) const;
 };
 
-/// The lanes that make 16 bytes of the smallest type, up to 8.
-int64_t widest_lanes(const std::vector<OperandLayout>& operands);
-/// The most lanes, up to those given, that divide a size.
-int64_t lanes_dividing(int64_t size, int64_t lanes);
+/// The elements that make 16 bytes of the smallest type, up to 8.
+int64_t widest_vector(const std::vector<OperandLayout>& operands);
+/// The widest vector, up to this width, that divides a size.
+int64_t vector_dividing(int64_t size, int64_t vector_width);
 
-inline const char* spelled(bool value) { return value ? "true" : "false"; }
+/// A template with these arguments, as the kernel spells it. A bool is 0 or 1.
+template <class... Arguments>
+std::string instance(std::string_view name, const Arguments&... arguments) {
+  return cat(name, '<', join(std::array{cat(arguments)...}, ", "), '>');
+}
 
 }  // namespace rabbet::detail::cuda

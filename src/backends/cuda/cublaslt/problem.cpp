@@ -1,6 +1,5 @@
 #include "backends/cuda/cublaslt/problem.h"
 
-#include <algorithm>
 #include <map>
 
 #include "backends/cuda/runtime/toolkit.h"
@@ -64,8 +63,9 @@ std::string cublaslt_version() {
 }
 
 std::optional<LinearEpilogue> cublaslt_epilogue(const Group& group) {
-  // Its GELU is the tanh form, with an error that only a narrow result hides.
-  return is_narrow(group.output(0).dtype) ? linear_epilogue(group, {Fn::relu, Fn::gelu_tanh}) : linear_epilogue(group);
+  // Its GELU is the tanh form, with an error that only a 16-bit result hides.
+  return is_16bit_float(group.output(0).dtype) ? linear_epilogue(group, {Fn::relu, Fn::gelu_tanh})
+                                               : linear_epilogue(group);
 }
 
 template <class T>
@@ -75,26 +75,26 @@ void LtProblem::set(cublasLtMatmulDescAttributes_t attribute, const T& value) co
 
 LtProblem::LtProblem(const Group& group, DeviceImpl& device)
     : context_(context_of(device)), handle_(handle_for(context_)), is_f64_(group.anchor()->dtype == DType::f64) {
-  const Node& product = *group.anchor();
+  const Node& anchor = *group.anchor();
   const Gemm gemm = as_gemm(group).value_or(Gemm{});
   const LinearEpilogue epilogue = cublaslt_epilogue(group).value_or(LinearEpilogue{});
 
-  const bool tf32 = product.dtype == DType::f32 && group.allow_tf32;
+  const bool tf32 = anchor.dtype == DType::f32 && group.allow_tf32;
   cublasLtMatmulDesc_t operation = nullptr;
   RABBET_LT(cublasLtMatmulDescCreate, &operation,
             is_f64_ ? CUBLAS_COMPUTE_64F
             : tf32  ? CUBLAS_COMPUTE_32F_FAST_TF32
                     : CUBLAS_COMPUTE_32F,
-            data_type(compute_type(product.dtype)));
+            data_type(compute_type(anchor.dtype)));
   operation_ = {operation, [](cublasLtMatmulDesc_t old) { RABBET_SYMBOL(cublaslt, cublasLtMatmulDescDestroy)(old); }};
 
   const auto operand = [&](size_t i, int64_t rows, int64_t columns, const MatrixLayout& layout) {
-    const Node& node = group.graph.operand(product, i);
-    return Matrix{group.input_index(product.operands[i]), static_cast<std::uint32_t>(node.alignment),
+    const Node& node = group.graph.operand(anchor, i);
+    return Matrix{group.input_index(anchor.operands[i]), static_cast<std::uint32_t>(node.alignment),
                   new_layout(node.dtype, rows, columns, layout, gemm.batch)};
   };
-  left_ = operand(0, gemm.m, gemm.k, gemm.a);
-  right_ = operand(1, gemm.k, gemm.n, gemm.b);
+  a_ = operand(0, gemm.m, gemm.k, gemm.a);
+  b_ = operand(1, gemm.k, gemm.n, gemm.b);
   result_ = {absent, static_cast<std::uint32_t>(group.output(0).alignment),
              new_layout(group.output(0).dtype, gemm.m, gemm.n, gemm.c, gemm.batch)};
 
@@ -103,7 +103,7 @@ LtProblem::LtProblem(const Group& group, DeviceImpl& device)
   const auto transposition = [&](const MatrixLayout& layout) {
     return layout.row_major() == swapped ? CUBLAS_OP_N : CUBLAS_OP_T;
   };
-  if (swapped) std::swap(left_, right_);
+  if (swapped) std::swap(a_, b_);
   set(CUBLASLT_MATMUL_DESC_TRANSA, transposition(swapped ? gemm.b : gemm.a));
   set(CUBLASLT_MATMUL_DESC_TRANSB, transposition(swapped ? gemm.a : gemm.b));
 
@@ -128,15 +128,15 @@ std::vector<cublasLtMatmulHeuristicResult_t> LtProblem::suggestions(size_t works
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_limit});
   // The other schemes keep partial sums in the output's type.
   prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, left_.alignment);
-  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, right_.alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a_.alignment);
+  prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b_.alignment);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result_.alignment);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result_.alignment);
 
   std::vector<cublasLtMatmulHeuristicResult_t> results(16);
   int count = 0;
   const cublasStatus_t status = RABBET_SYMBOL(cublaslt, cublasLtMatmulAlgoGetHeuristic)(
-      handle_, operation_.get(), left_.layout.get(), right_.layout.get(), result_.layout.get(), result_.layout.get(),
+      handle_, operation_.get(), a_.layout.get(), b_.layout.get(), result_.layout.get(), result_.layout.get(),
       preference, static_cast<int>(results.size()), results.data(), &count);
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "cublasLtMatmulAlgoGetHeuristic");
   results.resize(status == CUBLAS_STATUS_SUCCESS ? count : 0);
@@ -152,8 +152,8 @@ void LtProblem::launch(const cublasLtMatmulHeuristicResult_t& choice, const Laun
   const ContextScope scope(context_);
   const std::scoped_lock lock(mutex_);
   if (bias_ != absent) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, launch.inputs[bias_]);
-  RABBET_LT(cublasLtMatmul, handle_, operation_.get(), factor(true), launch.inputs[left_.input], left_.layout.get(),
-            launch.inputs[right_.input], right_.layout.get(), factor(residual_ != absent),
+  RABBET_LT(cublasLtMatmul, handle_, operation_.get(), factor(true), launch.inputs[a_.input], a_.layout.get(),
+            launch.inputs[b_.input], b_.layout.get(), factor(residual_ != absent),
             residual_ != absent ? launch.inputs[residual_] : launch.outputs[0], result_.layout.get(), launch.outputs[0],
             result_.layout.get(), &choice.algo, launch.workspace, choice.workspaceSize,
             as_cuda(launch.stream).handle());

@@ -15,7 +15,7 @@ std::string cublaslt_version();
 /// The group's epilogue, if cuBLASLt can fuse it.
 std::optional<LinearEpilogue> cublaslt_epilogue(const Group& group);
 
-/// A group's product and epilogue, as cuBLASLt's descriptors.
+/// A group's GEMM and epilogue, as cuBLASLt's descriptors.
 class LtProblem {
  public:
   LtProblem(const Group& group, DeviceImpl& device);
@@ -39,8 +39,8 @@ class LtProblem {
   cublasLtHandle_t handle_;
   bool is_f64_;
   Owned<cublasLtMatmulDesc_t> operation_{nullptr, nullptr};
-  Matrix left_;
-  Matrix right_;
+  Matrix a_;
+  Matrix b_;
   Matrix result_;
   size_t bias_ = absent;
   size_t residual_ = absent;

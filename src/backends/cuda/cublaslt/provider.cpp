@@ -1,4 +1,4 @@
-// Matrix products, and the pointwise convolutions that are one, with a bias, a residual and an activation fused.
+// GEMMs, and the pointwise convolutions that are one, with a bias, a residual and an activation fused.
 #include <algorithm>
 #include <limits>
 
@@ -25,7 +25,7 @@ class LtKernel final : public Kernel {
     workspace_bytes = choice_.workspaceSize;
 
     const NodeId residual = cublaslt_epilogue(group).value_or(LinearEpilogue{}).residual;
-    if (residual != no_node && std::ranges::count(group.anchor()->operands, residual) == 0)
+    if (residual != no_node && !contains(group.anchor()->operands, residual))
       overwritable = {group.input_index(residual)};
   }
 
@@ -43,14 +43,13 @@ class LtProvider final : public Provider {
   bool is_library() const override { return true; }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    const Node* product = group.anchor();
-    if (product == nullptr || product->role() != Role::contraction) return Fit::declined();
+    const Node* anchor = group.anchor();
+    if (anchor == nullptr || anchor->role() != Role::contraction) return Fit::declined();
     const std::optional<Gemm> gemm = as_gemm(group);
     if (!gemm)
-      return Fit::declined(product->is<Conv>()
-                               ? "only a 1x1 convolution with stride 1, channels last, is a matrix product"
-                               : "the result's layout is not a matrix's");
-    if (!is_floating(product->dtype)) return Fit::declined(cat("it has no ", product->dtype, " product"));
+      return Fit::declined(anchor->is<Conv>() ? "only a 1x1 convolution with stride 1, channels last, is a GEMM"
+                                              : "the result's layout is not a matrix's");
+    if (!is_floating(anchor->dtype)) return Fit::declined(cat("it has no ", anchor->dtype, " GEMM"));
     if (std::max({gemm->batch, gemm->m, gemm->n, gemm->k, gemm->a.leading_dimension(), gemm->b.leading_dimension(),
                   gemm->c.leading_dimension()}) > std::numeric_limits<int>::max()) {
       return Fit::declined("a size does not fit in 32 bits");
@@ -58,15 +57,14 @@ class LtProvider final : public Provider {
     const std::optional<LinearEpilogue> epilogue = cublaslt_epilogue(group);
     if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a ReLU or tanh GELU");
     const Node& result = group.output(0);
-    if (result.dtype != product->dtype && result.dtype != DType::f32)
+    if (result.dtype != anchor->dtype && result.dtype != DType::f32)
       return Fit::declined("the result needs the operands' dtype, or f32");
-    if (product->dtype == DType::f64 && (epilogue->bias != no_node || epilogue->activation != nullptr))
+    if (anchor->dtype == DType::f64 && (epilogue->bias != no_node || epilogue->activation != nullptr))
       return Fit::declined("it has no f64 epilogue");
     if (epilogue->bias != no_node && !gemm->c.row_major()) return Fit::declined("a bias needs a row-major result");
     for (const NodeId id : {epilogue->bias, epilogue->residual}) {
-      if (id != no_node && (group.graph[id].dtype != result.dtype || group.graph[id].alignment < vector_bytes)) {
+      if (id != no_node && (group.graph[id].dtype != result.dtype || group.graph[id].alignment < vector_bytes))
         return Fit::declined("a bias or a residual needs the result's dtype, and 16-byte alignment");
-      }
     }
     return {};
   }
@@ -88,9 +86,6 @@ class LtProvider final : public Provider {
 
 }  // namespace
 
-const Provider& cublaslt_provider() {
-  static const auto* const instance = new LtProvider;
-  return *instance;
-}
+const Provider& cublaslt_provider() { return immortal<LtProvider>(); }
 
 }  // namespace rabbet::detail::cuda

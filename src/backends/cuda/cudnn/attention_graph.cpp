@@ -1,4 +1,4 @@
-#include "backends/cuda/cudnn/attention_graph.h"
+#include "backends/cuda/cudnn/graphs.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/cudnn/conv_graph.h"
+#include "backends/cuda/cudnn/graphs.h"
 
 #include <algorithm>
 #include <array>
@@ -145,8 +145,8 @@ class Builder {
 
 std::optional<LinearEpilogue> cudnn_epilogue(const Group& group) {
   std::vector activations{Fn::relu, Fn::clip, Fn::sigmoid, Fn::tanh, Fn::silu, Fn::gelu, Fn::gelu_tanh};
-  // cuDNN approximates all but the first two, with an error that only a narrow result hides.
-  if (!is_narrow(group.output(0).dtype)) activations.resize(2);
+  // cuDNN approximates all but the first two, with an error that only a 16-bit result hides.
+  if (!is_16bit_float(group.output(0).dtype)) activations.resize(2);
   const std::optional<LinearEpilogue> epilogue = linear_epilogue(group, activations);
   if (!epilogue || epilogue->activation == nullptr || !epilogue->activation->is(Fn::clip)) return epilogue;
   const std::vector<NodeId>& bounds = epilogue->activation->operands;

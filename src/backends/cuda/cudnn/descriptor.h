@@ -3,7 +3,6 @@
 
 #include <cudnn.h>
 
-#include <span>
 #include <vector>
 
 #include "backends/cuda/runtime/handle_pool.h"

@@ -2,9 +2,8 @@
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/cudnn/attention_graph.h"
-#include "backends/cuda/cudnn/conv_graph.h"
 #include "backends/cuda/cudnn/engines.h"
+#include "backends/cuda/cudnn/graphs.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -76,7 +75,7 @@ class CudnnProvider final : public Provider {
         suggested_engines(graph, CUDNN_HEUR_MODE_A, exact_f32, effort == Tune::full ? 48 : 10);
     const auto add = [&](cudnnBackendHeurMode_t mode) {
       for (std::string& name : suggested_engines(graph, mode, exact_f32, 8)) {
-        if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
+        if (!contains(names, name)) names.push_back(std::move(name));
       }
     };
     if (effort == Tune::full) add(CUDNN_HEUR_MODE_B);
@@ -88,7 +87,7 @@ class CudnnProvider final : public Provider {
     const auto handle = cudnn_handles().lease(device);
     auto kernel =
         std::make_unique<CudnnKernel>(group, execution_plan(graph_of(group, handle.get()), candidate, handle.get()));
-    // Such an engine unfolds the whole image into memory, which is never worth it.
+    // Such an engine writes the whole im2col matrix to memory, which is never worth it.
     if (kernel->workspace_bytes >
         std::max(0x1p28, 2 * group.volume() * static_cast<double>(size_of(group.anchor()->dtype)))) {
       fail("it needs ", format_bytes(kernel->workspace_bytes), " of workspace, far more than its tensors");
@@ -99,9 +98,6 @@ class CudnnProvider final : public Provider {
 
 }  // namespace
 
-const Provider& cudnn_provider() {
-  static const auto* const instance = new CudnnProvider;
-  return *instance;
-}
+const Provider& cudnn_provider() { return immortal<CudnnProvider>(); }
 
 }  // namespace rabbet::detail::cuda

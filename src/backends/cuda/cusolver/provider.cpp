@@ -54,8 +54,7 @@ std::unique_ptr<Kernel> transposition(DeviceImpl& device, DType dtype, int64_t b
   return generated_provider().build(group, device, "default");
 }
 
-/// cuSOLVER reads a row-major x as x^T = V S U^T. Its left vectors are thus our vt as they lie, and its right ones are
-/// u, column-major.
+/// cuSOLVER reads a row-major x as x^T = V S U^T. So its left vectors are vt, and its right ones a column-major u.
 template <class T>
 class SvdKernel final : public Kernel {
  public:
@@ -147,7 +146,7 @@ class SolverProvider final : public Provider {
   }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    if (!group.anchored_by<Decompose>()) return Fit::declined();
+    if (!group.anchored_by<SvdOp>()) return Fit::declined();
     const Shape& shape = group.input(0).shape;
     if (shape.end()[-2] * shape.back() > std::numeric_limits<int>::max())
       return Fit::declined("a matrix has too many elements");
@@ -163,9 +162,6 @@ class SolverProvider final : public Provider {
 
 }  // namespace
 
-const Provider& cusolver_provider() {
-  static const auto* const instance = new SolverProvider;
-  return *instance;
-}
+const Provider& cusolver_provider() { return immortal<SolverProvider>(); }
 
 }  // namespace rabbet::detail::cuda

@@ -69,9 +69,6 @@ class CustomProvider final : public Provider {
 
 }  // namespace
 
-const Provider& custom_provider() {
-  static const auto* const instance = new CustomProvider;
-  return *instance;
-}
+const Provider& custom_provider() { return immortal<CustomProvider>(); }
 
 }  // namespace rabbet::detail::cuda

@@ -1,7 +1,6 @@
 #include "backends/cuda/depthwise/channel_norm.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "backends/cuda/codegen/leading_to.h"
@@ -63,42 +62,42 @@ std::set<NodeId> ChannelNorm::all_nodes() const {
 
 void ChannelNorm::write_pass(Writer& writer, NodeId id, const std::string& statement) const {
   const auto is_known = [&](NodeId node) { return node != id && is_one_a_pixel(node); };
-  writer.line("UNROLL for (int i = 0; i < Team::lanes; ++i) {");
+  writer.line("UNROLL for (int i = 0; i < Reducer::vector_width; ++i) {");
   for (const NodeId needed :
        leading_to(*graph_, id, [&](NodeId node) { return node > permuted_ && !is_known(node); })) {
     if (is_known(needed)) continue;
     if (needed == result_) continue;  // its store rounds it
     writer.define(needed,
-                  (*graph_)[needed].is<Elementwise>() ? writer.formula(needed) : cat("widen(x", needed, "[i])"));
+                  (*graph_)[needed].is<Elementwise>() ? writer.formula(needed) : cat("to_compute(x", needed, "[i])"));
   }
   writer.line(statement);
   writer.line('}');
 }
 
-std::string ChannelNorm::write(Writer& writer, int64_t vector) const {
+std::string ChannelNorm::write(Writer& writer, int64_t copy_width) const {
   const Graph& graph = *graph_;
   const std::set<NodeId> nodes = all_nodes();
-  writer.line("const auto normalize = [&]<class Team>(const Team& team) {");
+  writer.line("const auto normalize = [&]<class Reducer>(const Reducer& reducer) {");
   for (const NodeId id : nodes) {
     if (!graph[id].is<Input>()) continue;
     const OperandLayout layout{&graph[id], {strides_of(id)[channel_axis_]}};
-    writer.line("const auto x", id, " = team.template load<", layout.access(0, vector), ">(",
-                writer.operand_field(id, layout.strides), ");");
+    writer.line("const auto x", id, " = reducer.template load<", layout.access(0, copy_width), ">(",
+                writer.operand(id, layout.strides), ");");
   }
-  writer.line("team.for_each_pixel([&](const auto& x", permuted_, ") {");
+  writer.line("reducer.for_each_pixel([&](const auto& x", permuted_, ") {");
   for (const NodeId id : nodes) {
     if (graph[id].is<Reduce>()) {
       const NodeId term = graph[id].operands[0];
       writer.line("f32 part", id, " = 0;");
       write_pass(writer, term, cat("part", id, " += ", writer.value_as(term, DType::f32), ';'));
-      writer.define(id, cat("team.sum(part", id, ')'));
+      writer.define(id, cat("reducer.sum(part", id, ')'));
     } else if (is_one_a_pixel(id)) {
       writer.define_elementwise(id);
     }
   }
-  writer.line("Pack<", compute_type(graph[result_].dtype), ", Team::lanes> y;");
+  writer.line("Array<", compute_type(graph[result_].dtype), ", Reducer::vector_width> y;");
   write_pass(writer, result_, cat("y[i] = ", writer.formula(result_), ';'));
-  writer.line("return narrow_all<", graph[result_].dtype, ">(y);");
+  writer.line("return to_storage<", graph[result_].dtype, ">(y);");
   writer.line("});");
   writer.line("};");
   return "normalize";

@@ -19,9 +19,9 @@ class ChannelNorm {
   /// The result's, over the source's axes.
   Strides result_strides() const;
 
-  /// Declares its parameters, and a lambda that takes a PixelTeam whose threads load `vector` channels at once. The
-  /// immediates must be defined already. Returns the name.
-  std::string write(Writer& writer, int64_t vector) const;
+  /// Declares its parameters, and a lambda that takes a PixelReducer whose threads load `copy_width` channels at once.
+  /// The immediates must be defined already. Returns the name.
+  std::string write(Writer& writer, int64_t copy_width) const;
 
  private:
   ChannelNorm(const Graph& graph, NodeId permuted);

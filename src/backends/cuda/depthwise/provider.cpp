@@ -2,7 +2,6 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/depthwise/channel_norm.h"
 #include "backends/cuda/depthwise/tiling.h"
-#include "backends/cuda/runtime/compiler.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -14,45 +13,39 @@ std::optional<PlanarConv> conv_of(const Group& group) {
   return norm ? PlanarConv::of(group, norm->source(), norm->result_strides()) : std::nullopt;
 }
 
-Program write_program(const Group& group, const PlanarConv& conv, const DepthwiseTiling& tiling,
-                      const DeviceProperties& device) {
-  const int64_t vector = channels_in_a_copy(conv);
-  const Shape tile{tiling.lanes,
+KernelSpec write_kernel(const Group& group, const PlanarConv& conv, const DepthwiseTiling& tiling,
+                        const DeviceProperties& device) {
+  const int64_t copy_width = channels_in_a_copy(conv);
+  const Shape tile{tiling.vector_width,
                    tiling.columns,
                    tiling.channels,
-                   tiling.teams,
+                   tiling.threads_x,
                    tiling.stages,
-                   vector,
-                   group.merged ? pixel_team_members(conv) : 0};
+                   copy_width,
+                   group.merged ? threads_per_pixel(conv) : 0};
   Writer writer(group);
-  const std::string kernel =
-      writer.field(cat("Depthwise<", conv.input().dtype, ", ", group.output(0).dtype, ", Slide", conv.rows.spelled(),
-                       ", Slide", conv.columns.spelled(), ", DepthwiseTile{", join(tile, ", "), "}, ",
-                       spelled(conv.weight().as<Input>().constant), '>'),
-                   "depthwise");
+  const std::string type =
+      cat("Depthwise<", conv.input().dtype, ", ", group.output(0).dtype, ", Slide", conv.rows.spelled(), ", Slide",
+          conv.columns.spelled(), ", DepthwiseTile{", join(tile, ", "), "}, ", conv.weight().as<Input>().constant, '>');
   const Shape blocks = tiling.blocks(conv);
-  conv.write_planes(writer);
-  writer.box(blocks);
-  writer.words({tiling.strip_rows});
-  writer.slot(Program::Slot::backward);
-  std::string lambdas = conv.write_lambdas(writer, tiling.lanes);
-  if (group.merged) lambdas += ", " + ChannelNorm::of(group)->write(writer, vector);
-  writer.line(kernel, '(', lambdas, ");");
-  Program program = writer.finish(
-      {"depthwise/device/depthwise.cuh"}, {.most_threads = tiling.threads(), .awaits_by_itself = true},
+  conv.declare(writer, type, blocks, tiling.strip_rows);
+  std::string lambdas = conv.write_lambdas(writer, tiling.vector_width);
+  if (group.merged) lambdas += ", " + ChannelNorm::of(group)->write(writer, copy_width);
+  writer.line("p.kernel(", lambdas, ");");
+  KernelSpec spec = writer.finish(
+      {"depthwise/device/depthwise.cuh"}, {.most_threads = tiling.threads(), .waits_by_itself = true},
       {{element_count(blocks), 1, tiling.threads(), static_cast<size_t>(tiling.shared_bytes(conv, device))}});
-  program.takes_most_shared_memory = true;
-  return program;
+  spec.takes_most_shared_memory = true;
+  return spec;
 }
 
-class DepthwiseProvider final : public Provider {
+class DepthwiseProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "depthwise"; }
-  std::string version() const override { return compiler_version(); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     if (!group.anchored_by<Conv>() || group.anchor()->as<Conv>().groups == 1) return Fit::declined();
-    if (target.compute_capability < 80) return Fit::declined("it needs sm_80 or later");
+    if (!target.has_mma_sync) return Fit::declined("it needs sm_80 or later");
     const std::optional<PlanarConv> conv = conv_of(group);
     if (!conv) return Fit::declined(PlanarConv::requirement);
     if (conv->weight().shape[1] != 1 || conv->filters() != conv->channels())
@@ -68,7 +61,7 @@ class DepthwiseProvider final : public Provider {
     if (accepts(group, target).kind == Fit::no) return Fit::declined();
     const PlanarConv conv = *conv_of(group);
     const bool works = conv.input().is<Input>() && conv.weight().is<Input>() &&
-                       group.graph[conv.epilogue.result].dtype == conv.input().dtype && pixel_team_members(conv) > 0 &&
+                       group.graph[conv.epilogue.result].dtype == conv.input().dtype && threads_per_pixel(conv) > 0 &&
                        conv.output_layout.strides[3] == 1 && conv.output_layout.is_vector(3, channels_in_a_copy(conv));
     return works ? Fit{} : Fit::declined();
   }
@@ -85,15 +78,12 @@ class DepthwiseProvider final : public Provider {
     const DepthwiseTiling tiling = DepthwiseTiling::named(candidate, group.merged);
     if (!tiling.fits(conv, device.properties().max_shared_bytes_per_block))
       fail("the tile ", candidate, " does not fit this convolution");
-    return load(write_program(group, conv, tiling, device.properties()), device);
+    return load(write_kernel(group, conv, tiling, device.properties()), device);
   }
 };
 
 }  // namespace
 
-const Provider& depthwise_provider() {
-  static const auto* const instance = new DepthwiseProvider;
-  return *instance;
-}
+const Provider& depthwise_provider() { return immortal<DepthwiseProvider>(); }
 
 }  // namespace rabbet::detail::cuda

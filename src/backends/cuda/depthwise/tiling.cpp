@@ -25,7 +25,8 @@ int64_t open_rows(const PlanarConv& conv) { return ceil_div(conv.rows.taps, conv
 int64_t rows_a_step(const PlanarConv& conv) { return std::min(conv.rows.taps, conv.rows.stride); }
 
 int64_t held_values(const Tiling& tiling, const PlanarConv& conv) {
-  return tiling.lanes * (conv.taps() + open_rows(conv) * tiling.columns + inputs_for(conv.columns, tiling.columns));
+  return tiling.vector_width *
+         (conv.taps() + open_rows(conv) * tiling.columns + inputs_for(conv.columns, tiling.columns));
 }
 
 int64_t registers_of(const Tiling& tiling, const PlanarConv& conv) {
@@ -33,12 +34,12 @@ int64_t registers_of(const Tiling& tiling, const PlanarConv& conv) {
 }
 
 int64_t stage_bytes(const Tiling& tiling, const PlanarConv& conv) {
-  return rows_a_step(conv) * inputs_for(conv.columns, tiling.teams * tiling.columns) * tiling.channels *
+  return rows_a_step(conv) * inputs_for(conv.columns, tiling.threads_x * tiling.columns) * tiling.channels *
          element_bytes(conv);
 }
 
 int64_t needed_shared_bytes(const Tiling& tiling, const PlanarConv& conv) {
-  const int64_t gathered = tiling.normalizes ? tiling.strip_rows * tiling.teams * tiling.columns : 0;
+  const int64_t gathered = tiling.normalizes ? tiling.strip_rows * tiling.threads_x * tiling.columns : 0;
   return tiling.stages * stage_bytes(tiling, conv) + tiling.channels * (conv.taps() + gathered) * element_bytes(conv);
 }
 
@@ -50,11 +51,11 @@ BlockCost cost_of(const Tiling& tiling, const PlanarConv& conv) {
   const int64_t copies =
       ceil_div(stage_bytes(tiling, conv), tiling.threads() * channels_in_a_copy(conv) * element_bytes(conv));
   const int64_t step = 35 + 3 * open_rows(conv) + 6 * copies +
-                       rows_a_step(conv) * inputs_for(conv.columns, tiling.columns) * (1 + tiling.lanes);
-  const int64_t row = tiling.columns * (5 + tiling.lanes * (conv.taps() + (tiling.normalizes ? 10 : 2)));
+                       rows_a_step(conv) * inputs_for(conv.columns, tiling.columns) * (1 + tiling.vector_width);
+  const int64_t row = tiling.columns * (5 + tiling.vector_width * (conv.taps() + (tiling.normalizes ? 10 : 2)));
 
   const int64_t run = std::min(tiling.channels, conv.channels()) * element_bytes(conv);
-  const int64_t columns = std::min(tiling.teams * tiling.columns, results_of(conv.columns));
+  const int64_t columns = std::min(tiling.threads_x * tiling.columns, results_of(conv.columns));
   const int64_t pixels = steps * rows_a_step(conv) * std::min(inputs_for(conv.columns, columns), conv.columns.size) +
                          tiling.strip_rows * columns + conv.taps();
   // Runs that split cache lines take more requests.
@@ -80,7 +81,7 @@ std::vector<Tiling> ranked_tilings(const PlanarConv& conv, bool normalizes, cons
   Ranking<Tiling> ranking;
   const auto add_best_of = [&](Tiling tiling) {
     ranking.start_family();
-    for (tiling.teams = 1; tiling.threads() <= most_threads(tiling); tiling.teams *= 2) {
+    for (tiling.threads_x = 1; tiling.threads() <= most_threads(tiling); tiling.threads_x *= 2) {
       // About 300 bytes in flight for each thread hide the memory's latency.
       const int64_t thread_bytes = stage_bytes(tiling, conv) / tiling.threads();
       tiling.stages = thread_bytes <= 56 ? 8 : thread_bytes <= 128 ? 4 : 3;
@@ -93,10 +94,10 @@ std::vector<Tiling> ranked_tilings(const PlanarConv& conv, bool normalizes, cons
       }
     }
   };
-  for (const int64_t lanes : {1, 2, 4}) {
+  for (const int64_t vector_width : {1, 2, 4}) {
     for (const int64_t columns : {1, 2, 4, 7, 8, 14}) {
       for (const int64_t channels : normalizes ? Shape{conv.channels()} : Shape{8, 16, 32, 48, 64, 96, 128, 256})
-        add_best_of({.lanes = lanes, .columns = columns, .channels = channels, .normalizes = normalizes});
+        add_best_of({.vector_width = vector_width, .columns = columns, .channels = channels, .normalizes = normalizes});
     }
   }
   return std::move(ranking).best_first();
@@ -115,12 +116,12 @@ int64_t channels_in_a_copy(const PlanarConv& conv) {
   return 0;
 }
 
-int64_t pixel_team_members(const PlanarConv& conv) {
-  constexpr int64_t most_lanes = 40;
-  int64_t members = lanes_dividing(conv.channels() / channels_in_a_copy(conv), warp_size);
-  // Fewer members take fewer shuffles.
-  while (members > 4 && conv.channels() / members < 16) members /= 2;
-  return conv.channels() / members <= most_lanes ? members : 0;
+int64_t threads_per_pixel(const PlanarConv& conv) {
+  constexpr int64_t most_elements = 40;
+  int64_t pixel_threads = vector_dividing(conv.channels() / channels_in_a_copy(conv), warp_size);
+  // Fewer threads take fewer shuffles.
+  while (pixel_threads > 4 && conv.channels() / pixel_threads < 16) pixel_threads /= 2;
+  return conv.channels() / pixel_threads <= most_elements ? pixel_threads : 0;
 }
 
 Tiling Tiling::named(const std::string& name, bool normalizes) {
@@ -129,14 +130,15 @@ Tiling Tiling::named(const std::string& name, bool normalizes) {
 }
 
 std::string Tiling::name() const {
-  return cat('t', lanes, 'x', columns, "-b", channels, 'x', teams, "-s", stages, "-r", strip_rows,
+  return cat('t', vector_width, 'x', columns, "-b", channels, 'x', threads_x, "-s", stages, "-r", strip_rows,
              even ? even_suffix : "");
 }
 
 bool Tiling::fits(const PlanarConv& conv, size_t most_shared_bytes) const {
-  const int64_t vector = channels_in_a_copy(conv);
-  const bool divides = vector % lanes == 0 && channels % vector == 0 && (!normalizes || channels == conv.channels()) &&
-                       conv.output_layout.is_vector(3, lanes) && threads() % warp_size == 0;
+  const int64_t copy_width = channels_in_a_copy(conv);
+  const bool divides = copy_width % vector_width == 0 && channels % copy_width == 0 &&
+                       (!normalizes || channels == conv.channels()) && conv.output_layout.is_vector(3, vector_width) &&
+                       threads() % warp_size == 0;
   return divides && threads() <= most_threads(*this) && stages >= 2 && open_rows(conv) <= most_open_rows &&
          held_values(*this, conv) <= most_held_values &&
          round_up(threads(), 4 * warp_size) * registers_of(*this, conv) <= register_file &&
@@ -145,7 +147,7 @@ bool Tiling::fits(const PlanarConv& conv, size_t most_shared_bytes) const {
 
 Shape Tiling::blocks(const PlanarConv& conv) const {
   return {conv.images, conv.rows.dilation * ceil_div(results_of(conv.rows), strip_rows),
-          conv.columns.dilation * ceil_div(results_of(conv.columns), teams * columns),
+          conv.columns.dilation * ceil_div(results_of(conv.columns), threads_x * columns),
           ceil_div(conv.channels(), channels)};
 }
 
@@ -157,7 +159,7 @@ int64_t Tiling::shared_bytes(const PlanarConv& conv, const DeviceProperties& dev
 
 bool can_be_tiled(const PlanarConv& conv, bool normalizes) {
   Tiling smallest{.channels = normalizes ? conv.channels() : warp_size, .stages = 4, .normalizes = normalizes};
-  while (smallest.threads() % warp_size != 0) smallest.teams *= 2;
+  while (smallest.threads() % warp_size != 0) smallest.threads_x *= 2;
   return smallest.fits(conv, usual_shared_bytes);
 }
 
@@ -166,16 +168,17 @@ std::vector<Tiling> depthwise_tilings(const PlanarConv& conv, bool normalizes, c
   const std::vector<Tiling> ranked = ranked_tilings(conv, normalizes, device);
   std::vector<Tiling> chosen;
   const auto add = [&](const Tiling& tiling) {
-    if (std::ranges::count(chosen, tiling) == 0 && tiling.fits(conv, device.max_shared_bytes_per_block))
-      chosen.push_back(tiling);
+    if (!contains(chosen, tiling) && tiling.fits(conv, device.max_shared_bytes_per_block)) chosen.push_back(tiling);
   };
   const auto add_best_with_new = [&](const auto& trait) {
-    const auto found = std::ranges::find_if(
-        ranked, [&](const Tiling& tiling) { return std::ranges::count(chosen, trait(tiling), trait) == 0; });
+    const auto found =
+        std::ranges::find_if(ranked, [&](const Tiling& tiling) { return !contains(chosen, trait(tiling), trait); });
     if (found != ranked.end()) add(*found);
   };
   // Seven columns and eight, or one and two, differ in little but how they divide the image.
-  const auto thread_tile = [](const Tiling& tiling) { return std::pair(tiling.lanes, round_up(tiling.columns, 2)); };
+  const auto thread_tile = [](const Tiling& tiling) {
+    return std::pair(tiling.vector_width, round_up(tiling.columns, 2));
+  };
   const size_t thread_tiles = effort == Tune::full ? 6 : effort == Tune::quick ? 4 : 1;
   for (size_t i = 0; i < thread_tiles; ++i) add_best_with_new(thread_tile);
   if (effort == Tune::off) return chosen;
@@ -184,8 +187,7 @@ std::vector<Tiling> depthwise_tilings(const PlanarConv& conv, bool normalizes, c
   for (size_t i = 0; i < favourites; ++i) {
     Tiling variant = chosen[i];
     const BlockCost cost = cost_of(variant, conv);
-    variant.even =
-        device.compute_capability >= 90 && ceil_div(cost.blocks, device.processors) < cost.most_resident(device);
+    variant.even = Target::gpu(device).has_pdl && ceil_div(cost.blocks, device.processors) < cost.most_resident(device);
     add(variant);
     variant = chosen[i];
     variant.strip_rows = evened_out(ceil_div(variant.strip_rows, 2), conv);

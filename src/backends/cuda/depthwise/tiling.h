@@ -12,17 +12,17 @@ namespace rabbet::detail::cuda {
 int64_t channels_in_a_copy(const PlanarConv& conv);
 
 /// The threads that share a pixel to normalize it. 0 if the channels cannot be divided among them.
-int64_t pixel_team_members(const PlanarConv& conv);
+int64_t threads_per_pixel(const PlanarConv& conv);
 
 /// The first five are those of DepthwiseTile.
 struct DepthwiseTiling {
-  int64_t lanes = 1;
+  int64_t vector_width = 1;
   int64_t columns = 1;
   int64_t channels = 32;
-  int64_t teams = 1;
+  int64_t threads_x = 1;
   int64_t stages = 3;
   int64_t strip_rows = 1;
-  /// A dependent launch fills the first SMs that come free to the brim, and may leave the others idle. This has each
+  /// Under PDL a launch fills the first SMs that come free to the brim, and may leave the others idle. This has each
   /// block claim so much shared memory that an SM takes only its share.
   bool even = false;
   bool normalizes = false;  ///< It follows from the group, and is no part of the name.
@@ -32,7 +32,7 @@ struct DepthwiseTiling {
   std::string name() const;
   bool operator==(const DepthwiseTiling&) const = default;
 
-  int64_t threads() const { return channels / lanes * teams; }
+  int64_t threads() const { return channels / vector_width * threads_x; }
   bool fits(const PlanarConv& conv, size_t most_shared_bytes) const;
   Shape blocks(const PlanarConv& conv) const;
   int64_t shared_bytes(const PlanarConv& conv, const DeviceProperties& device) const;

@@ -4,7 +4,6 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/codegen/planar_conv.h"
 #include "backends/cuda/codegen/tile_ranking.h"
-#include "backends/cuda/runtime/compiler.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -13,7 +12,7 @@ constexpr int64_t most_channels = 16;
 constexpr int64_t most_depth = 400;
 constexpr int64_t quad = 4;
 
-int64_t depth_of(const PlanarConv& conv) { return conv.channels() * conv.taps(); }
+int64_t gemm_k_of(const PlanarConv& conv) { return conv.channels() * conv.taps(); }
 
 /// The kernel copies its weights in the order in which they lie, and takes the input to lie likewise.
 bool has_channels_last(const PlanarConv& conv) {
@@ -47,7 +46,7 @@ struct Tile {
     return conv.channels() * conv.rows.reach(row_threads) * round_up(conv.columns.reach(columns()), quad);
   }
   int64_t shared_bytes(const PlanarConv& conv) const {
-    return int64_t{sizeof(float)} * (patch_size(conv) + depth_of(conv) * (block_filters() + quad));
+    return int64_t{sizeof(float)} * (patch_size(conv) + gemm_k_of(conv) * (block_filters() + quad));
   }
   Shape blocks(const PlanarConv& conv) const {
     return {conv.images, ceil_div(conv.rows.result_size, row_threads), ceil_div(conv.columns.result_size, columns()),
@@ -61,20 +60,20 @@ struct Tile {
 
   /// The constants are counts from the kernel's SASS for sm_90.
   BlockCost cost(const PlanarConv& conv, bool channels_last) const {
-    const int64_t sums = pixels * filters;
+    const int64_t acc = pixels * filters;
     const int64_t window = conv.columns.reach(pixels);
-    const int64_t copied = patch_size(conv) + block_filters() * depth_of(conv);
-    const int64_t setup = 100 + (20 * patch_size(conv) + 10 * block_filters() * depth_of(conv)) / threads();
+    const int64_t copied = patch_size(conv) + block_filters() * gemm_k_of(conv);
+    const int64_t setup = 100 + (20 * patch_size(conv) + 10 * block_filters() * gemm_k_of(conv)) / threads();
     // A load from shared memory is priced at two instructions, since four schedulers share it.
     const int64_t pass =
-        40 + 3 * sums + depth_of(conv) * (sums + filters / 2) + conv.channels() * conv.rows.taps * window / 2;
+        40 + 3 * acc + gemm_k_of(conv) * (acc + filters / 2) + conv.channels() * conv.rows.taps * window / 2;
     // Stores cost more where a warp's lanes fill only short runs.
     const int64_t run = channels_last ? (filter_threads * quad < conv.filters() ? filter_threads : 32) * quad
                                       : std::min<int64_t>(columns(), 32) * quad / pixels;
-    const double stored = static_cast<double>(passes * sums * threads()) * (1 + 16.0 / static_cast<double>(run));
+    const double stored = static_cast<double>(passes * acc * threads()) * (1 + 16.0 / static_cast<double>(run));
     return {.blocks = element_count(blocks(conv)),
             .threads = threads(),
-            .registers = sums + window + 40,
+            .registers = acc + window + 40,
             .shared_bytes = shared_bytes(conv),
             .instructions = static_cast<double>(setup + passes * pass),
             .bytes = sizeof(float) * (static_cast<double>(copied) + stored),
@@ -106,44 +105,39 @@ std::vector<Tile> ranked_tiles(const PlanarConv& conv, const DeviceProperties& d
   return std::move(ranking).best_first();
 }
 
-Program write_program(const Group& group, const PlanarConv& conv, const Tile& tile) {
-  const int64_t lanes = lanes_dividing(conv.filters(), quad);
+KernelSpec write_kernel(const Group& group, const PlanarConv& conv, const Tile& tile) {
+  const int64_t vector_width = vector_dividing(conv.filters(), quad);
   const OperandLayout& result = conv.output_layout;
-  const bool stores_filters = result.strides[3] == 1 && result.is_vector(3, lanes);
+  const bool stores_filters = result.strides[3] == 1 && result.is_vector(3, vector_width);
   const bool stores_pixels = conv.columns.result_size % quad == 0 && result.is_vector(2, quad);
 
   Writer writer(group);
-  const std::string kernel = writer.field(
-      cat("Direct<", group.output(0).dtype, ", ", conv.channels(), ", Slide", conv.rows.spelled(), ", Slide",
-          conv.columns.spelled(), ", DirectTile{",
-          join(
-              Shape{tile.pixels, tile.filters, tile.filter_threads, tile.column_threads, tile.row_threads, tile.passes},
-              ", "),
-          "}, DirectLayout{", spelled(has_channels_last(conv)), ", ", lanes, ", ", spelled(stores_filters), ", ",
-          spelled(stores_pixels), ", ", spelled(conv.weight().as<Input>().constant), "}>"),
-      "direct");
+  const std::string type = cat(
+      "Direct<", group.output(0).dtype, ", ", conv.channels(), ", Slide", conv.rows.spelled(), ", Slide",
+      conv.columns.spelled(), ", DirectTile{",
+      join(Shape{tile.pixels, tile.filters, tile.filter_threads, tile.column_threads, tile.row_threads, tile.passes},
+           ", "),
+      "}, DirectLayout{", has_channels_last(conv), ", ", vector_width, ", ", stores_filters, ", ", stores_pixels, ", ",
+      conv.weight().as<Input>().constant, "}>");
   const Shape blocks = tile.blocks(conv);
-  conv.write_planes(writer);
-  writer.box(blocks);
-  writer.slot(Program::Slot::backward);
-  writer.line(kernel, '(', conv.write_lambdas(writer, lanes), ");");
-  return writer.finish({"direct/device/direct.cuh"}, {.most_threads = tile.threads(), .awaits_by_itself = true},
+  conv.declare(writer, type, blocks, tile.row_threads);
+  writer.line("p.kernel(", conv.write_lambdas(writer, vector_width), ");");
+  return writer.finish({"direct/device/direct.cuh"}, {.most_threads = tile.threads(), .waits_by_itself = true},
                        {{element_count(blocks), 1, tile.threads(), static_cast<size_t>(tile.shared_bytes(conv))}});
 }
 
-class DirectProvider final : public Provider {
+class DirectProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "direct"; }
-  std::string version() const override { return compiler_version(); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
     if (!group.anchored_by<Conv>() || anchor->dtype != DType::f32 || anchor->as<Conv>().groups != 1)
       return Fit::declined();
-    if (target.compute_capability < 80) return Fit::declined("it needs sm_80 or later");
+    if (!target.has_mma_sync) return Fit::declined("it needs sm_80 or later");
     const std::optional<PlanarConv> conv = PlanarConv::of(group);
     if (!conv) return Fit::declined(PlanarConv::requirement);
-    if (conv->channels() > most_channels || depth_of(*conv) > most_depth)
+    if (conv->channels() > most_channels || gemm_k_of(*conv) > most_depth)
       return Fit::declined(
           cat("it takes up to ", most_channels, " channels, and ", most_depth, " weights in a filter"));
     if (!has_channels_last(*conv) && !is_row_major(conv->weight().shape, conv->weight().strides))
@@ -165,15 +159,12 @@ class DirectProvider final : public Provider {
     const PlanarConv conv = *PlanarConv::of(group);
     const Tile tile = Tile::named(candidate);
     if (!tile.fits(conv)) fail("the tile ", candidate, " does not fit this convolution");
-    return load(write_program(group, conv, tile), device);
+    return load(write_kernel(group, conv, tile), device);
   }
 };
 
 }  // namespace
 
-const Provider& direct_provider() {
-  static const auto* const instance = new DirectProvider;
-  return *instance;
-}
+const Provider& direct_provider() { return immortal<DirectProvider>(); }
 
 }  // namespace rabbet::detail::cuda

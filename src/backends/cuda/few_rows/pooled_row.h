@@ -13,13 +13,13 @@ struct PooledRow {
   /// Nothing for a merged group of another form, or with more work than a launch costs.
   static std::optional<PooledRow> of(const Group& group, int processors);
 
-  Program write(const Group& group) const;
+  KernelSpec write(const Group& group) const;
 
   NodeId features;
   int64_t image_stride;
   int64_t pixel_stride;
   int64_t pixels;
-  ChannelChain scaling;  ///< From the sums over the pixels to the product's left operand.
+  ChannelChain scaling;  ///< From the sums over the pixels to the GEMM's A.
   Gemm gemm;
   Epilogue epilogue;
 };

@@ -1,12 +1,10 @@
-// Products whose cost is reading their weights. Sets up the kernel of device/few_rows.cuh.
+// GEMMs whose cost is reading their weights. Sets up the kernel of device/few_rows.cuh.
 #include <algorithm>
-#include <array>
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/codegen/epilogue.h"
-#include "backends/cuda/few_rows/device/sizes.h"
+#include "backends/cuda/few_rows/device/params.h"
 #include "backends/cuda/few_rows/pooled_row.h"
-#include "backends/cuda/runtime/compiler.h"
 #include "graph/contraction.h"
 
 namespace rabbet::detail::cuda {
@@ -20,18 +18,18 @@ constexpr int64_t most_reread_weights = 1 << 22;
 /// What a candidate's name says.
 struct Config {
   int64_t columns;  ///< Of a block.
-  int64_t depth;    ///< The steps that a warp has in flight.
+  int64_t k_tiles;  ///< That a warp has in flight.
   /// It can then overlap the tensor-core kernels around it, but the cache holds fewer loads in flight.
   bool small_cache;
 
-  std::string name() const { return cat('n', columns, "-k", step_terms * depth, small_cache ? "-small-cache" : ""); }
+  std::string name() const { return cat('n', columns, "-k", k_tile * k_tiles, small_cache ? "-small-cache" : ""); }
 
   static std::vector<Config> all() {
     std::vector<Config> configs;
     for (const int64_t columns : {8, 16, 32}) {
-      for (const int64_t depth : {2, 4, 8}) {
-        if (columns * depth > 128) continue;
-        for (const bool small_cache : {true, false}) configs.push_back({columns, depth, small_cache});
+      for (const int64_t k_tiles : {2, 4, 8}) {
+        if (columns * k_tiles > 128) continue;
+        for (const bool small_cache : {true, false}) configs.push_back({columns, k_tiles, small_cache});
       }
     }
     return configs;
@@ -44,7 +42,7 @@ struct Problem {
 
   static std::optional<Problem> of(const Group& group) {
     const std::optional<Gemm> gemm = as_gemm(group);
-    if (!gemm || gemm->batch != 1 || !is_narrow(group.anchor()->dtype) || group.graph.outputs.size() != 1)
+    if (!gemm || gemm->batch != 1 || !is_16bit_float(group.anchor()->dtype) || group.graph.outputs.size() != 1)
       return std::nullopt;
     const int64_t rereads = (gemm->m - 1) / most_block_rows;
     if (gemm->m > most_rows || rereads * gemm->n * gemm->k > most_reread_weights) return std::nullopt;
@@ -54,70 +52,69 @@ struct Problem {
 
   static Problem required(const Group& group) {
     std::optional<Problem> problem = of(group);
-    if (!problem) fail("it is not a product of few rows");
+    if (!problem) fail("it is not a GEMM of few rows");
     return std::move(*problem);
   }
 
   int64_t block_rows() const { return gemm.m <= 8 ? 8 : most_block_rows; }
   int64_t row_blocks() const { return ceil_div(gemm.m, block_rows()); }
-  int64_t steps() const { return ceil_div(gemm.k, step_terms); }
+  int64_t all_k_tiles() const { return ceil_div(gemm.k, k_tile); }
 
   /// Lower is likelier to be fast. Wide blocks share their loads of the rows, as long as every SM has one.
   int64_t rank(const Config& config, int64_t processors) const {
     const int64_t blocks_an_sm = ceil_div(gemm.n, 8) * row_blocks() / processors;
     const int64_t columns = blocks_an_sm >= 8 && gemm.m > 4 ? 32 : blocks_an_sm >= 2 ? 16 : 8;
-    const int64_t depth = steps() <= 16 ? 2 : steps() <= 64 ? 4 : 8;
+    const int64_t k_tiles = all_k_tiles() <= 16 ? 2 : all_k_tiles() <= 64 ? 4 : 8;
     const bool streams = blocks_an_sm >= 8;
     const auto ratio = [](int64_t a, int64_t b) { return std::max(a, b) / std::min(a, b); };
-    return 3 * ratio(config.columns, columns) + 2 * ratio(config.depth, depth) +
+    return 3 * ratio(config.columns, columns) + 2 * ratio(config.k_tiles, k_tiles) +
            (config.small_cache == streams ? 2 : 0);
   }
 
-  Program write(const Group& group, const Config& config) const {
+  KernelSpec write(const Group& group, const Config& config) const {
     const Graph& graph = group.graph;
-    const Node& product = *group.anchor();
+    const Node& matmul = *group.anchor();
     const bool has_residual = epilogue.residual != no_node;
     Writer writer(group);
-    const std::string kernel =
-        writer.field(cat("FewRows<", product.dtype, ", ", epilogue.bias_type(), ", ", group.output(0).dtype, ", ",
-                         spelled(has_residual), ", ", block_rows(), ", ", config.columns / 8, ", ", config.depth, '>'),
-                     "product");
-    writer.operand(product.operands[0], {gemm.a.row_stride});
-    writer.operand(product.operands[1], {gemm.b.column_stride});
-    writer.operand(graph.outputs[0], {gemm.c.row_stride, gemm.c.column_stride});
-    epilogue.write_bias(writer);
-    epilogue.write_rows(writer, epilogue.residual);
-    writer.words({gemm.m, gemm.n, gemm.k});
+    auto& params =
+        writer.param<FewRowsParams<>>(instance("FewRows", matmul.dtype, epilogue.bias_type(), group.output(0).dtype,
+                                               has_residual, block_rows(), config.columns / 8, config.k_tiles),
+                                      "kernel");
+    writer.bind(params.a, matmul.operands[0], {gemm.a.row_stride});
+    writer.bind(params.b, matmul.operands[1], {gemm.b.column_stride});
+    writer.bind(params.result, graph.outputs[0], {gemm.c.row_stride, gemm.c.column_stride});
+    writer.bind(params.bias, epilogue.bias);
+    if (has_residual) writer.bind(params.residual, epilogue.residual, {*epilogue.row_stride(epilogue.residual)});
+    std::tie(params.m, params.n, params.k) = std::tie(gemm.m, gemm.n, gemm.k);
     writer.define_immediates();
-    writer.line(kernel, '(', epilogue.write(writer, 1), ");");
+    writer.line("p.kernel(", epilogue.write(writer, 1), ");");
 
     // The operands in flight must leave room in a thread's registers.
     const int64_t warp_limit =
-        (config.columns + block_rows()) * config.depth / 2 > 80 ? few_rows_most_warps / 2 : few_rows_most_warps;
-    const int64_t shares = ceil_div(steps(), config.depth);
+        (config.columns + block_rows()) * config.k_tiles / 2 > 80 ? few_rows_most_warps / 2 : few_rows_most_warps;
+    const int64_t shares = ceil_div(all_k_tiles(), config.k_tiles);
     const int64_t warps = ceil_div(shares, ceil_div(shares, warp_limit));
     const size_t shared_bytes = warps * block_rows() * config.columns * sizeof(float);
-    Program program =
+    KernelSpec spec =
         writer.finish({"few_rows/device/few_rows.cuh"},
                       {.most_threads = warp_size * warp_limit,
                        .least_blocks = 1,
-                       .awaits_by_itself = graph.operand(product, 1).as<Input>().constant},
+                       .waits_by_itself = graph.operand(matmul, 1).as<Input>().constant},
                       {{ceil_div(gemm.n, config.columns), row_blocks(), warp_size * warps, shared_bytes}});
-    program.takes_most_shared_memory = config.small_cache;
-    return program;
+    spec.takes_most_shared_memory = config.small_cache;
+    return spec;
   }
 };
 
-class FewRowsProvider final : public Provider {
+class FewRowsProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "few_rows"; }
-  std::string version() const override { return compiler_version(); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const std::optional<Problem> problem = Problem::of(group);
     if (!problem) return Fit::declined();
     const Gemm& gemm = problem->gemm;
-    if (target.compute_capability < 80) return Fit::declined("it needs sm_80 or later");
+    if (!target.has_mma_sync) return Fit::declined("it needs sm_80 or later");
     if (gemm.a.column_stride != 1 || gemm.b.row_stride != 1)
       return Fit::declined("both operands must be dense along the inner axis");
     const auto is_aligned = [&](NodeId id) { return group.graph[id].alignment == vector_bytes; };
@@ -129,7 +126,7 @@ class FewRowsProvider final : public Provider {
   }
 
   Fit accepts_merged(const Group& group, const Target& target) const override {
-    return target.compute_capability == 90 && PooledRow::of(group, target.processors) ? Fit{} : Fit::declined();
+    return target.has_clusters && PooledRow::of(group, target.processors) ? Fit{} : Fit::declined();
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
@@ -146,7 +143,7 @@ class FewRowsProvider final : public Provider {
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
     if (group.merged) {
       const std::optional<PooledRow> pooled = PooledRow::of(group, device.properties().processors);
-      if (!pooled) fail("it is not a global pool and a product for a few images");
+      if (!pooled) fail("it is not a global pool and a GEMM for a few images");
       return load(pooled->write(group), device);
     }
     const std::vector<Config> configs = Config::all();
@@ -158,9 +155,6 @@ class FewRowsProvider final : public Provider {
 
 }  // namespace
 
-const Provider& few_rows_provider() {
-  static const auto* const instance = new FewRowsProvider;
-  return *instance;
-}
+const Provider& few_rows_provider() { return immortal<FewRowsProvider>(); }
 
 }  // namespace rabbet::detail::cuda

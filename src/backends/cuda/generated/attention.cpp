@@ -1,10 +1,10 @@
-// Sets up the kernel of device/attention.cuh.
+// Sets up the kernel of device/flash_attention.cuh.
 #include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
 
-Program generate_attention(const Group& group) {
+KernelSpec generate_attention(const Group& group) {
   const Graph& graph = group.graph;
   const Node& node = *group.anchor();
   const auto& op = node.as<Attention>();
@@ -21,19 +21,21 @@ Program generate_attention(const Group& group) {
   blocks.back() = ceil_div(queries, attention_rows);
 
   Writer writer(group);
-  const std::string attention =
-      writer.field(cat("Attention<", node.dtype, ", ", rank - 2, ", ", key_size, ", ", node.shape.back(), ", ",
-                       spelled(op.zero_for_nan), ", ", bias_arguments(group), '>'),
-                   "attention");
-  writer.box(blocks);
-  for (size_t i = 0; i < ids.size(); ++i) writer.operand(ids[i], strides[i]);
-  const Word scale = Word::of({.real = op.scale}, DType::f32);
-  writer.words({queries, graph[ids[1]].shape[rank - 2], static_cast<int64_t>(scale.bits)});
-  writer.line(attention, "();");
+  writer.param<float>("f32", "scale") = static_cast<float>(op.scale);
+  Writer::Members members{{"blocks", writer.space(blocks)},
+                          {"queries", writer.integer(queries)},
+                          {"keys", writer.integer(graph[ids[1]].shape[rank - 2])},
+                          {"scale", "p.scale"}};
+  constexpr std::array names{"q", "k", "v", "out", "bias"};
+  for (size_t i = 0; i <= node.operands.size(); ++i)
+    members.emplace_back(names.at(i), writer.operand(ids[i], strides[i]));
+  const std::string type = instance("FlashAttention", node.dtype, rank - 2, key_size, node.shape.back(),
+                                    op.zero_for_nan, bias_arguments(group));
+  writer.line(writer.object(type, "attention", members), "();");
 
   const size_t row_bytes =
       attention_row_bytes(static_cast<int>(key_size)) + attention_row_bytes(static_cast<int>(node.shape.back()));
-  return writer.finish({"generated/device/attention.cuh"}, {attention_threads},
+  return writer.finish({"generated/device/flash_attention.cuh"}, {attention_threads},
                        {{element_count(blocks), 1, attention_threads, row_bytes * 2 * attention_rows}});
 }
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/generated/fetch.h"
+#include "backends/cuda/generated/generate.h"
 
 #include <algorithm>
 #include <array>
@@ -7,19 +7,25 @@
 namespace rabbet::detail::cuda {
 namespace {
 
-/// Each `write` adds one struct's words in the order of fetch.cuh, and returns its type.
+/// Each `write` sets the members of a struct of fetch.cuh, and returns its type.
 class FetchWriter {
  public:
-  FetchWriter(Writer& writer, const Graph& graph, const Node& node, const Axes& order, int64_t lanes)
+  FetchWriter(Writer& writer, const Graph& graph, const Node& node, const Axes& order, int64_t vector_width)
       : writer_(writer),
         graph_(graph),
         node_(node),
         order_(order),
         place_(inverse_order(order)),
         rank_(order.size()),
-        lanes_(lanes) {}
+        vector_width_(vector_width),
+        name_(cat("fetch", &node - graph.nodes.data())) {}
 
-  bool lanes_alike() const { return lanes_alike_ && lanes_ > 1; }
+  std::string declare() {
+    const std::string type = std::visit([&](const auto& op) { return write(op); }, node_.op);
+    return writer_.object(type, name_, members_);
+  }
+
+  bool is_vectorized() const { return is_vectorized_ && vector_width_ > 1; }
 
   template <class Other>
   std::string write(const Other& /*op*/) {
@@ -27,54 +33,56 @@ class FetchWriter {
   }
 
   std::string write(const Iota& /*op*/) {
-    lanes_alike_ = false;
-    writer_.words({0});
+    is_vectorized_ = false;
     return "Iota";
   }
 
   std::string write(const Gather& op) {
-    vector_operand(0, strides_of(0));
-    uniform_operand(1, strides_of(1));
+    vector_operand("data", 0);
+    uniform_operand("indices", 1);
     varies_along(op.axis);
-    writer_.words({operand(0).shape[op.axis]});
-    writer_.slot(Program::Slot::fault);
+    set("size", operand(0).shape[op.axis]);
+    set("fault", writer_.patched("int*", ParamPatch::fault));
     return type("Gather", operand(1).dtype, rank_, place_[op.axis]);
   }
 
   std::string write(const Scatter& op) {
     constexpr std::array combiners{"second_op", "add_op", "multiply_op", "minimum_op", "maximum_op"};
-    vector_operand(0, strides_of(0));
-    uniform_operand(1, strides_of(1));
-    vector_operand(2, strides_of(2));
-    uniform_operand(3, strides_of(3));
+    vector_operand("data", 0);
+    uniform_operand("indices", 1);
+    vector_operand("updates", 2);
+    uniform_operand("order", 3);
     varies_along(op.axis);
-    writer_.words({node_.shape[op.axis], operand(1).shape[op.axis]});
-    writer_.slot(Program::Slot::fault);
+    set("size", node_.shape[op.axis]);
+    set("count", operand(1).shape[op.axis]);
+    set("fault", writer_.patched("int*", ParamPatch::fault));
     return type("Scatter", operand(1).dtype, rank_, place_[op.axis], combiners.at(static_cast<size_t>(op.mode)));
   }
 
   std::string write(const Concat& op) {
-    std::vector<int64_t> starts;
-    int64_t start = 0;
-    for (size_t i = 0; i < node_.operands.size(); ++i) {
-      vector_operand(i, strides_of(i));
-      if (start % lanes_ != 0) varies_along(op.axis);
-      starts.push_back(start);
-      start += operand(i).shape[op.axis];
+    const size_t count = node_.operands.size();
+    int64_t* const starts = &writer_.param<int64_t>("i64", name_, count);
+    std::vector<Strides> strides;
+    for (size_t i = 0; i < count; ++i) {
+      check_vector(i, strides_of(i));
+      strides.push_back(permuted(strides_of(i), order_));
+      if (i > 0) starts[i] = starts[i - 1] + operand(i - 1).shape[op.axis];
+      if (starts[i] % vector_width_ != 0) varies_along(op.axis);
     }
-    writer_.words(starts);
-    return type("Concat", rank_, place_[op.axis], starts.size());
+    set("starts", "p." + name_);
+    set("parts", writer_.operands(node_.operands, strides));
+    return type("Concat", rank_, place_[op.axis], count);
   }
 
   std::string write(const Pad& op) {
     constexpr std::array modes{"constant", "edge", "reflect", "wrap"};
-    vector_operand(0, strides_of(0));
-    writer_.words(permuted(op.before, order_));
-    writer_.words(permuted(operand(0).shape, order_));
+    vector_operand("data", 0);
     int padded = 0;
     for (int64_t axis = 0; axis < rank_; ++axis) {
       if (op.before[axis] + op.after[axis] == 0) continue;
       padded |= 1 << place_[axis];
+      set(cat("before[", place_[axis], ']'), op.before[axis]);
+      set(cat("sizes[", place_[axis], ']'), operand(0).shape[axis]);
       varies_along(axis);
     }
     return type("Pad", rank_, padded, cat("PadMode::", modes.at(static_cast<size_t>(op.mode))));
@@ -85,7 +93,7 @@ class FetchWriter {
     Strides planes = strides_of(0);
     check_vector(0, planes);
     std::fill(planes.begin() + 2, planes.end(), 0);
-    writer_.operand(node_.operands[0], permuted(planes, order_));
+    set_operand("planes", 0, planes);
     const std::string axes = window_axes(op.size, op.window, Strides(rank_), element_count(op.size) <= 27);
     return type("Pool", rank_, cat("Pooling::", kinds.at(static_cast<size_t>(op.kind))), axes);
   }
@@ -94,30 +102,33 @@ class FetchWriter {
     Strides a = strides_of(0);
     Strides b = strides_of(1);
     check_vector(1, b);
-    const std::vector<int64_t> sum{operand(0).shape.back(), std::exchange(a[rank_ - 1], 0),
-                                   std::exchange(b[rank_ - 2], 0)};
-    if (order_.back() != rank_ - 1) lanes_alike_ = false;
-    writer_.operand(node_.operands[0], permuted(a, order_));
-    writer_.operand(node_.operands[1], permuted(b, order_));
-    writer_.words(sum);
+    set("length", operand(0).shape.back());
+    set("a_step", std::exchange(a[rank_ - 1], 0));
+    set("b_step", std::exchange(b[rank_ - 2], 0));
+    if (order_.back() != rank_ - 1) is_vectorized_ = false;
+    set_operand("a", 0, a);
+    set_operand("b", 1, b);
     return type("MatMul", rank_);
   }
 
   std::string write(const Conv& op) {
-    lanes_alike_ = false;
+    is_vectorized_ = false;
     const Strides image = strides_of(0);
     const Strides weight = strides_of(1);
     Strides batch(rank_);
     batch[0] = image[0];
-    writer_.operand(node_.operands[0], permuted(batch, order_));
-    writer_.operand(node_.operands[1], {});
+    set_operand("images", 0, batch);
+    set("weight", writer_.operand(node_.operands[1], {}));
     const int64_t inputs = operand(0).shape[1] / op.groups;
     const int64_t outputs = node_.shape[1] / op.groups;
-    writer_.words({inputs, image[1], weight[op.transposed ? 0 : 1], weight[op.transposed ? 1 : 0],
-                   weight[0] * (op.transposed ? inputs : outputs)});
-    writer_.divisor(outputs);
+    set("inputs_per_group", inputs);
+    set("image_input_step", image[1]);
+    set("weight_input_step", weight[op.transposed ? 0 : 1]);
+    set("weight_output_step", weight[op.transposed ? 1 : 0]);
+    set("weight_group_step", weight[0] * (op.transposed ? inputs : outputs));
+    set("outputs_per_group", writer_.divmod(outputs));
     const Shape& filter = operand(1).shape;
-    return type("Conv", rank_, place_[1], spelled(op.transposed),
+    return type("Conv", rank_, place_[1], op.transposed,
                 window_axes({filter.begin() + 2, filter.end()}, op.window, weight, false));
   }
 
@@ -127,38 +138,47 @@ class FetchWriter {
 
   template <class... Arguments>
   std::string type(std::string_view name, const Arguments&... arguments) const {
-    return cat(name, '<', join(std::array{cat(operand(0).dtype), cat(arguments)...}, ", "), '>');
+    return instance(name, operand(0).dtype, arguments...);
   }
 
-  void varies_along(int64_t axis) { lanes_alike_ = lanes_alike_ && axis != order_.back(); }
+  void varies_along(int64_t axis) { is_vectorized_ = is_vectorized_ && axis != order_.back(); }
 
   void check_vector(size_t i, const Strides& strides) {
-    lanes_alike_ = lanes_alike_ && OperandLayout{&operand(i), strides}.is_vector(order_.back(), lanes_);
+    is_vectorized_ = is_vectorized_ && OperandLayout{&operand(i), strides}.is_vector(order_.back(), vector_width_);
   }
 
-  void vector_operand(size_t i, const Strides& strides) {
-    check_vector(i, strides);
-    writer_.operand(node_.operands[i], permuted(strides, order_));
+  void set(std::string member, std::string value) { members_.emplace_back(std::move(member), std::move(value)); }
+  void set(std::string member, int64_t value) { set(std::move(member), writer_.integer(value)); }
+  void set_operand(const char* member, size_t i, const Strides& strides) {
+    set(member, writer_.operand(node_.operands[i], permuted(strides, order_)));
   }
 
-  /// One that all lanes must share.
-  void uniform_operand(size_t i, const Strides& strides) {
-    lanes_alike_ = lanes_alike_ && strides[order_.back()] == 0;
-    writer_.operand(node_.operands[i], permuted(strides, order_));
+  void vector_operand(const char* member, size_t i) {
+    check_vector(i, strides_of(i));
+    set_operand(member, i, strides_of(i));
   }
 
-  /// Adds the words of three WindowAxis structs, and returns their Spatial types.
+  /// One that a vector's elements must share.
+  void uniform_operand(const char* member, size_t i) {
+    is_vectorized_ = is_vectorized_ && strides_of(i)[order_.back()] == 0;
+    set_operand(member, i, strides_of(i));
+  }
+
+  /// Sets the last of three WindowAxis structs, and returns the Spatial types of all.
   std::string window_axes(const Shape& taps, const Window& window, const Strides& filter_strides, bool unrolled) {
-    std::vector<std::string> types;
-    for (size_t missing = taps.size(); missing < 3; ++missing) {
-      writer_.words({1, 1, 1, 1, 0, 0, 0, 0});
-      types.emplace_back("Spatial<-1, 1>");
-    }
+    std::vector<std::string> types(3 - taps.size(), "Spatial<-1, 1>");
     for (size_t i = 0; i < taps.size(); ++i) {
       varies_along(static_cast<int64_t>(i) + 2);
-      writer_.words({taps[i], operand(0).shape[i + 2], window.stride[i], window.dilation[i], window.before[i],
-                     window.after[i], strides_of(0)[i + 2], filter_strides[i + 2]});
-      types.push_back(cat("Spatial<", place_[i + 2], ", ", unrolled ? taps[i] : 0, '>'));
+      for (const auto& [member, value] : {std::pair("taps", taps[i]),
+                                          {"image_size", operand(0).shape[i + 2]},
+                                          {"stride", window.stride[i]},
+                                          {"dilation", window.dilation[i]},
+                                          {"before", window.before[i]},
+                                          {"after", window.after[i]},
+                                          {"image_step", strides_of(0)[i + 2]},
+                                          {"filter_step", filter_strides[i + 2]}})
+        set(cat("axes[", types.size(), "].", member), value);
+      types.push_back(instance("Spatial", place_[i + 2], unrolled ? taps[i] : 0));
     }
     return join(types, ", ");
   }
@@ -169,21 +189,22 @@ class FetchWriter {
   const Axes& order_;
   Axes place_;  ///< The kernel's number for each of the node's axes.
   int64_t rank_;
-  int64_t lanes_;
-  bool lanes_alike_ = true;
+  int64_t vector_width_;
+  std::string name_;
+  Writer::Members members_;
+  bool is_vectorized_ = true;
 };
 
 }  // namespace
 
-std::string write_fetch(Writer& writer, const Graph& graph, NodeId id, const Axes& order, int64_t lanes) {
+std::string write_fetch(Writer& writer, const Graph& graph, NodeId id, const Axes& order, int64_t vector_width) {
   const Node& node = graph[id];
-  FetchWriter fetch(writer, graph, node, order, lanes);
-  const std::string type = std::visit([&](const auto& op) { return fetch.write(op); }, node.op);
+  FetchWriter fetch(writer, graph, node, order, vector_width);
+  const std::string name = fetch.declare();
   const std::string fill = node.is<Pad>() ? ", " + writer.value_as(node.operands[1], node.dtype) : "";
-  return cat("tile.template fetch<", spelled(fetch.lanes_alike()), ">(", writer.field(type, cat("fetch", id)), fill,
-             ')');
+  return cat("tile.template fetch<", fetch.is_vectorized(), ">(", name, fill, ')');
 }
 
-bool wants_one_lane(const Node& node, int64_t axis) { return node.is<Conv>() || (node.is<Pool>() && axis >= 2); }
+bool wants_one_element(const Node& node, int64_t axis) { return node.is<Conv>() || (node.is<Pool>() && axis >= 2); }
 
 }  // namespace rabbet::detail::cuda

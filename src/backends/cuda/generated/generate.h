@@ -6,16 +6,23 @@
 
 namespace rabbet::detail::cuda {
 
-/// For any group but Decompose and Custom. It needs no device.
-Program generate(const Group& group, int processors);
+/// For any group but SvdOp and Custom. It needs no device.
+KernelSpec generate(const Group& group, int processors);
 
-Program generate_map(const Group& group);
-Program generate_reduction(const Group& group, int processors);
+KernelSpec generate_map(const Group& group);
+KernelSpec generate_reduction(const Group& group, int processors);
 /// For norms and softmaxes of short rows. Its source depends on their length.
-bool can_sweep(const Group& group);
-Program generate_sweep(const Group& group, int64_t most_blocks);
-Program generate_scan(const Group& group, int processors);
-Program generate_sort(const Group& group);
-Program generate_attention(const Group& group);
+bool can_persist(const Group& group);
+KernelSpec generate_persistent(const Group& group, int64_t most_blocks);
+KernelSpec generate_scan(const Group& group, int processors);
+KernelSpec generate_sort(const Group& group);
+KernelSpec generate_attention(const Group& group);
+
+/// Declares a struct of fetch.cuh, and returns the call that gives a tile of its values.
+/// `order` lists the node's axes as the kernel walks them, with the tile's `vector_width` along the last.
+std::string write_fetch(Writer& writer, const Graph& graph, NodeId id, const Axes& order, int64_t vector_width);
+
+/// Whether an element costs so much that a thread should take only one, unless it can load vectors along `axis`.
+bool wants_one_element(const Node& node, int64_t axis);
 
 }  // namespace rabbet::detail::cuda

@@ -1,7 +1,6 @@
 // Generates the kernels of device/map.cuh.
 #include <algorithm>
 
-#include "backends/cuda/generated/fetch.h"
 #include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
@@ -15,8 +14,7 @@ class MapGenerator {
     for (const Node& node : graph_.nodes) {
       if (!node.is<Elementwise>()) continue;
       for (const NodeId id : node.operands) {
-        if (graph_[id].is<Input>() && !graph_[id].is_immediate() && std::ranges::count(ids_, id) == 0)
-          ids_.push_back(id);
+        if (graph_[id].is<Input>() && !graph_[id].is_immediate() && !contains(ids_, id)) ids_.push_back(id);
       }
     }
     load_count_ = ids_.size();
@@ -25,18 +23,16 @@ class MapGenerator {
     choose_tile();
   }
 
-  Program generate() {
+  KernelSpec generate() {
     const size_t last = sizes_.size() - 1;
     Shape counts = sizes_;
-    counts[last] = ceil_div(sizes_[last], square_ ? square_side * lanes_ : lanes_);
+    counts[last] = ceil_div(sizes_[last], square_ ? square_side * vector_width_ : vector_width_);
     if (square_) counts[last - 1] = ceil_div(sizes_[last - 1], square_side * rows_);
-    const std::string tiling =
-        writer_.field(square_ ? cat("SquareTiling<", sizes_.size(), ", ", lanes_, ", ", rows_, '>')
-                              : cat("FlatTiling<", sizes_.size(), ", ", lanes_, '>'),
-                      "tiling");
-    writer_.box(counts);
-    writer_.words({sizes_[last]});
-    if (square_) writer_.words({sizes_[last - 1]});
+    Writer::Members members{{"tiles", writer_.space(counts)}, {"width", writer_.integer(sizes_[last])}};
+    if (square_) members.emplace_back("height", writer_.integer(sizes_[last - 1]));
+    const std::string tiling = writer_.object(square_ ? instance("SquareTiling", sizes_.size(), vector_width_, rows_)
+                                                      : instance("FlatTiling", sizes_.size(), vector_width_),
+                                              "tiling", members);
 
     writer_.define_immediates();
     writer_.line(tiling, ".run([&](const auto& tile) {");
@@ -46,15 +42,13 @@ class MapGenerator {
     const int64_t blocks = square_ ? element_count(counts) : ceil_div(element_count(counts), map_threads);
     std::vector<std::string_view> headers{"generated/device/map.cuh"};
     if (group_.anchor() != nullptr) headers.emplace_back("generated/device/fetch.cuh");
-    Program program = writer_.finish(headers, {map_threads}, {{blocks, 1, map_threads}});
+    KernelSpec spec = writer_.finish(headers, {map_threads}, {{blocks, 1, map_threads}});
     // A thread loads its whole tile before it stores any of it.
     for (size_t i = 0; i < load_count_; ++i) {
-      const auto fetches_it = [&](const Node& node) {
-        return is_fetched(node) && std::ranges::count(node.operands, ids_[i]) > 0;
-      };
-      if (std::ranges::none_of(graph_.nodes, fetches_it)) program.overwritable.push_back(group_.input_index(ids_[i]));
+      const auto fetches_it = [&](const Node& node) { return is_fetched(node) && contains(node.operands, ids_[i]); };
+      if (std::ranges::none_of(graph_.nodes, fetches_it)) spec.overwritable.push_back(group_.input_index(ids_[i]));
     }
-    return program;
+    return spec;
   }
 
  private:
@@ -78,10 +72,10 @@ class MapGenerator {
     for (const NodeId id : graph_.inputs) {
       if (group_.anchor() != nullptr && graph_[id].dtype == group_.anchor()->dtype) moved.push_back({&graph_[id]});
     }
-    lanes_ = last == 0 ? widest_lanes(moved) : lanes_dividing(sizes_[last], widest_lanes(moved));
+    vector_width_ = last == 0 ? widest_vector(moved) : vector_dividing(sizes_[last], widest_vector(moved));
     if (group_.anchor() != nullptr) {
-      if (std::ranges::any_of(graph_.nodes, [&](const Node& node) { return wants_one_lane(node, order_.back()); }))
-        lanes_ = 1;
+      if (std::ranges::any_of(graph_.nodes, [&](const Node& node) { return wants_one_element(node, order_.back()); }))
+        vector_width_ = 1;
       return;
     }
     for (const OperandLayout& operand : operands_) {
@@ -90,8 +84,8 @@ class MapGenerator {
       std::swap(sizes_[axis], sizes_[last - 1]);
       for (OperandLayout& each : operands_) std::swap(each.strides[axis], each.strides[last - 1]);
       square_ = true;
-      lanes_ = std::min<int64_t>(lanes_, 4);
-      rows_ = lanes_dividing(sizes_[last - 1], std::min<int64_t>(widest_lanes(moved), 4));
+      vector_width_ = std::min<int64_t>(vector_width_, 4);
+      rows_ = vector_dividing(sizes_[last - 1], std::min<int64_t>(widest_vector(moved), 4));
       return;
     }
   }
@@ -101,31 +95,31 @@ class MapGenerator {
     for (size_t i = 0; i < load_count_; ++i) {
       const bool transposed = rows_ > 1 && operands_[i].is_vector(last - 1, rows_);
       writer_.line("const auto x", ids_[i], " = tile.template load<",
-                   transposed ? "Access::transposed" : operands_[i].access(last, lanes_), ">(",
-                   writer_.operand_field(ids_[i], operands_[i].strides), ");");
+                   transposed ? "Access::transposed" : operands_[i].access(last, vector_width_), ">(",
+                   writer_.operand(ids_[i], operands_[i].strides), ");");
     }
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (is_fetched(graph_[id]))
-        writer_.line("const auto x", id, " = ", write_fetch(writer_, graph_, id, order_, lanes_), ';');
+        writer_.line("const auto x", id, " = ", write_fetch(writer_, graph_, id, order_, vector_width_), ';');
     }
     for (const NodeId id : graph_.outputs)
-      writer_.line("Pack<", graph_[id].dtype, ", ", lanes_ * rows_, "> y", id, ';');
+      writer_.line("Array<", graph_[id].dtype, ", ", vector_width_ * rows_, "> y", id, ';');
 
-    writer_.line("UNROLL for (int i = 0; i < ", lanes_ * rows_, "; ++i) {");
+    writer_.line("UNROLL for (int i = 0; i < ", vector_width_ * rows_, "; ++i) {");
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (graph_[id].is<Elementwise>()) {
         writer_.define_elementwise(id);
-      } else if (is_fetched(graph_[id]) || std::ranges::count(ids_, id) > 0) {
-        writer_.define(id, cat("widen(x", id, "[i])"));
+      } else if (is_fetched(graph_[id]) || contains(ids_, id)) {
+        writer_.define(id, cat("to_compute(x", id, "[i])"));
       }
     }
     for (const NodeId id : graph_.outputs)
-      writer_.line('y', id, "[i] = narrow<", graph_[id].dtype, ">(", Writer::value(id), ");");
+      writer_.line('y', id, "[i] = to_storage<", graph_[id].dtype, ">(", Writer::value(id), ");");
     writer_.line('}');
 
     for (size_t i = load_count_; i < ids_.size(); ++i) {
-      writer_.line("tile.template store<", operands_[i].access(last, lanes_), ">(",
-                   writer_.operand_field(ids_[i], operands_[i].strides), ", y", ids_[i], ");");
+      writer_.line("tile.template store<", operands_[i].access(last, vector_width_), ">(",
+                   writer_.operand(ids_[i], operands_[i].strides), ", y", ids_[i], ");");
     }
   }
 
@@ -137,13 +131,13 @@ class MapGenerator {
   std::vector<OperandLayout> operands_;
   Axes order_;
   Shape sizes_;
-  int64_t lanes_ = 1;
+  int64_t vector_width_ = 1;
   int64_t rows_ = 1;
   bool square_ = false;
 };
 
 }  // namespace
 
-Program generate_map(const Group& group) { return MapGenerator(group).generate(); }
+KernelSpec generate_map(const Group& group) { return MapGenerator(group).generate(); }
 
 }  // namespace rabbet::detail::cuda

@@ -4,7 +4,6 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/generated/generate.h"
-#include "backends/cuda/runtime/compiler.h"
 #include "core/text.h"
 
 namespace rabbet::detail::cuda {
@@ -12,18 +11,28 @@ namespace {
 
 struct Variant {
   std::string_view name;
-  int64_t sweeping_blocks = 0;  ///< For an SM, or 0 for the general kernel.
+  int64_t persistent_blocks = 0;  ///< For an SM, or 0 for the general kernel.
   bool takes_most_shared_memory = false;
 };
 
-constexpr std::array variants{Variant{"default"},         Variant{"small-cache", 0, true},
-                              Variant{"sweep4", 4, true}, Variant{"sweep2", 2, true},
-                              Variant{"sweep8", 8, true}, Variant{"sweep4-large-cache", 4}};
+constexpr std::array variants{Variant{"default"},
+                              Variant{"small-cache", 0, true},
+                              Variant{"persistent4", 4, true},
+                              Variant{"persistent2", 2, true},
+                              Variant{"persistent8", 8, true},
+                              Variant{"persistent4-large-cache", 4}};
 
-class GeneratedProvider final : public Provider {
+class GeneratedProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "generated"; }
-  std::string version() const override { return compiler_version(); }
+
+  bool keeps(const Op& composite, std::span<const TensorSpec> operands, const Target& target) const override {
+    if (!std::holds_alternative<Attention>(composite) || !target.has_mma_sync) return false;
+    return std::ranges::all_of(operands.first(3), [&](const TensorSpec& one) {
+      return one.dtype == operands[0].dtype && is_16bit_float(one.dtype) && one.shape.back() % 8 == 0 &&
+             one.shape.back() <= 128;
+    });
+  }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     const Node* anchor = group.anchor();
@@ -33,30 +42,32 @@ class GeneratedProvider final : public Provider {
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {
-    const bool is_narrow_work = std::ranges::any_of(group.graph.nodes, is_narrow, &Node::dtype);
-    if (!is_narrow_work || device.properties().compute_capability != 90) return {"default"};
-    const bool sweeps = can_sweep(group);
+    const bool has_16bit_floats = std::ranges::any_of(group.graph.nodes, is_16bit_float, &Node::dtype);
+    if (!has_16bit_floats || !device.target().has_pdl) return {"default"};
+    const bool persists = can_persist(group);
     std::vector<std::string> names;
     for (const Variant& variant : variants) {
-      if (variant.sweeping_blocks == 0 || sweeps) names.emplace_back(variant.name);
+      if (variant.persistent_blocks == 0 || persists) names.emplace_back(variant.name);
     }
     return names;
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
     const auto* variant = std::ranges::find(variants, candidate, &Variant::name);
-    if (variant == variants.end() || (variant->sweeping_blocks > 0 && !can_sweep(group))) fail("it has no such kernel");
+    if (variant == variants.end() || (variant->persistent_blocks > 0 && !can_persist(group)))
+      fail("it has no such kernel");
     const int processors = device.properties().processors;
-    Program program = variant->sweeping_blocks > 0 ? generate_sweep(group, variant->sweeping_blocks * processors)
-                                                   : generate(group, processors);
-    program.takes_most_shared_memory = variant->takes_most_shared_memory;
-    return load(std::move(program), device);
+    KernelSpec spec = variant->persistent_blocks > 0
+                          ? generate_persistent(group, variant->persistent_blocks * processors)
+                          : generate(group, processors);
+    spec.takes_most_shared_memory = variant->takes_most_shared_memory;
+    return load(std::move(spec), device);
   }
 };
 
 }  // namespace
 
-Program generate(const Group& group, int processors) {
+KernelSpec generate(const Group& group, int processors) {
   if (group.anchored_by<Reduce>()) return generate_reduction(group, processors);
   if (group.anchored_by<Scan>()) return generate_scan(group, processors);
   if (group.anchored_by<ArgSort>()) return generate_sort(group);
@@ -64,9 +75,6 @@ Program generate(const Group& group, int processors) {
   return generate_map(group);
 }
 
-const Provider& generated_provider() {
-  static const auto* const instance = new GeneratedProvider;
-  return *instance;
-}
+const Provider& generated_provider() { return immortal<GeneratedProvider>(); }
 
 }  // namespace rabbet::detail::cuda

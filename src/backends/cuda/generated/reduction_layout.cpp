@@ -47,14 +47,14 @@ ReductionLayout::ReductionLayout(const Group& group, bool several_passes, int pr
       row_shape_(group.anchor()->shape),
       several_passes_(several_passes) {
   choose_axes(group.finds_position());
-  choose_teams(processors);
+  choose_threads(processors);
 }
 
 int64_t ReductionLayout::thread_limit() const { return several_passes_ && !across_rows ? most_threads : usual_threads; }
 
-std::vector<Program::Grid> ReductionLayout::launches() const {
-  if (parts == 1) return {grid(whole_rows, team, 1)};
-  return {grid(parts_of_rows, team, parts),
+std::vector<KernelSpec::Grid> ReductionLayout::launches() const {
+  if (parts == 1) return {grid(whole_rows, row_threads, 1)};
+  return {grid(parts_of_rows, row_threads, parts),
           grid(merging_parts, std::min(power_of_two_above(parts), across_rows ? warp_size : usual_threads), 1)};
 }
 
@@ -92,12 +92,12 @@ void ReductionLayout::choose_axes(bool finds_position) {
     if (graph_[ids[i]].shape == shape_) streamed.push_back(operand);
   }
 
-  int64_t& lane_size = across_rows ? kept.back() : reduced.back();
-  lanes = widest_lanes(streamed);
+  int64_t& vector_axis_size = across_rows ? kept.back() : reduced.back();
+  vector_width = widest_vector(streamed);
   // A whole tensor of any size gets the same kernel.
-  ragged = !across_rows && reduced.size() == 1 && (kept_axes.empty() || lane_size % lanes != 0);
-  if (!ragged) lanes = lanes_dividing(lane_size, lanes);
-  lane_size = ceil_div(lane_size, lanes);
+  ragged = !across_rows && reduced.size() == 1 && (kept_axes.empty() || vector_axis_size % vector_width != 0);
+  if (!ragged) vector_width = vector_dividing(vector_axis_size, vector_width);
+  vector_axis_size = ceil_div(vector_axis_size, vector_width);
 }
 
 /// Merges the kept axes and the reduced ones, and notes the lookups' strides over them.
@@ -122,38 +122,39 @@ std::pair<LoopNest, LoopNest> ReductionLayout::coalesce_with_lookups(const Axes&
   return {std::move(outer), std::move(inner)};
 }
 
-void ReductionLayout::choose_teams(int processors) {
+void ReductionLayout::choose_threads(int processors) {
   const int64_t rows = element_count(kept);
   const int64_t chunks = element_count(reduced);
   const int64_t resident_threads = int64_t{processors} * 2048;
-  team = power_of_two_above(ceil_div(chunks, chunks_in_flight));
+  row_threads = power_of_two_above(ceil_div(chunks, chunks_in_flight));
   // Merging costs a short row as much as reading it, so it is shared only while the device is nearly empty.
   const bool is_short = across_rows && chunks <= longest_short_row;
   if (across_rows) {
     const int64_t wanted_threads = is_short ? resident_threads / 4 : resident_threads;
-    // Enough neighbouring teams to fill a line of the cache, and members only until the device is full.
+    // Enough neighbouring rows to fill a line of the cache, and threads for each only until the device is full.
     const int64_t neighbours = std::min<int64_t>(power_of_two_above(rows), 16);
-    team = std::min({team, usual_threads / neighbours, power_of_two_above(ceil_div(wanted_threads, rows))});
+    row_threads =
+        std::min({row_threads, usual_threads / neighbours, power_of_two_above(ceil_div(wanted_threads, rows))});
   } else {
-    resident = several_passes_ && team <= most_threads;
-    team = std::min(team, several_passes_ ? most_threads : usual_threads);
+    resident = several_passes_ && row_threads <= most_threads;
+    row_threads = std::min(row_threads, several_passes_ ? most_threads : usual_threads);
   }
   // Several waves of parts, so that the last, partly empty one costs little.
   if (!several_passes_ && !is_short)
-    parts = std::clamp<int64_t>(chunks / (team * 4 * chunks_in_flight), 1,
-                                std::max<int64_t>(4 * resident_threads / (rows * team), 1));
+    parts = std::clamp<int64_t>(chunks / (row_threads * 4 * chunks_in_flight), 1,
+                                std::max<int64_t>(4 * resident_threads / (rows * row_threads), 1));
   parts = std::min<int64_t>(parts, 8192);
 }
 
-Program::Grid ReductionLayout::grid(ReductionPhase phase, int64_t members, int64_t row_parts) const {
+KernelSpec::Grid ReductionLayout::grid(ReductionPhase phase, int64_t sharing, int64_t row_parts) const {
   const int64_t rows = element_count(kept);
   const int64_t threads =
-      std::clamp(power_of_two_above(rows) * members, int64_t{warp_size}, std::max(members, usual_threads));
-  return {ceil_div(rows, threads / members),
+      std::clamp(power_of_two_above(rows) * sharing, int64_t{warp_size}, std::max(sharing, usual_threads));
+  return {ceil_div(rows, threads / sharing),
           row_parts,
           threads,
-          threads * (across_rows ? lanes : 1) * total_bytes(graph_),
-          {phase, std::countr_zero(static_cast<std::uint64_t>(members))}};
+          threads * (across_rows ? vector_width : 1) * total_bytes(graph_),
+          {phase, std::countr_zero(static_cast<std::uint64_t>(sharing))}};
 }
 
 }  // namespace rabbet::detail::cuda

@@ -16,7 +16,7 @@ class ReductionLayout {
 
   /// The most threads that a block may have, whatever the sizes.
   int64_t thread_limit() const;
-  std::vector<Program::Grid> launches() const;
+  std::vector<KernelSpec::Grid> launches() const;
   /// For the partial results of one reduction.
   size_t workspace_bytes() const;
 
@@ -31,10 +31,10 @@ class ReductionLayout {
   Shape kept;  ///< In chunks, as is `reduced`.
   Shape reduced;
   int64_t length = 0;        ///< Of a row, in elements.
-  int64_t lanes = 1;         ///< The elements of a chunk.
-  int64_t team = 1;          ///< The threads that share a row, or a part of one.
+  int64_t vector_width = 1;  ///< The elements of a chunk.
+  int64_t row_threads = 1;   ///< The threads that share a row, or a part of one.
   int64_t parts = 1;         ///< Of a row. If there are several, a second launch merges them.
-  bool across_rows = false;  ///< A chunk's lanes belong to neighbouring rows.
+  bool across_rows = false;  ///< A chunk's elements belong to neighbouring rows.
   bool resident = false;     ///< A row stays in registers from pass to pass.
   bool ragged = false;       ///< A row may end within a chunk.
 
@@ -42,8 +42,8 @@ class ReductionLayout {
   void choose_axes(bool finds_position);
   std::pair<LoopNest, LoopNest> coalesce_with_lookups(const Axes& kept_axes, const Axes& reduced_axes,
                                                       std::vector<Strides> strides);
-  void choose_teams(int processors);
-  Program::Grid grid(ReductionPhase phase, int64_t members, int64_t row_parts) const;
+  void choose_threads(int processors);
+  KernelSpec::Grid grid(ReductionPhase phase, int64_t sharing, int64_t row_parts) const;
 
   const Graph& graph_;
   Shape shape_;

@@ -1,7 +1,6 @@
-#include "backends/cuda/hopper/attention.h"
+#include "backends/cuda/hopper/kernels.h"
 
 #include <algorithm>
-#include <array>
 
 #include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/hopper/tiling.h"
@@ -12,12 +11,12 @@ namespace {
 constexpr int64_t usual_keys = 64;
 constexpr size_t head_axes = 3;
 
-struct Blocking {
-  int64_t groups;
-  int64_t share;  ///< Blocks for an SM.
+struct TileShape {
+  int64_t warpgroups;
+  int64_t ctas_per_sm;
   int64_t keys = usual_keys;
 
-  std::string name() const { return cat(groups * slab_rows, 'x', keys, "-share", share); }
+  std::string name() const { return cat(warpgroups * wgmma_m, 'x', keys, "-ctas", ctas_per_sm); }
 };
 
 /// The operands with exactly three leading axes: q, k, v, the result, and the bias.
@@ -39,8 +38,8 @@ struct Layout {
     key_size = group.graph[ids[1]].shape.back();
   }
 
-  int64_t jobs(const Blocking& blocking) const {
-    return element_count(heads) * ceil_div(queries, slab_rows * blocking.groups);
+  int64_t tiles(const TileShape& tile) const {
+    return element_count(heads) * ceil_div(queries, wgmma_m * tile.warpgroups);
   }
 
   const Node& node;
@@ -50,30 +49,30 @@ struct Layout {
   int64_t queries, keys, key_size;
 };
 
-std::vector<Blocking> blockings(const Layout& layout, int processors) {
-  std::vector<Blocking> list{{2, 2}, {4, 1}, {1, 3}, {2, 1, 128}, {1, 2, 128}, {2, 1}, {1, 2}};
-  // The groups of warps on an SM share its registers, of which wide heads need the most.
+std::vector<TileShape> tile_shapes(const Layout& layout, int processors) {
+  std::vector<TileShape> list{{2, 2}, {4, 1}, {1, 3}, {2, 1, 128}, {1, 2, 128}, {2, 1}, {1, 2}};
+  // The warpgroups on an SM share its registers, of which wide heads need the most.
   const bool is_wide = std::max(layout.key_size, layout.node.shape.back()) > box_columns;
-  std::erase_if(list, [&](const Blocking& one) {
-    return is_wide ? one.groups * one.share > 2 || one.keys > usual_keys
+  std::erase_if(list, [&](const TileShape& one) {
+    return is_wide ? one.warpgroups * one.ctas_per_sm > 2 || one.keys > usual_keys
                    : one.keys > usual_keys && one.keys >= 2 * layout.keys;
   });
-  std::ranges::stable_partition(list, [&](const Blocking& one) {
-    return one.groups == 1 || (layout.jobs(one) >= processors && layout.queries > slab_rows * (one.groups - 1));
+  std::ranges::stable_partition(list, [&](const TileShape& one) {
+    return one.warpgroups == 1 || (layout.tiles(one) >= processors && layout.queries > wgmma_m * (one.warpgroups - 1));
   });
   return list;
 }
 
-void write_heads(Writer& writer, const Layout& layout, size_t i, int64_t rows, int64_t columns, int64_t box_rows) {
+void bind_heads(Writer& writer, AttentionOperand& to, const Layout& layout, size_t i, int64_t rows, int64_t columns,
+                int64_t box_rows) {
   const Strides& strides = layout.strides[i];
   TensorMapSpec map{{columns, rows}, {rows > 1 ? strides[head_axes] : columns}, box_rows};
   for (size_t axis = head_axes; axis-- > 0;) {
+    to.varies[axis] = strides[axis] != 0;
     map.sizes.push_back(strides[axis] != 0 ? layout.heads[axis] : 1);
     map.strides.push_back(strides[axis] != 0 ? strides[axis] : columns);
   }
-  writer.tensor_map(layout.ids[i], map);
-  for (size_t axis = 0; axis < head_axes; ++axis) writer.words({static_cast<int64_t>(strides[axis] != 0)});
-  writer.align_for_tensor_map();
+  writer.bind(to.map, layout.ids[i], map);
 }
 
 }  // namespace
@@ -85,54 +84,55 @@ Fit attention_fit(const Group& group) {
   for (size_t i = 0; i < 3; ++i) {
     const Strides& strides = layout.strides[i];
     if (std::ranges::min(strides) < 0 || (strides[head_axes] == 0 && (i == 0 ? layout.queries : layout.keys) > 1))
-      return Fit::declined("the copy engine cannot read reversed or repeated rows");
+      return Fit::declined("TMA cannot read reversed or repeated rows");
   }
   return {};
 }
 
-std::vector<std::string> attention_candidates(const Group& group, int processors) {
+std::vector<std::string> attention_candidates(const Group& group, const Target& target) {
   std::vector<std::string> names;
-  for (const Blocking& blocking : blockings(Layout(group), processors)) names.push_back(blocking.name());
+  for (const TileShape& tile : tile_shapes(Layout(group), target.processors)) names.push_back(tile.name());
   return names;
 }
 
-Program attention_program(const Group& group, int processors, const std::string& candidate) {
+KernelSpec attention_kernel(const Group& group, const Target& target, const std::string& candidate) {
   const Layout layout(group);
-  const std::vector<Blocking> list = blockings(layout, processors);
-  const auto blocking = std::ranges::find(list, candidate, &Blocking::name);
-  if (blocking == list.end()) fail("that blocking does not suit these sizes");
+  const std::vector<TileShape> list = tile_shapes(layout, target.processors);
+  const auto tile = std::ranges::find(list, candidate, &TileShape::name);
+  if (tile == list.end()) fail("that tile does not suit these sizes");
   const auto& op = layout.node.as<Attention>();
   const int64_t value_size = layout.node.shape.back();
-  const int64_t blocks = std::min(layout.jobs(*blocking), processors * blocking->share);
+  const int64_t ctas = std::min(layout.tiles(*tile), target.processors * tile->ctas_per_sm);
   const int64_t stage_bytes =
-      (ceil_div(layout.key_size, box_columns) + ceil_div(value_size, box_columns)) * blocking->keys * box_row_bytes;
+      (ceil_div(layout.key_size, box_columns) + ceil_div(value_size, box_columns)) * tile->keys * box_row_bytes;
   const int64_t other_bytes =
-      barrier_bytes + blocking->groups * ceil_div(layout.key_size, box_columns) * slab_rows * box_row_bytes;
-  const int64_t tiles = ceil_div(layout.keys, blocking->keys) * ceil_div(layout.jobs(*blocking), blocks);
+      barrier_bytes + tile->warpgroups * ceil_div(layout.key_size, box_columns) * wgmma_m * box_row_bytes;
+  const int64_t key_tiles = ceil_div(layout.keys, tile->keys) * ceil_div(layout.tiles(*tile), ctas);
   const int64_t stages =
-      std::min({(shared_bytes_for(blocking->share) - other_bytes) / stage_bytes, tiles + 2, int64_t{8}});
+      std::min({(shared_bytes_for(tile->ctas_per_sm, target) - other_bytes) / stage_bytes, key_tiles + 2, int64_t{8}});
 
   Writer writer(group);
-  const std::string attention = writer.field(
-      cat("Attention<", layout.node.dtype, ", ", blocking->groups, ", ", blocking->keys, ", ", layout.key_size, ", ",
-          value_size, ", ", spelled(op.zero_for_nan), ", ", bias_arguments(group), '>'),
-      "attention");
-  write_heads(writer, layout, 0, layout.queries, layout.key_size, warp_rows);
-  write_heads(writer, layout, 1, layout.keys, layout.key_size, blocking->keys);
-  write_heads(writer, layout, 2, layout.keys, value_size, blocking->keys);
-  Shape jobs = layout.heads;
-  jobs.push_back(ceil_div(layout.queries, slab_rows * blocking->groups));
-  writer.box(jobs);
-  for (const size_t i : {3, 4}) writer.operand(layout.ids[i], layout.strides[i]);
-  writer.words(
-      {layout.queries, layout.keys, stages, static_cast<int64_t>(Word::of({.real = op.scale}, DType::f32).bits)});
-  writer.line(attention, "();");
+  auto& params =
+      writer.param<AttentionParams<>>(instance("FlashAttention", layout.node.dtype, tile->warpgroups, tile->keys,
+                                               layout.key_size, value_size, op.zero_for_nan, bias_arguments(group)),
+                                      "kernel");
+  bind_heads(writer, params.q, layout, 0, layout.queries, layout.key_size, warp_rows);
+  bind_heads(writer, params.k, layout, 1, layout.keys, layout.key_size, tile->keys);
+  bind_heads(writer, params.v, layout, 2, layout.keys, value_size, tile->keys);
+  Shape tiles = layout.heads;
+  tiles.push_back(ceil_div(layout.queries, wgmma_m * tile->warpgroups));
+  params.tiles = index_space<4>(tiles);
+  writer.bind(params.out, layout.ids[3], layout.strides[3]);
+  writer.bind(params.bias, layout.ids[4], layout.strides[4]);
+  std::tie(params.queries, params.keys, params.stages, params.scale) =
+      std::tie(layout.queries, layout.keys, stages, op.scale);
+  writer.line("p.kernel();");
 
-  const int64_t threads = group_threads * blocking->groups;
-  Program program = writer.finish({"hopper/device/attention.cuh"}, {threads, blocking->share, true},
-                                  {{blocks, 1, threads, static_cast<size_t>(other_bytes + stages * stage_bytes)}});
-  program.takes_most_shared_memory = true;
-  return program;
+  const int64_t threads = warpgroup_threads * tile->warpgroups;
+  KernelSpec spec = writer.finish({"hopper/device/flash_attention.cuh"}, {threads, tile->ctas_per_sm, true},
+                                  {{ctas, 1, threads, static_cast<size_t>(other_bytes + stages * stage_bytes)}});
+  spec.takes_most_shared_memory = true;
+  return spec;
 }
 
 }  // namespace rabbet::detail::cuda::hopper

@@ -1,4 +1,4 @@
-// A group, as the matrices and images that the copy engine can read.
+// A group, as GEMMs whose operands TMA can read.
 #pragma once
 
 #include <optional>
@@ -8,46 +8,48 @@
 
 namespace rabbet::detail::cuda::hopper {
 
-/// One product: device/loader.cuh's Term. The maps still lack their boxes' height.
-struct Term {
-  NodeId left;
-  NodeId right;
-  TensorMapSpec left_map;
-  TensorMapSpec right_map;
+/// What a GemmOperands is made from. The maps still lack their boxes' height.
+struct GemmInputs {
+  NodeId a;
+  NodeId b;
+  TensorMapSpec a_map;
+  TensorMapSpec b_map;
   int64_t channels = 0;
   Shape filter{1, 1};  ///< These four are [y, x].
   Shape stride{1, 1};
   Shape dilation{1, 1};
   Shape padding{0, 0};
-  bool right_across = false;  ///< The right matrix is row-major, so its boxes run across the depth.
+  bool b_mn_major = false;
 
-  int64_t tap_steps() const { return ceil_div(channels, box_columns); }
-  int64_t steps() const { return element_count(filter) * tap_steps(); }
+  int64_t tap_k_tiles() const { return ceil_div(channels, box_columns); }
+  int64_t k_tiles() const { return element_count(filter) * tap_k_tiles(); }
 };
 
-/// epilogue(the sum of the terms), as `planes` matrices of `rows` rows.
-struct Layer {
+/// epilogue(the sum of A * B over the inputs).
+struct GemmProblem {
   Epilogue epilogue;
-  std::vector<Term> terms;
-  int64_t planes = 1;
-  int64_t rows = 1;
+  std::vector<GemmInputs> inputs;
+  int64_t batch = 1;
+  int64_t m = 1;
   Shape image{1, 1};  ///< Of a convolution's result.
   bool stored = true;
 
-  int64_t columns() const { return epilogue.columns(); }
-  int64_t steps() const;
+  int64_t n() const { return epilogue.columns(); }
+  int64_t k_tiles() const;
 };
 
 struct Problem {
   DType dtype;
-  Layer layer;
-  /// In a merged group, a product of the layer's result with constant weights.
-  std::optional<Layer> sequel;
+  GemmProblem gemm;
+  /// In a merged group, a back-to-back GEMM of the first one's result with constant weights.
+  std::optional<GemmProblem> gemm1;
   bool has_constant_weights = false;
-  int64_t epilogue_instructions = 0;  ///< For each element of the layer, roughly.
+  int64_t epilogue_instructions = 0;  ///< For each element of the first result, roughly.
 };
 
-/// Throws an Error that says why if the kernels cannot run the group.
+// These throw an Error that says why if the kernels cannot do it.
 Problem problem_of(const Group& group);
+/// A convolution as an implicit GEMM, apart from its weights' map.
+GemmInputs implicit_gemm_of(const Graph& graph, const Node& node);
 
 }  // namespace rabbet::detail::cuda::hopper

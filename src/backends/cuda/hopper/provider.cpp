@@ -1,50 +1,47 @@
-// Convolutions and matrix products on Hopper's tensor cores, with any elementwise epilogue, and attention.
+// GEMM, implicit-GEMM convolution and flash attention on Hopper: TMA and wgmma, with any elementwise epilogue.
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/hopper/attention.h"
-#include "backends/cuda/hopper/program.h"
-#include "backends/cuda/runtime/compiler.h"
+#include "backends/cuda/hopper/kernels.h"
 
 namespace rabbet::detail::cuda {
 namespace hopper {
 namespace {
 
-/// Where its depth fits in any share of an SM, a split kernel is the same under several names.
+/// Where all its K tiles fit in any share of an SM, a split-K kernel is the same under several names.
 bool are_alike(const Schedule& a, const Schedule& b) {
   const auto form = [](const Schedule& one) {
-    return std::tuple(one.tiling.rows(), one.tiling.columns, one.tiling.parts, one.stages);
+    return std::tuple(one.tiling.m(), one.tiling.n, one.tiling.splits, one.stages);
   };
-  return a.tiling.parts > 0 && form(a) == form(b);
+  return a.tiling.splits > 0 && form(a) == form(b);
 }
 
 /// Others still run, for a new size that borrows its choice.
 bool is_one_wave(const Schedule& schedule, int processors) {
-  const int64_t parts = schedule.tiling.parts;
-  return parts == 0 || schedule.blocks <= (parts > 1 ? processors * 11 / 10 : 2 * processors);
+  const int64_t splits = schedule.tiling.splits;
+  return splits == 0 || schedule.ctas <= (splits > 1 ? processors * 11 / 10 : 2 * processors);
 }
 
-/// A chain of two products has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
+/// A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
 bool pays(const Problem& problem, int64_t processors) {
-  const Layer& layer = problem.layer;
-  return !problem.sequel || (layer.rows >= slab_rows * processors && layer.columns() * layer.steps() <= 4096);
+  const GemmProblem& gemm = problem.gemm;
+  return !problem.gemm1 || (gemm.m >= wgmma_m * processors && gemm.n() * gemm.k_tiles() <= 4096);
 }
 
-class HopperProvider final : public Provider {
+class HopperProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "hopper"; }
-  std::string version() const override { return compiler_version(); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
     if (anchor == nullptr || (anchor->role() != Role::contraction && !anchor->is<Attention>())) return Fit::declined();
-    if (target.compute_capability != 90) return Fit::declined("it runs only on sm_90");
+    if (!target.has_wgmma || !target.has_tma) return Fit::declined("it runs only on sm_90");
     if (anchor->is<Attention>()) return attention_fit(group);
-    if (!is_narrow(anchor->dtype)) return Fit::declined("it multiplies only f16 and bf16");
+    if (!is_16bit_float(anchor->dtype)) return Fit::declined("it multiplies only f16 and bf16");
     try {
       const Problem problem = problem_of(group);
       if (!pays(problem, target.processors)) return Fit::declined();
-      return schedules_for(problem, group, target.processors).empty() ? Fit::declined("no tile fits") : Fit{};
+      return schedules_for(problem, group, target).empty() ? Fit::declined("no tile fits") : Fit{};
     } catch (const Error& error) {
       return Fit::declined(error.what());
     }
@@ -58,12 +55,23 @@ class HopperProvider final : public Provider {
     return fits ? Fit{} : Fit::declined();
   }
 
+  /// Unlike the libraries, it takes some of the channels of a wider image where they lie.
+  bool takes_strided(const Graph& graph, const Node& node, const Target& target) const override {
+    if (!target.has_wgmma || !target.has_tma || !node.is<Conv>() || !is_16bit_float(node.dtype)) return false;
+    try {
+      const Node& image = graph[implicit_gemm_of(graph, node).a];
+      return std::max(extent_of(image.shape, image.strides).size(), node.size()) < 1 << 30;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
-    const int processors = device.properties().processors;
-    if (group.anchored_by<Attention>()) return attention_candidates(group, processors);
+    const Target target = device.target();
+    if (group.anchored_by<Attention>()) return attention_candidates(group, target);
     std::vector<Schedule> chosen;
-    for (const Schedule& schedule : schedules_for(problem_of(group), group, processors)) {
-      if (!is_one_wave(schedule, processors)) continue;
+    for (const Schedule& schedule : schedules_for(problem_of(group), group, target)) {
+      if (!is_one_wave(schedule, target.processors)) continue;
       const auto is_alike = [&](const Schedule& other) { return are_alike(schedule, other); };
       const bool is_likely = chosen.empty() || schedule.predicted_cycles < 2.2 * chosen[0].predicted_cycles;
       const bool is_wanted = effort == Tune::full || (schedule.tiling.usual && chosen.size() < 8);
@@ -76,11 +84,11 @@ class HopperProvider final : public Provider {
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
-    const int processors = device.properties().processors;
-    if (group.anchored_by<Attention>()) return load(attention_program(group, processors, candidate), device);
+    const Target target = device.target();
+    if (group.anchored_by<Attention>()) return load(attention_kernel(group, target, candidate), device);
     const Problem problem = problem_of(group);
-    for (const Schedule& schedule : schedules_for(problem, group, processors)) {
-      if (schedule.tiling.name() == candidate) return load(program_for(group, problem, schedule), device);
+    for (const Schedule& schedule : schedules_for(problem, group, target)) {
+      if (schedule.tiling.name() == candidate) return load(gemm_kernel(group, problem, schedule), device);
     }
     fail("that tile does not suit these sizes");
   }
@@ -89,9 +97,6 @@ class HopperProvider final : public Provider {
 }  // namespace
 }  // namespace hopper
 
-const Provider& hopper_provider() {
-  static const auto* const instance = new hopper::HopperProvider;
-  return *instance;
-}
+const Provider& hopper_provider() { return immortal<hopper::HopperProvider>(); }
 
 }  // namespace rabbet::detail::cuda

@@ -1,58 +1,58 @@
-// The ways to cut a problem into blocks, and a guess at which are fastest.
+// The ways to cut a problem into tiles, and a guess at which are fastest.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "backends/cuda/hopper/device/sizes.h"
+#include "backends/cuda/hopper/device/params.h"
 #include "backends/cuda/hopper/problem.h"
 
 namespace rabbet::detail::cuda::hopper {
 
-/// For each of so many blocks on an SM.
-constexpr int64_t shared_bytes_for(int64_t blocks) { return (228 << 10) / blocks - reserved_shared_bytes; }
+inline int64_t shared_bytes_for(int64_t ctas_per_sm, const Target& target) {
+  return target.shared_bytes_per_sm / ctas_per_sm - reserved_shared_bytes;
+}
 
-/// See device/pipeline.cuh.
+/// See GemmConfig in device/mainloop.cuh.
 struct Tiling {
-  int64_t groups;
-  int64_t slabs;
-  int64_t columns;
-  int64_t teams = 1;
-  /// It takes this fraction of an SM: for so many of its own blocks, or to leave room for the next kernel's.
-  int64_t share = 1;
-  int64_t parts = 0;  ///< For device/split.cuh. 0 for a persistent kernel.
-  bool paired = false;
+  int64_t warpgroups;
+  int64_t m_tiles;
+  int64_t n;
+  bool ping_pong = false;
+  int64_t ctas_per_sm = 1;  ///< Its own, or to leave room for the next kernel's.
+  int64_t splits = 0;       ///< For split-K. 0 for a persistent kernel.
+  bool multicast = false;
   bool usual = false;  ///< Among the few that quick tuning compiles.
 
-  int64_t rows() const { return slab_rows * groups * slabs; }
-  int64_t warps() const { return group_warps * groups * teams; }
-  /// For each multiplying thread of device/chained.cuh.
-  int64_t chained_registers() const;
+  int64_t m() const { return wgmma_m * warpgroups * m_tiles; }
+  int64_t warps() const { return warpgroup_warps * warpgroups * (ping_pong ? 2 : 1); }
+  /// For each thread of a back-to-back GEMM.
+  int64_t consumer_registers() const;
   /// "128x256", and then whatever sets it apart.
   std::string name() const;
 };
 
 /// A tiling, applied to a problem.
 struct Schedule {
-  struct Outlet {
-    Exit exit = Exit::nowhere;
+  struct Store {
+    StoreMode mode = StoreMode::none;
     int64_t buffers = 0;  ///< For each warp.
   };
 
   Tiling tiling;
-  Outlet outlet;
-  Outlet sequel_outlet;
-  int64_t sequel_columns = 0;
-  int64_t row_tiles = 0;  ///< Those of a pair count as one.
-  int64_t column_tiles = 0;
+  Store store;
+  Store store1;
+  int64_t n1 = 0;
+  int64_t tiles_m = 0;  ///< Those of a multicast cluster count as one.
+  int64_t tiles_n = 0;
   int64_t tiles = 0;
-  int64_t blocks = 0;
+  int64_t ctas = 0;
   int64_t stages = 0;
   size_t shared_bytes = 0;
   double predicted_cycles = 0;
 };
 
 /// All that can run the problem, the likeliest to be fastest first.
-std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, int processors);
+std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, const Target& target);
 
 }  // namespace rabbet::detail::cuda::hopper

@@ -36,8 +36,7 @@ class LaunchScope : Immovable {
 };
 
 /// The same for any work. While a thread captures a graph in CUDA's default mode, as torch does, an allocation or a
-/// wait anywhere in the process would fail and spoil that capture. Rabbet's never touch a stream that is being
-/// captured.
+/// wait anywhere in the process would fail and spoil that capture. Rabbet's never touch a capturing stream.
 class ContextScope : LaunchScope {
  public:
   explicit ContextScope(CUcontext context) : LaunchScope(context) { exchange_mode(); }

@@ -2,7 +2,6 @@
 
 #include <list>
 #include <map>
-#include <memory>
 #include <mutex>
 
 #include "backends/cuda/runtime/device.h"

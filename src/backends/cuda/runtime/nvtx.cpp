@@ -1,4 +1,4 @@
-#include "backends/cuda/runtime/nvtx.h"
+#include "backends/cuda/runtime/stream.h"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>

@@ -1,7 +1,6 @@
 #include "backends/cuda/runtime/stream.h"
 
 #include "backends/cuda/runtime/device.h"
-#include "backends/cuda/runtime/nvtx.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -70,7 +69,7 @@ class LateEvent final : public EventImpl {
   mutable EventPtr event_;
 };
 
-class CudaGraph final : public Recording {
+class CudaGraph final : public CapturedGraph {
  public:
   CudaGraph(CUgraph graph, CUcontext context)
       : executable_(nullptr, {context, RABBET_SYMBOL(driver, cuGraphExecDestroy)}) {
@@ -185,7 +184,7 @@ void CudaStream::copy(void* to, const void* from, size_t bytes) {
   RABBET_CU(cuMemcpyAsync, device_pointer(to), device_pointer(from), bytes, handle());
 }
 
-std::unique_ptr<Recording> CudaStream::capture(const std::function<void(StreamImpl&)>& work) {
+std::unique_ptr<CapturedGraph> CudaStream::capture(const std::function<void(StreamImpl&)>& work) {
   const ContextScope scope(context_);
   // A stream that nobody else knows: an event that another thread recorded here would become part of the graph.
   CudaStream capturing(static_cast<CudaDevice&>(device()), shared_word());

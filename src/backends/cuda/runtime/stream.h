@@ -39,7 +39,7 @@ class CudaStream final : public FaultingStream {
   void copy(void* to, const void* from, size_t bytes) override;
   void upload(void* to, const void* from, size_t bytes) override;
   void download(void* to, const void* from, size_t bytes) override;
-  std::unique_ptr<Recording> capture(const std::function<void(StreamImpl&)>& work) override;
+  std::unique_ptr<CapturedGraph> capture(const std::function<void(StreamImpl&)>& work) override;
 
  private:
   CUcontext context_;
@@ -50,6 +50,9 @@ class CudaStream final : public FaultingStream {
 
 /// Throws if the caller is capturing their stream, and leaves that capture intact.
 void refuse_if_captured(CUstream stream, CUcontext context);
+
+/// The tool that listens to NVTX, such as Nsight Systems. Null if there is none, or if the build found no NVTX headers.
+const Profiler* nvtx_profiler();
 
 inline CudaStream& as_cuda(StreamImpl& stream) { return static_cast<CudaStream&>(stream); }
 

@@ -19,7 +19,7 @@ std::array<T, 5> listed(const Shape& values, int64_t factor = 1) {
 }  // namespace
 
 void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map) {
-  static_assert(sizeof(CUtensorMap) == tensor_map_bytes);
+  static_assert(sizeof(CUtensorMap) == sizeof(TensorMap));
   auto* const out = static_cast<CUtensorMap*>(map);
   auto* const first = const_cast<void*>(address);
   const auto rank = static_cast<cuuint32_t>(spec.sizes.size());
@@ -30,10 +30,10 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map
   constexpr auto swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
   constexpr auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   constexpr auto zeros = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-  if (spec.walk) {
-    const auto steps = listed<cuuint32_t>({1, spec.walk->stride[0], spec.walk->stride[1]});
+  if (spec.im2col) {
+    const auto steps = listed<cuuint32_t>({1, spec.im2col->stride[0], spec.im2col->stride[1]});
     RABBET_CU(cuTensorMapEncodeIm2col, out, type, rank, first, sizes.data(), strides.data(),
-              listed<int>(spec.walk->first).data(), listed<int>(spec.walk->last).data(), box_columns, spec.box_rows,
+              listed<int>(spec.im2col->first).data(), listed<int>(spec.im2col->last).data(), box_columns, spec.box_rows,
               steps.data(), plain, swizzle, promotion, zeros);
   } else {
     const auto box = listed<cuuint32_t>({box_columns, spec.box_rows});

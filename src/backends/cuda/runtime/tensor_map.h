@@ -1,4 +1,4 @@
-// Descriptors for Hopper's tensor memory accelerator, which copies boxes between a tensor and shared memory.
+// Descriptors for TMA, which copies boxes between a tensor and shared memory.
 #pragma once
 
 #include <optional>
@@ -7,14 +7,11 @@
 
 namespace rabbet::detail::cuda {
 
-constexpr size_t tensor_map_bytes = 128;
-constexpr size_t tensor_map_alignment = 64;
-
 /// All of a map but the address. Elements have 16 bits, and those outside the tensor read as zero. Lists start at the
 /// innermost axis, whose stride is 1.
 struct TensorMapSpec {
   /// For an image [channels, width, height, batch] whose boxes are rows of its im2col matrix. Each list is [x, y].
-  struct Walk {
+  struct Im2col {
     Shape first;  ///< Where the filter's first position lies.
     Shape last;   ///< And its last, counted from the image's last pixel.
     Shape stride;
@@ -23,7 +20,7 @@ struct TensorMapSpec {
   Shape sizes;
   Strides strides;  ///< In elements, for the axes after the first.
   int64_t box_rows = 1;
-  std::optional<Walk> walk;
+  std::optional<Im2col> im2col;
 };
 
 void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map);

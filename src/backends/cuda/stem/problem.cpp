@@ -32,13 +32,15 @@ bool is_plain_max_pool(const Graph& graph, const Node& node) {
 
 StemProblem::Axis axis_of(const Graph& graph, const Node& conv, const Node* pool, size_t axis) {
   const Window& window = conv.as<Conv>().window;
-  StemProblem::Axis result{.image = graph.operand(conv, 0).shape[axis + 2],
-                           .convolved = conv.shape[axis + 2],
-                           .result = (pool != nullptr ? *pool : conv).shape[axis + 2],
-                           .filter = graph.operand(conv, 1).shape[axis + 2],
-                           .stride = window.stride[axis],
-                           .dilation = window.dilation[axis],
-                           .padding = window.before[axis]};
+  StemProblem::Axis result{};
+  result.image = graph.operand(conv, 0).shape[axis + 2];
+  result.convolved = conv.shape[axis + 2];
+  result.result = (pool != nullptr ? *pool : conv).shape[axis + 2];
+  result.filter = graph.operand(conv, 1).shape[axis + 2];
+  result.stride = window.stride[axis];
+  result.dilation = window.dilation[axis];
+  result.padding = window.before[axis];
+  result.pool = result.pool_stride = 1;
   if (pool != nullptr) {
     result.pool = pool->as<Pool>().size[axis];
     result.pool_stride = pool->as<Pool>().window.stride[axis];
@@ -62,11 +64,12 @@ std::optional<StemProblem> StemProblem::of(const Group& group) {
   const NodeId convolved = pool != nullptr ? pool->operands[0] : graph.outputs[0];
 
   const std::optional<Epilogue> epilogue = Epilogue::of(group, convolved);
-  if (!epilogue || epilogue->products.size() != 1 || !graph[epilogue->products[0]].is<Conv>()) return std::nullopt;
-  const Node& conv = graph[epilogue->products[0]];
+  if (!epilogue || epilogue->gemms.size() != 1 || !graph[epilogue->gemms[0]].is<Conv>()) return std::nullopt;
+  const Node& conv = graph[epilogue->gemms[0]];
   const Node& filters = graph.operand(conv, 1);
-  if (!is_narrow(conv.dtype) || conv.as<Conv>().transposed || conv.as<Conv>().groups != 1 || !filters.is<Input>() ||
-      filters.shape[1] != 4 || !is_channels_last(filters.shape, filters.strides) || filters.alignment < 8) {
+  if (!is_16bit_float(conv.dtype) || conv.as<Conv>().transposed || conv.as<Conv>().groups != 1 ||
+      !filters.is<Input>() || filters.shape[1] != 4 || !is_channels_last(filters.shape, filters.strides) ||
+      filters.alignment < 8) {
     return std::nullopt;
   }
   if (pool != nullptr && (pool->dtype != conv.dtype || !is_plain_max_pool(graph, *pool))) return std::nullopt;
@@ -90,41 +93,37 @@ std::optional<StemProblem> StemProblem::of(const Group& group) {
                      .x = axis_of(graph, conv, pool, 1)};
 }
 
-void StemProblem::declare(Writer& writer, const Group& group, std::string_view kernel,
-                          const std::vector<int64_t>& settings, int64_t stored_lanes) const {
-  const Graph& graph = group.graph;
-  const OperandLayout image = by_pixel(graph[before.source], image_order);
+std::string StemProblem::kernel_type(const Group& group, std::string_view kernel, const Shape& settings,
+                                     int64_t store_width) const {
+  const OperandLayout image = by_pixel(group.graph[before.source], image_order);
   const OperandLayout result = by_pixel(group.output(0), row_major_order(4));
   const int64_t image_channels = image.node->shape[image_order[1]];
-  std::string type =
-      cat(kernel, "<Stem<", graph[filters].dtype, ", ", image.node->dtype, ", ", epilogue.bias_type(), ", ",
-          result.node->dtype, ", StemForm{", image_channels, ", ", y.filter, ", ", x.filter, ", ",
-          after_pool ? y.pool : 0, ", ", after_pool ? x.pool : 0, ", ",
-          image_channels == 4 ? image.access(3, 4) : "Access::strided", ", ", result.access(3, stored_lanes), "}>");
-  for (const int64_t setting : settings) type += cat(", ", setting);
-  writer.field(type + '>', "kernel");
-  writer.operand(before.source, image.strides);
-  writer.operand(graph.outputs[0], result.strides);
-  writer.operand(filters, {});
-  epilogue.write_bias(writer);
-  for (const Axis& axis : {y, x}) {
-    writer.words({axis.image, axis.convolved, axis.result, axis.stride, axis.dilation, axis.padding, axis.pool_stride,
-                  axis.pool_padding});
-  }
-  writer.words({channels()});
+  return cat(kernel, "<Stem<", group.graph[filters].dtype, ", ", image.node->dtype, ", ", epilogue.bias_type(), ", ",
+             result.node->dtype, ", StemForm{", image_channels, ", ", y.filter, ", ", x.filter, ", ",
+             after_pool ? y.pool : 0, ", ", after_pool ? x.pool : 0, ", ",
+             image_channels == 4 ? image.access(3, 4) : "Access::strided", ", ", result.access(3, store_width), "}>, ",
+             join(settings, ", "), '>');
 }
 
-void StemProblem::call(Writer& writer, const Group& group, int64_t summed_lanes, int64_t stored_lanes) const {
+void StemProblem::call(Writer& writer, StemParams<>& params, const Group& group, int64_t epilogue_width,
+                       int64_t store_width) const {
   const Graph& graph = group.graph;
+  writer.bind(params.image, before.source, by_pixel(graph[before.source], image_order).strides);
+  writer.bind(params.result, graph.outputs[0], by_pixel(group.output(0), row_major_order(4)).strides);
+  writer.bind(params.filters, filters);
+  writer.bind(params.bias, epilogue.bias);
+  params.y = y;
+  params.x = x;
+  params.channels = channels();
   writer.define_immediates();
   const Node& image = graph[before.source];
   const DType dtype = graph[filters].dtype;
-  const std::string prepare = before.write(writer, graph, {image.dtype, image.shape[image_order[1]]}, {dtype, 4});
-  const std::string finish = epilogue.write(writer, summed_lanes);
-  const std::string conclude =
-      after_pool ? after_pool->write(writer, graph, {dtype, stored_lanes}, {group.output(0).dtype, stored_lanes})
+  const std::string prologue = before.write(writer, graph, {image.dtype, image.shape[image_order[1]]}, {dtype, 4});
+  const std::string finish = epilogue.write(writer, epilogue_width);
+  const std::string last =
+      after_pool ? after_pool->write(writer, graph, {dtype, store_width}, {group.output(0).dtype, store_width})
                  : "nullptr";
-  writer.line("p.kernel(", prepare, ", ", finish, ", ", conclude, ");");
+  writer.line("p.kernel(", prologue, ", ", finish, ", ", last, ");");
 }
 
 }  // namespace rabbet::detail::cuda

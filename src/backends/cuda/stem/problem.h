@@ -8,15 +8,14 @@
 
 #include "backends/cuda/codegen/channel_chain.h"
 #include "backends/cuda/codegen/epilogue.h"
+#include "backends/cuda/stem/device/params.h"
 
 namespace rabbet::detail::cuda {
 
 struct StemProblem {
-  /// The geometry along y or x. No pool is like a pool of one cell.
-  struct Axis {
-    int64_t image, convolved, result;
-    int64_t filter, stride, dilation, padding;
-    int64_t pool = 1, pool_stride = 1, pool_padding = 0;
+  /// No pool is like a pool of one cell.
+  struct Axis : StemAxis {
+    int64_t filter, pool;
 
     /// What a tile of the result needs of the convolution, and of the image.
     int64_t convolved_tile(int64_t tile) const { return (tile - 1) * pool_stride + pool; }
@@ -31,15 +30,15 @@ struct StemProblem {
   bool is_small_for(const DeviceProperties& device) const {
     return images * y.image * x.image <= int64_t{1024} * device.processors;
   }
-  /// Of the tensor cores, for each pixel.
-  int64_t steps() const { return ceil_div(y.filter * x.filter, 4); }
+  /// For each pixel.
+  int64_t k_tiles() const { return ceil_div(y.filter * x.filter, 4); }
 
-  /// Declares a kernel whose first member is the `Stem` of device/stem.cuh, and adds that member's words. `settings`
-  /// are its other template arguments. It stores `stored_lanes` channels at a time.
-  void declare(Writer& writer, const Group& group, std::string_view kernel, const std::vector<int64_t>& settings,
-               int64_t stored_lanes) const;
-  /// Calls it, once all its words are added. A thread sums `summed_lanes` channels.
-  void call(Writer& writer, const Group& group, int64_t summed_lanes, int64_t stored_lanes) const;
+  /// The type of a kernel over the `Stem` of device/stem.cuh. `settings` are its other template arguments.
+  std::string kernel_type(const Group& group, std::string_view kernel, const Shape& settings,
+                          int64_t store_width) const;
+  /// Fills in the parameters of `p.kernel`, and calls it.
+  void call(Writer& writer, StemParams<>& params, const Group& group, int64_t epilogue_width,
+            int64_t store_width) const;
 
   ChannelChain before;  ///< From the image, which is an input.
   Axes image_order;     ///< The image's axes as the convolution sees them.
@@ -54,7 +53,7 @@ struct StemProblem {
 /// One of the kernels, with its settings.
 struct StemCandidate {
   std::string name;
-  std::function<Program(const Group&)> write;
+  std::function<KernelSpec(const Group&)> write;
 };
 
 // The settings of each kernel that apply to a problem, best guess first.

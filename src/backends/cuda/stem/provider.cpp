@@ -2,13 +2,12 @@
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/runtime/compiler.h"
 #include "backends/cuda/stem/problem.h"
 
 namespace rabbet::detail::cuda {
 namespace {
 
-constexpr int64_t most_steps = 31;
+constexpr int64_t most_k_tiles = 31;
 constexpr int64_t smallest_patch_capacity = 384;
 constexpr int64_t most_pool_cells = 16;
 constexpr size_t quick_candidates = 4;
@@ -24,17 +23,16 @@ std::vector<StemCandidate> candidates_for(const Group& group, const DeviceProper
   return candidates;
 }
 
-class StemProvider final : public Provider {
+class StemProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "stem"; }
-  std::string version() const override { return compiler_version(); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const std::optional<StemProblem> problem = StemProblem::of(group);
     if (!problem) return Fit::declined();
-    if (target.compute_capability < 80) return Fit::declined("it needs sm_80 or later");
+    if (!target.has_mma_sync) return Fit::declined("it needs sm_80 or later");
     if (problem->channels() % 8 != 0) return Fit::declined("the output channels are no multiple of 8");
-    if (problem->steps() > most_steps) return Fit::declined("the filters do not fit in registers");
+    if (problem->k_tiles() > most_k_tiles) return Fit::declined("the filters do not fit in registers");
     if (problem->y.patch(1) * problem->x.patch(1) > smallest_patch_capacity ||
         problem->y.pool * problem->x.pool > most_pool_cells) {
       return Fit::declined("one result depends on too large a patch of the image");
@@ -61,9 +59,6 @@ class StemProvider final : public Provider {
 
 }  // namespace
 
-const Provider& stem_provider() {
-  static const auto* const instance = new StemProvider;
-  return *instance;
-}
+const Provider& stem_provider() { return immortal<StemProvider>(); }
 
 }  // namespace rabbet::detail::cuda

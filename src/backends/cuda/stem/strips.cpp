@@ -25,7 +25,7 @@ int64_t strip_count(const StemProblem& problem, int64_t columns) {
 struct Shares {
   Shares(const StemProblem& problem, const StripConfig& config, const DeviceProperties& device)
       : rows{problem.images, strip_count(problem, config.columns), problem.y.result},
-        channel_blocks(ceil_div(problem.channels(), slab_rows)),
+        channel_blocks(ceil_div(problem.channels(), wgmma_m)),
         rows_a_block(ceil_div(element_count(rows) * channel_blocks, device.processors * config.resident_blocks)),
         blocks(ceil_div(element_count(rows), rows_a_block)) {}
 
@@ -44,27 +44,28 @@ int64_t cost(const StemProblem& problem, const StripConfig& config, const Device
   return (2 * together + 1) * (2 * shares.rows_a_block + 1) * (config.columns + row_overhead);
 }
 
-Program write(const Group& group, const StemProblem& problem, const StripConfig& config,
-              const DeviceProperties& device) {
-  constexpr int64_t lanes = 2;
+KernelSpec write(const Group& group, const StemProblem& problem, const StripConfig& config,
+                 const DeviceProperties& device) {
+  constexpr int64_t vector_width = 2;
   const Shares shares(problem, config, device);
   Writer writer(group);
-  problem.declare(writer, group, "Strips", {config.columns}, lanes);
-  writer.box(shares.rows);
-  writer.words({shares.rows_a_block});
-  problem.call(writer, group, lanes, lanes);
+  auto& params =
+      writer.param<StripsParams<>>(problem.kernel_type(group, "Strips", {config.columns}, vector_width), "kernel");
+  params.rows = index_space<3>(shares.rows);
+  params.rows_a_block = shares.rows_a_block;
+  problem.call(writer, params.stem, group, vector_width, vector_width);
   const size_t shared_bytes = (ceil_div(problem.y.filter, 2) + 1) * config.columns * box_row_bytes + box_alignment;
-  Program program =
-      writer.finish({"stem/device/strips.cuh"}, {group_threads, config.resident_blocks, problem.has_constant_filters},
-                    {{shares.blocks, shares.channel_blocks, group_threads, shared_bytes}});
-  program.takes_most_shared_memory = problem.is_small_for(device);
-  return program;
+  KernelSpec spec = writer.finish({"stem/device/strips.cuh"},
+                                  {warpgroup_threads, config.resident_blocks, problem.has_constant_filters},
+                                  {{shares.blocks, shares.channel_blocks, warpgroup_threads, shared_bytes}});
+  spec.takes_most_shared_memory = problem.is_small_for(device);
+  return spec;
 }
 
 }  // namespace
 
 std::vector<StemCandidate> strip_candidates(const StemProblem& problem, const DeviceProperties& device) {
-  if (device.compute_capability != 90 || !suits_strips(problem.y) || !suits_strips(problem.x)) return {};
+  if (!Target::gpu(device).has_wgmma || !suits_strips(problem.y) || !suits_strips(problem.x)) return {};
   std::vector<StripConfig> configs{{112, 3}, {112, 2}, {64, 3}, {64, 2}, {32, 4}};
   std::ranges::stable_sort(configs, {}, [&](const StripConfig& config) { return cost(problem, config, device); });
   std::vector<StemCandidate> candidates;

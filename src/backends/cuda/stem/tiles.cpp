@@ -25,7 +25,7 @@ struct Config {
 int64_t widest_warp(const StemProblem& problem) {
   int64_t channels = 64;
   while (channels > 16 &&
-         (problem.steps() * channels / 4 > most_filter_registers || round_up(problem.channels(), 16) % channels != 0))
+         (problem.k_tiles() * channels / 4 > most_filter_registers || round_up(problem.channels(), 16) % channels != 0))
     channels /= 2;
   return channels;
 }
@@ -45,27 +45,31 @@ class Tiling {
     choose_tile(static_cast<int64_t>(device.max_shared_bytes_per_block) / resident_blocks_ - reserved_shared_bytes);
   }
 
-  Program write(const Group& group) const {
-    const int64_t lanes = config_.warp_channels / 8;
-    const int64_t stored_lanes = problem_.after_pool ? 8 : lanes;
+  KernelSpec write(const Group& group) const {
+    const int64_t vector_width = config_.warp_channels / 8;
+    const int64_t store_width = problem_.after_pool ? 8 : vector_width;
     Writer writer(group);
-    problem_.declare(writer, group, "Tiles",
-                     {config_.warp_channels, warp_pixels(), channel_warps_, pixel_warps_, config_.fetches},
-                     stored_lanes);
-    writer.box(tiles(tile_));
-    for (const auto& [axis, size] : {std::pair(problem_.y, tile_.height), std::pair(problem_.x, tile_.width)}) {
-      for (const int64_t divisor : {size, axis.convolved_tile(size), axis.patch(size)}) writer.divisor(divisor);
-    }
-    writer.words({patch_pitch(tile_), patch_bytes(tile_)});
-    problem_.call(writer, group, lanes, stored_lanes);
+    const Shape settings{config_.warp_channels, warp_pixels(), channel_warps_, pixel_warps_, config_.fetches};
+    auto& params = writer.param<TilesParams<>>(problem_.kernel_type(group, "Tiles", settings, store_width), "kernel");
+    const auto set = [](TileAxis& to, const StemProblem::Axis& axis, int64_t size) {
+      to.result = fast_divmod(size);
+      to.convolved = fast_divmod(axis.convolved_tile(size));
+      to.patch = fast_divmod(axis.patch(size));
+    };
+    params.tiles = index_space<3>(tiles(tile_));
+    set(params.height, problem_.y, tile_.height);
+    set(params.width, problem_.x, tile_.width);
+    params.patch_pitch = patch_pitch(tile_);
+    params.patch_bytes = patch_bytes(tile_);
+    problem_.call(writer, params.stem, group, vector_width, store_width);
 
     const int64_t blocks =
         std::clamp<int64_t>(processors_ * resident_blocks_ / channel_blocks_, 1, element_count(tiles(tile_)));
-    Program program =
+    KernelSpec spec =
         writer.finish({"stem/device/tiles.cuh"}, {threads(), resident_blocks_, problem_.has_constant_filters},
                       {{blocks, channel_blocks_, threads(), static_cast<size_t>(shared_bytes(tile_))}});
-    program.takes_most_shared_memory = config_.small_cache;
-    return program;
+    spec.takes_most_shared_memory = config_.small_cache;
+    return spec;
   }
 
  private:
@@ -79,9 +83,9 @@ class Tiling {
   int64_t block_channels() const { return channel_warps_ * config_.warp_channels; }
   int64_t warp_pixels() const { return config_.warp_channels == 16 ? 32 : 16; }
 
-  /// For the filters and their taps, the sums, the next patch, and addresses.
+  /// For the filters and their taps, the accumulators, the next patch, and addresses.
   int64_t registers() const {
-    return problem_.steps() * (config_.warp_channels / 4 + 1) + config_.warp_channels * warp_pixels() / 32 +
+    return problem_.k_tiles() * (config_.warp_channels / 4 + 1) + config_.warp_channels * warp_pixels() / 32 +
            4 * config_.fetches + 40;
   }
 
@@ -92,7 +96,7 @@ class Tiling {
     return problem_.y.convolved_tile(tile.height) * problem_.x.convolved_tile(tile.width);
   }
 
-  /// In pixels. Where a step's taps lie in two rows, those of the second take the banks after those of the first.
+  /// In pixels. Where a K tile's taps lie in two rows, those of the second take the banks after those of the first.
   int64_t patch_pitch(Tile tile) const {
     const int64_t width = problem_.x.patch(tile.width);
     return width + ((problem_.x.filter + 3 * problem_.x.stride - width) & 15);
@@ -108,12 +112,11 @@ class Tiling {
   /// A guess at the cycles of the busiest SM.
   double cycles(Tile tile) const {
     const int64_t pixels = round_up(convolved_pixels(tile), pixel_warps_ * warp_pixels());
-    const int64_t products = pixels / 8 * (problem_.steps() + 2) * block_channels() / 16;
+    const int64_t mmas = pixels / 8 * (problem_.k_tiles() + 2) * block_channels() / 16;
     // A row of the patch begins and ends inside a sector.
     const int64_t fetched = problem_.y.patch(tile.height) * (problem_.x.patch(tile.width) + 8);
     const int64_t turns = ceil_div(element_count(tiles(tile)) * channel_blocks_, processors_);
-    return static_cast<double>(turns) *
-           (400 + 1.6 * static_cast<double>(products) + 0.5 * static_cast<double>(fetched));
+    return static_cast<double>(turns) * (400 + 1.6 * static_cast<double>(mmas) + 0.5 * static_cast<double>(fetched));
   }
 
   void choose_tile(int64_t most_shared_bytes) {
@@ -154,7 +157,7 @@ std::vector<StemCandidate> tile_candidates(const StemProblem& problem, const Dev
   std::vector<StemCandidate> candidates;
   for (Config config : configs) {
     config.warp_channels = std::min(config.warp_channels, widest_warp(problem));
-    if (std::ranges::count(candidates, config.name(), &StemCandidate::name) == 0)
+    if (!contains(candidates, config.name(), &StemCandidate::name))
       candidates.push_back(
           {config.name(), [=](const Group& group) { return Tiling(problem, config, device).write(group); }});
   }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/attention.h"
 #include "formats/onnx/operators/common.h"
 #include "formats/onnx/walker.h"
 
@@ -11,7 +12,8 @@ namespace {
 /// [batch, length, heads * size] as [batch, heads, length, size].
 Tensor split_heads(const Tensor& x, std::int64_t heads) {
   with_rank(x, 3, "input");
-  if (heads < 1 || x.dim(2) % heads != 0) fail(heads, " heads do not divide the last axis of ", to_string(x.shape()));
+  if (heads < 1 || x.dim(2) % heads != 0)
+    fail("{} heads do not divide the last axis of {}", heads, to_string(x.shape()));
   return transpose(reshape(x, {x.dim(0), x.dim(1), heads, x.dim(2) / heads}), 1, 2);
 }
 
@@ -19,7 +21,7 @@ Tensor merge_heads(const Tensor& x) { return reshape(transpose(x, 1, 2), {x.dim(
 
 /// Neighbours share a head, so that there are `heads` of them.
 Tensor share_heads(const Tensor& x, std::int64_t heads) {
-  if (x.dim(1) == 0 || heads % x.dim(1) != 0) fail(heads, " heads cannot share ", x.dim(1), " evenly");
+  if (x.dim(1) == 0 || heads % x.dim(1) != 0) fail("{} heads cannot share {} evenly", heads, x.dim(1));
   return repeat_each(x, 1, heads / x.dim(1));
 }
 
@@ -36,9 +38,8 @@ struct Mask {
   bool may_hide_row = false;  ///< Whether a query might see no key at all.
 };
 
-Mask attention_mask(Call& call, const Tensor& scores, std::int64_t past_length) {
-  const std::int64_t queries = scores.dim(2);
-  const std::int64_t keys = scores.dim(3);
+Mask attention_mask(Call& call, const Tensor& q, std::int64_t keys, std::int64_t past_length) {
+  const std::int64_t queries = q.dim(2);
   Mask mask;
   Tensor visible;
   const auto allow_only = [&](const Tensor& pairs) { visible = visible.defined() ? visible & pairs : pairs; };
@@ -51,14 +52,14 @@ Mask attention_mask(Call& call, const Tensor& scores, std::int64_t past_length) 
     if (given.dtype() == DType::boolean) {
       allow_only(pad_axis(given, -1, 0, missing, false));
     } else {
-      mask.bias = pad_axis(cast(given, scores.dtype()), -1, 0, missing, -infinity);
+      mask.bias = pad_axis(cast(given, q.dtype()), -1, 0, missing, -infinity);
     }
   }
   const Tensor key = arange(0, keys);
   Tensor query = positions(queries, 0, 2) + past_length;
   if (call.has_input(6)) {
     if (call.has_input(4)) fail("it takes nonpad_kv_seqlen or a past, but not both");
-    const Tensor lengths = along(with_shape(call.input(6), {scores.dim(0)}, "nonpad_kv_seqlen"), 0, 4);
+    const Tensor lengths = along(with_shape(call.input(6), {q.dim(0)}, "nonpad_kv_seqlen"), 0, 4);
     allow_only(key < lengths);
     query = query + (lengths - queries);
   }
@@ -67,9 +68,7 @@ Mask attention_mask(Call& call, const Tensor& scores, std::int64_t past_length) 
   if (const std::int64_t right = call.integer("right_window_size", -1); right >= 0) allow_only(key - query <= right);
   if (call.flag("is_causal")) allow_only(key <= query);
 
-  if (visible.defined()) {
-    mask.bias = where(visible, mask.bias.defined() ? mask.bias : zeros({}, scores.dtype()), -infinity);
-  }
+  if (visible.defined()) mask.bias = where(visible, mask.bias.defined() ? mask.bias : zeros({}, q.dtype()), -infinity);
   return mask;
 }
 
@@ -84,34 +83,41 @@ Outputs trace_attention(Call& call) {
   }
   const double scale = call.find<float>("scale").value_or(1 / std::sqrt(static_cast<double>(q.dim(3))));
   const double cap = call.real("softcap", 0);
-  // Softmax is never narrower than f32 inside, so only a wish for f64 changes anything.
+  // Softmax is never less than f32 inside, so only a wish for f64 changes anything.
   const bool in_f64 = type_attribute(call, "softmax_precision", DType::f32) == DType::f64;
 
-  const Tensor scores = matmul(q, transpose(share_heads(k, q.dim(1)))) * scale;
-  const Tensor capped = cap > 0 ? tanh(scores / cap) * cap : scores;
-  const Mask mask = attention_mask(call, scores, k.dim(2) - new_keys);
-  const Tensor masked = with_shape(mask.bias.defined() ? capped + mask.bias : capped, scores.shape(), "masked scores");
-  const Tensor weights = cast(softmax(in_f64 ? cast(masked, DType::f64) : masked), q.dtype());
+  const std::int64_t stage = call.integer("qk_matmul_output_mode", 0);
+  if (stage < 0 || stage > 3) fail("qk_matmul_output_mode={} is not supported", stage);
+
+  const Tensor keys = share_heads(k, q.dim(1));
+  const Tensor values = share_heads(v, q.dim(1));
+  const Mask mask = attention_mask(call, q, k.dim(2), k.dim(2) - new_keys);
+  const Shape of_scores{q.dim(0), q.dim(1), q.dim(2), k.dim(2)};
+  if (mask.bias.defined()) formats::within("attn_mask", [&] { return broadcast_to(mask.bias, of_scores); });
   // A query that sees no key gives zeros. Asking the mask, and not the result, lets a real NaN through.
   const auto guarded = [&](const Tensor& rows) {
     return mask.may_hide_row ? where(any(mask.bias != -infinity, {-1}, {.keep_dims = true}), rows, 0) : rows;
   };
-  const Tensor y = guarded(cast(matmul(weights, share_heads(v, q.dim(1))), q.dtype()));
+  const auto result = [&](const Tensor& y) { return call.input(0).rank() == 3 ? merge_heads(guarded(y)) : guarded(y); };
+  if (cap <= 0 && !in_f64 && !call.wants_output(3))
+    return std::vector{result(attention(q, keys, values, mask.bias, scale)), k, v};
 
-  const std::int64_t stage = call.integer("qk_matmul_output_mode", 0);
-  if (stage < 0 || stage > 3) fail("qk_matmul_output_mode=", stage, " is not supported");
+  const Tensor scores = matmul(q, transpose(keys)) * scale;
+  const Tensor capped = cap > 0 ? tanh(scores / cap) * cap : scores;
+  const Tensor masked = mask.bias.defined() ? capped + mask.bias : capped;
+  const Tensor weights = cast(softmax(in_f64 ? cast(masked, DType::f64) : masked), q.dtype());
   const Tensor shown = stage == 3 ? guarded(weights) : std::vector{scores, capped, masked}[stage];
-  return std::vector{call.input(0).rank() == 3 ? merge_heads(y) : y, k, v, shown};
+  return std::vector{result(cast(matmul(weights, values), q.dtype())), k, v, shown};
 }
 
 Outputs trace_rotary_embedding(Call& call) {
   const Tensor x = input_heads(call, 0, "num_heads");
   const std::int64_t stated = call.integer("rotary_embedding_dim", 0);
   const std::int64_t width = stated == 0 ? x.dim(3) : stated;
-  if (width < 0 || width % 2 != 0 || width > x.dim(3)) fail("it cannot rotate ", width, " of ", x.dim(3), " values");
+  if (width < 0 || width % 2 != 0 || width > x.dim(3)) fail("it cannot rotate {} of {} values", width, x.dim(3));
   const auto angles = [&](std::size_t index) {
     const Tensor rows = call.has_input(3) ? take(call.input(index), call.input(3)) : call.input(index);
-    return unsqueeze(widened(slice(with_rank(rows, 3, "cache"), 2, 0, width / 2)), 1);
+    return unsqueeze(to_compute(slice(with_rank(rows, 3, "cache"), 2, 0, width / 2)), 1);
   };
   const Tensor cosine = angles(1);
   const Tensor sine = angles(2);
@@ -131,18 +137,18 @@ Outputs trace_linear_attention(Call& call) {
   const auto key_heads = call.require<std::int64_t>("kv_num_heads");
   const std::int64_t stated_heads = call.integer("v_num_heads", 0);
   const std::int64_t heads = stated_heads == 0 ? key_heads : stated_heads;
-  const Tensor v = split_heads(widened(call.input(2)), heads);
-  const Tensor k = share_heads(split_heads(widened(call.input(1)), key_heads), heads);
-  Tensor q = split_heads(widened(call.input(0)), call.require<std::int64_t>("q_num_heads"));
+  const Tensor v = split_heads(to_compute(call.input(2)), heads);
+  const Tensor k = share_heads(split_heads(to_compute(call.input(1)), key_heads), heads);
+  Tensor q = split_heads(to_compute(call.input(0)), call.require<std::int64_t>("q_num_heads"));
   q = share_heads(q, std::max(q.dim(1), heads));
   const double scale = call.real("scale", 0);
   q = q * (scale == 0 ? 1 / std::sqrt(static_cast<double>(q.dim(3))) : scale);
-  const Tensor decay = rule.starts_with("gated") ? exp(split_heads(widened(call.input(4)), heads)) : Tensor();
+  const Tensor decay = rule.starts_with("gated") ? exp(split_heads(to_compute(call.input(4)), heads)) : Tensor();
   const Tensor rate = rule.ends_with("delta") ? split_heads(call.input(5), call.input(5).dim(-1)) : Tensor();
 
   const Shape shape{v.dim(0), heads, k.dim(3), v.dim(3)};
   const DType state_type = call.input(call.has_input(3) ? 3 : 0).dtype();
-  Tensor state = call.has_input(3) ? widened(with_shape(call.input(3), shape, "past_state")) : zeros(shape);
+  Tensor state = call.has_input(3) ? to_compute(with_shape(call.input(3), shape, "past_state")) : zeros(shape);
   call.walker().expect_unrolled(q.dim(2), 1);
   std::vector<Tensor> outputs;
   std::vector<Tensor> states;

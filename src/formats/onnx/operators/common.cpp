@@ -6,7 +6,7 @@
 
 namespace rabbet::detail::onnx {
 
-Tensor widened(const Tensor& x) { return is_floating(x.dtype()) ? cast(x, promote(x.dtype(), DType::f32)) : x; }
+Tensor to_compute(const Tensor& x) { return is_floating(x.dtype()) ? cast(x, promote(x.dtype(), DType::f32)) : x; }
 
 Tensor along(const Tensor& list, std::int64_t axis, std::int64_t rank) {
   Shape shape(rank, 1);
@@ -36,7 +36,7 @@ Tensor repeat_each(const Tensor& x, std::int64_t axis, std::int64_t times) {
 
 Shape sizes_of(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end) {
   const std::int64_t stop = end.value_or(x.rank());
-  if (first < 0 || first > stop || stop > x.rank()) fail(to_string(x.shape()), " has too few axes");
+  if (first < 0 || first > stop || stop > x.rank()) fail("{} has too few axes", to_string(x.shape()));
   return {x.shape().begin() + first, x.shape().begin() + stop};
 }
 
@@ -48,33 +48,34 @@ Shape joined(Shape front, const Shape& back) {
 std::int64_t product(const Shape& sizes) {
   std::int64_t count = 1;
   for (const std::int64_t size : sizes) {
-    if (size < 0 || __builtin_mul_overflow(count, size, &count)) fail("no tensor has the sizes ", to_string(sizes));
+    if (size < 0 || __builtin_mul_overflow(count, size, &count)) fail("no tensor has the sizes {}", to_string(sizes));
   }
   return count;
 }
 
 Tensor with_rank(const Tensor& x, std::int64_t rank, std::string_view role) {
-  if (x.rank() != rank) fail("its ", role, " ", to_string(x.shape()), " should have rank ", rank);
+  if (x.rank() != rank) fail("its {} {} should have rank {}", role, to_string(x.shape()), rank);
   return x;
 }
 
 Tensor with_shape(const Tensor& x, const Shape& shape, std::string_view role) {
-  if (x.shape() != shape) fail("its ", role, " ", to_string(x.shape()), " should be ", to_string(shape));
+  if (x.shape() != shape) fail("its {} {} should be {}", role, to_string(x.shape()), to_string(shape));
   return x;
 }
 
 std::int64_t positive(std::int64_t value, std::string_view role) {
-  if (value < 1) fail("its ", role, " is ", value, ", but must be positive");
+  if (value < 1) fail("its {} is {}, but must be positive", role, value);
   return value;
 }
 
 void expect_within_limit(Call& call, const Shape& sizes, DType dtype, std::string_view role) {
-  within(text("its ", role), [&] { formats::checked_bytes({{product(sizes)}, dtype}, call.walker().model().limits); });
+  within(fmt::format("its {}", role),
+         [&] { formats::checked_bytes({{product(sizes)}, dtype}, call.walker().model().limits); });
 }
 
 std::int64_t input_integer(Call& call, std::size_t index) {
   const Tensor& given = call.input(index);
-  if (!is_integer(given.dtype())) fail("input ", index, " should be an integer, but is ", to_string(given.spec()));
+  if (!is_integer(given.dtype())) fail("input {} should be an integer, but is {}", index, to_string(given.spec()));
   return call.input_scalar(index).as<std::int64_t>();
 }
 

@@ -25,7 +25,7 @@ Tensor list_tensor(const std::vector<T>& values) {
 }
 
 /// f16 and bf16 as f32, for statistics, coordinates and running state. Other types stay.
-Tensor widened(const Tensor& x);
+Tensor to_compute(const Tensor& x);
 /// A list laid along one of `rank` axes, to broadcast over the others.
 Tensor along(const Tensor& list, std::int64_t axis, std::int64_t rank);
 /// 0, 1, ... count - 1, laid out likewise.

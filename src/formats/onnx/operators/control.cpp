@@ -39,7 +39,7 @@ class Turns {
   Turns(Call& call, std::vector<Value> carried, std::size_t skipped)
       : walker_(call.walker()), body_(subgraph(call, "body")), carried_(std::move(carried)), skipped_(skipped) {
     if (body_.results.size() < skipped + carried_.size())
-      fail("its body gives ", body_.results.size(), " results, but should give at least ", skipped + carried_.size());
+      fail("its body gives {} results, but should give at least {}", body_.results.size(), skipped + carried_.size());
     trails_.resize(body_.results.size() - skipped - carried_.size());
   }
 
@@ -125,10 +125,10 @@ Outputs trace_if(Call& call) {
 
 /// Whether a Loop's body decides its condition from the counter or a carried value. If not, every turn gives the same.
 bool condition_may_change(const Graph& body) {
-  std::set<Slot> changing(body.parameters.begin(), body.parameters.end());
+  std::set<ValueId> changing(body.parameters.begin(), body.parameters.end());
   changing.erase(body.parameters[1]);
   for (const Node& node : body.nodes) {
-    if (std::ranges::any_of(node.reads, [&](Slot slot) { return changing.contains(slot); }))
+    if (std::ranges::any_of(node.reads, [&](ValueId id) { return changing.contains(id); }))
       changing.insert(node.writes.begin(), node.writes.end());
   }
   return changing.contains(body.results[0]);
@@ -156,7 +156,7 @@ Outputs trace_loop(Call& call) {
 /// An attribute with a number for each of `count` things, all 0 by default.
 Integers one_each(Call& call, std::string_view name, std::size_t count) {
   Integers numbers = call.find<Integers>(name).value_or(Integers(count));
-  if (numbers.size() != count) fail(name, " should hold ", count, " numbers, but holds ", numbers.size());
+  if (numbers.size() != count) fail("{} should hold {} numbers, but holds {}", name, count, numbers.size());
   return numbers;
 }
 
@@ -185,7 +185,7 @@ std::vector<Value> scan(Call& call, std::vector<Value> inputs, const Integers& a
 std::size_t scanned_count(Call& call, std::size_t inputs) {
   const auto count = call.require<std::int64_t>("num_scan_inputs");
   if (count < 1 || std::cmp_greater(count, inputs))
-    fail("num_scan_inputs=", count, " does not fit its ", inputs, " inputs");
+    fail("num_scan_inputs={} does not fit its {} inputs", count, inputs);
   return count;
 }
 

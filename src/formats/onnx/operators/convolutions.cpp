@@ -18,9 +18,8 @@ Outputs trace_conv_transpose(Call& call) {
   Integers extra = Window::per_axis(call, "output_padding", window.axes, 0);
   const Integers wanted = call.find<Integers>("output_shape").value_or(Integers{});
   // Some exporters put the batch and the channels in front.
-  if (!wanted.empty() && wanted.size() != window.axes && wanted.size() != window.axes + 2) {
-    fail("its output_shape ", to_string(wanted), " should have ", window.axes, " numbers");
-  }
+  if (!wanted.empty() && wanted.size() != window.axes && wanted.size() != window.axes + 2)
+    fail("its output_shape {} should have {} numbers", to_string(wanted), window.axes);
   for (std::size_t axis = 0; (window.keeps_size() || !wanted.empty()) && axis < window.axes; ++axis) {
     const std::int64_t input = call.input(0).shape()[axis + 2];
     const std::int64_t output =
@@ -45,7 +44,7 @@ Outputs trace_deform_conv(Call& call) {
   const std::int64_t axes = x.rank() - 2;
   const std::int64_t cells = product(window.size);
   const std::int64_t fields = positive(call.integer("offset_group", 1), "offset_group");
-  if (x.dim(1) % fields != 0) fail(fields, " offset groups do not divide the channels of ", to_string(x.shape()));
+  if (x.dim(1) % fields != 0) fail("{} offset groups do not divide the channels of {}", fields, to_string(x.shape()));
 
   const Tensor offsets = reshape(with_shape(call.input(2), joined({batch, fields * cells * axes}, places), "offset"),
                                  {batch, fields, cells, axes, product(places)});
@@ -53,15 +52,14 @@ Outputs trace_deform_conv(Call& call) {
   const std::vector<Tensor> regular = window.coordinates(places);
   Taps taps;
   for (std::int64_t axis = 0; axis < axes; ++axis) {
-    const Tensor offset = widened(select(offsets, 3, axis));
+    const Tensor offset = to_compute(select(offsets, 3, axis));
     const Taps line =
         zero_outside(linear_taps(reshape(offset + cast(regular[axis], offset.dtype()), samples)), x.dim(2 + axis));
     taps = axis == 0 ? line : crossed(taps, line, x.dim(2 + axis));
   }
   Tensor columns = interpolate(reshape(x, {batch, fields, x.dim(1) / fields, product(sizes_of(x, 2))}), taps, 3);
-  if (call.has_input(4)) {
+  if (call.has_input(4))
     columns = columns * reshape(with_shape(call.input(4), joined({batch, fields * cells}, places), "mask"), samples);
-  }
   const std::int64_t depth = weight.dim(1) * cells;
   const Tensor y = matmul(reshape(weight, {groups, weight.dim(0) / groups, depth}),
                           reshape(cast(columns, x.dtype()), {batch, groups, depth, product(places)}));

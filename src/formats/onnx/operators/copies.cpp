@@ -29,7 +29,7 @@ Outputs trace_pad(Call& call) {
   const Integers pads = call.list("pads", 11, 1).value_or(Integers{});
   const Axes axes = call.has_input(3) ? call.input_integers(3) : axis_range(0, x.rank());
   if (pads.size() != 2 * axes.size())
-    fail(axes.size(), " axes need ", 2 * axes.size(), " pads, but it has ", pads.size());
+    fail("{} axes need {} pads, but it has {}", axes.size(), 2 * axes.size(), pads.size());
   axis_mask(axes, x.rank());
   Integers before(x.rank());
   Integers after(x.rank());
@@ -55,7 +55,7 @@ Outputs trace_pad(Call& call) {
 Outputs trace_tile(Call& call) {
   Tensor x = call.input(0);
   const Integers repeats = call.input_integers(1);
-  if (std::ssize(repeats) != x.rank()) fail("it has ", repeats.size(), " repeats for ", x.rank(), " axes");
+  if (std::ssize(repeats) != x.rank()) fail("it has {} repeats for {} axes", repeats.size(), x.rank());
   for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
     if (repeats[axis] == 1) continue;
     Shape shape = x.shape();
@@ -71,7 +71,7 @@ Outputs trace_center_crop_pad(Call& call) {
   Tensor x = call.input(0);
   const Shape sizes = call.input_integers(1);
   const Axes axes = call.find<Integers>("axes").value_or(axis_range(0, x.rank()));
-  if (sizes.size() != axes.size()) fail("it has ", sizes.size(), " sizes for ", axes.size(), " axes");
+  if (sizes.size() != axes.size()) fail("it has {} sizes for {} axes", sizes.size(), axes.size());
   axis_mask(axes, x.rank());
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const std::int64_t growth = sizes[i] - x.dim(axes[i]);

@@ -84,15 +84,14 @@ Term contracted(const Term& left, const Term& right, const Labels& needed, const
 }
 
 std::vector<Term> read_terms(const std::string& list, const std::vector<Tensor>& inputs) {
-  if (std::ranges::count(list, ',') + 1 != std::ssize(inputs))
-    fail("'", list, "' does not have ", inputs.size(), " terms");
+  if (std::ranges::count(list, ',') + 1 != std::ssize(inputs)) fail("'{}' does not have {} terms", list, inputs.size());
   std::vector<Term> terms;
   std::size_t start = 0;
   for (const Tensor& input : inputs) {
     const std::string term = list.substr(start, list.find(',', start) - start);
     start += term.size() + 1;
     const Labels labels = read_labels(term, input.rank() + 3 - std::ssize(term));
-    if (std::ssize(labels) != input.rank()) fail("the term '", term, "' does not fit ", to_string(input.shape()));
+    if (std::ssize(labels) != input.rank()) fail("the term '{}' does not fit {}", term, to_string(input.shape()));
     terms.push_back({input, labels});
   }
   return terms;
@@ -123,7 +122,7 @@ Outputs trace_einsum(Call& call) {
   }
   const Labels output = read_labels(arrow == std::string::npos ? implied : equation.substr(arrow + 2), ellipsis_axes);
   for (const char label : output) {
-    if (!has(all, label) || std::ranges::count(output, label) > 1) fail("'", equation, "' has an impossible result");
+    if (!has(all, label) || std::ranges::count(output, label) > 1) fail("'{}' has an impossible result", equation);
   }
 
   Term result = terms.front();

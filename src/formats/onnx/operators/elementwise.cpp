@@ -84,9 +84,8 @@ Outputs trace_cast_like(Call& call) { return cast_input(call, call.input(1).dtyp
 Outputs trace_bit_cast(Call& call) {
   const DType from = call.input(0).dtype();
   const DType to = dtype_from_onnx(call.require<std::int64_t>("to"));
-  if (from != to && (size_of(from) != size_of(to) || is_floating(from) || !is_integer(to))) {
-    fail("reading the bits of ", to_string(from), " as ", to_string(to), " is not supported");
-  }
+  if (from != to && (size_of(from) != size_of(to) || is_floating(from) || !is_integer(to)))
+    fail("reading the bits of {} as {} is not supported", to_string(from), to_string(to));
   return cast(call.input(0), to);
 }
 

@@ -41,11 +41,10 @@ Outputs trace_grid_sample(Call& call) {
   const Tensor& x = call.input(0);
   const Tensor grid = with_rank(call.input(1), x.rank(), "grid");
   const std::int64_t axes = x.rank() - 2;
-  if (axes < 1 || axes > 4 || grid.dim(0) != x.dim(0) || grid.dim(-1) != axes) {
-    fail("its grid ", to_string(grid.shape()), " does not fit the input ", to_string(x.shape()));
-  }
+  if (axes < 1 || axes > 4 || grid.dim(0) != x.dim(0) || grid.dim(-1) != axes)
+    fail("its grid {} does not fit the input {}", to_string(grid.shape()), to_string(x.shape()));
   const Shape samples = sizes_of(grid, 1, axes + 1);
-  const Tensor points = reshape(widened(grid), {x.dim(0), 1, product(samples), axes});
+  const Tensor points = reshape(to_compute(grid), {x.dim(0), 1, product(samples), axes});
   Taps taps;
   for (std::int64_t axis = 0; axis < axes; ++axis) {
     const Taps line = grid_taps(call, select(points, 3, axes - 1 - axis), x.dim(2 + axis));
@@ -57,12 +56,12 @@ Outputs trace_grid_sample(Call& call) {
 
 Outputs trace_affine_grid(Call& call) {
   const Integers size = call.input_integers(1);
-  if (size.size() != 4 && size.size() != 5) fail("its size ", to_string(size), " should have 4 or 5 numbers");
+  if (size.size() != 4 && size.size() != 5) fail("its size {} should have 4 or 5 numbers", to_string(size));
   const std::int64_t axes = std::ssize(size) - 2;
   const Tensor theta = with_shape(call.input(0), {size[0], axes, axes + 1}, "theta");
   const bool align_corners = call.flag("align_corners");
   const auto column = [&](std::int64_t index) {
-    return reshape(widened(select(theta, 2, index)), joined({size[0]}, joined(Shape(axes, 1), {axes})));
+    return reshape(to_compute(select(theta, 2, index)), joined({size[0]}, joined(Shape(axes, 1), {axes})));
   };
   Tensor grid = column(axes);
   for (std::int64_t axis = 0; axis < axes; ++axis) {
@@ -90,7 +89,7 @@ struct RegionSamples {
 RegionSamples sample_regions(Call& call, std::int64_t axis, std::int64_t bins) {
   const bool half_pixel = call.opset() >= 16 && call.choice("coordinate_transformation_mode",
                                                             {"half_pixel", "output_half_pixel"}) == "half_pixel";
-  const Tensor corners = widened(call.input(1)) * call.real("spatial_scale", 1) - (half_pixel ? 0.5 : 0);
+  const Tensor corners = to_compute(call.input(1)) * call.real("spatial_scale", 1) - (half_pixel ? 0.5 : 0);
   const Tensor start = along(select(corners, 1, 1 - axis), 0, 6);
   const Tensor extent = along(select(corners, 1, 3 - axis), 0, 6) - start;
   const Tensor bin = (half_pixel ? extent : maximum(extent, 1)) / bins;
@@ -140,7 +139,7 @@ struct BinCells {
 };
 
 BinCells cover_bins(Call& call, std::int64_t axis, std::int64_t bins) {
-  const Tensor scaled = widened(call.input(1)) * call.real("spatial_scale", 1);
+  const Tensor scaled = to_compute(call.input(1)) * call.real("spatial_scale", 1);
   const Tensor corners = trunc(scaled + sign(scaled) * 0.5);
   const Tensor start = along(select(corners, 1, 2 - axis), 0, 6);
   const Tensor length = maximum(along(select(corners, 1, 4 - axis), 0, 6) - start + 1, 1) / bins;
@@ -156,7 +155,7 @@ Outputs trace_max_roi_pool(Call& call) {
   const Tensor x = with_rank(call.input(0), 4, "input");
   const Tensor regions = with_shape(call.input(1), {call.input(1).dim(0), 5}, "rois");
   const auto bins = call.require<Integers>("pooled_shape");
-  if (bins.size() != 2) fail("its pooled_shape ", to_string(bins), " should have 2 numbers");
+  if (bins.size() != 2) fail("its pooled_shape {} should have 2 numbers", to_string(bins));
   const BinCells rows = cover_bins(call, 0, positive(bins[0], "pooled height"));
   const BinCells columns = cover_bins(call, 1, positive(bins[1], "pooled width"));
   const Tensor image = along(cast(select(regions, 1, 0), DType::i64), 0, 6);

@@ -18,9 +18,8 @@ Axes partly_covered(const Tensor& x, const Tensor& indices, std::int64_t axis) {
   Axes axes;
   for (std::int64_t other = 0; other < x.rank(); ++other) {
     if (other == normal_axis(axis, x.rank()) || indices.dim(other) == x.dim(other)) continue;
-    if (indices.dim(other) > x.dim(other)) {
-      fail("the indices ", to_string(indices.shape()), " reach past the data ", to_string(x.shape()));
-    }
+    if (indices.dim(other) > x.dim(other))
+      fail("the indices {} reach past the data {}", to_string(indices.shape()), to_string(x.shape()));
     axes.push_back(other);
   }
   return axes;
@@ -53,9 +52,8 @@ Outputs trace_gather_nd(Call& call) {
   const Tensor& tuples = call.input(1);
   const std::int64_t first = call.integer("batch_dims", 0);
   const Shape batch = sizes_of(x, 0, first);
-  if (batch != sizes_of(tuples, 0, first)) {
-    fail("the data ", to_string(x.shape()), " and the indices ", to_string(tuples.shape()), " differ in their batch");
-  }
+  if (batch != sizes_of(tuples, 0, first))
+    fail("the data {} and the indices {} differ in their batch", to_string(x.shape()), to_string(tuples.shape()));
   const Shape indexed = sizes_of(x, first, first + tuples.dim(-1));
   const Shape item = sizes_of(x, first + tuples.dim(-1));
   const Shape picks = sizes_of(tuples, first, tuples.rank() - 1);
@@ -68,7 +66,7 @@ Outputs trace_gather_nd(Call& call) {
 Tensor scatter_reducing(Call& call, const Tensor& x, const Tensor& indices, const Tensor& updates, std::int64_t axis) {
   const std::string_view reduction = call.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
   if (reduction == "mean") {
-    const Tensor wide = is_floating(x.dtype()) ? widened(x) : cast(x, DType::i64);
+    const Tensor wide = is_floating(x.dtype()) ? to_compute(x) : cast(x, DType::i64);
     const Tensor total = scatter(wide, indices, updates, axis, ScatterMode::add);
     const Tensor count = scatter(ones(x.shape(), wide.dtype()), indices, ones(updates.shape()), axis, ScatterMode::add);
     return cast(is_floating(x.dtype()) ? total / count : floor_divide(total, count), x.dtype());

@@ -6,15 +6,13 @@ namespace rabbet::detail::onnx {
 namespace {
 
 Outputs trace_matmul(Call& call) { return matmul(call.input(0), call.input(1)); }
-
 Tensor scaled(const Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
 
 Outputs trace_gemm(Call& call) {
   const Tensor& a = call.input(0);
   const Tensor& b = call.input(1);
-  if (b.rank() != 2 || (call.opset() < 29 && a.rank() != 2)) {
-    fail("it multiplies matrices, but got ", to_string(a.shape()), " and ", to_string(b.shape()));
-  }
+  if (b.rank() != 2 || (call.opset() < 29 && a.rank() != 2))
+    fail("it multiplies matrices, but got {} and {}", to_string(a.shape()), to_string(b.shape()));
   const Tensor left = call.flag("transA") && a.rank() > 1 ? transpose(a) : a;
   const Tensor right = call.flag("transB") ? transpose(b) : b;
   const Tensor product = scaled(matmul(left, right), call.real("alpha", 1));
@@ -22,16 +20,15 @@ Outputs trace_gemm(Call& call) {
   if (!call.has_input(2) || beta == 0) return cast(product, a.dtype());
 
   const Tensor sum = product + scaled(call.input(2), beta);
-  if (sum.shape() != product.shape()) {
-    fail("C ", to_string(call.input(2).shape()), " is larger than the product ", to_string(product.shape()));
-  }
+  if (sum.shape() != product.shape())
+    fail("C {} is larger than the product {}", to_string(call.input(2).shape()), to_string(product.shape()));
   return cast(sum, a.dtype());
 }
 
 /// Gaussian elimination with partial pivoting, unrolled: each round leaves a matrix that is one smaller.
 Outputs trace_det(Call& call) {
-  Tensor x = widened(call.input(0));
-  if (x.dim(-2) != x.dim(-1)) fail("its matrices ", to_string(x.shape()), " are not square");
+  Tensor x = to_compute(call.input(0));
+  if (x.dim(-2) != x.dim(-1)) fail("its matrices {} are not square", to_string(x.shape()));
   call.walker().expect_unrolled(x.dim(-1), 1);
   const Shape batch = sizes_of(x, 0, x.rank() - 2);
   Tensor determinant = ones(joined(batch, {1, 1}), x.dtype());

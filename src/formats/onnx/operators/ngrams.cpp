@@ -41,10 +41,10 @@ Outputs trace_tf_idf(Call& call) {
   if (mode == "IDF") scores = minimum(scores, 1);
   if (mode != "TF" && !weights.empty()) scores = scores * with_shape(list_tensor(weights), {scores.dim(1)}, "weights");
 
-  const auto slots = call.require<Integers>("ngram_indexes");
-  if (slots.empty()) fail("it has no ngram_indexes");
-  const Tensor y = scatter(zeros({rows.dim(0), std::ranges::max(slots) + 1}), along(list_tensor(slots), 1, 2), scores,
-                           1, ScatterMode::add);
+  const auto ids = call.require<Integers>("ngram_indexes");
+  if (ids.empty()) fail("it has no ngram_indexes");
+  const Tensor y = scatter(zeros({rows.dim(0), std::ranges::max(ids) + 1}), along(list_tensor(ids), 1, 2), scores, 1,
+                           ScatterMode::add);
   return x.rank() == 1 ? squeeze(y, 0) : y;
 }
 

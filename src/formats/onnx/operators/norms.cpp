@@ -8,7 +8,7 @@ NormOptions norm_options(Call& call, const Tensor& bias) {
   return {.scale = call.input(1), .bias = bias, .epsilon = call.real("epsilon", 1e-5F)};
 }
 
-/// Statistics are never narrower than f32, so only a wish for f64 changes anything.
+/// Statistics are never less than f32, so only a wish for f64 changes anything.
 Tensor stashed_input(Call& call) {
   return type_attribute(call, "stash_type", DType::f32) == DType::f64 ? cast(call.input(0), DType::f64) : call.input(0);
 }
@@ -17,8 +17,8 @@ Tensor stashed_input(Call& call) {
 Outputs train_batch_norm(Call& call, double momentum) {
   const Tensor& x = call.input(0);
   const Axes others = joined({0}, axis_range(2, x.rank()));
-  const Tensor centre = mean(widened(x), others);
-  const Tensor spread = variance(widened(x), others);
+  const Tensor centre = mean(to_compute(x), others);
+  const Tensor spread = variance(to_compute(x), others);
   const auto blend = [&](const Tensor& old, const Tensor& now) {
     return cast(old * momentum + now * (1 - momentum), old.dtype());
   };
@@ -51,9 +51,8 @@ Outputs trace_group_norm(Call& call) {
   NormOptions options = norm_options(call, call.input(2));
   // Until opset 21, scale and bias held one value a group.
   if (call.opset() < 21 && groups > 0) {
-    for (Tensor* values : {&options.scale, &options.bias}) {
+    for (Tensor* values : {&options.scale, &options.bias})
       *values = reshape(broadcast_to(unsqueeze(*values, 1), {groups, x.dim(1) / groups}), {-1});
-    }
   }
   return cast(group_norm(stashed_input(call), groups, options), x.dtype());
 }
@@ -65,7 +64,7 @@ Outputs trace_layer_norm(Call& call) {
   const Tensor y = cast(layer_norm(stashed_input(call), options, first_axis), x.dtype());
   if (!call.wants_output(1) && !call.wants_output(2)) return y;
 
-  const Tensor wide = widened(stashed_input(call));
+  const Tensor wide = to_compute(stashed_input(call));
   const DType stash = type_attribute(call, "stash_type", DType::f32);
   const Axes axes = axis_range(first_axis, x.rank());
   return std::vector{y, cast(mean(wide, axes, {.keep_dims = true}), stash),
@@ -78,16 +77,16 @@ Outputs trace_rms_norm(Call& call) {
 }
 
 Outputs trace_lp_norm(Call& call) {
-  const Tensor x = widened(call.input(0));
+  const Tensor x = to_compute(call.input(0));
   const Axes axes{call.integer("axis", -1)};
   const std::int64_t p = call.integer("p", 2);
-  if (p != 1 && p != 2) fail("p=", p, " is not supported");
+  if (p != 1 && p != 2) fail("p={} is not supported", p);
   const Tensor norm = p == 1 ? sum(abs(x), axes, {.keep_dims = true}) : sqrt(sum(square(x), axes, {.keep_dims = true}));
   return cast(where(norm == 0, 0, x / norm), call.input(0).dtype());
 }
 
 Outputs trace_mean_variance_norm(Call& call) {
-  const Tensor x = widened(call.input(0));
+  const Tensor x = to_compute(call.input(0));
   const Axes axes = call.find<Integers>("axes").value_or(Axes{0, 2, 3});
   const Tensor deviation = sqrt(variance(x, axes, {.keep_dims = true})) + call.real("epsilon", 1e-9F);
   return cast((x - mean(x, axes, {.keep_dims = true})) / deviation, call.input(0).dtype());
@@ -98,7 +97,7 @@ Outputs trace_local_response_norm(Call& call) {
   const Tensor& x = call.input(0);
   const std::int64_t size = positive(call.require<std::int64_t>("size"), "size");
   expect_within_limit(call, {size}, DType::u8, "window");
-  const Tensor squares = reshape(square(widened(x)), {x.dim(0), 1, x.dim(1), product(sizes_of(x, 2))});
+  const Tensor squares = reshape(square(to_compute(x)), {x.dim(0), 1, x.dim(1), product(sizes_of(x, 2))});
   const Tensor energy = average_pool(squares, {size, 1},
                                      {.stride = 1, .padding = {(size - 1) / 2, 0, size / 2, 0}, .count_padding = true});
   const Tensor base = reshape(energy, x.shape()) * call.real("alpha", 1e-4F) + call.real("bias", 1);

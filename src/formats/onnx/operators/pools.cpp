@@ -54,7 +54,7 @@ Outputs trace_lp_pool(Call& call) {
   const Tensor& x = call.input(0);
   const Window window = pool_window(call);
   const auto p = static_cast<double>(positive(call.integer("p", 2), "p"));
-  const Tensor average = average_pool(pow(abs(widened(x)), p), window.size, pool_options(call, window));
+  const Tensor average = average_pool(pow(abs(to_compute(x)), p), window.size, pool_options(call, window));
   const Shape image = sizes_of(x, 2);
   const Shape places = sizes_of(average, 2);
   const Tensor count = reshape(sum(cell_numbers(window.coordinates(places), image) < product(image), {0}), places);
@@ -70,9 +70,8 @@ Outputs trace_max_unpool(Call& call) {
     shape[axis + 2] = (shape[axis + 2] - 1) * window.strides[axis] + window.size[axis] - padding;
   }
   // ONNX 1.23 counts the indices in the shape that the window implies, and 1.24 in the stated one.
-  if (call.has_input(2) && call.input_integers(2) != shape) {
-    fail("an output_shape other than ", to_string(shape), " is not supported");
-  }
+  if (call.has_input(2) && call.input_integers(2) != shape)
+    fail("an output_shape other than {} is not supported", to_string(shape));
   const Tensor indices = reshape(with_shape(call.input(1), x.shape(), "indices"), {x.size()});
   return reshape(scatter(zeros({product(shape)}, x.dtype()), indices, reshape(x, {x.size()}), 0), shape);
 }

@@ -16,7 +16,7 @@ Tensor spread(const Tensor& parameter, const Tensor& x, std::int64_t axis, std::
 
 /// `cast` saturates.
 Tensor quantized(const Tensor& steps, const Tensor& zero_point) {
-  return cast(round(widened(steps)) + zero_point, zero_point.dtype());
+  return cast(round(to_compute(steps)) + zero_point, zero_point.dtype());
 }
 
 Tensor centred(const Tensor& x, const Tensor& zero_point) {
@@ -65,7 +65,7 @@ Outputs trace_matmul_integer(Call& call) {
 
 Outputs trace_quantized_matmul(Call& call) {
   const Tensor sums = matmul(centred(call.input(0), by_rows(call.input(2))), centred(call.input(3), call.input(5)));
-  const Tensor scale = widened(by_rows(call.input(1))) * call.input(4) / by_rows(call.input(6));
+  const Tensor scale = to_compute(by_rows(call.input(1))) * call.input(4) / by_rows(call.input(6));
   return quantized(cast(sums, DType::f32) * scale, by_rows(call.input(7)));
 }
 

@@ -37,10 +37,9 @@ Activation activation_named(std::string_view spelling, Parameters& alphas, Param
   if (name == "thresholdedrelu") return [a = alphas.next(1)](const Tensor& x) { return where(x > a, x, 0); };
   if (name == "affine") return [a = alphas.next(1), b = betas.next(0)](const Tensor& x) { return x * a + b; };
   if (name == "scaledtanh") return [a = alphas.next(1), b = betas.next(1)](const Tensor& x) { return tanh(x * b) * a; };
-  if (name == "hardsigmoid") {
+  if (name == "hardsigmoid")
     return [a = alphas.next(0.2), b = betas.next(0.5)](const Tensor& x) { return clip(x * a + b, 0, 1); };
-  }
-  fail("the activation '", spelling, "' is not supported");
+  fail("the activation '{}' is not supported", spelling);
 }
 
 /// What the steps of one direction share.
@@ -77,7 +76,7 @@ std::vector<Activation> read_activations(Call& call, const Kind& kind, std::int6
   if (names.empty()) {
     for (std::size_t i = 0; i < count; ++i) names.push_back(kind.activations[i % kind.activations.size()]);
   }
-  if (names.size() < count) fail("it needs ", count, " activations, but has ", names.size());
+  if (names.size() < count) fail("it needs {} activations, but has {}", count, names.size());
   Parameters alphas(call, "activation_alpha");
   Parameters betas(call, "activation_beta");
   std::vector<Activation> activations;
@@ -113,12 +112,12 @@ Outputs trace_recurrence(Call& call, const Kind& kind) {
   const Tensor x = relaid(with_rank(call.input(0), 3, "input"));
   const std::int64_t size = call.input(2).dim(-1);
   if (call.integer("hidden_size", size) != size)
-    fail("its hidden_size differs from R ", to_string(call.input(2).shape()));
+    fail("its hidden_size differs from R {}", to_string(call.input(2).shape()));
   const std::int64_t width = kind.gates * size;
   const Tensor w = with_shape(call.input(1), {directions, width, x.dim(2)}, "W");
   const Tensor r = with_shape(call.input(2), {directions, width, size}, "R");
   const auto input_or_zeros = [&](std::size_t index, const Shape& shape, std::string_view role) {
-    return widened(call.has_input(index) ? with_shape(call.input(index), shape, role) : zeros(shape, x.dtype()));
+    return to_compute(call.has_input(index) ? with_shape(call.input(index), shape, role) : zeros(shape, x.dtype()));
   };
   const Tensor biases = input_or_zeros(3, {directions, 2 * width}, "B");
   const Tensor lengths = call.has_input(4) ? with_shape(call.input(4), {x.dim(1)}, "sequence_lens") : Tensor();
@@ -132,15 +131,14 @@ Outputs trace_recurrence(Call& call, const Kind& kind) {
     const auto first = activations.begin() + direction * std::ssize(kind.activations);
     const Cell cell{direction,
                     size,
-                    transpose(widened(own(r))),
+                    transpose(to_compute(own(r))),
                     slice(own(biases), 0, width, {}),
                     {first, activations.end()},
                     call.find<float>("clip")};
     const Tensor inputs = matmul(x, transpose(own(w))) + slice(own(biases), 0, 0, width);
     State state;
-    for (std::size_t i = 0; i < kind.states; ++i) {
+    for (std::size_t i = 0; i < kind.states; ++i)
       state.push_back(own(relaid(input_or_zeros(5 + i, state_shape, "initial state"))));
-    }
     results[0].push_back(unroll(kind, cell, inputs, lengths, way == "reverse" || direction == 1, state));
     for (std::size_t i = 0; i < kind.states; ++i) results[1 + i].push_back(state[i]);
   }

@@ -38,7 +38,7 @@ Tensor extreme(const Tensor& x, const Axes& axes, const ReduceOptions& options) 
 Tensor l1(const Tensor& x, const Axes& axes, const ReduceOptions& options) { return sum(abs(x), axes, options); }
 
 Tensor sum_square(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
-  return sum(square(widened(x)), axes, options);
+  return sum(square(to_compute(x)), axes, options);
 }
 
 Tensor l2(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
@@ -46,7 +46,7 @@ Tensor l2(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
 }
 
 Tensor log_sum(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
-  return log(sum(widened(x), axes, options));
+  return log(sum(to_compute(x), axes, options));
 }
 
 Tensor log_sum_exp(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
@@ -67,7 +67,7 @@ Outputs position_of(Call& call) {
 }
 
 Axes spatial_axes(const Tensor& x) {
-  if (x.rank() < 3) fail("its input ", to_string(x.shape()), " has no spatial axis");
+  if (x.rank() < 3) fail("its input {} has no spatial axis", to_string(x.shape()));
   return axis_range(2, x.rank());
 }
 
@@ -86,7 +86,7 @@ Outputs trace_top_k(Call& call) {
 Outputs trace_global_lp_pool(Call& call) {
   const Tensor& x = call.input(0);
   const auto p = static_cast<double>(positive(call.integer("p", 2), "p"));
-  return cast(pow(sum(pow(abs(widened(x)), p), spatial_axes(x), {.keep_dims = true}), 1 / p), x.dtype());
+  return cast(pow(sum(pow(abs(to_compute(x)), p), spatial_axes(x), {.keep_dims = true}), 1 / p), x.dtype());
 }
 
 constexpr Operator reduction_table[] = {

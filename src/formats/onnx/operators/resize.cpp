@@ -110,9 +110,8 @@ Tensor resample(Call& call, const std::vector<Stretch>& axes, const Method& meth
   for (const Stretch& axis : axes) {
     if (axis.length == axis.input && axis.start == 0 && axis.end == 1) continue;
     // ONNX 1.23 aligns the last cell with the unrounded length, and 1.24 with the rounded one.
-    if (method.coordinates == "align_corners" && std::abs(axis.length - static_cast<double>(axis.output)) > 1e-3) {
+    if (method.coordinates == "align_corners" && std::abs(axis.length - static_cast<double>(axis.output)) > 1e-3)
       fail("align_corners with a scale that gives no whole size is not supported: state the sizes");
-    }
     std::vector<double> sources(axis.output);
     for (std::int64_t i = 0; i < axis.output; ++i)
       sources[i] = source_of(static_cast<double>(i), axis, method.coordinates);
@@ -136,14 +135,13 @@ Tensor resample(Call& call, const std::vector<Stretch>& axes, const Method& meth
 /// The tables are built on the host, and are many times the size of an axis.
 Stretch stretch_of(const Tensor& x, std::int64_t axis, double output, double length) {
   constexpr double longest = 1 << 26;
-  if (!(output >= 0 && output <= longest) || (x.dim(axis) == 0 && output > 0)) {
-    fail("axis ", axis, " of ", to_string(x.shape()), " cannot be resized to ", std::to_string(output));
-  }
+  if (!(output >= 0 && output <= longest) || (x.dim(axis) == 0 && output > 0))
+    fail("axis {} of {} cannot be resized to {}", axis, to_string(x.shape()), std::to_string(output));
   return {normal_axis(axis, x.rank()), static_cast<double>(x.dim(axis)), static_cast<std::int64_t>(output), length};
 }
 
 std::vector<Stretch> by_scales(const Tensor& x, const Axes& axes, const std::vector<double>& scales) {
-  if (scales.size() != axes.size()) fail("it has ", scales.size(), " scales for ", axes.size(), " axes");
+  if (scales.size() != axes.size()) fail("it has {} scales for {} axes", scales.size(), axes.size());
   std::vector<Stretch> stretches;
   for (std::size_t i = 0; i < axes.size(); ++i) {
     // In f32, as the scale is: 10 times 0.7 is then 7.
@@ -155,7 +153,7 @@ std::vector<Stretch> by_scales(const Tensor& x, const Axes& axes, const std::vec
 }
 
 std::vector<Stretch> by_sizes(const Tensor& x, const Axes& axes, const Integers& sizes, std::string_view policy) {
-  if (sizes.size() != axes.size()) fail("it has ", sizes.size(), " sizes for ", axes.size(), " axes");
+  if (sizes.size() != axes.size()) fail("it has {} sizes for {} axes", sizes.size(), axes.size());
   std::vector<Stretch> stretches;
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const auto size = static_cast<double>(sizes[i]);
@@ -201,7 +199,7 @@ Outputs trace_resize(Call& call) {
       given(2) ? by_scales(x, axes, call.input_reals(2)) : by_sizes(x, axes, call.input_integers(3), policy);
   if (given(1) && method.crops()) {
     const std::vector<double> region = call.input_reals(1);
-    if (region.size() != 2 * axes.size()) fail("its roi has ", region.size(), " numbers for ", axes.size(), " axes");
+    if (region.size() != 2 * axes.size()) fail("its roi has {} numbers for {} axes", region.size(), axes.size());
     for (std::size_t i = 0; i < axes.size(); ++i) {
       stretches[i].start = region[i];
       stretches[i].end = region[axes.size() + i];

@@ -16,7 +16,7 @@ Tensor scan_by_doubling(Tensor x, std::int64_t axis, Scalar identity, Combine co
 }
 
 Tensor cumprod(const Tensor& x, std::int64_t axis) {
-  return scan_by_doubling(widened(x), axis, 1, [](const Tensor& a, const Tensor& b) { return a * b; });
+  return scan_by_doubling(to_compute(x), axis, 1, [](const Tensor& a, const Tensor& b) { return a * b; });
 }
 
 template <Tensor (*scan)(const Tensor&, std::int64_t), int identity>
@@ -36,7 +36,7 @@ Outputs trace_log_cum_sum_exp(Call& call) {
     return where(isinf(peak), peak, peak + log1p(exp(-abs(a - b))));
   };
   const Tensor& x = call.input(0);
-  return cast(scan_by_doubling(widened(x), call.integer("axis", 0), -infinity, log_add_exp), x.dtype());
+  return cast(scan_by_doubling(to_compute(x), call.integer("axis", 0), -infinity, log_add_exp), x.dtype());
 }
 
 constexpr Operator scan_table[] = {

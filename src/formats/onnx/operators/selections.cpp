@@ -30,7 +30,7 @@ Outputs trace_non_zero(Call& call) {
 Outputs trace_compress(Call& call) {
   const std::optional<std::int64_t> axis = call.find<std::int64_t>("axis");
   const Tensor x = axis ? call.input(0) : reshape(call.input(0), {call.input(0).size()});
-  if (call.input(1).rank() != 1) fail("its condition ", to_string(call.input(1).shape()), " should have one axis");
+  if (call.input(1).rank() != 1) fail("its condition {} should have one axis", to_string(call.input(1).shape()));
   return take(x, true_positions(slice(call.input(1), 0, 0, x.dim(axis.value_or(0)))), axis.value_or(0));
 }
 
@@ -131,8 +131,8 @@ struct Suppression {
 Outputs trace_non_max_suppression(Call& call) {
   const Shape& shape = call.input(1).shape();
   if (shape.size() != 3 || call.input(0).shape() != Shape{shape[0], shape[2], 4}) {
-    fail("its boxes ", to_string(call.input(0).shape()), " and scores ", to_string(shape),
-         " should be [batch,boxes,4] and [batch,classes,boxes]");
+    fail("its boxes {} and scores {} should be [batch,boxes,4] and [batch,classes,boxes]",
+         to_string(call.input(0).shape()), to_string(shape));
   }
   Suppression rule;
   if (call.has_input(2)) rule.most = input_integer(call, 2);

@@ -1,5 +1,4 @@
 // Sequences and optionals. They only hold tensors, so no plan ever sees them.
-#include <algorithm>
 
 #include "formats/onnx/operators/common.h"
 #include "formats/onnx/walker.h"
@@ -14,7 +13,7 @@ std::int64_t position_in(Call& call, std::size_t index, bool past_the_end) {
   const std::int64_t length = std::ssize(call.sequence(0));
   const std::int64_t last = past_the_end ? length : length - 1;
   const std::int64_t position = call.has_input(index) ? input_integer(call, index) : last;
-  if (position < -length || position > last) fail("position ", position, " is out of range for a sequence of ", length);
+  if (position < -length || position > last) fail("position {} is out of range for a sequence of {}", position, length);
   return position < 0 ? position + length : position;
 }
 
@@ -51,7 +50,7 @@ Outputs trace_split_to_sequence(Call& call) {
   Integers sizes = call.has_input(1) ? call.input_integers(1) : Integers{1};
   if (!call.has_input(1) || call.input(1).rank() == 0) {
     const std::int64_t part = sizes.front();
-    if (part < 1) fail("its parts must have a size of at least 1, not ", part);
+    if (part < 1) fail("its parts must have a size of at least 1, not {}", part);
     call.walker().expect_unrolled(x.dim(axis) / part, 1);
     sizes.assign(x.dim(axis) / part, part);
     if (x.dim(axis) % part != 0) sizes.push_back(x.dim(axis) % part);

@@ -20,7 +20,7 @@ struct Transform {
 Tensor fourier(Call& call, const Tensor& x, const Transform& transform) {
   const auto [length, inverse, onesided] = transform;
   const std::int64_t parts = x.dim(-1);
-  if (parts != 1 && parts != 2) fail("the last axis of its input has size ", parts, ", not 1 or 2");
+  if (parts != 1 && parts != 2) fail("the last axis of its input has size {}, not 1 or 2", parts);
   const std::int64_t half = positive(length, "length") / 2 + 1;
   const std::int64_t inputs = std::min(x.dim(-2), inverse && onesided ? half : length);
   const std::int64_t outputs = onesided && !inverse ? half : length;
@@ -36,7 +36,7 @@ Tensor fourier(Call& call, const Tensor& x, const Transform& transform) {
   if (inverse && onesided) basis = where(source * 2 % length == 0, basis, basis * 2);
 
   const Shape batch = sizes_of(x, 0, x.rank() - 2);
-  const Tensor rows = reshape(widened(slice(x, -2, 0, inputs)), {product(batch), inputs * parts});
+  const Tensor rows = reshape(to_compute(slice(x, -2, 0, inputs)), {product(batch), inputs * parts});
   const Tensor y = matmul(rows, reshape(cast(basis, rows.dtype()), {inputs * parts, outputs * output_parts}));
   return reshape(y, joined(batch, {outputs, output_parts}));
 }
@@ -60,9 +60,9 @@ Outputs trace_stft(Call& call) {
   const std::int64_t step = positive(input_integer(call, 1), "frame_step");
   const Tensor window = call.optional_input(2);
   const std::int64_t length = call.has_input(3) ? input_integer(call, 3) : window.defined() ? window.size() : x.dim(1);
-  if (length < 1 || length > x.dim(1)) fail("a frame of ", length, " does not fit the signal ", to_string(x.shape()));
+  if (length < 1 || length > x.dim(1)) fail("a frame of {} does not fit the signal {}", length, to_string(x.shape()));
   Tensor frames = take(x, positions((x.dim(1) - length) / step + 1, 0, 2) * step + arange(0, length), 1);
-  if (window.defined()) frames = widened(frames) * along(with_shape(window, {length}, "window"), 0, 2);
+  if (window.defined()) frames = to_compute(frames) * along(with_shape(window, {length}, "window"), 0, 2);
   return cast(fourier(call, frames, {.length = length, .onesided = call.flag("onesided", true)}), x.dtype());
 }
 

@@ -26,7 +26,7 @@ Outputs trace_squeeze(Call& call) {
   const std::vector<bool> listed = axis_mask(axes, x.rank());
   Shape shape;
   for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
-    if (listed[axis] && x.dim(axis) != 1) fail("axis ", axis, " of ", to_string(x.shape()), " does not have size 1");
+    if (listed[axis] && x.dim(axis) != 1) fail("axis {} of {} does not have size 1", axis, to_string(x.shape()));
     if (axes.empty() ? x.dim(axis) != 1 : !listed[axis]) shape.push_back(x.dim(axis));
   }
   return reshape(x, shape);
@@ -67,9 +67,8 @@ Outputs trace_slice(Call& call) {
   if (!starts || !ends) fail("it needs starts and ends");
   const Axes axes = call.list("axes", 10, 3).value_or(axis_range(0, std::ssize(*starts)));
   const Integers steps = call.has_input(4) ? call.input_integers(4) : Integers(starts->size(), 1);
-  if (ends->size() != starts->size() || axes.size() != starts->size() || steps.size() != starts->size()) {
+  if (ends->size() != starts->size() || axes.size() != starts->size() || steps.size() != starts->size())
     fail("its starts, ends, axes and steps differ in length");
-  }
   axis_mask(axes, x.rank());
   for (std::size_t i = 0; i < axes.size(); ++i) {
     // Exporters write the extremes of i64. Unlike Python's, a start before the front is the front even going backward.
@@ -85,12 +84,11 @@ Outputs trace_split(Call& call) {
   const std::int64_t axis = call.integer("axis", 0);
   const auto count = static_cast<std::int64_t>(call.output_count());
   Integers sizes = call.list("split", 13, 1).value_or(Integers{});
-  if (count == 0 || call.integer("num_outputs", count) != count || (!sizes.empty() && std::ssize(sizes) != count)) {
-    fail("the number of parts differs from its ", count, " outputs");
-  }
+  if (count == 0 || call.integer("num_outputs", count) != count || (!sizes.empty() && std::ssize(sizes) != count))
+    fail("the number of parts differs from its {} outputs", count);
   if (sizes.empty()) {
     const std::int64_t size = x.dim(axis);
-    if (call.opset() < 18 && size % count != 0) fail("an axis of ", size, " has no ", count, " equal parts");
+    if (call.opset() < 18 && size % count != 0) fail("an axis of {} has no {} equal parts", size, count);
     const std::int64_t part = (size + count - 1) / count;
     for (std::int64_t i = 0; i < count; ++i) sizes.push_back(std::clamp<std::int64_t>(size - i * part, 0, part));
   }

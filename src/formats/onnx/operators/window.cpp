@@ -13,8 +13,8 @@ Window::Window(Call& call, const Shape& input, Integers sizes)
       // Some converters write an empty string for the default.
       auto_pad(call.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""})) {
   if (axes == 0 || input.size() != axes + 2)
-    fail("its window ", to_string(size), " does not fit the input ", to_string(input));
-  if (std::ranges::min(strides) < 1) fail("its strides ", to_string(strides), " must be positive");
+    fail("its window {} does not fit the input {}", to_string(size), to_string(input));
+  if (std::ranges::min(strides) < 1) fail("its strides {} must be positive", to_string(strides));
   expect_within_limit(call, size, DType::u8, "window");
   if (auto_pad == "VALID") std::ranges::fill(pads, 0);
 }
@@ -22,7 +22,7 @@ Window::Window(Call& call, const Shape& input, Integers sizes)
 Integers Window::per_axis(Call& call, std::string_view name, std::size_t count, std::int64_t otherwise) {
   Integers values = call.find<Integers>(name).value_or(Integers{});
   if (values.empty()) values.assign(count, otherwise);
-  if (values.size() != count) fail("its ", name, " ", to_string(values), " should have ", count, " numbers");
+  if (values.size() != count) fail("its {} {} should have {} numbers", name, to_string(values), count);
   return values;
 }
 
@@ -67,17 +67,16 @@ Tensor cell_numbers(const std::vector<Tensor>& coordinates, const Shape& image) 
 }
 
 Window filter_window(Call& call, const Tensor& weight) {
-  if (weight.rank() < 3) fail("its weight ", to_string(weight.shape()), " has no spatial axis");
+  if (weight.rank() < 3) fail("its weight {} has no spatial axis", to_string(weight.shape()));
   const Integers size = sizes_of(weight, 2);
-  if (const Integers stated = call.find<Integers>("kernel_shape").value_or(size); stated != size) {
-    fail("its kernel_shape ", to_string(stated), " differs from the weight ", to_string(weight.shape()));
-  }
+  if (const Integers stated = call.find<Integers>("kernel_shape").value_or(size); stated != size)
+    fail("its kernel_shape {} differs from the weight {}", to_string(stated), to_string(weight.shape()));
   return {call, call.input(0).shape(), size};
 }
 
 Tensor with_bias(const Tensor& y, const Tensor& bias) {
   if (!bias.defined()) return y;
-  if (bias.size() != y.dim(1)) fail("its bias ", to_string(bias.shape()), " should hold ", y.dim(1), " values");
+  if (bias.size() != y.dim(1)) fail("its bias {} should hold {} values", to_string(bias.shape()), y.dim(1));
   return y + along(bias, 0, y.rank() - 1);
 }
 

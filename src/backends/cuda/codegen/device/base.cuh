@@ -1,6 +1,5 @@
-// What every generated kernel stands on: element types, packs of them, and index arithmetic.
+// What every generated kernel stands on: element types, arrays of them in registers, and vector loads and stores.
 // The kernel defines `Index` first: int wherever that can reach every element.
-// Every field of a parameter struct is 8 bytes wide, so the host writes parameters as a list of words.
 #pragma once
 
 #include "backends/cuda/runtime/device/sizes.h"
@@ -34,25 +33,24 @@ constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
 
-/// From how a value is stored to how it is computed with.
 template <class T>
-RABBET_INLINE T widen(T value) {
+RABBET_INLINE T to_compute(T value) {
   return value;
 }
 
-RABBET_INLINE f32 widen(f16 value) {
+RABBET_INLINE f32 to_compute(f16 value) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
   return wide;
 }
 
-RABBET_INLINE f32 widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+RABBET_INLINE f32 to_compute(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 
 template <class T>
-using Wide = decltype(widen(T()));
+using Compute = decltype(to_compute(T()));
 
 template <class T>
-RABBET_INLINE T narrow(Wide<T> value) {
+RABBET_INLINE T to_storage(Compute<T> value) {
   T stored;
   if constexpr (is_same<T, f16>) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored.bits) : "f"(value));
@@ -70,8 +68,8 @@ RABBET_INLINE T narrow(Wide<T> value) {
 }
 
 template <class T>
-RABBET_INLINE Wide<T> rounded(Wide<T> value) {
-  return widen(narrow<T>(value));
+RABBET_INLINE Compute<T> rounded(Compute<T> value) {
+  return to_compute(to_storage<T>(value));
 }
 
 template <class T>
@@ -91,49 +89,48 @@ RABBET_INLINE T highest() {
 }
 
 /// To 2 ulp of f32. Results below 2^-126 are flushed to zero.
-RABBET_INLINE f32 quick_exp2(f32 x) {
+RABBET_INLINE f32 ex2_approx(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 constexpr f32 log2_e = 1.4426950408889634f;
 
-// Activations for narrow results. The exact ones would cost more than the memory does.
+// Activations for 16-bit results. The exact ones would cost more than the memory does.
 
-struct quick_sigmoid_op {
+struct fast_sigmoid_op {
   RABBET_INLINE static f32 apply(f32 x) {
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + quick_exp2(-log2_e * x)));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + ex2_approx(-log2_e * x)));
     return x;
   }
 };
 
-struct quick_silu_op {
-  RABBET_INLINE static f32 apply(f32 x) { return x * quick_sigmoid_op::apply(x); }
+struct fast_silu_op {
+  RABBET_INLINE static f32 apply(f32 x) { return x * fast_sigmoid_op::apply(x); }
 };
 
-struct quick_gelu_tanh_op {
+struct fast_gelu_tanh_op {
   RABBET_INLINE static f32 apply(f32 x) {
-    return x * quick_sigmoid_op::apply(x * (1.5957691216057307f + 0.071354816272600249f * x * x));
+    return x * fast_sigmoid_op::apply(x * (1.5957691216057307f + 0.071354816272600249f * x * x));
   }
 };
 
-/// x * Phi(x), for f16. log2 Phi(-t) is fitted on [0, 6] to a relative error in Phi of 1e-5, a fiftieth of that type's
-/// rounding.
-struct quick_gelu_op {
+/// x * Phi(x), for f16. log2 Phi(-t) is fitted on [0, 6]. Phi's relative error is 1e-5, 1/50 of f16's rounding.
+struct fast_gelu_op {
   RABBET_INLINE static f32 apply(f32 x) {
     constexpr f32 fit[] = {-1.83474536e-06f, 6.15971235e-05f,  -9.30516685e-04f, 8.50786160e-03f,
                            -5.39600093e-02f, -4.58464464e-01f, -1.15125100e+00f, -9.99995303e-01f};
     const f32 t = fminf(fabsf(x), 6);
     f32 tail = fit[0];
     UNROLL for (int i = 1; i < 8; ++i) tail = fmaf(tail, t, fit[i]);
-    return fmaf(-t, quick_exp2(tail), x < 0 ? x * 0 : x);  // -inf gives NaN, as the formula does
+    return fmaf(-t, ex2_approx(tail), x < 0 ? x * 0 : x);  // -inf gives NaN, as the formula does
   }
 };
 
-// On Hopper every launch is a dependent one: it may begin while the kernels ahead of it still run.
+// Programmatic dependent launch (PDL): from sm_90 on, a kernel may begin while those ahead of it still run.
 
 /// The next kernel may be set up, and read its constants, once every block has said this.
-RABBET_INLINE void let_next_kernel_start() {
+RABBET_INLINE void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -141,7 +138,7 @@ RABBET_INLINE void let_next_kernel_start() {
 
 /// Until then a kernel may read only constants, and write nothing. Some thread of each block must get here before the
 /// block ends: that is all that orders the next kernel behind the previous one.
-RABBET_INLINE void await_previous_kernel() {
+RABBET_INLINE void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -149,28 +146,28 @@ RABBET_INLINE void await_previous_kernel() {
 
 /// Values in registers.
 template <class T, int N>
-struct Pack {
-  T lanes[N];
-  RABBET_INLINE T& operator[](int i) { return lanes[i]; }
-  RABBET_INLINE const T& operator[](int i) const { return lanes[i]; }
+struct Array {
+  T elements[N];
+  RABBET_INLINE T& operator[](int i) { return elements[i]; }
+  RABBET_INLINE const T& operator[](int i) const { return elements[i]; }
 };
 
 template <class T, int N>
-RABBET_INLINE Pack<Wide<T>, N> widen(const Pack<T, N>& stored) {
-  Pack<Wide<T>, N> wide;
-  UNROLL for (int i = 0; i < N; ++i) wide[i] = widen(stored[i]);
+RABBET_INLINE Array<Compute<T>, N> to_compute(const Array<T, N>& stored) {
+  Array<Compute<T>, N> wide;
+  UNROLL for (int i = 0; i < N; ++i) wide[i] = to_compute(stored[i]);
   return wide;
 }
 
 /// Two values in one instruction, which can apply a ReLU for nothing. It keeps NaN.
-template <class T, bool Rectify = false>
-RABBET_INLINE u32 narrow_pair(f32 low, f32 high) {
+template <class T, bool Relu = false>
+RABBET_INLINE u32 cvt_rn_x2(f32 low, f32 high) {
   u32 pair;
 #define CONVERT(how) asm("cvt.rn" how ".f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high))
-  if constexpr (is_same<T, f16> && Rectify) CONVERT(".relu.f16x2");
-  if constexpr (is_same<T, f16> && !Rectify) CONVERT(".f16x2");
-  if constexpr (is_same<T, bf16> && Rectify) CONVERT(".relu.bf16x2");
-  if constexpr (is_same<T, bf16> && !Rectify) CONVERT(".bf16x2");
+  if constexpr (is_same<T, f16> && Relu) CONVERT(".relu.f16x2");
+  if constexpr (is_same<T, f16> && !Relu) CONVERT(".f16x2");
+  if constexpr (is_same<T, bf16> && Relu) CONVERT(".relu.bf16x2");
+  if constexpr (is_same<T, bf16> && !Relu) CONVERT(".bf16x2");
 #undef CONVERT
   return pair;
 }
@@ -183,60 +180,52 @@ RABBET_INLINE To bits_as(const From& from) {
   return to;
 }
 
-template <class T, bool Rectify = false, int N>
-RABBET_INLINE Pack<T, N> narrow_all(const Pack<Wide<T>, N>& wide) {
-  if constexpr (__CUDA_ARCH__ >= 800 && !is_same<T, Wide<T>> && N % 2 == 0) {
-    Pack<u32, N / 2> pairs;
-    UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = narrow_pair<T, Rectify>(wide[2 * i], wide[2 * i + 1]);
-    return bits_as<Pack<T, N>>(pairs);
+template <class T, bool Relu = false, int N>
+RABBET_INLINE Array<T, N> to_storage(const Array<Compute<T>, N>& wide) {
+  if constexpr (__CUDA_ARCH__ >= 800 && !is_same<T, Compute<T>> && N % 2 == 0) {
+    Array<u32, N / 2> pairs;
+    UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = cvt_rn_x2<T, Relu>(wide[2 * i], wide[2 * i + 1]);
+    return bits_as<Array<T, N>>(pairs);
   } else {
-    Pack<T, N> stored;
-    UNROLL for (int i = 0; i < N; ++i) stored[i] = narrow<T>(Rectify && is_negative(wide[i]) ? Wide<T>(0) : wide[i]);
+    Array<T, N> stored;
+    UNROLL for (int i = 0; i < N; ++i) stored[i] =
+        to_storage<T>(Relu && is_negative(wide[i]) ? Compute<T>(0) : wide[i]);
     return stored;
   }
 }
 
+template <int Bytes>
+auto word_of() {
+  if constexpr (Bytes == 1) return u8();
+  if constexpr (Bytes == 2) return u16();
+  if constexpr (Bytes == 4) return u32();
+  if constexpr (Bytes == 8) return uint2();
+  if constexpr (Bytes > 8) return uint4();
+}
+
 /// The type that moves this many bytes in one instruction, or 16 of them at a time.
 template <int Bytes>
-struct Word {
-  using Type = uint4;
-};
-template <>
-struct Word<8> {
-  using Type = uint2;
-};
-template <>
-struct Word<4> {
-  using Type = u32;
-};
-template <>
-struct Word<2> {
-  using Type = u16;
-};
-template <>
-struct Word<1> {
-  using Type = u8;
-};
+using Word = decltype(word_of<Bytes>());
 
 template <int N, class T>
-RABBET_INLINE Pack<T, N> load_vector(const T* from) {
-  using W = typename Word<N * sizeof(T)>::Type;
+RABBET_INLINE Array<T, N> load_vector(const T* from) {
+  using W = Word<N * sizeof(T)>;
   W words[N * sizeof(T) / sizeof(W)];
   UNROLL for (int i = 0; i < sizeof words / sizeof(W); ++i) words[i] = reinterpret_cast<const W*>(from)[i];
-  Pack<T, N> pack;
-  memcpy(&pack, words, sizeof pack);
-  return pack;
+  Array<T, N> array;
+  memcpy(&array, words, sizeof array);
+  return array;
 }
 
 template <int N, class T>
-RABBET_INLINE void store_vector(T* to, const Pack<T, N>& pack) {
-  using W = typename Word<N * sizeof(T)>::Type;
+RABBET_INLINE void store_vector(T* to, const Array<T, N>& array) {
+  using W = Word<N * sizeof(T)>;
   W words[N * sizeof(T) / sizeof(W)];
-  memcpy(words, &pack, sizeof pack);
+  memcpy(words, &array, sizeof array);
   UNROLL for (int i = 0; i < sizeof words / sizeof(W); ++i) reinterpret_cast<W*>(to)[i] = words[i];
 }
 
-/// How the lanes of a pack lie in memory.
+/// How the elements of an array lie in memory.
 enum class Access {
   vector,     ///< Side by side, and aligned.
   broadcast,  ///< All in one place.
@@ -244,22 +233,22 @@ enum class Access {
   transposed,  ///< Apart, but a tile's rows are side by side and aligned.
 };
 
-/// Lanes from `count` on lie outside the tensor, and are zero.
+/// Elements from `count` on lie outside the tensor, and are zero.
 template <Access How, int N, class T>
-RABBET_INLINE Pack<T, N> load_lanes(const T* from, Index stride, int count) {
+RABBET_INLINE Array<T, N> load_elements(const T* from, Index stride, int count) {
   if (How == Access::vector && count == N) return load_vector<N>(from);
-  Pack<T, N> pack{};
+  Array<T, N> array{};
   UNROLL for (int i = 0; i < N; ++i) {
-    if (i < count) pack[i] = from[How == Access::broadcast ? 0 : How == Access::vector ? i : i * stride];
+    if (i < count) array[i] = from[How == Access::broadcast ? 0 : How == Access::vector ? i : i * stride];
   }
-  return pack;
+  return array;
 }
 
 template <Access How, int N, class T>
-RABBET_INLINE void store_lanes(T* to, Index stride, int count, const Pack<T, N>& pack) {
-  if (How == Access::vector && count == N) return store_vector(to, pack);
+RABBET_INLINE void store_elements(T* to, Index stride, int count, const Array<T, N>& array) {
+  if (How == Access::vector && count == N) return store_vector(to, array);
   UNROLL for (int i = 0; i < N; ++i) {
-    if (i < count) to[How == Access::vector ? i : i * stride] = pack[i];
+    if (i < count) to[How == Access::vector ? i : i * stride] = array[i];
   }
 }
 
@@ -269,63 +258,22 @@ struct alignas(8) Immediate {
   T value;
 };
 
+struct Workspace {
+  void* address;
+  template <class T>
+  RABBET_INLINE operator T*() const {
+    return static_cast<T*>(address);
+  }
+};
+
 /// 0 <= i < end, in one comparison.
 RABBET_INLINE bool is_below(int i, int end) { return u32(i) < u32(end); }
 RABBET_INLINE bool is_below(i64 i, i64 end) { return u64(i) < u64(end); }
 
-/// Divides by multiplying (Granlund and Montgomery), for dividends below 2^31.
-struct Divisor {
-  i64 value, multiplier, shift;
-
-  RABBET_INLINE Index divide(Index n) const {
-    if constexpr (sizeof(Index) == 4)
-      return (__umulhi(n, u32(multiplier)) + u32(n)) >> int(shift);
-    else
-      return u64(n) / u64(value);
-  }
-};
-
 template <int Rank>
-using Coords = Pack<Index, Rank>;
+using Coords = Array<Index, Rank>;
 
-/// A box of positions, counted row-major.
-template <int Rank>
-struct Box {
-  Divisor sizes[Rank];
-  i64 count;
-
-  RABBET_INLINE Coords<Rank> coords(Index position) const {
-    Coords<Rank> at;
-    UNROLL for (int axis = Rank - 1; axis > 0; --axis) {
-      const Index outer = sizes[axis].divide(position);
-      at[axis] = position - outer * Index(sizes[axis].value);
-      position = outer;
-    }
-    at[0] = position;
-    return at;
-  }
-};
-
-template <class T, int Rank>
-struct Operand {
-  T* data;
-  i64 strides[Rank];
-
-  RABBET_INLINE Index stride(int axis) const { return Index(strides[axis]); }
-
-  /// For coordinates that cover the axes from `First` on.
-  template <int First = 0, int N>
-  RABBET_INLINE Index offset(const Coords<N>& at) const {
-    Index sum = 0;
-    UNROLL for (int axis = 0; axis < N; ++axis) sum += at[axis] * stride(First + axis);
-    return sum;
-  }
-
-  RABBET_INLINE T* address(const Coords<Rank>& at) const { return data + offset(at); }
-};
-
-/// Negative indices count from the end. One out of range is reported, and read as 0: an illegal access would end CUDA
-/// for the whole process.
+/// Negative indices count from the end. One out of range is reported and read as 0, as a fault would kill the context.
 template <class I>
 RABBET_INLINE Index checked_index(I given, i64 size, int* fault) {
   const u64 index = is_negative(given) ? given + size : i64(given);

@@ -1,7 +1,7 @@
 // A thread's place in its warp, and exchanges between lanes. Every lane must take part in an exchange.
 #pragma once
 
-#include "backends/cuda/codegen/device/base.cuh"
+#include "backends/cuda/codegen/device/params.h"
 
 RABBET_INLINE u32 lane_index() { return threadIdx.x % warp_size; }
 RABBET_INLINE u32 warp_index() { return threadIdx.x / warp_size; }
@@ -21,18 +21,18 @@ RABBET_INLINE T shuffled(T value, Move move) {
 
 /// That of the lane whose index differs from this one's in the bits of `distance`.
 template <class T>
-RABBET_INLINE T from_partner(T value, int distance) {
+RABBET_INLINE T shfl_xor(T value, int distance) {
   return shuffled(value, [&](u32 word) { return __shfl_xor_sync(~0u, word, distance); });
 }
 
 /// Leaves each run of so many lanes, a power of two, with the combination of its values.
 template <int Lanes, class T, class Combine>
-RABBET_INLINE T across_lanes(T value, Combine combine) {
-  UNROLL for (int distance = 1; distance < Lanes; distance *= 2) value = combine(value, from_partner(value, distance));
+RABBET_INLINE T warp_reduce(T value, Combine combine) {
+  UNROLL for (int distance = 1; distance < Lanes; distance *= 2) value = combine(value, shfl_xor(value, distance));
   return value;
 }
 
 template <int Lanes>
-RABBET_INLINE f32 sum_across_lanes(f32 value) {
-  return across_lanes<Lanes>(value, [](f32 a, f32 b) { return a + b; });
+RABBET_INLINE f32 warp_sum(f32 value) {
+  return warp_reduce<Lanes>(value, [](f32 a, f32 b) { return a + b; });
 }

@@ -1,113 +1,112 @@
-// The tensor cores as a group of four warps drives them: sums[64 x N] += a[64 x 16] * b[16 x N], without waiting.
+// Hopper's asynchronous warpgroup MMA: D[64 x N] += A[64 x 16] * B[16 x N].
 #pragma once
 
 #include "backends/cuda/codegen/device/tma.cuh"
 
-constexpr u32 mma_depth = 16;
+constexpr u32 mma_k = 16;
 
-/// A warp has 16 of the rows. Of each 8 columns, lane i holds 2 * (i % 4) and the next, in row i / 4 and then in row
-/// i / 4 + 8.
+/// A warp has 16 rows. Of each 8 columns, lane i holds 2 * (i % 4) and the next, in rows i / 4 and then i / 4 + 8.
 template <int N>
-using Sums = Pack<f32, N / 2>;
+using Accumulators = Array<f32, N / 2>;
 
-/// Of one row's 16 columns, a lane has a `left` and a `right` pair. Neighbouring lanes swap one, so that each has four
+/// Of one row's 16 columns, a lane has a `low` and a `high` pair. Neighbouring lanes swap one, so that each has four
 /// adjacent columns and the row fills a whole sector.
 template <class Pair>
-RABBET_INLINE Pack<Pair, 2> made_adjacent(Pair left, Pair right) {
+RABBET_INLINE Array<Pair, 2> made_adjacent(Pair low, Pair high) {
   const bool odd = lane_index() % 2;
-  const Pair other = from_partner(odd ? left : right, 1);
-  return {odd ? other : left, odd ? right : other};
+  const Pair other = shfl_xor(odd ? low : high, 1);
+  return {odd ? other : low, odd ? high : other};
 }
 
 /// The first of those four.
 RABBET_INLINE u32 adjacent_column() { return (lane_index() & 1) * 8 + (lane_index() & 2) * 2; }
 
-/// An operand in boxes that the copy engine wrote. Their rows run along the depth or, if `Across`, along the result.
-template <bool Across>
-struct SharedOperand {
+/// An operand in boxes that TMA wrote. It is K-major, unless it is `MnMajor`.
+template <bool MnMajor>
+struct SmemDescriptor {
   u32 start;  ///< In units of 16 bytes.
 
-  RABBET_INLINE static SharedOperand at(u32 address) { return {address % (1 << 18) / 16}; }  // less the block's rank
-  RABBET_INLINE SharedOperand after(u32 bytes) const { return {start + bytes / 16}; }
-  RABBET_INLINE SharedOperand step(u32 i) const { return after(i * mma_depth * (Across ? box_row_bytes : 2)); }
+  RABBET_INLINE static SmemDescriptor at(u32 address) { return {address % (1 << 18) / 16}; }  // less the CTA's rank
+  RABBET_INLINE SmemDescriptor after(u32 bytes) const { return {start + bytes / 16}; }
+  RABBET_INLINE SmemDescriptor at_k(u32 i) const { return after(i * mma_k * (MnMajor ? box_row_bytes : 2)); }
 
   RABBET_INLINE u64 descriptor() const {
     constexpr u64 swizzle_128 = 1, eight_rows = 8 * box_row_bytes / 16, next_box = 8 * eight_rows;
-    return swizzle_128 << 62 | eight_rows << 32 | (Across ? next_box << 16 : 0) | start;
+    return swizzle_128 << 62 | eight_rows << 32 | (MnMajor ? next_box << 16 : 0) | start;
   }
 };
 
 template <class T, int N>
 struct Wgmma;
 
-// The instruction wants every sum spelled out, so each width is a specialization.
+// The instruction wants every accumulator spelled out, so each width is a specialization.
 // clang-format off
 #define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define EIGHT "%0,%1,%2,%3,%4,%5,%6,%7"
 #define THIRTY EIGHT ",%8,%9" TEN(1) TEN(2)
 #define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
 #define NINETY SIXTY TEN(6) TEN(7) TEN(8)
-#define SUMS_16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+#define ACC_16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 8)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 16)
-#define SUMS_112(i) SUMS_64(i), SUMS_32(i + 32), SUMS_16(i + 48)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 32)
-#define SUMS_192(i) SUMS_128(i), SUMS_64(i + 64)
-#define SUMS_256(i) SUMS_128(i), SUMS_128(i + 64)
+#define ACC_32(i) ACC_16(i), ACC_16(i + 8)
+#define ACC_64(i) ACC_32(i), ACC_32(i + 16)
+#define ACC_112(i) ACC_64(i), ACC_32(i + 32), ACC_16(i + 48)
+#define ACC_128(i) ACC_64(i), ACC_64(i + 32)
+#define ACC_192(i) ACC_128(i), ACC_64(i + 64)
+#define ACC_256(i) ACC_128(i), ACC_128(i + 64)
 #define OPCODE(T, N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T
 
-#define WGMMA(T, N, sums, o1, o2, o3, o4, o5, o6)                                                              \
-  template <>                                                                                                  \
-  struct Wgmma<T, N> {                                                                                         \
-    template <bool Across>                                                                                     \
-    RABBET_INLINE static void add(Sums<N>& d, SharedOperand<false> a, SharedOperand<Across> b) {               \
-      asm volatile(OPCODE(T, N) " {" sums "}, %" #o1 ", %" #o2 ", 1, 1, 1, 0, %" #o3 ";"                       \
-                   : SUMS_##N(0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(Across)));                \
-    }                                                                                                          \
-    template <bool Across>                                                                                     \
-    RABBET_INLINE static void add(Sums<N>& d, const Pack<u32, 4>& a, SharedOperand<Across> b) {                \
-      asm volatile(OPCODE(T, N) " {" sums "}, {%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 1, 1, 1, %" #o6 ";" \
-                   : SUMS_##N(0)                                                                               \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int(Across)));       \
-    }                                                                                                          \
+#define WGMMA(T, N, acc, o1, o2, o3, o4, o5, o6)                                                                       \
+  template <>                                                                                                          \
+  struct Wgmma<T, N> {                                                                                                 \
+    template <bool MnMajor>                                                                                            \
+    RABBET_INLINE static void mma_async(Accumulators<N>& d, SmemDescriptor<false> a, SmemDescriptor<MnMajor> b) {      \
+      asm volatile(OPCODE(T, N) " {" acc "}, %" #o1 ", %" #o2 ", 1, 1, 1, 0, %" #o3 ";"                                \
+                   : ACC_##N(0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(MnMajor)));                        \
+    }                                                                                                                  \
+    template <bool MnMajor>                                                                                            \
+    RABBET_INLINE static void mma_async(Accumulators<N>& d, const Array<u32, 4>& a, SmemDescriptor<MnMajor> b) {       \
+      asm volatile(OPCODE(T, N) " {" acc "}, {%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 1, 1, 1, %" #o6 ";"      \
+                   : ACC_##N(0)                                                                                        \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int(MnMajor)));              \
+    }                                                                                                                  \
   };
-#define EVERY_WIDTH(T)                                                                                         \
-  WGMMA(T, 32, EIGHT ",%8,%9,%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21)                                 \
-  WGMMA(T, 64, THIRTY ",%30,%31", 32, 33, 34, 35, 36, 37)                                                      \
-  WGMMA(T, 112, THIRTY TEN(3) TEN(4) ",%50,%51,%52,%53,%54,%55", 56, 57, 58, 59, 60, 61)                       \
-  WGMMA(T, 128, SIXTY ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69)                                              \
-  WGMMA(T, 192, NINETY ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101)                                   \
+#define EVERY_WIDTH(T)                                                                                                 \
+  WGMMA(T, 32, EIGHT ",%8,%9,%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21)                                         \
+  WGMMA(T, 64, THIRTY ",%30,%31", 32, 33, 34, 35, 36, 37)                                                              \
+  WGMMA(T, 112, THIRTY TEN(3) TEN(4) ",%50,%51,%52,%53,%54,%55", 56, 57, 58, 59, 60, 61)                               \
+  WGMMA(T, 128, SIXTY ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69)                                                      \
+  WGMMA(T, 192, NINETY ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101)                                           \
   WGMMA(T, 256, NINETY TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133)
 EVERY_WIDTH(f16)
 EVERY_WIDTH(bf16)
 // clang-format on
 
-/// Between other uses of registers and the multiplications that take them.
-RABBET_INLINE void open_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-RABBET_INLINE void close_mma_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+/// Between other uses of registers and the MMAs that take them.
+RABBET_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+RABBET_INLINE void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int Pending>
-RABBET_INLINE void await_mma_groups() {
+RABBET_INLINE void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Every warp of a group says one of these, to share the block's registers unevenly.
+/// Every warp of a warpgroup says one of these, to share the CTA's registers unevenly.
 template <int Count>
-RABBET_INLINE void keep_only_registers() {
+RABBET_INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 template <int Count>
-RABBET_INLINE void claim_registers() {
+RABBET_INLINE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
 // The compiler does not know that wgmma is asynchronous: these keep it from moving a register's use across a wait.
-RABBET_INLINE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
-RABBET_INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+RABBET_INLINE void fence_operand(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+RABBET_INLINE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <class T, int N>
-RABBET_INLINE void pin(Pack<T, N>& values) {
-  UNROLL for (T& value : values.lanes) pin(value);
+RABBET_INLINE void fence_operand(Array<T, N>& values) {
+  UNROLL for (T& value : values.elements) fence_operand(value);
 }

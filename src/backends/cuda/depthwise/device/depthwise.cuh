@@ -1,8 +1,8 @@
 // Depthwise convolution, channels last.
 //
-// A block walks down a strip of the image, whose rows stream through a ring in shared memory. A thread keeps its
-// channels' filters in registers, with the partial sums of every result row that the filter overlaps. So it reads and
-// widens each input once, and uses it for a whole column of taps.
+// A block walks down a strip of the image, whose rows stream through a cp.async pipeline. A thread keeps its
+// channels' filters in registers, with the accumulators of every result row that the filter overlaps. So it reads and
+// converts each input once, and uses it for a whole column of taps.
 //
 // A dilated convolution is several plain ones over interleaved pixels. Each block takes one of those.
 //
@@ -10,42 +10,39 @@
 #pragma once
 
 #include "backends/cuda/codegen/device/planar_conv.cuh"
-#include "backends/cuda/depthwise/device/pixel_team.cuh"
+#include "backends/cuda/depthwise/device/pixel_reduce.cuh"
 
 struct DepthwiseTile {
-  int lanes;     ///< A thread's channels.
-  int columns;   ///< A thread's result columns.
-  int channels;  ///< A block's.
-  int teams;     ///< A block's threads across the image.
-  int stages;    ///< Of the ring.
-  int vector;    ///< The channels in one copy.
-  int members;   ///< Of a PixelTeam, or 0 where nothing is normalized.
+  int vector_width;  ///< A thread's channels.
+  int columns;       ///< A thread's result columns.
+  int channels;      ///< A block's.
+  int threads_x;     ///< A block's threads across the image.
+  int stages;
+  int copy_width;     ///< The channels in one copy.
+  int pixel_threads;  ///< Of a PixelReducer, or 0 where nothing is normalized.
 };
 
 template <class T, class Result, Slide Y, Slide X, DepthwiseTile Tile, bool ConstantWeights>
 struct Depthwise {
-  Planes<T, Result> planes;
-  Box<4> blocks;  ///< Images, strips, tiles across, and tiles of channels.
-  i64 strip_rows;
-  i64 backward;
+  PlanarConvParams<T, Result> params;
 
-  static constexpr int lanes = Tile.lanes;
-  static constexpr int threads = Tile.channels / lanes * Tile.teams;
+  static constexpr int vector_width = Tile.vector_width;
+  static constexpr int threads = Tile.channels / vector_width * Tile.threads_x;
   static constexpr int taps = Y.taps * X.taps;
   /// A step takes in as many rows as the stride, and finishes one. These many are under way.
   static constexpr int open_rows = (Y.taps + Y.stride - 1) / Y.stride;
   static constexpr int rows_a_step = Y.stride < Y.taps ? Y.stride : Y.taps;
   static constexpr int window = (Tile.columns - 1) * X.stride + X.taps;
-  static constexpr int strip_columns = Tile.teams * Tile.columns;
+  static constexpr int strip_columns = Tile.threads_x * Tile.columns;
   static constexpr int row_pixels = (strip_columns - 1) * X.stride + X.taps;
   static constexpr int row_size = row_pixels * Tile.channels;
   static constexpr int stage_size = rows_a_step * row_size;
-  static constexpr int ring_size = Tile.stages * stage_size;
-  static constexpr int copy_bytes = Tile.vector * sizeof(T);
+  static constexpr int stages_size = Tile.stages * stage_size;
+  static constexpr int copy_bytes = Tile.copy_width * sizeof(T);
 
-  using Lanes = Pack<f32, lanes>;
-  using Filters = Pack<f32, lanes * taps>;
-  using Sums = Pack<Lanes, Tile.columns>;
+  using Vector = Array<f32, vector_width>;
+  using Filters = Array<f32, vector_width * taps>;
+  using Accumulators = Array<Vector, Tile.columns>;
 
   /// A block's share of the result, and the steps that make it. Step `open_rows - 1` finishes its first row.
   struct Strip {
@@ -57,9 +54,9 @@ struct Depthwise {
     int rows;
   };
 
-  /// Copies a strip's rows into the ring, in order. A thread has the same places in every row.
-  struct Feed {
-    static constexpr int vectors_a_pixel = Tile.channels / Tile.vector;
+  /// Copies a strip's rows into the pipeline, in order. A thread has the same places in every row.
+  struct Producer {
+    static constexpr int vectors_a_pixel = Tile.channels / Tile.copy_width;
     static constexpr int pixels_a_round = threads / vectors_a_pixel;
     static constexpr int rounds = (row_pixels + pixels_a_round - 1) / pixels_a_round;
 
@@ -70,143 +67,148 @@ struct Depthwise {
     Index row, end_row;
     int steps_left;
 
-    RABBET_INLINE Feed(const Planes<T, Result>& planes, const Strip& strip, u32 ring) {
+    RABBET_INLINE Producer(const PlanarConvParams<T, Result>& params, const Strip& strip, u32 stages) {
       const int pixel = threadIdx.x / vectors_a_pixel;
-      const Index column = strip.column * X.stride - Index(planes.columns_before) + pixel * X.dilation;
-      const Index channel = strip.channel + threadIdx.x % vectors_a_pixel * Tile.vector;
-      const Index width = channel < Index(planes.filters) ? Index(planes.width) : 0;
+      const Index column = strip.column * X.stride - Index(params.columns_before) + pixel * X.dilation;
+      const Index channel = strip.channel + threadIdx.x % vectors_a_pixel * Tile.copy_width;
+      const Index width = channel < Index(params.filters) ? Index(params.width) : 0;
       UNROLL for (int i = 0; i < rounds; ++i) is_inside[i] = is_below(column + i * pixels_a_round * X.dilation, width);
       has_last_round = pixel < row_pixels - (rounds - 1) * pixels_a_round;
       row = strip.input_row + strip.first_step * Y.stride * Y.dilation;
       end_row = strip.input_row + ((strip.rows - 1) * Y.stride + Y.taps) * Y.dilation;
-      end_row = greater(lesser(end_row, Index(planes.height)), Index(0));
+      end_row = greater(lesser(end_row, Index(params.height)), Index(0));
       steps_left = strip.end_step - strip.first_step;
-      from = (i64(planes.input.offset(Coords<3>{strip.image, row, column})) + channel) * i64(sizeof(T));
-      row_bytes = planes.input.strides[1] * (Y.dilation * sizeof(T));
-      round_bytes = planes.input.strides[2] * (pixels_a_round * X.dilation * sizeof(T));
-      to = kept(ring + threadIdx.x * copy_bytes);
-      settle(from), settle(row_bytes), settle(round_bytes), settle(end_row), settle(steps_left);
+      from = (i64(params.input.offset(Coords<3>{strip.image, row, column})) + channel) * i64(sizeof(T));
+      row_bytes = params.input.strides[1] * (Y.dilation * sizeof(T));
+      round_bytes = params.input.strides[2] * (pixels_a_round * X.dilation * sizeof(T));
+      to = materialized(stages + threadIdx.x * copy_bytes);
+      materialize(from), materialize(row_bytes), materialize(round_bytes), materialize(end_row),
+          materialize(steps_left);
     }
 
     RABBET_INLINE void fetch(const T* input, u32 stage) {
       if (steps_left-- > 0) {
         UNROLL for (int phase = 0; phase < rows_a_step; ++phase) {
           const bool has_row = is_below(row + phase * Y.dilation, end_row);
-          const T* vector = bytes_after(input, from + phase * row_bytes);
-          UNROLL for (int i = 0; i < rounds; ++i, vector = bytes_after(vector, round_bytes)) {
-            start_copy<copy_bytes>(to + (stage * stage_size + phase * row_size + i * threads * Tile.vector) * sizeof(T),
-                                   vector, has_row && is_inside[i], i + 1 < rounds || has_last_round);
+          const T* source = bytes_after(input, from + phase * row_bytes);
+          UNROLL for (int i = 0; i < rounds; ++i, source = bytes_after(source, round_bytes)) {
+            cp_async<copy_bytes>(
+                to + (stage * stage_size + phase * row_size + i * threads * Tile.copy_width) * sizeof(T), source,
+                has_row && is_inside[i], i + 1 < rounds || has_last_round);
           }
         }
       }
-      close_copies();
+      cp_async_commit();
       row += Y.stride * Y.dilation;
       from += Y.stride * row_bytes;
     }
   };
 
-  template <class Bias, class Finish, class Normalize = int>
-  RABBET_INLINE void operator()(Bias bias, Finish finish, Normalize normalize = {}) const {
+  template <class Bias, class Epilogue, class Normalize = int>
+  RABBET_INLINE void operator()(Bias bias, Epilogue epilogue, Normalize normalize = {}) const {
     extern __shared__ __align__(16) char shared[];
-    const u32 ring = __cvta_generic_to_shared(shared);
+    const u32 stages = __cvta_generic_to_shared(shared);
     const Strip strip = own_strip();
 
-    const int own_channel = threadIdx.x % (Tile.channels / lanes) * lanes;
-    const int own_column = threadIdx.x / (Tile.channels / lanes) * Tile.columns;
-    const bool has_channel = strip.channel + own_channel < Index(planes.filters);
+    const int own_channel = threadIdx.x % (Tile.channels / vector_width) * vector_width;
+    const int own_column = threadIdx.x / (Tile.channels / vector_width) * Tile.columns;
+    const bool has_channel = strip.channel + own_channel < Index(params.filters);
     const Index channel = has_channel ? strip.channel + own_channel : 0;
     const Index column = strip.column + own_column * X.dilation;
-    Index columns_left = has_channel ? Index(planes.result_width) - column : 0;
-    const u32 own_window = kept(ring + (own_column * X.stride * Tile.channels + own_channel) * sizeof(T));
+    Index columns_left = has_channel ? Index(params.result_width) - column : 0;
+    const u32 own_window = materialized(stages + (own_column * X.stride * Tile.channels + own_channel) * sizeof(T));
     Index row = strip.row;
-    i64 to = planes.result.offset(Coords<4>{strip.image, row, column, channel}) * i64(sizeof(Result));
-    i64 column_bytes = planes.result.strides[2] * (X.dilation * sizeof(Result));
-    settle(columns_left), settle(to), settle(column_bytes);
-    T* const gathered = reinterpret_cast<T*>(shared) + ring_size + Tile.channels * taps;
+    i64 to = params.result.offset(Coords<4>{strip.image, row, column, channel}) * i64(sizeof(Result));
+    i64 column_bytes = params.result.strides[2] * (X.dilation * sizeof(Result));
+    materialize(columns_left), materialize(to), materialize(column_bytes);
+    T* const gathered = reinterpret_cast<T*>(shared) + stages_size + Tile.channels * taps;
     T* own_pixels = gathered + own_column * Tile.channels + own_channel;
-    const auto write_row = [&](const Sums& sums) {
-      decltype(finish(sums[0], 0, 0)) results[Tile.columns];
+    const auto write_row = [&](const Accumulators& acc) {
+      decltype(epilogue(acc[0], 0, 0)) results[Tile.columns];
       UNROLL for (int i = 0; i < Tile.columns; ++i) {
-        results[i] = finish(sums[i], planes.pixel(strip.image, row, column + i * X.dilation), channel);
+        results[i] = epilogue(acc[i], epilogue_row(params, strip.image, row, column + i * X.dilation), channel);
       }
-      if constexpr (Tile.members > 0) {
+      if constexpr (Tile.pixel_threads > 0) {
         UNROLL for (int i = 0; i < Tile.columns; ++i) store_vector(own_pixels + i * Tile.channels, results[i]);
         own_pixels += strip_columns * Tile.channels;
       } else {
-        Result* place = bytes_after(planes.result.data, to);
+        Result* place = bytes_after(params.result.data, to);
         UNROLL for (int i = 0; i < Tile.columns; ++i, place = bytes_after(place, column_bytes)) {
           if (i * X.dilation < columns_left) store_vector(place, results[i]);
         }
-        to += planes.result.strides[1] * (Y.dilation * sizeof(Result));
+        to += params.result.strides[1] * (Y.dilation * sizeof(Result));
       }
       row += Y.dilation;
     };
 
-    Feed feed(planes, strip, ring);
-    if (!ConstantWeights) await_previous_kernel();
-    fetch_filters(strip.channel, ring + ring_size * sizeof(T));
-    const Lanes start = bias(channel);
-    if (ConstantWeights) await_previous_kernel();
-    UNROLL for (int stage = 0; stage < Tile.stages - 1; ++stage) feed.fetch(planes.input.data, stage);
-    await_copies_except<Tile.stages - 1>();
-    const Filters filters = read_filters(reinterpret_cast<const T*>(shared) + ring_size + own_channel * taps);
+    Producer producer(params, strip, stages);
+    if (!ConstantWeights) griddepcontrol_wait();
+    fetch_filters(strip.channel, stages + stages_size * sizeof(T));
+    const Vector start = bias(channel);
+    if (ConstantWeights) griddepcontrol_wait();
+    UNROLL for (int stage = 0; stage < Tile.stages - 1; ++stage) producer.fetch(params.input.data, stage);
+    cp_async_wait<Tile.stages - 1>();
+    __syncthreads();
+    const Filters filters = read_filters(reinterpret_cast<const T*>(shared) + stages_size + own_channel * taps);
 
-    // sums[age] is the result row that began `age` steps ago.
-    Sums sums[open_rows];
-    UNROLL for (int age = 0; age < open_rows; ++age) sums[age] = repeated(start);
+    // acc[age] is the result row that began `age` steps ago.
+    Accumulators acc[open_rows];
+    UNROLL for (int age = 0; age < open_rows; ++age) acc[age] = repeated(start);
     // A bit for each age, which is set if that row lies within the strip.
     u32 wanted = (1u << strip.first_step) - (1u << greater(strip.first_step - strip.rows, 0));
     u32 stage = 0, free_stage = Tile.stages - 1;
     NO_UNROLL for (int step = strip.first_step; step < strip.end_step; ++step) {
-      await_copies_except<Tile.stages - 2>();
-      feed.fetch(planes.input.data, free_stage);
+      cp_async_wait<Tile.stages - 2>();
+      __syncthreads();
+      producer.fetch(params.input.data, free_stage);
       wanted = 2 * wanted + (step < strip.rows);
       const auto* from =
           static_cast<const T*>(__cvta_shared_to_generic(own_window + stage * u32(stage_size * sizeof(T))));
       UNROLL for (int phase = 0; phase < rows_a_step; ++phase) {
-        add_row(sums, from + phase * row_size, filters, start, phase, wanted);
+        add_row(acc, from + phase * row_size, filters, start, phase, wanted);
       }
-      if (step >= open_rows - 1) write_row(sums[open_rows - 1]);
+      if (step >= open_rows - 1) write_row(acc[open_rows - 1]);
       free_stage = stage;
       stage = (stage + 1) % Tile.stages;
     }
     NO_UNROLL for (int step = strip.end_step; step < strip.steps; ++step) {
-      UNROLL for (int age = open_rows - 1; age > 0; --age) sums[age] = sums[age - 1];
-      sums[0] = repeated(start);
-      if (step >= open_rows - 1) write_row(sums[open_rows - 1]);
+      UNROLL for (int age = open_rows - 1; age > 0; --age) acc[age] = acc[age - 1];
+      acc[0] = repeated(start);
+      if (step >= open_rows - 1) write_row(acc[open_rows - 1]);
     }
-    if constexpr (Tile.members > 0) normalize(team_for(strip, gathered));
+    if constexpr (Tile.pixel_threads > 0) normalize(reducer_for(strip, gathered));
   }
 
-  RABBET_INLINE auto team_for(const Strip& strip, const T* gathered) const {
+  RABBET_INLINE auto reducer_for(const Strip& strip, const T* gathered) const {
     const auto place = [&](u32 pixel) {
       const Index row = strip.row + pixel / strip_columns * Y.dilation;
       const Index column = strip.column + pixel % strip_columns * X.dilation;
-      return column < Index(planes.result_width) ? planes.result.address({strip.image, row, column, 0}) : nullptr;
+      return column < Index(params.result_width) ? params.result.address({strip.image, row, column, 0}) : nullptr;
     };
-    return PixelTeam<T, Tile.channels, Tile.vector, Tile.members, threads, decltype(place)>{
+    return PixelReducer<T, Tile.channels, Tile.copy_width, Tile.pixel_threads, threads, decltype(place)>{
         gathered, strip.rows * strip_columns, place};
   }
 
   RABBET_INLINE Strip own_strip() const {
-    const Coords<4> block = blocks.coords(backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    Strip strip{block[0], start_of<Y.dilation>(block[1], Index(strip_rows)),
+    const Coords<4> block = params.blocks.coords(params.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    Strip strip{block[0], start_of<Y.dilation>(block[1], Index(params.block_rows)),
                 start_of<X.dilation>(block[2], strip_columns), block[3] * Tile.channels};
-    strip.input_row = strip.row * Y.stride - Index(planes.rows_before);
-    strip.rows = lesser(Index(strip_rows), (Index(planes.result_height) - strip.row + Y.dilation - 1) / Y.dilation);
+    strip.input_row = strip.row * Y.stride - Index(params.rows_before);
+    strip.rows =
+        lesser(Index(params.block_rows), (Index(params.result_height) - strip.row + Y.dilation - 1) / Y.dilation);
     strip.steps = strip.rows + open_rows - 1;
     constexpr int pace = Y.stride * Y.dilation;
     const Index above = greater(-strip.input_row, Index(0)) / pace;
-    const Index within = greater(Index(planes.height) - strip.input_row + pace - 1, Index(0)) / pace;
+    const Index within = greater(Index(params.height) - strip.input_row + pace - 1, Index(0)) / pace;
     strip.first_step = lesser(above, Index(open_rows - 1));
     strip.end_step = lesser(within, Index(strip.steps));
     return strip;
   }
 
-  RABBET_INLINE static Sums repeated(const Lanes& value) {
-    Sums sums;
-    UNROLL for (int i = 0; i < Tile.columns; ++i) sums[i] = value;
-    return sums;
+  RABBET_INLINE static Accumulators repeated(const Vector& value) {
+    Accumulators acc;
+    UNROLL for (int i = 0; i < Tile.columns; ++i) acc[i] = value;
+    return acc;
   }
 
   /// Neighbouring tiles take the interleaved parts of one stretch.
@@ -217,39 +219,38 @@ struct Depthwise {
 
   /// A channel's taps lie together, so threads that loaded their own would each touch other cache lines.
   RABBET_INLINE void fetch_filters(Index first_channel, u32 to) const {
-    const T* from = planes.weights + first_channel * taps;
-    const Index left = (Index(planes.filters) - first_channel) * taps;
-    UNROLL for (int round = 0; round < Tile.channels * taps; round += threads * Tile.vector) {
-      const int i = round + threadIdx.x * Tile.vector;
-      start_copy<copy_bytes>(to + i * sizeof(T), from + i, i < left, i < Tile.channels * taps);
+    const T* from = params.weights + first_channel * taps;
+    const Index left = (Index(params.filters) - first_channel) * taps;
+    UNROLL for (int round = 0; round < Tile.channels * taps; round += threads * Tile.copy_width) {
+      const int i = round + threadIdx.x * Tile.copy_width;
+      cp_async<copy_bytes>(to + i * sizeof(T), from + i, i < left, i < Tile.channels * taps);
     }
-    close_copies();
+    cp_async_commit();
   }
 
   RABBET_INLINE static Filters read_filters(const T* from) {
     Filters filters;
-    UNROLL for (int i = 0; i < lanes * taps; i += lanes) {
-      const Lanes values = widen(load_vector<lanes>(from + i));
-      UNROLL for (int lane = 0; lane < lanes; ++lane) filters[i + lane] = values[lane];
+    UNROLL for (int i = 0; i < vector_width * taps; i += vector_width) {
+      const Vector values = to_compute(load_vector<vector_width>(from + i));
+      UNROLL for (int e = 0; e < vector_width; ++e) filters[i + e] = values[e];
     }
     return filters;
   }
 
-  /// A step's first row also ages the sums, for nothing: its first multiply-add reads one register and writes another.
-  /// Result rows outside the strip are skipped.
-  RABBET_INLINE static void add_row(Sums (&sums)[open_rows], const T* from, const Filters& filters, const Lanes& start,
-                                    int phase, u32 wanted) {
-    Lanes inputs[window];
-    UNROLL for (int i = 0; i < window; ++i) inputs[i] = widen(load_vector<lanes>(from + i * Tile.channels));
+  /// A step's first row also ages the accumulators, for nothing: its first multiply-add reads one register and writes
+  /// another. Result rows outside the strip are skipped.
+  RABBET_INLINE static void add_row(Accumulators (&acc)[open_rows], const T* from, const Filters& filters,
+                                    const Vector& start, int phase, u32 wanted) {
+    Vector inputs[window];
+    UNROLL for (int i = 0; i < window; ++i) inputs[i] = to_compute(load_vector<vector_width>(from + i * Tile.channels));
     UNROLL for (int age = open_rows - 1; age >= 0; --age) {
       const int y = age * Y.stride + phase;
       if (y >= Y.taps || (wanted >> age & 1) == 0) continue;
       UNROLL for (int x = 0; x < X.taps; ++x) {
-        UNROLL for (int lane = 0; lane < lanes; ++lane) {
+        UNROLL for (int e = 0; e < vector_width; ++e) {
           UNROLL for (int i = 0; i < Tile.columns; ++i) {
-            const Lanes& so_far = phase > 0 || x > 0 ? sums[age][i] : age > 0 ? sums[age - 1][i] : start;
-            sums[age][i][lane] =
-                fmaf(inputs[i * X.stride + x][lane], filters[lane * taps + y * X.taps + x], so_far[lane]);
+            const Vector& so_far = phase > 0 || x > 0 ? acc[age][i] : age > 0 ? acc[age - 1][i] : start;
+            acc[age][i][e] = fmaf(inputs[i * X.stride + x][e], filters[e * taps + y * X.taps + x], so_far[e]);
           }
         }
       }

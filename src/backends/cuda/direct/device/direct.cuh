@@ -15,21 +15,19 @@ struct DirectTile {
 
 struct DirectLayout {
   bool channels_last;                  ///< Of the input and the weights.
-  int filter_lanes;                    ///< The filters that the epilogue takes at once.
+  int filter_vector;                   ///< The filters that the epilogue takes at once.
   bool stores_filters, stores_pixels;  ///< As vectors: that many filters, or four pixels.
   bool constant_weights;
 };
 
 template <class Result, int Channels, Slide Y, Slide X, DirectTile Tile, DirectLayout Layout>
 struct Direct {
-  Planes<f32, Result> planes;
-  Box<4> blocks;  ///< Images, tiles down, tiles across, and tiles of filters.
-  i64 backward;
+  PlanarConvParams<f32, Result> params;
 
   static constexpr int quad = 4;
-  static constexpr int lanes = Layout.filter_lanes;
+  static constexpr int vector_width = Layout.filter_vector;
   static constexpr int threads = Tile.filter_threads * Tile.column_threads * Tile.row_threads;
-  static constexpr int depth = Channels * Y.taps * X.taps;
+  static constexpr int gemm_k = Channels * Y.taps * X.taps;
   static constexpr int columns = Tile.column_threads * Tile.pixels;
   static constexpr int pass_filters = Tile.filter_threads * Tile.filters;
   static constexpr int block_filters = Tile.passes * pass_filters;
@@ -43,21 +41,21 @@ struct Direct {
   static constexpr int weight_pitch = block_filters + quad;  // spreads a filter's taps over the banks
 
   /// For each pixel, the thread's filters.
-  using Sums = Pack<Pack<Pack<f32, lanes>, Tile.filters / lanes>, Tile.pixels>;
+  using Accumulators = Array<Array<Array<f32, vector_width>, Tile.filters / vector_width>, Tile.pixels>;
 
-  template <class Bias, class Finish>
-  RABBET_INLINE void operator()(Bias bias, Finish finish) const {
+  template <class Bias, class Epilogue>
+  RABBET_INLINE void operator()(Bias bias, Epilogue epilogue) const {
     extern __shared__ __align__(16) char shared[];
     const f32* const patch = reinterpret_cast<const f32*>(shared);
     const u32 patch_address = __cvta_generic_to_shared(shared);
-    const Coords<4> block = blocks.coords(backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const Coords<4> block = params.blocks.coords(params.backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     const Index image = block[0], first_row = block[1] * Tile.row_threads, first_column = block[2] * columns;
 
-    if (!Layout.constant_weights) await_previous_kernel();
+    if (!Layout.constant_weights) griddepcontrol_wait();
     fetch_weights(block[3] * block_filters, patch_address + patch_size * sizeof(f32));
-    if (Layout.constant_weights) await_previous_kernel();
+    if (Layout.constant_weights) griddepcontrol_wait();
     fetch_patch(image, first_row, first_column, patch_address);
-    close_copies();
+    cp_async_commit();
 
     // Neighbouring threads store to neighbouring addresses.
     constexpr int places = Tile.column_threads * Tile.row_threads;
@@ -68,31 +66,32 @@ struct Direct {
 
     NO_UNROLL for (int pass = 0; pass < Tile.passes; ++pass) {
       const Index filter = block[3] * block_filters + pass * pass_filters + own_filter;
-      Sums sums;
-      UNROLL for (int group = 0; group < Tile.filters / lanes; ++group) sums[0][group] = bias(existing(filter, group));
-      if (pass == 0) await_copies_except<0>();
-      UNROLL for (int i = 1; i < Tile.pixels; ++i) sums[i] = sums[0];
-      add_taps(sums, inputs, patch + patch_size + pass * pass_filters + own_filter);
-      write(sums, finish, image, first_row + own_row, first_column + own_column, filter);
+      Accumulators acc;
+      UNROLL for (int group = 0; group < Tile.filters / vector_width; ++group) acc[0][group] =
+          bias(existing(filter, group));
+      if (pass == 0) cp_async_wait<0>(), __syncthreads();
+      UNROLL for (int i = 1; i < Tile.pixels; ++i) acc[i] = acc[0];
+      add_taps(acc, inputs, patch + patch_size + pass * pass_filters + own_filter);
+      write(acc, epilogue, image, first_row + own_row, first_column + own_column, filter);
     }
   }
 
   /// From a thread's first filter to its i-th. The threads' quads are interleaved.
   RABBET_INLINE static constexpr int filter_offset(int i) { return i / quad * quad * Tile.filter_threads + i % quad; }
 
-  /// The first filter of a group of lanes, or another in place of one that is beyond the last.
+  /// The first filter of a vector, or another in place of one that is beyond the last.
   RABBET_INLINE Index existing(Index filter, int group) const {
-    return lesser(filter + filter_offset(group * lanes), Index(planes.filters) - lanes);
+    return lesser(filter + filter_offset(group * vector_width), Index(params.filters) - vector_width);
   }
 
   RABBET_INLINE void fetch_weights(Index first_filter, u32 to) const {
-    const f32* from = planes.weights + first_filter * depth + threadIdx.x;
-    const Index left = (Index(planes.filters) - first_filter) * depth;
+    const f32* from = params.weights + first_filter * gemm_k + threadIdx.x;
+    const Index left = (Index(params.filters) - first_filter) * gemm_k;
 #pragma unroll 16
-    for (int round = 0; round < block_filters * depth; round += threads) {
+    for (int round = 0; round < block_filters * gemm_k; round += threads) {
       const u32 i = round + threadIdx.x;
-      start_copy<4>(to + (i % depth * weight_pitch + i / depth) * 4, from + round, Index(i) < left,
-                    i < block_filters * depth);
+      cp_async<4>(to + (i % gemm_k * weight_pitch + i / gemm_k) * 4, from + round, Index(i) < left,
+                  i < block_filters * gemm_k);
     }
   }
 
@@ -104,15 +103,15 @@ struct Direct {
       const u32 channel = Layout.channels_last ? i % Channels : i / area;
       const u32 place = Layout.channels_last ? i / Channels : i % area;
       const u32 row = place / patch_columns, column = place % patch_columns;
-      const Index y = first_row * Y.stride - Index(planes.rows_before) + Index(row);
-      const Index x = first_column * X.stride - Index(planes.columns_before) + Index(column);
-      start_copy<4>(to + ((channel * patch_rows + row) * patch_pitch + column) * 4,
-                    planes.input.address({image, y, x, Index(channel)}),
-                    is_below(y, Index(planes.height)) && is_below(x, Index(planes.width)), i < Channels * area);
+      const Index y = first_row * Y.stride - Index(params.rows_before) + Index(row);
+      const Index x = first_column * X.stride - Index(params.columns_before) + Index(column);
+      cp_async<4>(to + ((channel * patch_rows + row) * patch_pitch + column) * 4,
+                  params.input.address({image, y, x, Index(channel)}),
+                  is_below(y, Index(params.height)) && is_below(x, Index(params.width)), i < Channels * area);
     }
   }
 
-  RABBET_INLINE static void add_taps(Sums& sums, const f32* inputs, const f32* weights) {
+  RABBET_INLINE static void add_taps(Accumulators& acc, const f32* inputs, const f32* weights) {
     // A loop's body stays within the instruction cache.
     constexpr int longest_body = 1000, row_work = X.taps * Tile.pixels * Tile.filters;
     constexpr int rows_at_once = Y.taps * row_work <= longest_body ? Y.taps : 1;
@@ -129,7 +128,7 @@ struct Direct {
             const auto factors = load_vector<quad>(weights + tap * weight_pitch + filter_offset(first));
             UNROLL for (int i = 0; i < Tile.pixels; ++i) {
               UNROLL for (int filter = first; filter < first + quad; ++filter) {
-                f32& sum = sums[i][filter / lanes][filter % lanes];
+                f32& sum = acc[i][filter / vector_width][filter % vector_width];
                 sum = fmaf(row[i * X.stride + x * X.dilation], factors[filter - first], sum);
               }
             }
@@ -139,35 +138,37 @@ struct Direct {
     }
   }
 
-  template <class Finish>
-  RABBET_INLINE void write(const Sums& sums, Finish finish, Index image, Index row, Index column, Index filter) const {
+  template <class Epilogue>
+  RABBET_INLINE void write(const Accumulators& acc, Epilogue epilogue, Index image, Index row, Index column,
+                           Index filter) const {
     // With no store in between, the epilogue loads only once what all pixels share.
-    Pack<Result, lanes> results[Tile.filters / lanes][Tile.pixels];
-    UNROLL for (int group = 0; group < Tile.filters / lanes; ++group) {
+    Array<Result, vector_width> results[Tile.filters / vector_width][Tile.pixels];
+    UNROLL for (int group = 0; group < Tile.filters / vector_width; ++group) {
       UNROLL for (int i = 0; i < Tile.pixels; ++i) {
-        results[group][i] = finish(sums[i][group], planes.pixel(image, row, column + i), existing(filter, group));
+        results[group][i] =
+            epilogue(acc[i][group], epilogue_row(params, image, row, column + i), existing(filter, group));
       }
     }
 
-    const auto& result = planes.result;
+    const auto& result = params.result;
     Result* const first = result.address({image, row, column, filter});
-    UNROLL for (int group = 0; group < Tile.filters / lanes; ++group) {
-      const int offset = filter_offset(group * lanes);
-      const bool exists = row < Index(planes.result_height) && filter + offset < Index(planes.filters);
-      const Index columns_left = exists ? Index(planes.result_width) - column : 0;
+    UNROLL for (int group = 0; group < Tile.filters / vector_width; ++group) {
+      const int offset = filter_offset(group * vector_width);
+      const bool exists = row < Index(params.result_height) && filter + offset < Index(params.filters);
+      const Index columns_left = exists ? Index(params.result_width) - column : 0;
       UNROLL for (int i = 0; i < Tile.pixels; i += Layout.stores_pixels ? quad : 1) {
         if (i >= columns_left) continue;
         if constexpr (Layout.stores_pixels) {
-          UNROLL for (int lane = 0; lane < lanes; ++lane) {
-            Pack<Result, quad> pixels;
-            UNROLL for (int j = 0; j < quad; ++j) pixels[j] = results[group][i + j][lane];
-            store_vector(first + (offset + lane) * result.stride(3) + i, pixels);
+          UNROLL for (int e = 0; e < vector_width; ++e) {
+            Array<Result, quad> pixels;
+            UNROLL for (int j = 0; j < quad; ++j) pixels[j] = results[group][i + j][e];
+            store_vector(first + (offset + e) * result.stride(3) + i, pixels);
           }
         } else if constexpr (Layout.stores_filters) {
           store_vector(first + i * result.stride(2) + offset, results[group][i]);
         } else {
-          store_lanes<Access::strided>(first + i * result.stride(2) + offset * result.stride(3), result.stride(3),
-                                       lanes, results[group][i]);
+          store_elements<Access::strided>(first + i * result.stride(2) + offset * result.stride(3), result.stride(3),
+                                          vector_width, results[group][i]);
         }
       }
     }

@@ -3,30 +3,29 @@
 // Axis numbers here are the kernel's, which follow the result's order in memory.
 #pragma once
 
-#include "backends/cuda/codegen/device/base.cuh"
+#include "backends/cuda/codegen/device/params.h"
 
 struct Iota {
   using Result = i64;
-  i64 unused;
 
   template <int N>
-  RABBET_INLINE Pack<i64, 1> fetch(const Coords<1>& at) const {
+  RABBET_INLINE Array<i64, 1> fetch(const Coords<1>& at) const {
     return {at[0]};
   }
 };
 
 template <class T, class I, int Rank, int Axis>
 struct Gather {
-  using Result = Wide<T>;
+  using Result = Compute<T>;
   Operand<const T, Rank> data;
   Operand<const I, Rank> indices;
   i64 size;
   int* fault;
 
   template <int N>
-  RABBET_INLINE Pack<Result, N> fetch(Coords<Rank> at) const {
+  RABBET_INLINE Array<Result, N> fetch(Coords<Rank> at) const {
     at[Axis] = checked_index(*indices.address(at), size, fault);
-    return widen(load_vector<N>(data.address(at)));
+    return to_compute(load_vector<N>(data.address(at)));
   }
 };
 
@@ -41,7 +40,7 @@ struct second_op {
 /// Each element bisects the sorted indices for its own updates, and applies them in order.
 template <class T, class I, int Rank, int Axis, class Combine>
 struct Scatter {
-  using Result = Wide<T>;
+  using Result = Compute<T>;
   Operand<const T, Rank> data;
   Operand<const I, Rank> indices;
   Operand<const T, Rank> updates;
@@ -50,7 +49,7 @@ struct Scatter {
   int* fault;
 
   template <int N>
-  RABBET_INLINE Pack<Result, N> fetch(const Coords<Rank>& at) const {
+  RABBET_INLINE Array<Result, N> fetch(const Coords<Rank>& at) const {
     const auto sorted = [&](Index rank) {
       Coords<Rank> place = at;
       place[Axis] = rank;
@@ -68,9 +67,9 @@ struct Scatter {
       else
         high = middle;
     }
-    Pack<Result, N> result = widen(load_vector<N>(data.address(at)));
+    Array<Result, N> result = to_compute(load_vector<N>(data.address(at)));
     for (; low < count && target(low) == at[Axis]; ++low) {
-      const auto update = widen(load_vector<N>(updates.address(sorted(low))));
+      const auto update = to_compute(load_vector<N>(updates.address(sorted(low))));
       UNROLL for (int i = 0; i < N; ++i) result[i] = Combine::apply(result[i], update[i]);
     }
     return result;
@@ -79,16 +78,16 @@ struct Scatter {
 
 template <class T, int Rank, int Axis, int Parts>
 struct Concat {
-  using Result = Wide<T>;
-  Operand<const T, Rank> parts[Parts];
-  i64 starts[Parts];
+  using Result = Compute<T>;
+  const Operand<const T, Rank>* parts;  ///< Both stay among the kernel's parameters, which an index can reach.
+  const i64* starts;
 
   template <int N>
-  RABBET_INLINE Pack<Result, N> fetch(Coords<Rank> at) const {
+  RABBET_INLINE Array<Result, N> fetch(Coords<Rank> at) const {
     int part = 0;
     UNROLL for (int i = 1; i < Parts; ++i) part += at[Axis] >= Index(starts[i]);
     at[Axis] -= Index(starts[part]);
-    return widen(load_vector<N>(parts[part].address(at)));
+    return to_compute(load_vector<N>(parts[part].address(at)));
   }
 };
 
@@ -97,12 +96,12 @@ enum class PadMode { constant, edge, reflect, wrap };
 /// `Axes` has a bit for each padded axis.
 template <class T, int Rank, int Axes, PadMode Mode>
 struct Pad {
-  using Result = Wide<T>;
+  using Result = Compute<T>;
   Operand<const T, Rank> data;
   i64 before[Rank], sizes[Rank];
 
   template <int N>
-  RABBET_INLINE Pack<Result, N> fetch(Coords<Rank> at, Result fill) const {
+  RABBET_INLINE Array<Result, N> fetch(Coords<Rank> at, Result fill) const {
     bool inside = true;
     UNROLL for (int axis = 0; axis < Rank; ++axis) {
       if ((Axes >> axis & 1) == 0) continue;
@@ -110,9 +109,9 @@ struct Pad {
       at[axis] = source(position, size);
       inside = inside && (Mode != PadMode::constant || is_below(position, size));
     }
-    Pack<Result, N> result;
+    Array<Result, N> result;
     UNROLL for (int i = 0; i < N; ++i) result[i] = fill;
-    if (inside) result = widen(load_vector<N>(data.address(at)));
+    if (inside) result = to_compute(load_vector<N>(data.address(at)));
     return result;
   }
 
@@ -130,7 +129,7 @@ struct Pad {
 
 /// A window along one spatial axis. Images with fewer than three have windows of 1 on axis -1.
 struct WindowAxis {
-  i64 taps, image_size, stride, dilation, before, after, image_step, filter_step;
+  i64 taps = 1, image_size = 1, stride = 1, dilation = 1, before = 0, after = 0, image_step = 0, filter_step = 0;
 
   RABBET_INLINE Index position(Index output, int tap) const {
     return output * Index(stride) + tap * Index(dilation) - Index(before);
@@ -160,17 +159,17 @@ enum class Pooling { max, average, padded_average };
 
 template <class T, int Rank, Pooling Kind, class Depth, class Height, class Width>
 struct Pool {
-  using Result = Wide<T>;
+  using Result = Compute<T>;
   Operand<const T, Rank> planes;  ///< With no strides on the spatial axes.
   WindowAxis axes[3];
 
   template <int N>
-  RABBET_INLINE Pack<Result, N> fetch(const Coords<Rank>& at) const {
+  RABBET_INLINE Array<Result, N> fetch(const Coords<Rank>& at) const {
     const T* plane = planes.address(at);
     const Result neutral = Kind == Pooling::max ? lowest<Result>() : Result(0);
-    Pack<Result, N> result;
-    Pack<T, N> outside;
-    UNROLL for (int i = 0; i < N; ++i) result[i] = neutral, outside[i] = narrow<T>(neutral);
+    Array<Result, N> result;
+    Array<T, N> outside;
+    UNROLL for (int i = 0; i < N; ++i) result[i] = neutral, outside[i] = to_storage<T>(neutral);
     int cells = 0;
     Depth::for_each_tap(axes[0], [&](int d) {
       Height::for_each_tap(axes[1], [&](int h) {
@@ -186,9 +185,10 @@ struct Pool {
           }
           cells += Kind == Pooling::padded_average ? inside_padding : inside;
           // A predicated load, not a branch: all of a small window's loads are then in flight at once.
-          const Pack<T, N> cell = inside ? load_vector<N>(plane + offset) : outside;
+          const Array<T, N> cell = inside ? load_vector<N>(plane + offset) : outside;
           UNROLL for (int i = 0; i < N; ++i) {
-            result[i] = Kind == Pooling::max ? greater(result[i], widen(cell[i])) : Result(result[i] + widen(cell[i]));
+            result[i] = Kind == Pooling::max ? greater(result[i], to_compute(cell[i]))
+                                             : Result(result[i] + to_compute(cell[i]));
           }
         });
       });
@@ -204,19 +204,19 @@ struct Pool {
 
 template <class T, int Rank>
 struct MatMul {
-  using Result = Wide<T>;
+  using Result = Compute<T>;
   Operand<const T, Rank> a, b;  ///< With no strides along the sum.
   i64 length, a_step, b_step;
 
   template <int N>
-  RABBET_INLINE Pack<Result, N> fetch(const Coords<Rank>& at) const {
+  RABBET_INLINE Array<Result, N> fetch(const Coords<Rank>& at) const {
     const T* row = a.address(at);
     const T* columns = b.address(at);
-    Pack<Result, N> sum{};
+    Array<Result, N> sum{};
     _Pragma("unroll 4") for (Index k = 0; k < Index(length); ++k) {
-      const Result left = widen(row[k * Index(a_step)]);
-      const auto right = widen(load_vector<N>(columns + k * Index(b_step)));
-      UNROLL for (int i = 0; i < N; ++i) sum[i] = multiply_add(left, right[i], sum[i]);
+      const Result x = to_compute(row[k * Index(a_step)]);
+      const auto y = to_compute(load_vector<N>(columns + k * Index(b_step)));
+      UNROLL for (int i = 0; i < N; ++i) sum[i] = multiply_add(x, y[i], sum[i]);
     }
     return sum;
   }
@@ -224,15 +224,15 @@ struct MatMul {
 
 template <class T, int Rank, int Channel, bool Transposed, class Depth, class Height, class Width>
 struct Conv {
-  using Result = Wide<T>;
+  using Result = Compute<T>;
   Operand<const T, Rank> images;  ///< With a stride on the batch axis alone.
   const T* weight;
   i64 inputs_per_group, image_input_step, weight_input_step, weight_output_step, weight_group_step;
-  Divisor outputs_per_group;
+  FastDivmod outputs_per_group;
   WindowAxis axes[3];
 
   template <int N>
-  RABBET_INLINE Pack<Result, 1> fetch(const Coords<Rank>& at) const {
+  RABBET_INLINE Array<Result, 1> fetch(const Coords<Rank>& at) const {
     const Index group = outputs_per_group.divide(at[Channel]);
     const Index output = at[Channel] - group * Index(outputs_per_group.value);
     const T* image = images.address(at) + group * Index(inputs_per_group * image_input_step);
@@ -246,8 +246,8 @@ struct Conv {
               !step(axes[2], Width::of(at), w, pixel, tap))
             return;
           for (Index input = 0; input < Index(inputs_per_group); ++input) {
-            sum = multiply_add(widen(image[pixel + input * Index(image_input_step)]),
-                               widen(filter[tap + input * Index(weight_input_step)]), sum);
+            sum = multiply_add(to_compute(image[pixel + input * Index(image_input_step)]),
+                               to_compute(filter[tap + input * Index(weight_input_step)]), sum);
           }
         });
       });

@@ -4,52 +4,52 @@
 #include "backends/cuda/codegen/device/warp.cuh"
 #include "backends/cuda/generated/device/sizes.h"
 
-/// `Lanes` neighbours along the last axis, in each of `Rows` rows along the axis before it.
-template <int Rank, int Lanes, int Rows>
+/// `VectorWidth` neighbours along the last axis, in each of `Rows` rows along the axis before it.
+template <int Rank, int VectorWidth, int Rows>
 struct Tile {
-  static constexpr int size = Lanes * Rows;
+  static constexpr int size = VectorWidth * Rows;
 
   Coords<Rank> at;
-  int count;  ///< Below `Lanes` only at the end of a flat tensor.
+  int count;  ///< Below `VectorWidth` only at the end of a flat tensor.
 
   template <Access How, class T>
-  RABBET_INLINE Pack<T, size> load(const Operand<const T, Rank>& from) const {
+  RABBET_INLINE Array<T, size> load(const Operand<const T, Rank>& from) const {
     const T* first = from.address(at);
-    Pack<T, size> tile;
+    Array<T, size> tile;
     if constexpr (How == Access::transposed) {
       // Turning the tile costs nothing: it only renames registers.
-      UNROLL for (int lane = 0; lane < Lanes; ++lane) {
-        const auto column = load_vector<Rows>(first + lane * from.stride(Rank - 1));
-        UNROLL for (int row = 0; row < Rows; ++row) tile[row * Lanes + lane] = column[row];
+      UNROLL for (int e = 0; e < VectorWidth; ++e) {
+        const auto column = load_vector<Rows>(first + e * from.stride(Rank - 1));
+        UNROLL for (int row = 0; row < Rows; ++row) tile[row * VectorWidth + e] = column[row];
       }
     } else {
       UNROLL for (int row = 0; row < Rows; ++row) {
-        const auto line = load_lanes<How, Lanes>(first + row * row_stride(from), from.stride(Rank - 1), count);
-        UNROLL for (int lane = 0; lane < Lanes; ++lane) tile[row * Lanes + lane] = line[lane];
+        const auto line = load_elements<How, VectorWidth>(first + row * row_stride(from), from.stride(Rank - 1), count);
+        UNROLL for (int e = 0; e < VectorWidth; ++e) tile[row * VectorWidth + e] = line[e];
       }
     }
     return tile;
   }
 
   template <Access How, class T>
-  RABBET_INLINE void store(const Operand<T, Rank>& to, const Pack<T, size>& tile) const {
+  RABBET_INLINE void store(const Operand<T, Rank>& to, const Array<T, size>& tile) const {
     UNROLL for (int row = 0; row < Rows; ++row) {
-      Pack<T, Lanes> line;
-      UNROLL for (int lane = 0; lane < Lanes; ++lane) line[lane] = tile[row * Lanes + lane];
-      store_lanes<How>(to.address(at) + row * row_stride(to), to.stride(Rank - 1), count, line);
+      Array<T, VectorWidth> line;
+      UNROLL for (int e = 0; e < VectorWidth; ++e) line[e] = tile[row * VectorWidth + e];
+      store_elements<How>(to.address(at) + row * row_stride(to), to.stride(Rank - 1), count, line);
     }
   }
 
-  /// Runs one of fetch.cuh's operations: with vector loads if it treats all lanes alike, else lane by lane.
-  template <bool LanesAlike, class Fetch, class... Extra>
+  /// Runs one of fetch.cuh's operations: with vector loads if it allows them, else element by element.
+  template <bool Vectorized, class Fetch, class... Extra>
   RABBET_INLINE auto fetch(const Fetch& operation, Extra... extra) const {
-    if constexpr (LanesAlike) {
-      return operation.template fetch<Lanes>(at, extra...);
+    if constexpr (Vectorized) {
+      return operation.template fetch<VectorWidth>(at, extra...);
     } else {
-      Pack<typename Fetch::Result, Lanes> result{};
+      Array<typename Fetch::Result, VectorWidth> result{};
       Coords<Rank> one = at;
-      UNROLL for (int lane = 0; lane < Lanes; ++lane, ++one[Rank - 1]) {
-        if (lane < count) result[lane] = operation.template fetch<1>(one, extra...)[0];
+      UNROLL for (int e = 0; e < VectorWidth; ++e, ++one[Rank - 1]) {
+        if (e < count) result[e] = operation.template fetch<1>(one, extra...)[0];
       }
       return result;
     }
@@ -63,9 +63,9 @@ struct Tile {
 };
 
 /// Consecutive threads take consecutive tiles of one row.
-template <int Rank, int Lanes>
+template <int Rank, int VectorWidth>
 struct FlatTiling {
-  Box<Rank> tiles;
+  IndexSpace<Rank> tiles;
   i64 width;
 
   template <class Body>
@@ -73,29 +73,30 @@ struct FlatTiling {
     const Index position = Index(blockIdx.x) * map_threads + threadIdx.x;
     if (position >= Index(tiles.count)) return;
     Coords<Rank> at = tiles.coords(position);
-    at[Rank - 1] *= Lanes;
+    at[Rank - 1] *= VectorWidth;
     // Two calls, so that the usual one knows its count and has no branches.
     const Index left = Index(width) - at[Rank - 1];
-    if (Rank > 1 || Lanes == 1 || left >= Lanes)
-      body(Tile<Rank, Lanes, 1>{at, Lanes});
+    if (Rank > 1 || VectorWidth == 1 || left >= VectorWidth)
+      body(Tile<Rank, VectorWidth, 1>{at, VectorWidth});
     else
-      body(Tile<Rank, Lanes, 1>{at, int(left)});
+      body(Tile<Rank, VectorWidth, 1>{at, int(left)});
   }
 };
 
 /// For operands that run along different axes. A block takes 16 x 16 tiles and a warp 8 x 4, so that each access fills
 /// whole sectors in either direction, with no trip through shared memory.
-template <int Rank, int Lanes, int Rows>
+template <int Rank, int VectorWidth, int Rows>
 struct SquareTiling {
-  Box<Rank> squares;
+  IndexSpace<Rank> tiles;
   i64 width, height;
 
   template <class Body>
   RABBET_INLINE void run(Body body) const {
     const int lane = lane_index(), warp = warp_index();
-    Coords<Rank> at = squares.coords(blockIdx.x);
-    at[Rank - 1] = (at[Rank - 1] * square_side + warp % 2 * 8 + lane % 8) * Lanes;
+    Coords<Rank> at = tiles.coords(blockIdx.x);
+    at[Rank - 1] = (at[Rank - 1] * square_side + warp % 2 * 8 + lane % 8) * VectorWidth;
     at[Rank - 2] = (at[Rank - 2] * square_side + warp / 2 * 4 + lane / 8) * Rows;
-    if (at[Rank - 1] < Index(width) && at[Rank - 2] < Index(height)) body(Tile<Rank, Lanes, Rows>{at, Lanes});
+    if (at[Rank - 1] < Index(width) && at[Rank - 2] < Index(height))
+      body(Tile<Rank, VectorWidth, Rows>{at, VectorWidth});
   }
 };

@@ -6,10 +6,10 @@
 
 template <class In, class Out, int Rank>
 struct Scan {
-  using Sum = Wide<Out>;
+  using Sum = Compute<Out>;
 
   i64 totals_only;  ///< Long lines are cut into parts, whose totals a first launch finds.
-  Box<Rank> lines;
+  IndexSpace<Rank> lines;
   Operand<const In, Rank> in;
   Operand<Out, Rank> out;
   i64 in_step, out_step, length, part_length;
@@ -50,10 +50,10 @@ struct Scan {
 
  private:
   RABBET_INLINE Sum read(const Coords<Rank>& at, Index i) const {
-    return convert<Sum>(widen(in.address(at)[i * Index(in_step)]));
+    return convert<Sum>(to_compute(in.address(at)[i * Index(in_step)]));
   }
   RABBET_INLINE void write(const Coords<Rank>& at, Index i, Sum sum) const {
-    out.address(at)[i * Index(out_step)] = narrow<Out>(sum);
+    out.address(at)[i * Index(out_step)] = to_storage<Out>(sum);
   }
 
   /// The carry plus the values of the threads before this one. The carry then gains the whole block's.

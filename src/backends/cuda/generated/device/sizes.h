@@ -6,8 +6,7 @@ namespace rabbet::detail::cuda {
 constexpr int map_threads = 256;
 constexpr int square_side = 16;  ///< In tiles, of which each thread has one.
 
-/// A few long rows cannot fill the device, so they are cut into parts: one launch reduces each part, and a second
-/// merges them.
+/// A few long rows cannot fill the device, so one launch reduces parts of them, and a second merges the parts.
 enum ReductionPhase : unsigned char { whole_rows, parts_of_rows, merging_parts };
 
 constexpr int chunks_in_flight = 4;  ///< For each thread of a reduction.
@@ -23,8 +22,7 @@ constexpr int sort_tile = 2 * sort_threads;
 constexpr int attention_threads = 128;
 constexpr int attention_rows = 64;  ///< Of a tile of queries, keys or values.
 
-/// In shared memory such a row is padded with zeros to a multiple of 16 columns. 16 more bytes spread the rows over the
-/// banks.
+/// In shared memory such a row is padded with zeros to a multiple of 16 columns. 16 more bytes avoid bank conflicts.
 constexpr int attention_row_bytes(int columns) { return (columns + 15) / 16 * 32 + 16; }
 
 }  // namespace rabbet::detail::cuda

@@ -2,7 +2,7 @@
 // within a tile run in shared memory, and each longer one is a launch.
 #pragma once
 
-#include "backends/cuda/codegen/device/base.cuh"
+#include "backends/cuda/codegen/device/params.h"
 #include "backends/cuda/generated/device/sizes.h"
 
 /// An unsigned number that sorts as the value does, with NaN last and -0 as 0.
@@ -23,7 +23,7 @@ RABBET_INLINE auto sort_key(T value) {
 
 template <class T, int Rank, bool Descending>
 struct Sort {
-  using Key = decltype(sort_key(Wide<T>()));
+  using Key = decltype(sort_key(Compute<T>()));
 
   /// No two are equal, which makes the sort stable.
   struct alignas(2 * sizeof(Key)) Entry {
@@ -34,7 +34,7 @@ struct Sort {
   };
 
   i64 run, distance;  ///< The length of the runs being merged, and the first step's reach. A run of 0 starts the sort.
-  Box<Rank> lines;
+  IndexSpace<Rank> lines;
   Operand<const T, Rank> in;
   Operand<i64, Rank> out;
   i64 in_step, out_step, length, padded_bits;
@@ -71,7 +71,7 @@ struct Sort {
 
   RABBET_INLINE Entry read(i64 place) const {
     if (is_padding(place)) return {~Key(0), ~Key(0)};
-    const Key key = sort_key(widen(in.address(lines.coords(place >> padded_bits))[within_line(place) * in_step]));
+    const Key key = sort_key(to_compute(in.address(lines.coords(place >> padded_bits))[within_line(place) * in_step]));
     return {Descending ? ~key : key, Key(within_line(place))};
   }
 

@@ -1,44 +1,44 @@
-// The kernel for throughput: each block walks through many tiles, and loads the next while it finishes this one.
+// Persistent GEMM for large problems: each CTA takes many tiles, and loads the next during this one's epilogue.
 #pragma once
 
-#include "backends/cuda/hopper/device/loader.cuh"
-#include "backends/cuda/hopper/device/outlet.cuh"
+#include "backends/cuda/hopper/device/epilogue.cuh"
+#include "backends/cuda/hopper/device/mainloop.cuh"
 
-template <class Tiles, u32 Buffers, int Terms, class Out, class Epilogue>
-RABBET_INLINE void run_persistent(const Product<Terms>& product, const Out& outlet, Epilogue epilogue) {
-  constexpr u32 cluster = Tiles::paired ? 2 : 1;
-  const u32 warp = uniform(warp_index()), steps = product.steps, tiles = product.tiles;
+template <class Config, u32 Buffers, int Count, class Epilogue, class Op>
+RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op) {
+  constexpr u32 cluster = Config::multicast ? 2 : 1, sides = Config::ping_pong ? 2 : 1;
+  const u32 warp = uniform(warp_index()), k_tiles = params.k_tiles, tiles = params.tiles;
   const u32 first_tile = blockIdx.x / cluster, tile_step = gridDim.x / cluster;
-  if (warp == Tiles::warps && elect()) product.terms[0].right.prefetch_descriptor();
-  Pipeline<Tiles> ring(product.stages);
-  ring.init_barriers(warp);
-  publish_barriers<Tiles::paired>();
+  if (warp == Config::warps && elect_sync()) prefetch_tensormap(params.gemms[0].b);
+  Pipeline<Config> pipeline(params.stages);
+  pipeline.init_barriers(warp);
+  fence_mbarrier_init<Config::multicast>();
 
-  if (warp == Tiles::warps) {
-    if (!elect()) return;
-    Loader<Tiles, Terms> loader(product, ring, product.template corner<Tiles>(first_tile), 0, steps);
-    for (u32 tile = first_tile; tile < tiles; tile += tile_step) loader.load(product.template corner<Tiles>(tile));
-    return loader.finish();
+  if (warp == Config::warps) {
+    if (!elect_sync()) return;
+    Producer<Config, Count> producer(params, pipeline, Config::tile_at(params, first_tile), 0, k_tiles);
+    for (u32 tile = first_tile; tile < tiles; tile += tile_step) producer.load(Config::tile_at(params, tile));
+    return producer.tail();
   }
 
-  using WarpDrain = Drain<typename Tiles::T, Out, Tiles::slabs, Tiles::columns, Buffers>;
-  WarpDrain drain(outlet, ring.buffers() + warp * WarpDrain::bytes, ring.spare(warp, 0));
-  const u32 team = Tiles::teams > 1 ? warp / Tiles::team_warps : 0;
-  if (team > 0) ring.skip(steps);
-  u32 turn = team ^ 1;
-  for (u32 tile = first_tile + team * tile_step; tile < tiles; tile += Tiles::teams * tile_step, turn ^= 1) {
-    Corner first = product.template corner<Tiles>(tile);
-    first.row += Tiles::first_row(warp);
-    typename Tiles::Tile sums;
-    outlet.start(sums, first.column);
-    if (tile < Tiles::teams * tile_step) await_previous_kernel();
-    drain.request_residual(first);
-    // Teams must take turns to be right, too: a wait for a stage that is two laps ahead would pass at once.
-    if (Tiles::teams > 1) ring.turn(team).wait(turn);
-    ring.multiply(sums, warp, steps, [&] {
-      if (Tiles::teams > 1 && lane_index() == 0) ring.turn(team ^ 1).arrive();
+  using Store = EpilogueStore<typename Config::T, Epilogue, Config::m_tiles, Config::n, Buffers>;
+  Store store(epilogue, pipeline.buffers() + warp * Store::bytes, pipeline.spare(warp, 0));
+  const u32 side = Config::ping_pong ? warp / Config::tile_warps : 0;
+  if (side > 0) pipeline.advance(k_tiles);
+  u32 phase = side ^ 1;
+  for (u32 tile = first_tile + side * tile_step; tile < tiles; tile += sides * tile_step, phase ^= 1) {
+    TileCoord first = Config::tile_at(params, tile);
+    first.row += Config::first_row(warp);
+    typename Config::Tile acc;
+    epilogue.init(acc, first.column);
+    if (tile < sides * tile_step) griddepcontrol_wait();
+    store.load_residual(first);
+    // The order is needed to be right, too: a wait for a stage that is two phases ahead would pass at once.
+    if (Config::ping_pong) pipeline.order(side).wait(phase);
+    mma_mainloop(pipeline, acc, warp, k_tiles, [&] {
+      if (Config::ping_pong && lane_index() == 0) pipeline.order(side ^ 1).arrive();
     });
-    if (Tiles::teams > 1) ring.skip(steps);
-    drain.finish(epilogue, sums, first);
+    if (Config::ping_pong) pipeline.advance(k_tiles);
+    store.run(op, acc, first);
   }
 }

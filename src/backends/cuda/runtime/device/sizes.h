@@ -5,16 +5,20 @@ namespace rabbet::detail::cuda {
 
 constexpr int warp_size = 32;
 
-/// A row of a box that Hopper's copy engine moves, swizzled so that the tensor cores read it with no bank conflict.
+/// A TMA descriptor: see runtime/tensor_map.h. A kernel must leave it among its parameters.
+struct alignas(64) TensorMap {
+  long long opaque[16];
+};
+
+/// A row of a box that TMA moves, swizzled so that the tensor cores read it with no bank conflict.
 constexpr int box_columns = 64;
 constexpr int box_row_bytes = 2 * box_columns;
 /// The swizzle repeats every eight rows, so boxes start at multiples of this.
 constexpr int box_alignment = 8 * box_row_bytes;
 
-/// A group of warps multiplies a slab of rows with one wgmma.
-constexpr int group_warps = 4;
-constexpr int group_threads = group_warps * warp_size;
+constexpr int warpgroup_warps = 4;
+constexpr int warpgroup_threads = warpgroup_warps * warp_size;
 constexpr int warp_rows = 16;
-constexpr int slab_rows = group_warps * warp_rows;
+constexpr int wgmma_m = warpgroup_warps * warp_rows;  ///< The rows of an M tile, which one wgmma covers.
 
 }  // namespace rabbet::detail::cuda

@@ -1,13 +1,13 @@
 // A network's first convolution, from the caller's image to the max pool after it: what its two kernels share.
 //
-// Both are called with three functions. `prepare` makes a narrow pixel of an image's samples, `finish` is the
-// convolution's epilogue, and `conclude` is the work after the pool.
+// Both are called with three functions. `prologue` makes a 16-bit pixel of an image's samples, `epilogue` is the
+// convolution's, and `after_pool` is the work after the pool.
 #pragma once
 
-#include "backends/cuda/codegen/device/base.cuh"
+#include "backends/cuda/stem/device/params.h"
 
-/// Four narrow channels.
-using Pixel = Pack<u32, 2>;
+/// Four 16-bit channels.
+using Pixel = Array<u32, 2>;
 
 /// A pixel of the caller's image, on its way from memory. It is held in whole registers: to pack or unpack smaller
 /// samples, a thread would have to wait for them.
@@ -22,25 +22,25 @@ class RawPixel {
     }
   }
 
-  /// Padding is zero after `prepare`, not before it.
-  template <class Prepare>
-  RABBET_INLINE Pixel prepared(Prepare prepare, bool is_inside) const {
-    Pack<Sample, Channels> samples;
+  /// Padding is zero after `prologue`, not before it.
+  template <class Prologue>
+  RABBET_INLINE Pixel prepared(Prologue prologue, bool is_inside) const {
+    Array<Sample, Channels> samples;
     if constexpr (How == Access::vector) {
       samples = bits_as<decltype(samples)>(words_);
     } else {
       UNROLL for (int i = 0; i < Channels; ++i) samples[i] = bits_as<Sample>(Bits(words_[i]));
     }
-    const Pixel pixel = bits_as<Pixel>(prepare(samples, 0));
+    const Pixel pixel = bits_as<Pixel>(prologue(samples, 0));
     return {is_inside ? pixel[0] : 0, is_inside ? pixel[1] : 0};
   }
 
  private:
   static_assert(sizeof(Sample) <= 4);
-  using Bits = typename Word<sizeof(Sample)>::Type;
+  using Bits = Word<sizeof(Sample)>;
   static constexpr int word_count = How == Access::vector ? Channels * sizeof(Sample) / 4 : Channels;
 
-  Pack<u32, word_count> words_{};
+  Array<u32, word_count> words_{};
 };
 
 /// With no short circuit, which would become a branch.
@@ -50,7 +50,7 @@ RABBET_INLINE int clamped(int position, int size) { return min(max(position, 0),
 
 /// It keeps NaN.
 template <class T>
-RABBET_INLINE u32 larger_pair(u32 a, u32 b) {
+RABBET_INLINE u32 max_nan_x2(u32 a, u32 b) {
   if constexpr (is_same<T, f16>)
     asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   else
@@ -65,45 +65,29 @@ struct StemForm {
   Access image_access, result_access;
 };
 
-/// The geometry along y or x.
-struct StemAxis {
-  alignas(8) int image, convolved, result;
-  alignas(8) int stride, dilation, padding, pool_stride, pool_padding;
-
-  /// Where the window of a position in the result begins.
-  RABBET_INLINE int in_convolved(int position) const { return position * pool_stride - pool_padding; }
-  RABBET_INLINE int in_image(int position) const { return in_convolved(position) * stride - padding; }
-};
-
 template <class T, class Sample, class Bias, class Result, StemForm Form>
-struct Stem {
-  using Narrow = T;
+struct Stem : StemParams<Sample, Bias, Result> {
+  using Element = T;
   using Raw = RawPixel<Sample, Form.image_channels, Form.image_access>;
   static constexpr StemForm form = Form;
 
-  Operand<const Sample, 4> image;  ///< By image, y, x and channel, as is the result.
-  Operand<Result, 4> result;
-  const uint2* filters;  ///< By channel and tap.
-  const Bias* bias;
-  StemAxis y, x;
-  alignas(8) int channels;
-
-  template <int Lanes>
-  RABBET_INLINE Pack<f32, Lanes> load_bias(int channel) const {
-    Pack<f32, Lanes> values{};
+  template <int VectorWidth>
+  RABBET_INLINE Array<f32, VectorWidth> load_bias(int channel) const {
+    Array<f32, VectorWidth> values{};
     if constexpr (!is_same<Bias, void>) {
-      UNROLL for (int i = 0; i < Lanes; ++i) values[i] = widen(bias[channel + i]);
+      UNROLL for (int i = 0; i < VectorWidth; ++i) values[i] = to_compute(this->bias[channel + i]);
     }
     return values;
   }
 
   /// The row of the epilogue for a convolved pixel, or for the nearest one that exists.
   RABBET_INLINE int row_of(int index, int at_y, int at_x) const {
+    const StemAxis &y = this->y, &x = this->x;
     return (index * y.convolved + clamped(at_y, y.convolved)) * x.convolved + clamped(at_x, x.convolved);
   }
 
-  template <int Lanes>
-  RABBET_INLINE void store(Result* to, const Pack<Result, Lanes>& values) const {
-    store_lanes<Form.result_access>(to, result.stride(3), Lanes, values);
+  template <int VectorWidth>
+  RABBET_INLINE void store(Result* to, const Array<Result, VectorWidth>& values) const {
+    store_elements<Form.result_access>(to, this->result.stride(3), VectorWidth, values);
   }
 };

@@ -1,54 +1,54 @@
 // The stem on Hopper, for the usual case: a convolution of stride 2, and a 3 x 3 max pool of stride 2.
 //
 // A block walks down a strip of the image, one convolved row at a time, so it computes hardly anything twice. The
-// filters are wgmma's left operand and stay in registers. The right one is a ring of boxes in shared memory: for each
+// filters are wgmma's A and stay in registers. B is a circular buffer of boxes in shared memory: for each
 // column of the strip, a box holds the eight pixels under the filter in two rows of the image. While the tensor cores
-// work, the block fills the next box, and fetches the one after. The sums are pooled where they are, in registers.
+// work, the block fills the next box, and fetches the one after. The accumulators are pooled in registers.
 #pragma once
 
 #include "backends/cuda/codegen/device/wgmma.cuh"
 #include "backends/cuda/stem/device/stem.cuh"
 
 /// The compiler would branch around each of these.
-RABBET_INLINE void store_shared_if(bool wanted, u32 address, const Pixel& first, const Pixel& second) {
+RABBET_INLINE void st_shared_if(bool wanted, u32 address, const Pixel& first, const Pixel& second) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(wanted)),
                "r"(address), "r"(first[0]), "r"(first[1]), "r"(second[0]), "r"(second[1])
                : "memory");
 }
 
 template <class Problem, int Columns>
-struct Strips {
-  Problem stem;
-  Box<3> rows;  ///< Pooled ones, by image, strip and y.
-  alignas(8) int rows_a_block;
+struct Strips : StripsParams<Problem> {
+  using Params = StripsParams<Problem>;
+  using Params::stem, Params::rows, Params::rows_a_block;
 
-  template <class Prepare, class Finish, class Conclude>
-  RABBET_INLINE void operator()(Prepare prepare, Finish finish, Conclude conclude) const {
+  template <class Prologue, class Epilogue, class AfterPool>
+  RABBET_INLINE void operator()(Prologue prologue, Epilogue epilogue, AfterPool after_pool) const {
     const Filters own = load_filters();
-    await_previous_kernel();
+    griddepcontrol_wait();
     int row = blockIdx.x * rows_a_block;
     const int end = min(row + rows_a_block, int(rows.count));
     NO_UNROLL while (row < end) {
       const Coords<3> at = rows.coords(row);
       const int count = min(end - row, stem.y.result - at[2]);
-      walk({at[0], at[1] * (Columns / 2 - 1) + stem.x.pool_padding - 1, at[2], count}, own, prepare, finish, conclude);
+      run_band({at[0], at[1] * (Columns / 2 - 1) + stem.x.pool_padding - 1, at[2], count}, own, prologue, epilogue,
+               after_pool);
       row += count;
     }
   }
 
  private:
   static constexpr StemForm form = Problem::form;
-  static constexpr int row_steps = (form.filter_width + 3) / 4;
+  static constexpr int row_k_tiles = (form.filter_width + 3) / 4;
   static constexpr int window_boxes = (form.filter_height + 1) / 2;
   static constexpr int box_bytes = Columns * box_row_bytes;
-  static constexpr int ring_bytes = (window_boxes + 1) * box_bytes;
+  static constexpr int boxes_bytes = (window_boxes + 1) * box_bytes;
   static constexpr int eights = Columns / 8;
 
-  using T = typename Problem::Narrow;
+  using T = typename Problem::Element;
   static constexpr u32 minus_infinities = is_same<T, f16> ? 0xfc00fc00 : 0xff80ff80;
 
   /// Two channels of every fourth pooled pixel in a row.
-  using Pooled = Pack<u32, eights>;
+  using Pooled = Array<u32, eights>;
 
   /// A part of a strip, in pooled pixels. The first column has the window of its left neighbour's last.
   struct Band {
@@ -57,8 +57,8 @@ struct Strips {
 
   /// A thread's share. Rows i and i + 8 of a warp are its channels 2i and 2i + 1.
   struct Filters {
-    Pack<u32, 4> fragments[form.filter_height][row_steps];
-    Pack<f32, 2> bias;
+    Array<u32, 4> fragments[form.filter_height][row_k_tiles];
+    Array<f32, 2> bias;
   };
 
   /// A thread's share of a box: two neighbours in each of two rows.
@@ -76,22 +76,23 @@ struct Strips {
     RABBET_INLINE Cursor after(int boxes) const { return {image, y + 2 * boxes, x, end_y}; }
   };
 
-  RABBET_INLINE static u32 ring() {
+  RABBET_INLINE static u32 boxes() {
     extern __shared__ uint4 shared[];
     return (u32(__cvta_generic_to_shared(shared)) + box_alignment - 1) & -box_alignment;
   }
-  RABBET_INLINE static u32 wrapped(u32 offset) { return offset < ring_bytes ? offset : offset - ring_bytes; }
+  RABBET_INLINE static u32 wrapped(u32 offset) { return offset < boxes_bytes ? offset : offset - boxes_bytes; }
   RABBET_INLINE static int in_quad() { return threadIdx.x % 4; }
-  RABBET_INLINE static int channel() { return blockIdx.y * slab_rows + threadIdx.x / 4 * 2; }
+  RABBET_INLINE static int channel() { return blockIdx.y * wgmma_m + threadIdx.x / 4 * 2; }
   /// Threads past the last channel repeat others' work, and store nothing.
   RABBET_INLINE int summed_channel() const { return min(channel(), stem.channels - 2); }
 
   RABBET_INLINE Filters load_filters() const {
     constexpr int taps = form.filter_height * form.filter_width;
-    const u32* pairs = reinterpret_cast<const u32*>(stem.filters + summed_channel() * taps) + in_quad();
+    const u32* pairs =
+        reinterpret_cast<const u32*>(static_cast<const uint2*>(stem.filters) + summed_channel() * taps) + in_quad();
     Filters own;
     UNROLL for (int row = 0; row < form.filter_height; ++row) {
-      UNROLL for (int i = 0; i < 4 * row_steps; ++i) {
+      UNROLL for (int i = 0; i < 4 * row_k_tiles; ++i) {
         const int column = i / 2 * 2;
         own.fragments[row][i / 4][i % 4] = column + in_quad() / 2 < form.filter_width
                                                ? pairs[2 * (i % 2 * taps + row * form.filter_width + column)]
@@ -102,43 +103,43 @@ struct Strips {
     return own;
   }
 
-  template <class Prepare, class Finish, class Conclude>
-  RABBET_INLINE void walk(const Band& band, const Filters& own, Prepare prepare, Finish finish,
-                          Conclude conclude) const {
+  template <class Prologue, class Epilogue, class AfterPool>
+  RABBET_INLINE void run_band(const Band& band, const Filters& own, Prologue prologue, Epilogue epilogue,
+                              AfterPool after_pool) const {
     // A pooled pixel owns the last two columns of its window, and takes the first from its neighbour.
     const int first_x = 2 * band.left + 1 - stem.x.pool_padding, first_y = 2 * band.top - stem.y.pool_padding;
     const int top = 2 * first_y - stem.y.padding;
-    const bool is_spare = threadIdx.x >= Columns + 2 * row_steps - 1;
+    const bool is_spare = threadIdx.x >= Columns + 2 * row_k_tiles - 1;
     const Cursor start{band.image, top, is_spare ? stem.x.image : 2 * (first_x + int(threadIdx.x)) - stem.x.padding,
                        clamped(top + 4 * band.height + form.filter_height, stem.y.image + 1)};
 
     Fetched first[window_boxes];
     UNROLL for (int box = 0; box < window_boxes; ++box) first[box] = fetch(start.after(box));
-    UNROLL for (int box = 0; box < window_boxes; ++box) stage(first[box], start.after(box), box * box_bytes, prepare);
-    show_writes_to_copies();
+    UNROLL for (int box = 0; box < window_boxes; ++box) stage(first[box], start.after(box), box * box_bytes, prologue);
+    fence_proxy_async();
     Fetched next = fetch(start.after(window_boxes));
     __syncthreads();
 
     Pooled largest{};
     u32 oldest = 0;
     NO_UNROLL for (int i = 0; i <= 2 * band.height; ++i) {
-      Sums<Columns> sums;
-      start_multiplying(sums, own, oldest);
+      Accumulators<Columns> acc;
+      start_mma(acc, own, oldest);
       // The branches also keep ptxas from moving the loads ahead of the fence, which would wait for them.
       if (i < 2 * band.height) {
-        stage(next, start.after(window_boxes + i), wrapped(oldest + window_boxes * box_bytes), prepare);
-        show_writes_to_copies();
+        stage(next, start.after(window_boxes + i), wrapped(oldest + window_boxes * box_bytes), prologue);
+        fence_proxy_async();
       }
       if (i + 1 < 2 * band.height) next = fetch(start.after(window_boxes + i + 1));
       oldest = wrapped(oldest + box_bytes);
-      await_mma_groups<0>();
-      pin(sums);
+      wgmma_wait_group<0>();
+      fence_operand(acc);
       __syncthreads();
 
-      const Pooled row = pool_row(sums, band.image, first_y + i, first_x, finish);
-      UNROLL for (int j = 0; j < eights; ++j) largest[j] = larger_pair<T>(largest[j], row[j]);
+      const Pooled row = pool_row(acc, band.image, first_y + i, first_x, epilogue);
+      UNROLL for (int j = 0; j < eights; ++j) largest[j] = max_nan_x2<T>(largest[j], row[j]);
       if (i % 2 != 0) continue;
-      if (i > 0) store(largest, band, band.top + i / 2 - 1, conclude);
+      if (i > 0) store(largest, band, band.top + i / 2 - 1, after_pool);
       largest = row;
     }
   }
@@ -153,44 +154,44 @@ struct Strips {
   }
 
   /// A thread's two pixels lie under the filter for its own column, and for those just left of it.
-  template <class Prepare>
-  RABBET_INLINE void stage(const Fetched& fetched, const Cursor& at, u32 box, Prepare prepare) const {
+  template <class Prologue>
+  RABBET_INLINE void stage(const Fetched& fetched, const Cursor& at, u32 box, Prologue prologue) const {
     UNROLL for (int row = 0; row < 2; ++row) {
-      const Pixel left = fetched.pixels[row][0].prepared(prepare, at.reads(row, 0, stem.x.image));
-      const Pixel right = fetched.pixels[row][1].prepared(prepare, at.reads(row, 1, stem.x.image));
-      UNROLL for (int pair = 0; pair < 2 * row_steps; ++pair) {
+      const Pixel left = fetched.pixels[row][0].prepared(prologue, at.reads(row, 0, stem.x.image));
+      const Pixel right = fetched.pixels[row][1].prepared(prologue, at.reads(row, 1, stem.x.image));
+      UNROLL for (int pair = 0; pair < 2 * row_k_tiles; ++pair) {
         // Past the filter's end, a zero weight alone would let a NaN through.
         const Pixel even = 2 * pair < form.filter_width ? left : Pixel{0, 0};
         const Pixel odd = 2 * pair + 1 < form.filter_width ? right : Pixel{0, 0};
         const u32 column = threadIdx.x - pair;
-        const u32 to = ring() + box + column * box_row_bytes + ((4 * row + pair) ^ column % 8) * 16;
-        store_shared_if(column < Columns, to, even, odd);
+        const u32 to = boxes() + box + column * box_row_bytes + ((4 * row + pair) ^ column % 8) * 16;
+        st_shared_if(column < Columns, to, even, odd);
       }
     }
   }
 
-  RABBET_INLINE static void start_multiplying(Sums<Columns>& sums, const Filters& own, u32 oldest) {
-    UNROLL for (int i = 0; i < Columns / 2; ++i) sums[i] = own.bias[i / 2 % 2];
-    pin(sums);
-    open_mma_group();
+  RABBET_INLINE static void start_mma(Accumulators<Columns>& acc, const Filters& own, u32 oldest) {
+    UNROLL for (int i = 0; i < Columns / 2; ++i) acc[i] = own.bias[i / 2 % 2];
+    fence_operand(acc);
+    wgmma_fence();
     UNROLL for (int row = 0; row < form.filter_height; ++row) {
-      const auto box = SharedOperand<false>::at(ring() + wrapped(oldest + row / 2 * box_bytes));
-      UNROLL for (int step = 0; step < row_steps; ++step) {
-        Wgmma<T, Columns>::add(sums, own.fragments[row][step], box.step(row % 2 * 2 + step));
+      const auto box = SmemDescriptor<false>::at(boxes() + wrapped(oldest + row / 2 * box_bytes));
+      UNROLL for (int k = 0; k < row_k_tiles; ++k) {
+        Wgmma<T, Columns>::mma_async(acc, own.fragments[row][k], box.at_k(row % 2 * 2 + k));
       }
     }
-    close_mma_group();
+    wgmma_commit_group();
   }
 
   /// Finishes a convolved row, which begins at `x`, and pools along it.
-  template <class Finish>
-  RABBET_INLINE Pooled pool_row(const Sums<Columns>& sums, int image, int y, int x, Finish finish) const {
+  template <class Epilogue>
+  RABBET_INLINE Pooled pool_row(const Accumulators<Columns>& acc, int image, int y, int x, Epilogue epilogue) const {
     const int own_x = x + 2 * in_quad();
     Pooled cells[2];
     UNROLL for (int i = 0; i < 2 * eights; ++i) {
-      const Pack<f32, 2> channels{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+      const Array<f32, 2> channels{acc[i / 2 * 4 + i % 2], acc[i / 2 * 4 + i % 2 + 2]};
       const int row = stem.row_of(image, y, own_x + i / 2 * 8 + i % 2);
-      cells[i % 2][i / 2] = bits_as<u32>(finish(channels, row, summed_channel()));
+      cells[i % 2][i / 2] = bits_as<u32>(epilogue(channels, row, summed_channel()));
     }
     const int end_x = is_below(y, stem.y.convolved) ? stem.x.convolved : x;
     if (x + Columns > end_x) {
@@ -202,19 +203,19 @@ struct Strips {
     UNROLL for (int j = 0; j < eights; ++j) {
       const u32 passed_on = in_quad() < 3 ? cells[1][j] : j > 0 ? cells[1][j - 1] : minus_infinities;
       const u32 neighbour = __shfl_sync(~0u, passed_on, threadIdx.x + 3, 4);
-      pooled[j] = larger_pair<T>(larger_pair<T>(cells[0][j], cells[1][j]), neighbour);
+      pooled[j] = max_nan_x2<T>(max_nan_x2<T>(cells[0][j], cells[1][j]), neighbour);
     }
     return pooled;
   }
 
-  template <class Conclude>
-  RABBET_INLINE void store(const Pooled& pooled, const Band& band, int y, Conclude conclude) const {
+  template <class AfterPool>
+  RABBET_INLINE void store(const Pooled& pooled, const Band& band, int y, AfterPool after_pool) const {
     const int x = band.left + in_quad();
     const int count = channel() < stem.channels ? stem.x.result - x : 0;
     const bool first_is_whole = in_quad() > 0 || stem.x.in_convolved(x) == -1;
     auto* to = stem.result.address({band.image, y, x, channel()});
     UNROLL for (int j = 0; j < eights; ++j, to += 4 * stem.result.strides[2]) {
-      const auto values = conclude(bits_as<Pack<T, 2>>(pooled[j]), summed_channel());
+      const auto values = after_pool(bits_as<Array<T, 2>>(pooled[j]), summed_channel());
       if (4 * j < count && (j > 0 || first_is_whole)) stem.store(to, values);
     }
   }

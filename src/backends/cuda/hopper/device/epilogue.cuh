@@ -1,0 +1,174 @@
+// The epilogue: from accumulators to memory. Each warp stores its own rows, so it needs no barrier between warps.
+// `Op` is the fused elementwise work, a lambda that codegen/epilogue.cpp generates for each group.
+#pragma once
+
+#include "backends/cuda/codegen/device/mma_sync.cuh"
+#include "backends/cuda/hopper/device/pipeline.cuh"
+
+/// `Bias` is void if there is none. If the operation `Loads` anything else, it is asked only about places that exist.
+template <class T, class Result, class Bias, bool HasResidual, bool Loads, StoreMode Mode>
+struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
+  using Params = EpilogueParams<T, Result, Bias>;
+  using Params::result, Params::bias, Params::m, Params::n;
+  static constexpr bool has_residual = HasResidual;
+  static constexpr StoreMode mode = Mode;
+
+  RABBET_INLINE bool holds(TileCoord at) const { return at.row < m && at.column < n; }
+  RABBET_INLINE Index flat_row(TileCoord at) const { return at.batch * m + at.row; }
+
+  /// Starting the accumulators at the bias takes its load off the epilogue's critical path. Columns past the end repeat
+  /// the last, since a test for each would keep the loads from going out together.
+  template <int Values, int MTiles>
+  RABBET_INLINE void init(Array<Array<f32, Values>, MTiles>& acc, u32 first_column, bool at_bias = true) const {
+    acc = {};
+    if constexpr (!is_same<Bias, void>) {
+      if (!at_bias) return;
+      UNROLL for (int i = 0; i < Values; i += 4) {
+        const u32 column = first_column + 2 * i + lane_index() % 4 * 2, last = n - 1;
+        const auto pair = Mode == StoreMode::scalar
+                              ? Array<Bias, 2>{bias[min(column, last)], bias[min(column + 1, last)]}
+                              : load_vector<2>(bias + min(column, last - 1));
+        UNROLL for (int k = 0; k < 4 * MTiles; ++k) acc[k / 4][i + k % 4] = to_compute(pair[k % 2]);
+      }
+    }
+  }
+
+  template <int N, class Op>
+  RABBET_INLINE Array<Result, N> apply(Op op, const Array<f32, N>& acc, TileCoord at,
+                                       const Array<T, N>& residual) const {
+    if (Loads) at.row = min(at.row, m - 1), at.column = min(at.column, n - N);
+    return op(acc, flat_row(at), at.column, residual);
+  }
+
+  template <int N>
+  RABBET_INLINE void store(TileCoord at, const Array<Result, N>& values) const {
+    if (!holds(at)) return;
+    Result* to = result.data + flat_row(at) * result.stride(0) + at.column;
+    if constexpr (Mode == StoreMode::scalar)
+      store_elements<Access::strided>(to, 1, n - at.column, values);
+    else
+      store_vector(to, values);
+  }
+};
+
+/// A warp's stores, in subtiles of 16 rows by 64 columns. Each passes through one of its `Buffers`, where it
+/// takes the place of its residual.
+template <class T, class Epilogue, u32 MTiles, u32 N, u32 Buffers>
+class EpilogueStore {
+ public:
+  static constexpr u32 subtiles_n = N / box_columns, subtiles = MTiles * subtiles_n;
+  static constexpr u32 bytes = Buffers * subtile_bytes;
+  /// Four A fragments for another GEMM, as it happens.
+  using Subtile = Array<Array<u32, 4>, box_columns / mma_k>;
+
+  RABBET_INLINE EpilogueStore(const Epilogue& epilogue, u32 buffers, Mbarrier mbarrier)
+      : epilogue_(epilogue), buffers_(buffers), mbarrier_(mbarrier) {
+    static_assert(Epilogue::has_residual ? Buffers == subtiles : Buffers == 0 || subtiles % Buffers == 0);
+    if (!elect_sync()) return;
+    if (Epilogue::mode == StoreMode::tma) prefetch_tensormap(epilogue.result_map);
+    if (Epilogue::has_residual) prefetch_tensormap(epilogue.residual_map);
+  }
+
+  /// Shared memory must outlive the stores that read it.
+  RABBET_INLINE ~EpilogueStore() {
+    if ((Epilogue::mode == StoreMode::tma || Epilogue::mode == StoreMode::bulk) && elect_sync())
+      cp_async_bulk_wait_read<0>();
+  }
+
+  /// `first` is the warp's first element of a tile, here and below.
+  RABBET_INLINE void load_residual(TileCoord first) const {
+    if (!Epilogue::has_residual) return;
+    if (Epilogue::mode != StoreMode::tma) __syncwarp();
+    if (elect_sync()) {
+      cp_async_bulk_wait_read<0>();
+      mbarrier_.arrive_expect_tx(bytes);
+      UNROLL for (u32 c = 0; c < subtiles; ++c)
+          cp_async_bulk_tensor(buffer(c), epilogue_.residual_map, coord(first, c), mbarrier_);
+    }
+    __syncwarp();
+  }
+
+  RABBET_INLINE void prefetch_residual(TileCoord first) const {
+    if (Epilogue::has_residual && elect_sync()) {
+      UNROLL for (u32 c = 0; c < subtiles; ++c) cp_async_bulk_prefetch_tensor(epilogue_.residual_map, coord(first, c));
+    }
+    __syncwarp();
+  }
+
+  /// Returns the results too, if they have the operands' type.
+  template <class Op>
+  RABBET_INLINE Array<Subtile, subtiles> run(Op op, const Array<Accumulators<N>, MTiles>& acc, TileCoord first) {
+    if (Epilogue::has_residual) mbarrier_.wait(phase_);
+    phase_ ^= 1;
+    if constexpr (Epilogue::mode == StoreMode::bulk) {
+      if (elect_sync()) cp_async_bulk_wait_read<0>();
+      __syncwarp();
+    }
+    Array<Subtile, subtiles> results{};
+    UNROLL for (u32 c = 0; c < subtiles; ++c) {
+      const TileCoord at = coord(first, c);
+      if (epilogue_.holds(at))
+        results[c] = run_subtile(op, &acc[c / subtiles_n][c % subtiles_n * box_columns / 2], at, c);
+      if (Epilogue::mode == StoreMode::tma && elect_sync())
+        cp_async_bulk_commit();  // even an empty one, since they are counted
+      if (Epilogue::mode == StoreMode::bulk && c % subtiles_n == subtiles_n - 1)
+        store_bulk(c / subtiles_n, coord(first, c / subtiles_n * subtiles_n));
+    }
+    return results;
+  }
+
+ private:
+  RABBET_INLINE u32 buffer(u32 c) const { return buffers_ + c % (Buffers > 0 ? Buffers : 1) * subtile_bytes; }
+  RABBET_INLINE static TileCoord coord(TileCoord first, u32 c) {
+    return {first.batch, first.row + c / subtiles_n * wgmma_m, first.column + c % subtiles_n * box_columns};
+  }
+
+  /// An M tile's rows lie in its subtiles' buffers as they do in memory.
+  RABBET_INLINE void store_bulk(u32 m_tile, TileCoord at) const {
+    fence_proxy_async();
+    __syncwarp();
+    if (!epilogue_.holds(at) || !elect_sync()) return;
+    const u32 columns = epilogue_.n, rows = min(epilogue_.m - at.row, u32(warp_rows));
+    cp_async_bulk(epilogue_.result.data + epilogue_.flat_row(at) * columns, buffer(m_tile * subtiles_n),
+                  rows * columns * sizeof(T));
+    cp_async_bulk_commit();
+  }
+
+  template <class Op>
+  RABBET_INLINE Subtile run_subtile(Op op, const f32* acc, TileCoord at, u32 c) const {
+    const u32 lane = lane_index();
+    Subtile subtile{};
+    if constexpr (Epilogue::has_residual) {
+      UNROLL for (u32 j = 0; j < 4; ++j) subtile[j] = ldmatrix_x4<false>(matrix_row(buffer(c), j));
+    } else if constexpr (Epilogue::mode == StoreMode::tma) {
+      if (elect_sync()) cp_async_bulk_wait_read<Buffers - 1>();
+      __syncwarp();
+    }
+    UNROLL for (u32 j = 0; j < 4; ++j) {
+      UNROLL for (u32 i = 0; i < 4; ++i) {
+        const TileCoord spot{at.batch, at.row + i % 2 * 8 + lane / 4, at.column + 16 * j + i / 2 * 8 + lane % 4 * 2};
+        const Array<f32, 2> pair{acc[8 * j + 2 * i], acc[8 * j + 2 * i + 1]};
+        const auto values = epilogue_.apply(op, pair, spot, bits_as<Array<T, 2>>(subtile[j][i]));
+        if constexpr (sizeof values == sizeof(u32)) subtile[j][i] = bits_as<u32>(values);
+        if constexpr (Epilogue::mode == StoreMode::vector || Epilogue::mode == StoreMode::scalar)
+          epilogue_.store(spot, values);
+      }
+      if constexpr (Epilogue::mode == StoreMode::tma) stmatrix_x4(matrix_row(buffer(c), j), subtile[j]);
+      if (Epilogue::mode == StoreMode::bulk && at.column + 16 * j < epilogue_.n) {
+        const u32 element = lane % 16 * epilogue_.n + at.column + 16 * j + lane / 16 * 8;
+        stmatrix_x4(buffer(c / subtiles_n * subtiles_n) + element * sizeof(T), subtile[j]);
+      }
+    }
+    if constexpr (Epilogue::mode == StoreMode::tma) {
+      fence_proxy_async();
+      __syncwarp();
+      if (elect_sync()) cp_async_bulk_tensor_store(epilogue_.result_map, at, buffer(c));
+    }
+    return subtile;
+  }
+
+  const Epilogue& epilogue_;
+  u32 buffers_;
+  Mbarrier mbarrier_;
+  u32 phase_ = 0;
+};

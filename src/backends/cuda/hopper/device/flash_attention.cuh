@@ -1,0 +1,171 @@
+// Flash attention on wgmma: softmax(q k^T * scale + bias) v in one pass, with q, k and v read where they lie.
+//
+// The kernel is persistent. A tile is 64 queries of one head for each warpgroup. The keys and values pass through the
+// pipeline, `Keys` at a time, and it runs ahead into the next tile. The exponentials are the limit, so there is no
+// producer warp to take registers: the first consumer issues the TMA loads too.
+#pragma once
+
+#include "backends/cuda/codegen/device/softmax.cuh"
+#include "backends/cuda/hopper/device/pipeline.cuh"
+
+template <u32 Boxes>
+RABBET_INLINE void load_boxes(const AttentionOperand& from, u32 to, u32 box_bytes, Mbarrier full, const Coords<4>& head,
+                              u32 row) {
+  const Array<u32, 3> at{head[0] * from.varies[0], head[1] * from.varies[1], head[2] * from.varies[2]};
+  UNROLL for (u32 i = 0; i < Boxes; ++i)
+      cp_async_bulk_tensor(to + i * box_bytes, from.map, at, row, i * box_columns, full);
+}
+
+/// `Bias` is void if there is none.
+template <class T, u32 Warpgroups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, class Bias, Access BiasAccess,
+          bool BiasIsAlike, bool BiasFills>
+struct FlashAttention : AttentionParams<T, Bias> {
+  using Params = AttentionParams<T, Bias>;
+  using Params::q, Params::k, Params::v, Params::tiles, Params::out, Params::bias, Params::queries, Params::keys;
+  using Params::stages, Params::scale;
+
+  static constexpr u32 key_boxes = (KeySize + box_columns - 1) / box_columns;
+  static constexpr u32 value_boxes = (ValueSize + box_columns - 1) / box_columns;
+  static constexpr u32 k_tiles = (KeySize + mma_k - 1) / mma_k, width = value_boxes * box_columns;
+  static constexpr u32 box_bytes = Keys * box_row_bytes, query_box_bytes = warp_rows * box_row_bytes;
+  struct Config {
+    static constexpr u32 warps = Warpgroups * warpgroup_warps, tile_warps = warps;
+    static constexpr u32 stage_bytes = (key_boxes + value_boxes) * box_bytes;
+    static constexpr bool multicast = false, ping_pong = false;
+  };
+  static_assert(value_boxes == 1 || Keys == 64, "a SmemDescriptor's boxes have 64 rows");
+  using Query = Array<Array<u32, 4>, k_tiles>;
+
+  RABBET_INLINE void operator()() const {
+    const u32 warp = uniform(warp_index());
+    if (warp == 0 && elect_sync()) prefetch_tensormap(q.map), prefetch_tensormap(k.map), prefetch_tensormap(v.map);
+    Pipeline<Config> pipeline(stages);
+    pipeline.init_barriers(warp);
+    fence_mbarrier_init<false>();
+    Producer producer{pipeline, blockIdx.x};
+    const u32 query_buffer = pipeline.buffers() + warp * key_boxes * query_box_bytes;
+    const Mbarrier query_full = pipeline.spare(warp, 0);
+    const auto first_row = [&](const Coords<4>& at) { return (at[3] * Config::warps + warp) * warp_rows; };
+    const auto load_query = [&](u32 tile) {
+      if (tile >= u32(tiles.count) || !elect_sync()) return;
+      const Coords<4> at = tiles.coords(tile);
+      query_full.arrive_expect_tx(key_boxes * query_box_bytes);
+      load_boxes<key_boxes>(q, query_buffer, query_box_bytes, query_full, at, first_row(at));
+    };
+
+    griddepcontrol_wait();
+    load_query(blockIdx.x);
+    // The pipeline is not quite filled, so that a refill seldom waits for a stage that another warpgroup is still on.
+    const u32 slack = Warpgroups > 1 && stages > 2 ? 2 : 1;
+    NO_UNROLL for (u32 i = slack; warp == 0 && i < stages; ++i) produce(producer);
+    const auto refill = [&] {
+      if (warp == 0) produce(producer);
+    };
+    for (u32 tile = blockIdx.x, phase = 0; tile < u32(tiles.count); tile += gridDim.x, phase ^= 1) {
+      Coords<4> at = tiles.coords(tile);
+      const u32 first = first_row(at), row = first + lane_index() / 4;
+      const bool warpgroup_has_rows = first - warp % warpgroup_warps * warp_rows < queries, has_rows = first < queries;
+      at[3] = 0;
+      __syncwarp();
+      query_full.wait(phase);
+      const Query query = read_query(query_buffer);
+      __syncwarp();
+      load_query(tile + gridDim.x);
+
+      OnlineSoftmax<ZeroForNan> softmax;
+      Accumulators<width> output{};
+      NO_UNROLL for (u32 key = 0; key < keys; key += Keys, pipeline.advance()) {
+        const auto lines = bias_lines(bias, bias.offset(at), row, queries, key);
+        __syncwarp();
+        pipeline.consumer_wait();
+        // Two calls, so that a whole tile knows its count and has no branches.
+        if (warpgroup_has_rows && key + Keys <= keys)
+          attend(output, softmax, query, pipeline.stage(), lines, Keys, has_rows, refill);
+        else if (warpgroup_has_rows)
+          attend(output, softmax, query, pipeline.stage(), lines, keys - key, has_rows, refill);
+        pipeline.consumer_release(pipeline.empty());
+      }
+      if (has_rows) store(output, softmax, out.data + out.offset(at), row);
+    }
+  }
+
+ private:
+  struct Producer {
+    Pipeline<Config> pipeline;
+    u32 tile, key = 0;
+  };
+
+  /// Loads the next stage of keys and values, if there is one.
+  RABBET_INLINE void produce(Producer& next) const {
+    if (next.tile >= u32(tiles.count)) return;
+    next.pipeline.producer_acquire();  // the whole warp: a loop in one lane would have ptxas serialize every wgmma
+    if (elect_sync()) {
+      const Coords<4> at = tiles.coords(next.tile);
+      next.pipeline.full().arrive_expect_tx(Config::stage_bytes);
+      load_boxes<key_boxes>(k, next.pipeline.stage(), box_bytes, next.pipeline.full(), at, next.key);
+      load_boxes<value_boxes>(v, next.pipeline.stage() + key_boxes * box_bytes, box_bytes, next.pipeline.full(), at,
+                              next.key);
+    }
+    next.pipeline.advance();
+    if ((next.key += Keys) >= keys) next.key = 0, next.tile += gridDim.x;
+  }
+
+  RABBET_INLINE static Query read_query(u32 buffer) {
+    Query query;
+    UNROLL for (u32 kt = 0; kt < k_tiles; ++kt) query[kt] =
+        ldmatrix_x4<false>(matrix_row(buffer + kt / 4 * query_box_bytes, kt % 4));
+    return query;
+  }
+
+  /// `meanwhile` runs while the tensor cores work out the scores.
+  template <class Callback>
+  RABBET_INLINE void attend(Accumulators<width>& output, OnlineSoftmax<ZeroForNan>& softmax, const Query& query,
+                            u32 stage, const Array<const Bias*, 2>& lines, int count, bool has_rows,
+                            Callback meanwhile) const {
+    Accumulators<Keys> logits{};
+    fence_operand(logits);
+    wgmma_fence();
+    UNROLL for (u32 kt = 0; kt < k_tiles; ++kt) {
+      const auto box = SmemDescriptor<false>::at(stage).after(kt / 4 * box_bytes);
+      Wgmma<T, Keys>::mma_async(logits, query[kt], box.at_k(kt % 4));
+    }
+    wgmma_commit_group();
+    TileBias<Keys, Bias, BiasAccess, BiasIsAlike, BiasFills> addends;
+    constexpr bool has_room = sizeof addends <= 128;  // to hold all of it through the wait
+    if (has_room) addends.load(lines, bias.stride(4), count);
+    meanwhile();
+    wgmma_wait_group<0>();
+    fence_operand(logits);
+    if (!has_room) addends.load(lines, bias.stride(4), count);
+
+    Array<Array<u32, 4>, Keys / mma_k> weights{};
+    if (has_rows) {
+      auto scores = bits_as<Scores<Keys>>(logits);
+      const Array<f32, 2> decay = softmax.update(scores, scale, addends, count);
+      UNROLL for (u32 i = 0; i < width / 2; ++i) output[i] *= decay[i % 4 / 2];
+      UNROLL for (u32 part = 0; part < Keys / mma_k; ++part) weights[part] = as_a_fragment<T>(scores, part);
+    }
+    fence_operand(weights), fence_operand(output);
+    wgmma_fence();
+    UNROLL for (u32 part = 0; part < Keys / mma_k; ++part) Wgmma<T, width>::mma_async(
+        output, weights[part], SmemDescriptor<true>::at(stage).after(key_boxes * box_bytes).at_k(part));
+    wgmma_commit_group();
+    wgmma_wait_group<0>();
+    fence_operand(weights), fence_operand(output);
+  }
+
+  RABBET_INLINE void store(const Accumulators<width>& output, const OnlineSoftmax<ZeroForNan>& softmax, T* head,
+                           u32 row) const {
+    UNROLL for (u32 half = 0; half < 2; ++half, row += 8) {
+      const auto norm = softmax.norm(half);
+      UNROLL for (u32 first = 0; first < ValueSize; first += 16) {
+        const f32* acc = &output[first / 2 + 2 * half];
+        const u32 low = cvt_rn_x2<T>(norm(acc[0]), norm(acc[1])), high = cvt_rn_x2<T>(norm(acc[4]), norm(acc[5]));
+        const Array<u32, 2> four = made_adjacent(low, high);
+        const u32 column = first + adjacent_column();
+        if (row < queries && (ValueSize % 16 == 0 || column < ValueSize))
+          store_vector(reinterpret_cast<u32*>(head + row * out.stride(3) + column), four);
+      }
+    }
+  }
+};

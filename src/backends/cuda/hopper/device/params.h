@@ -1,0 +1,69 @@
+// What these kernels and their launches agree on.
+#pragma once
+
+#include "backends/cuda/codegen/device/params.h"
+
+namespace rabbet::detail::cuda {
+
+constexpr int most_stages = 16;
+constexpr int barrier_bytes = box_alignment;  ///< Ahead of the stages.
+/// What a warp's epilogue moves at a time.
+constexpr int subtile_bytes = warp_rows * box_row_bytes;
+/// Split-K exchanges accumulators in units of four a lane.
+constexpr int unit_elements = 4 * warp_size;
+constexpr int unit_bytes = 4 * unit_elements;
+
+/// One GEMM's A and B. Its K tiles are 64 channels each, tap after tap.
+struct GemmOperands {
+  TensorMap a, b;
+  FastDivmod tap_k_tiles, filter_width;
+  unsigned k_tiles, is_im2col;
+  unsigned stride_h, stride_w, dilation_h, dilation_w, pad_h, pad_w;
+  unsigned a_is_batched, b_is_batched;  ///< 0 for one matrix that serves the whole batch.
+};
+
+/// The sum of `Count` GEMMs, such as a residual block's last convolution and its shortcut.
+template <int Count>
+struct MainloopParams {
+  GemmOperands gemms[Count];
+  FastDivmod tiles_m, tiles_n;  ///< Those of a multicast cluster count as one.
+  FastDivmod width, height;     ///< Of a convolution's result.
+  unsigned tiles, k_tiles, stages;
+  bool b_is_constant, backward;
+};
+
+/// How results leave the registers.
+enum class StoreMode : unsigned char {
+  tma,     ///< Through shared memory: 16-bit results with aligned rows.
+  bulk,    ///< The same for a tile as wide as a dense result: 16 rows at once, since boxes would split cache lines.
+  vector,  ///< Straight from registers.
+  scalar,  ///< The same, where rows are not aligned or have an odd length.
+  none,    ///< The result only feeds the next GEMM.
+};
+
+template <class T = void, class Result = void, class Bias = void>
+struct EpilogueParams {
+  TensorMap result_map, residual_map;
+  Operand<Result, 1> result;  ///< With the rows of the whole batch in one run.
+  Operand<const T, 1> residual;
+  const Bias* bias;
+  unsigned m, n;
+};
+
+/// Q, K or V: three leading axes, and then rows and columns.
+struct AttentionOperand {
+  TensorMap map;
+  unsigned varies[3];  ///< 0 along an axis that it is broadcast over.
+};
+
+template <class T = void, class Bias = void>
+struct AttentionParams {
+  AttentionOperand q, k, v;
+  IndexSpace<4> tiles;
+  Operand<T, 5> out;
+  Operand<const Bias, 5> bias;
+  unsigned queries, keys, stages;
+  float scale;
+};
+
+}  // namespace rabbet::detail::cuda

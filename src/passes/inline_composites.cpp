@@ -1,0 +1,34 @@
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace rabbet::detail {
+
+bool is_kept(const Graph& graph, const Node& node, const PassHooks& hooks, const CompileOptions& options) {
+  if (node.role() != Role::composite) return true;
+  std::vector<TensorSpec> specs = graph.specs_of(node.operands);
+  for (TensorSpec& spec : specs) spec.dtype = stored_type(spec.dtype, options.precision);
+  return hooks.keeps && !contains(options.keep_f32, node.label) && hooks.keeps(node.op, specs);
+}
+
+NodeId inline_composite(Graph& out, const Node& composite, const PassHooks& hooks, const CompileOptions& options) {
+  Graph body = hooks.decompose(composite.op, out.specs_of(composite.operands));
+  std::vector<NodeId> place = composite.operands;  // the inputs come first
+  for (Node& node : std::span(body.nodes).subspan(place.size())) {
+    for (NodeId& operand : node.operands) operand = place[operand];
+    node.label = composite.label.empty() ? name_of(composite.op) : composite.label;
+    const bool stays = is_kept(out, node, hooks, options);
+    place.push_back(stays ? out.append(std::move(node)) : inline_composite(out, node, hooks, options));
+  }
+  return place[body.outputs[0]];
+}
+
+Graph inline_composites(Graph graph, const PassHooks& hooks, const CompileOptions& options, bool spare_attention) {
+  if (!contains(graph.nodes, Role::composite, &Node::role)) return graph;
+  return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId /*old*/) {
+    const bool may_attend = node.is<Attention>() || (node.is<Softmax>() && !node.as<Softmax>().logarithm);
+    const bool stays = (spare_attention && may_attend) || is_kept(out, node, hooks, options);
+    return stays ? out.append(std::move(node)) : inline_composite(out, node, hooks, options);
+  });
+}
+
+}  // namespace rabbet::detail

@@ -1,0 +1,246 @@
+#include "plan/kernel_bench.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/text.h"
+#include "graph/scalar_math.h"
+#include "plan/timing.h"
+
+namespace rabbet::detail {
+namespace {
+
+constexpr int64_t period = 8191;  // a prime, so that it lines up with no stride
+
+Value value_of(KernelBench::Injection injection) {
+  using Limits = std::numeric_limits<double>;
+  return {.real = injection == KernelBench::Injection::nan ? Limits::quiet_NaN() : Limits::infinity()};
+}
+
+std::vector<std::byte> random_pattern(DType dtype, size_t seed, bool holds_indices) {
+  std::vector<std::byte> pattern(period * size_of(dtype));
+  if (holds_indices && is_integer(dtype)) return pattern;
+  for (int64_t i = 0; i < period; ++i) {
+    const double unit = static_cast<double>(math::scramble(seed * period + i + 1) >> 40) * 0x1p-23 - 1;
+    const double value = is_floating(dtype) ? unit : dtype == DType::boolean ? static_cast<double>(unit > 0) : 5 * unit;
+    store_value(dtype, to_value(value, dtype), &pattern[i * size_of(dtype)]);
+  }
+  return pattern;
+}
+
+std::vector<std::byte> poison(DType dtype) {
+  // Not NaN: an injected NaN must be told apart from an element that was never written.
+  std::vector<std::byte> pattern(period * size_of(dtype), std::byte{0x7b});
+  return pattern;
+}
+
+/// Relative to the element and to a typical element.
+double tolerance(const Group& group) {
+  double result = group.allow_tf32 ? 4e-3 : 1e-11;
+  for (const Node& node : group.graph.nodes) {
+    if (node.dtype == DType::f32) result = std::max(result, 1e-4);
+    if (node.dtype == DType::f16) result = std::max(result, 4e-3);
+    if (node.dtype == DType::bf16) result = std::max(result, 3e-2);
+  }
+  return result;
+}
+
+/// A last place of f16's subnormals, and all of the other types', which may be flushed.
+double underflow(DType dtype) { return dtype == DType::f16 ? 0x1p-24 : dtype == DType::f64 ? 0x1p-1022 : 0x1p-126; }
+
+std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_samples) {
+  const int64_t size = element_count(shape);
+  std::vector<Evaluator::Index> positions;
+  for (unsigned corner = 0; corner < 1U << std::min<size_t>(shape.size(), 5); ++corner) {
+    Evaluator::Index& index = positions.emplace_back();
+    for (size_t axis = 0; axis < shape.size(); ++axis) index[axis] = ((corner >> (axis % 5)) & 1) * (shape[axis] - 1);
+  }
+  // A few steps from the first and the last element: where the NaN must stop, and where partial tiles lie.
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    for (int64_t step = 1; step < std::min<int64_t>(shape[axis], 5); ++step) {
+      positions.emplace_back()[axis] = step;
+      positions.emplace_back(Evaluator::index_at(size - 1, shape))[axis] -= step;
+    }
+  }
+  for (size_t i = 0; i < std::min<size_t>(random_samples, size); ++i)
+    positions.push_back(Evaluator::index_at(static_cast<int64_t>(math::scramble(i + 1) % size), shape));
+  return positions;
+}
+
+}  // namespace
+
+bool KernelBench::suits(const Group& group) {
+  // Made-up indices are all 0. A scatter would apply every update to one element, in an order that is no permutation.
+  return !group.has_several_results() && std::ranges::none_of(group.graph.nodes, &Node::is<Scatter>);
+}
+
+KernelBench::KernelBench(const Group& group, DeviceImpl& device)
+    : group_(group), device_(device), stream_(device.current_stream()) {
+  const bool indexes = group.graph.takes_indices();
+  for (size_t i = 0; i < group.graph.inputs.size(); ++i)
+    inputs_.push_back(make_operand(group.input(i), random_pattern(group.input(i).dtype, i, indexes)));
+  for (size_t i = 0; i < group.graph.outputs.size(); ++i) {
+    outputs_.push_back(make_operand(group.output(i), poison(group.output(i).dtype)));
+    output_addresses_.push_back(outputs_.back().first);
+  }
+}
+
+std::vector<std::byte*> KernelBench::addresses() const {
+  std::vector<std::byte*> result;
+  for (const auto* operands : {&inputs_, &outputs_}) {
+    for (const Operand& operand : *operands) result.push_back(operand.first);
+  }
+  return result;
+}
+
+KernelBench::Operand KernelBench::make_operand(const Node& node, std::vector<std::byte> pattern) {
+  Operand operand{std::move(pattern), nullptr, nullptr, extent_of(node.shape, node.strides)};
+  if (node.is_immediate()) {
+    operand.first = operand.pattern.data();
+    return operand;
+  }
+  // The first element is aligned as the group says, and no better.
+  const size_t element = size_of(node.dtype);
+  const size_t lead = operand.extent.lead(element, Arena::alignment) + node.alignment % vector_bytes;
+  operand.buffer = device_.allocate(lead + operand.extent.end * element);
+  operand.first = operand.buffer->data() + lead;
+  fill(operand, node.dtype);
+  return operand;
+}
+
+void KernelBench::fill(const Operand& operand, DType dtype) {
+  std::byte* start = operand.first + operand.extent.begin * static_cast<int64_t>(size_of(dtype));
+  const size_t bytes = operand.extent.size() * size_of(dtype);
+  stream_.upload(start, operand.pattern.data(), std::min(bytes, operand.pattern.size()));
+  for (size_t done = operand.pattern.size(); done < bytes; done *= 2)
+    stream_.copy(start + done, start, std::min(done, bytes - done));
+}
+
+KernelBench::Extras KernelBench::prepare(const Kernel& kernel) {
+  Extras extras;
+  const auto allocate = [&](size_t bytes) { return extras.buffers.emplace_back(device_.allocate(bytes))->data(); };
+  for (const Operand& input : inputs_) extras.inputs.push_back(input.first);
+  for (const Packing& packing : kernel.packings) {
+    void* packed = allocate(packing.bytes);
+    packing.pack(inputs_[packing.input].first, packed, stream_);
+    extras.inputs[packing.input] = packed;
+  }
+  if (!kernel.packings.empty()) stream_.synchronize();  // a kernel may read constants before it waits for the last one
+  extras.workspace = allocate(kernel.workspace_bytes);
+  return extras;
+}
+
+double KernelBench::time(const Kernel& kernel, double to_beat) {
+  const Extras extras = prepare(kernel);
+  const auto launch = [&](StreamImpl& stream) {
+    kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream});
+  };
+  return microseconds_a_launch(launch, kernel.capturable, stream_, to_beat);
+}
+
+bool KernelBench::takes_injection() const {
+  return !inputs_.empty() && is_floating(group_.input(0).dtype) && inputs_[0].extent.size() > 1;
+}
+
+/// `nudge` raises each float by that share of its magnitude.
+Evaluator KernelBench::reference(Injection injection, double nudge) const {
+  const bool is_injected = injection != Injection::none && takes_injection();
+  return {group_, [=, this](size_t input, int64_t offset) -> Value {
+            if (is_injected && input == 0 && offset == 0) return value_of(injection);
+            const DType dtype = group_.input(input).dtype;
+            Value value = load_value(dtype, pattern_at(input, offset));
+            if (is_floating(dtype)) value.real += nudge * std::abs(value.real);
+            return value;
+          }};
+}
+
+const std::byte* KernelBench::pattern_at(size_t input, int64_t offset) const {
+  const Operand& operand = inputs_[input];
+  return &operand.pattern[(offset - operand.extent.begin) % period * size_of(group_.input(input).dtype)];
+}
+
+const KernelBench::Samples& KernelBench::samples_for(Injection injection) {
+  if (const auto known = samples_.find(injection); known != samples_.end()) return known->second;
+  Evaluator evaluator = reference(injection);
+  // In a merged group each may take a product of products. An infinity shows only near the first element.
+  const size_t random_samples = injection == Injection::infinity ? 0 : group_.merged ? 32 : 192;
+  Samples chosen(outputs_.size());
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const auto add = [&](const Evaluator::Index& index) {
+      chosen[i].push_back({index, evaluator.at(group_.graph.outputs[i], index)});
+    };
+    if (injection != Injection::none) {
+      std::ranges::for_each(positions_in(group_.output(i).shape, random_samples), add);
+      continue;
+    }
+    // Those that the NaN hid, which are all of them in a product of one row. An index or a flag may have hidden any.
+    for (const Sample& sample : samples_for(Injection::nan)[i]) {
+      if (!is_floating(group_.output(i).dtype) || std::isnan(sample.expected.real)) add(sample.index);
+    }
+  }
+  return samples_.emplace(injection, std::move(chosen)).first->second;
+}
+
+std::string KernelBench::check(const Kernel& kernel, bool with_infinity) {
+  for (const Injection injection : {Injection::nan, Injection::none, Injection::infinity}) {
+    if (injection == Injection::infinity ? !with_infinity : injection == Injection::none && !takes_injection())
+      continue;
+    if (takes_injection()) {
+      const DType dtype = group_.input(0).dtype;
+      const Word word =
+          Word::of(injection == Injection::none ? load_value(dtype, pattern_at(0, 0)) : value_of(injection), dtype);
+      stream_.upload(inputs_[0].first, &word, size_of(dtype));
+    }
+    for (size_t i = 0; i < outputs_.size(); ++i) fill(outputs_[i], group_.output(i).dtype);
+    const Extras extras = prepare(kernel);
+    kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream_});
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      if (std::string fault = compare(i, injection); !fault.empty()) return fault;
+    }
+  }
+  return {};
+}
+
+std::string KernelBench::compare(size_t output, Injection injection) {
+  const std::vector<Sample>& samples = samples_for(injection)[output];
+  if (samples.empty()) return {};
+  const DType dtype = group_.output(output).dtype;
+  const auto element = static_cast<int64_t>(size_of(dtype));
+  const BufferPtr gathered = device_.allocate(samples.size() * element);
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const int64_t offset = Evaluator::offset_of(samples[i].index, group_.output(output).strides);
+    stream_.copy(gathered->data() + i * element, outputs_[output].first + offset * element, element);
+  }
+  std::vector<std::byte> results(samples.size() * element);
+  stream_.download(results.data(), gathered->data(), results.size());
+
+  // The few that a NaN hid may all be small, so the others count too.
+  double squares = 0;
+  for (const Injection source : {Injection::nan, injection}) {
+    for (const Sample& sample : samples_for(source)[output]) {
+      if (const double value = to_double(sample.expected, dtype); std::isfinite(value)) squares += value * value;
+    }
+    if (injection == Injection::nan) break;
+  }
+  const double typical = std::sqrt(squares / static_cast<double>(samples_for(Injection::nan)[output].size()));
+  Evaluator nudged = reference(injection, tolerance(group_) < 1e-6 ? 0x1p-46 : 0x1p-20);
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const Value result = load_value(dtype, &results[i * element]);
+    const double got = to_double(result, dtype);
+    const double want = to_double(samples[i].expected, dtype);
+    if (std::isnan(want) && !std::isnan(got)) return "it loses a NaN";
+    const auto is_close = [&] {
+      const double excess = std::abs(got - want) - tolerance(group_) * (std::abs(want) + typical) - underflow(dtype);
+      // Terms that cancel leave a sum that is far smaller than their rounding. It moves as much when they do.
+      return excess <= 0 || excess <= std::abs(nudged.at(group_.graph.outputs[output], samples[i].index).real - want);
+    };
+    const bool right = !is_floating(dtype)   ? result.whole == samples[i].expected.whole
+                       : std::isfinite(want) ? is_close()
+                                             : std::isnan(want) || got == want;
+    if (!right) return cat("it gives ", got, " where the reference gives ", want);
+  }
+  return {};
+}
+
+}  // namespace rabbet::detail
