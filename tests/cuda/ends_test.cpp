@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/device.h"
 #include "core/text.h"
 #include "cuda/own_kernels.h"
 
@@ -177,7 +178,7 @@ TEST_F(CudaOwnKernelsFewRows, SqueezeAndExcite) {
 }
 
 TEST_F(CudaOwnKernelsFewRows, GlobalPoolAndClassifier) {
-  if (device.properties().compute_capability != 90) GTEST_SKIP() << "it takes Hopper's clusters";
+  if (!detail::Target::gpu(device.properties().compute_capability).has_clusters) GTEST_SKIP() << "it takes clusters";
   for (int seed = 0; seed < shape_count(2); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     TensorDice dice(seed);
