@@ -42,23 +42,22 @@ struct Scores {
 
 class AttentionMatcher {
  public:
-  /// `f32_gemms` must stay f32.
-  AttentionMatcher(Graph& graph, const CompileOptions& options, const PassHooks& hooks,
-                   const std::set<NodeId>& f32_gemms)
-      : graph_(graph), options_(options), hooks_(hooks), f32_gemms_(f32_gemms) {}
+  /// `in_f32` are the GEMMs that must stay f32, and the other values that 16 bits cannot hold.
+  AttentionMatcher(Graph& graph, const CompileOptions& options, const PassHooks& hooks, const std::set<NodeId>& in_f32)
+      : graph_(graph), options_(options), hooks_(hooks), in_f32_(in_f32) {}
 
   /// The fused form of a matmul, or no_node.
   NodeId fuse(const Node& weighted_sum) {
     const NodeId logits = softmax_operand(graph_[unguarded(bare(weighted_sum.operands[0]))]);
     const std::optional<Scores> scores = logits == no_node ? std::nullopt : as_scores(logits, 8);
-    if (!scores || f32_gemms_.contains(scores->product)) return no_node;
+    if (!scores || in_f32_.contains(scores->product)) return no_node;
     const Node product = graph_[scores->product];
     const Shape weights = graph_.operand(weighted_sum, 0).shape;
     if (stays_f32(product) || !std::ranges::equal(leading(weights), leading(weighted_sum.shape))) return no_node;
 
     op_.scale = scores->scale;
-    NodeId q = unscaled(product.operands[0], op_.scale);
-    const NodeId k = unscaled(transposed(unscaled(product.operands[1], op_.scale)), op_.scale);
+    NodeId q = unscaled(product.operands[0], op_.scale, in_f32_);
+    const NodeId k = unscaled(transposed(unscaled(product.operands[1], op_.scale, in_f32_)), op_.scale, in_f32_);
     const Shape shape = with_heads_apart(scores->shape, q);
     if (scores->factor != no_node)
       q = graph_.add_cast(graph_.add(Fn::multiply, {q, scores->factor}, product.label), graph_[q].dtype, product.label);
@@ -77,7 +76,7 @@ class AttentionMatcher {
 
   /// The value of `node` as an Attention, or no_node if nobody keeps that.
   NodeId in_place_of(const Node& node, Attention op, std::vector<NodeId> operands) {
-    for (NodeId& id : std::span(operands).first(2)) id = unscaled(id, op.scale);
+    for (NodeId& id : std::span(operands).first(2)) id = unscaled(id, op.scale, in_f32_);
     const auto is_alike = [&](NodeId id) { return graph_[id].dtype == graph_[operands[0]].dtype; };
     if (!std::isfinite(op.scale) || !is_alike(operands[1]) || !is_alike(operands[2]) ||
         !is_kept(graph_, {.op = op, .operands = operands, .label = node.label}, hooks_, options_)) {
@@ -121,7 +120,7 @@ class AttentionMatcher {
     scores->scale *= scale;
     if (scores->shallow_fill) *scores->shallow_fill *= scale;
     if (scores->shallow_fill > highest_fill) return std::nullopt;
-    if (scores->bias != no_node) scores->bias = graph_.add(Fn::multiply, {in_f32(scores->bias), number(scale)});
+    if (scores->bias != no_node) scores->bias = graph_.add(Fn::multiply, {as_f32(scores->bias), number(scale)});
     return scores;
   }
 
@@ -145,7 +144,7 @@ class AttentionMatcher {
     const double largest = divides ? 1 / std::min(std::abs(bounds->low), std::abs(bounds->high)) : bounds->magnitude();
     scores->scale *= largest;
     const NodeId rest =
-        graph_.add(divides ? Fn::divide : Fn::multiply, {number(1 / largest), in_f32(graph_.add_reshape(given, {}))});
+        graph_.add(divides ? Fn::divide : Fn::multiply, {number(1 / largest), as_f32(graph_.add_reshape(given, {}))});
     scores->factor = scores->factor == no_node ? rest : graph_.add(Fn::multiply, {scores->factor, rest});
     return scores;
   }
@@ -155,7 +154,7 @@ class AttentionMatcher {
     std::optional<Scores> scores = operand_scores(sum, side, depth);
     if (!scores || scores->shallow_fill) return std::nullopt;
     const NodeId term = compact(sum.operands[1 - side], sum.shape.size());
-    scores->bias = scores->bias == no_node ? term : graph_.add(Fn::add, {in_f32(scores->bias), term}, sum.label);
+    scores->bias = scores->bias == no_node ? term : graph_.add(Fn::add, {as_f32(scores->bias), term}, sum.label);
     return scores;
   }
 
@@ -175,7 +174,7 @@ class AttentionMatcher {
   }
 
   NodeId number(double value) { return graph_.add_literal({.real = value}, DType::f32); }
-  NodeId in_f32(NodeId id) { return graph_.add_cast(id, DType::f32); }
+  NodeId as_f32(NodeId id) { return graph_.add_cast(id, DType::f32); }
 
   /// A value that broadcasts as this one does, with `rank` axes and no repeats.
   NodeId compact(NodeId id, size_t rank) {
@@ -235,14 +234,15 @@ class AttentionMatcher {
     return matches ? shifted->operands[0] : no_node;
   }
 
-  /// What is left of a value without the numbers that multiply it, which go into `scale`.
-  NodeId unscaled(NodeId id, double& scale) const {
+  /// What is left of a value without the numbers that multiply it, which go into `scale`. It is none of `barred`.
+  NodeId unscaled(NodeId id, double& scale, const std::set<NodeId>& barred = {}) const {
     for (;;) {
       const Node& node = graph_[id];
       if (!node.is(Fn::multiply) && !node.is(Fn::divide)) return id;
       const size_t side = node.is(Fn::multiply) && graph_.literal_value(node.operands[0]) ? 1 : 0;
       const std::optional<double> number = graph_.literal_value(node.operands[1 - side]);
-      if (!number || graph_.operand(node, side).spec() != node.spec()) return id;
+      if (!number || graph_.operand(node, side).spec() != node.spec() || barred.contains(node.operands[side]))
+        return id;
       scale = node.is(Fn::multiply) ? scale * *number : scale / *number;
       id = node.operands[side];
     }
@@ -280,7 +280,7 @@ class AttentionMatcher {
   Graph& graph_;
   const CompileOptions& options_;
   const PassHooks& hooks_;
-  const std::set<NodeId>& f32_gemms_;
+  const std::set<NodeId>& in_f32_;
   Attention op_;
 };
 
@@ -292,21 +292,20 @@ Graph recognize_attention(Graph graph, const CompileOptions& options, const Pass
   if (will_be_16bit(DType::f32, options.precision)) {
     const Ranges ranges(graph, stored_type(DType::f32, options.precision));
     for (NodeId id = 0; id < graph.size(); ++id) {
-      const Node& node = graph[id];
-      needs_f32[id] = (node.is<MatMul>() || node.is<Attention>()) && node.dtype == DType::f32 && ranges.needs_f32(node);
+      const bool is_gemm = graph[id].is<MatMul>() || graph[id].is<Attention>();
+      needs_f32[id] =
+          graph[id].dtype == DType::f32 && (is_gemm ? ranges.needs_f32(graph[id]) : ranges.of[id] >= Range::unbounded);
     }
   }
-  std::set<NodeId> f32_gemms;
+  std::set<NodeId> in_f32;
   return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId old) {
-    AttentionMatcher matcher(out, options, hooks, f32_gemms);
+    AttentionMatcher matcher(out, options, hooks, in_f32);
     const bool may_fuse = !needs_f32[old] && !constant[old] && will_be_16bit(node.dtype, options.precision);
-    if (node.is<Attention>()) {
-      const NodeId kept = may_fuse ? matcher.in_place_of(node, node.as<Attention>(), node.operands) : no_node;
-      return kept != no_node ? kept : inline_composite(out, node, hooks, options);
-    }
-    if (needs_f32[old]) f32_gemms.insert(out.size());
-    const NodeId fused = may_fuse && node.is<MatMul>() ? matcher.fuse(node) : no_node;
-    return fused != no_node ? fused : out.append(std::move(node));
+    NodeId made = may_fuse && node.is<MatMul>() ? matcher.fuse(node) : no_node;
+    if (may_fuse && node.is<Attention>()) made = matcher.in_place_of(node, node.as<Attention>(), node.operands);
+    if (made == no_node) made = node.is<Attention>() ? inline_composite(out, node, hooks, options) : out.append(node);
+    if (needs_f32[old]) in_f32.insert(made);
+    return made;
   });
 }
 

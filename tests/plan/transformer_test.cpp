@@ -326,6 +326,14 @@ TEST_P(TransformerOnDevice, ANormsGainDecidesWhetherTheQueriesFitF16) {
   EXPECT_THAT(steps(1, 1e5), HasSubstr("attention"));
 }
 
+TEST_P(TransformerOnDevice, AScaleThatBringsTheQueriesIntoRangeStaysWithThem) {
+  const auto body = [](const Tensors& in) {
+    const Tensor q = relu(in[0] * 1e6) * 2.5e-7;
+    return Tensors{matmul(softmax(matmul(q, transpose(in[1]))), in[1])};
+  };
+  EXPECT_THAT(check(body, {normal({2, 5, 16}, 2), normal({2, 5, 16}, 3)}), HasSubstr("attention"));
+}
+
 TEST_P(TransformerOnDevice, ASoftmaxMayBeSpelledOut) {
   const auto body = [](const Tensors& in) {
     const Tensor scores = matmul(in[0], transpose(in[1])) / 4;
