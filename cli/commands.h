@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "rabbet/generate.h"
 #include "rabbet/image.h"
 #include "rabbet/onnx.h"
 
@@ -57,6 +58,13 @@ struct Request {
 
 enum class TableFormat : std::uint8_t { by_name, csv, json_lines };
 
+struct GenerateFlags {
+  std::vector<std::string> prompts;
+  GenerateOptions options;
+  DecoderNames names;
+  std::vector<std::string> cache;  ///< Each is INPUT=OUTPUT.
+};
+
 struct RunFlags {
   std::string out;
   std::optional<std::int64_t> top;
@@ -82,6 +90,7 @@ struct ProfileFlags {
 int run(Request request, const RunFlags& flags);
 /// What `run` does if its one file is a folder.
 int run_folder(const Model& model, const Request& request, const RunFlags& flags);
+int generate(const Request& request, const GenerateFlags& flags);
 int bench(const Request& request, bool json);
 /// With a `target`, predicts the plan and touches no device.
 int explain(const Request& request, const std::string& target, bool json);

@@ -202,6 +202,7 @@ struct CommandLine {
         "`rabbet COMMAND --help` lists a command's flags.\nExit status: 0 done, 1 bad input or a failed check, 2 bad "
         "usage.");
     add_run();
+    add_generate();
     add_bench();
     add_explain();
     add_profile();
@@ -228,6 +229,35 @@ struct CommandLine {
     add_image_flags(command, request.images);
     add_settings(command, request.settings);
     command.callback([this] { status = run(request, run_flags); });
+  }
+
+  void add_generate() {
+    CLI::App& command = add_model_command(app, "generate", "Continue prompts of token ids with a decoder", request);
+    GenerateOptions& options = generate_flags.options;
+    DecoderNames& names = generate_flags.names;
+    command.add_option("PROMPT", generate_flags.prompts, "Token ids, such as 1,2,3, for each row; or one .npy file")
+        ->required()
+        ->allow_extra_args()
+        ->type_name("");
+    command.add_option("--max-new-tokens", options.max_new_tokens, "The most for a row")->capture_default_str();
+    command.add_option("--temperature", options.temperature, "0 is greedy")->capture_default_str();
+    command.add_option("--top-k", options.top_k, "Draw from only so many of the likeliest tokens");
+    command.add_option("--top-p", options.top_p, "Draw from the fewest that hold this share of the probability");
+    command.add_option("--seed", options.seed, "Makes the draws repeatable")
+        ->check(CLI::Validator(check_not_negative, ""));
+    add_list(command, "--stop", options.stop_tokens, "A row ends with the first of these")->type_name("ID[,ID]");
+    command.add_option("--input", request.files, "Another input of the model, such as encoder_hidden_states")
+        ->type_name("NAME=FILE.npy")
+        ->allow_extra_args(false);
+    command.option_defaults()->group("Ports that have unusual names");
+    command.add_option("--ids", names.ids, "The input for token ids")->type_name("NAME");
+    command.add_option("--mask", names.mask, "The input for the attention mask")->type_name("NAME");
+    command.add_option("--positions", names.positions, "The input for position ids")->type_name("NAME");
+    command.add_option("--logits", names.logits, "The output for logits")->type_name("NAME");
+    add_list(command, "--cache", generate_flags.cache, "Each input of the cache, and its next value")
+        ->type_name("INPUT=OUTPUT[,...]");
+    add_settings(command, request.settings);
+    command.callback([this] { status = generate(request, generate_flags); });
   }
 
   void add_bench() {
@@ -311,7 +341,10 @@ struct CommandLine {
 
   int execute(int argc, char** argv) {
     try {
-      app.parse(argc, argv);
+      // CLI11 would take "[1, 2]" for two prompts.
+      std::vector<std::string> words(std::make_reverse_iterator(argv + argc), std::make_reverse_iterator(argv + 1));
+      for (std::string& word : words) word += words.back() == "generate" && word.ends_with(']') ? " " : "";
+      app.parse(std::move(words));
     } catch (const CLI::Success& answer) {
       return app.exit(answer);
     } catch (const CLI::ParseError& error) {
@@ -331,6 +364,7 @@ struct CommandLine {
   CLI::App app{"Rabbet runs ONNX models, fused and tuned, on NVIDIA GPUs and the CPU.", "rabbet"};
   Request request;
   RunFlags run_flags;
+  GenerateFlags generate_flags;
   ProfileFlags profile_flags;
   CheckFlags check_flags;
   std::string target;

@@ -17,8 +17,8 @@ API_USERS = {
     "examples": "examples",
     "src/formats/onnx": "src/formats",
 }
-# The importer may include these too: they include only public headers themselves.
-IMPORTER_HEADERS = {Path("src/api/segmented.h"), Path("src/api/cubic.h"), Path("src/api/attention.h")}
+# The importer may include these too: they show nothing of the engine.
+IMPORTER_HEADERS = {Path(f"src/api/{name}.h") for name in ["segmented", "cubic", "attention", "sizes"]}
 GPU_BACK_END = Path("src/backends/cuda")
 # Its other folders are providers, which do not include each other.
 GPU_SHARED_FOLDERS = {"codegen", "runtime"}

@@ -67,6 +67,14 @@ struct Step {
   std::optional<double> microseconds;  ///< Of one run, from `Function::profile`. The host's steps have none.
 };
 
+/// An axis whose size changes from call to call. Others of the same size, or that follow from it, are not listed.
+struct FreeAxis {
+  std::size_t argument = 0;
+  std::int64_t axis = 0;
+  std::int64_t capacity = 0;  ///< The largest size that the plan serves. Its steps show their shapes at that size.
+  std::string pinned_by;      ///< Why it serves only one size. Empty if it serves a range.
+};
+
 /// What a compiled function does for one set of argument shapes.
 struct Explanation {
   std::string device;  ///< "cuda:0", or the target of a prediction.
@@ -76,6 +84,7 @@ struct Explanation {
   std::size_t workspace_bytes = 0;   ///< The most scratch memory that a step needs.
   std::size_t constant_bytes = 0;
   double build_seconds = 0;
+  std::vector<FreeAxis> free_axes;
 };
 
 std::string to_string(const Explanation& explanation);

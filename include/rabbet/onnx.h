@@ -67,6 +67,7 @@ class Model {
   std::vector<ModelNode> nodes() && { return nodes(); }
 
  private:
+  friend class Decoder;
   friend Model load_onnx(const std::string& path, const ReadLimits& limits);
   friend Model inspect_onnx(const std::string& path, const ReadLimits& limits);
   friend Function compile(const Model& model, CompileOptions options);

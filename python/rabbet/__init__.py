@@ -9,6 +9,7 @@ from ._core import DType as DType
 from ._core import Error as Error
 from ._core import Event as Event
 from ._core import Explanation as Explanation
+from ._core import FreeAxis as FreeAxis
 from ._core import InOut as InOut
 from ._core import MemoryStats as MemoryStats
 from ._core import OutOfMemory as OutOfMemory

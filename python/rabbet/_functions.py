@@ -10,10 +10,13 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, Unpack, cast, overload
 
-from . import _core
+import numpy as np
+
+from . import _core, _decoding
 from ._arguments import Arguments, array_types, is_array
 from ._arrays import ArrayLike, PathLike, class_of, needs_native_copy
-from ._core import Candidate, Device, Error, Explanation, Port, ReadLimits, Tensor
+from ._core import Candidate, Device, Error, Explanation, Port, ReadLimits, Tensor, tensor
+from ._decoding import GenerateOptions
 
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
 Resolved: TypeAlias = tuple["Function", tuple[Any, ...]]  # what runs a call, and its arrays in order
@@ -256,6 +259,7 @@ class Model(Function):
         self._device = options["device"] = None if place is None else Device(place)
         self._settings = self._configure(options)
         self._pins: list[Candidate] = []
+        self._decoders: dict[str, _core.Decoder] = {}  # by the names of their ports
         self._compile(_core.Graph.load(path, limits or ReadLimits()), self._settings)
 
     def _compile(self, graph: _core.Graph, settings: _core.Options) -> None:
@@ -272,6 +276,22 @@ class Model(Function):
         self._pins.append(candidate)
         for function in [self, *self._variants.values()]:
             function._compiled.pin(candidate)
+
+    def generate(self, ids: Any, **options: Unpack[GenerateOptions]) -> Tensor:
+        """The tokens that follow prompts [batch, length], as [batch, new] on the CPU. Greedy unless temperature > 0."""
+        steps = [np.asarray(tokens) for tokens in self.generate_stream(ids, **options)]
+        return tensor(np.stack(steps, axis=1) if steps else np.empty((*(np.shape(ids)[:-1] or (1,)), 0), np.int64))
+
+    def generate_stream(self, ids: Any, **options: Unpack[GenerateOptions]) -> Iterator[Tensor]:
+        """The same, one step at a time: each is [batch]."""
+        names = _decoding.checked_names(options.get("names"))
+        if repr(names) not in self._decoders:
+            self._decoders.setdefault(repr(names), _core.Decoder(self._graph, self._settings, **names))
+        return self._keep_alive(_decoding.start(self._decoders[repr(names)], self.inputs, ids, options))
+
+    def _keep_alive(self, steps: Iterator[Tensor]) -> Iterator[Tensor]:
+        """The engine holds this model's callbacks weakly."""
+        yield from steps
 
     @property
     def device(self) -> Device:

@@ -21,6 +21,7 @@ using Integers = std::vector<std::int64_t>;
 void bind_tensor(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_functions(nb::module_& module);
+void bind_decoders(nb::module_& module);
 
 /// Holds the stream that a call's arguments came on, which is the current one for as long as it lives.
 class Call {

@@ -121,6 +121,12 @@ void bind_explanation(nb::module_& module) {
       .def("__repr__", [](nb::handle self) {
         return nb::str(helper("fields_of")(self, "operations", "labels", "outputs", "winner", "microseconds"));
       });
+  nb::class_<FreeAxis>(module, "FreeAxis", "An axis whose size changes from call to call.")
+      .def_ro("argument", &FreeAxis::argument)
+      .def_ro("axis", &FreeAxis::axis)
+      .def_ro("capacity", &FreeAxis::capacity)
+      .def_ro("pinned_by", &FreeAxis::pinned_by)
+      .def("__repr__", fields_of);
   nb::class_<Explanation>(module, "Explanation", "What a compiled function does for one set of argument shapes.")
       .def_ro("device", &Explanation::device)
       .def_ro("predicted", &Explanation::predicted)
@@ -129,6 +135,7 @@ void bind_explanation(nb::module_& module) {
       .def_ro("workspace_bytes", &Explanation::workspace_bytes)
       .def_ro("constant_bytes", &Explanation::constant_bytes)
       .def_ro("build_seconds", &Explanation::build_seconds)
+      .def_ro("free_axes", &Explanation::free_axes)
       .def("__repr__", [](const Explanation& self) { return to_string(self); });
 }
 
@@ -336,6 +343,7 @@ void bind_functions(nb::module_& module) {
   bind_explanation(module);
   bind_model(module);
   bind_compiled(module);
+  bind_decoders(module);
   bind_workers(module);
   bind_kernels(module);
 }

@@ -49,18 +49,18 @@ Tensor indexed(Tensor view, nb::handle index) {
       Py_ssize_t stop = 0;
       Py_ssize_t step = 0;
       if (PySlice_Unpack(part.ptr(), &start, &stop, &step) != 0) throw nb::python_error();
-      const Py_ssize_t count = PySlice_AdjustIndices(view.dim(axis), &start, &stop, step);
       // A whole axis takes no view, so that a compiled function may write to x[:].
-      if (count < view.dim(axis) || step != 1) {
-        view = count <= 1 ? slice(view, axis, start, start + count)
-                          : slice(view, axis, start, stop < 0 ? std::nullopt : std::optional(stop), step);
-      }
+      if (start != 0 || stop != PY_SSIZE_T_MAX || step != 1) view = slice(view, axis, start, stop, step);
       ++axis;
     } else if (is_position(part)) {
       const std::int64_t position = to_integers(nb::int_(part))[0];
-      if (const std::int64_t size = view.dim(axis); position < -size || position >= size)
+      try {  // reading the size first would pin it
+        view = select(view, axis, position);
+      } catch (const Error&) {
+        const std::int64_t size = view.dim(axis);
+        if (position >= -size && position < size) throw;
         throw nb::index_error(("index " + std::to_string(position) + " is outside " + std::to_string(size)).c_str());
-      view = select(view, axis, position);
+      }
     } else {
       throw nb::index_error(("cannot index with a " + class_of(part) + ": use take, gather or where").c_str());
     }

@@ -49,14 +49,31 @@ std::vector<Tensor> moved_to(DeviceImpl& device, std::vector<Tensor> tensors) {
 }
 
 /// Builds what a call would use. A function that runs in segments has to run for that, and has no one plan to return.
-std::shared_ptr<const Plan> plan_for(FunctionImpl& function, const std::vector<Tensor>& arguments, Tuning tuning,
-                                     Inquiry* segments = nullptr) {
+std::shared_ptr<const Specialization> prepared(FunctionImpl& function, const std::vector<Tensor>& arguments,
+                                               Tuning tuning, Inquiry* segments = nullptr) {
   const Trace::Pause pause;
   DeviceImpl& device = function.device_for(arguments);
   const std::vector<Tensor> placed = moved_to(device, arguments);
-  std::shared_ptr<const Plan> plan = function.specialize(device, placed, tuning)->plan;
-  if (!plan) function.run_in_segments(device, placed, tuning, segments);
-  return plan;
+  std::shared_ptr<const Specialization> specialization = function.specialize(device, placed, tuning);
+  if (!specialization->plan) function.run_in_segments(device, placed, tuning, segments);
+  return specialization;
+}
+
+/// Nothing if the call has to be made again.
+std::optional<std::vector<Tensor>> call_bucket(FunctionImpl& function, const Specialization& specialization,
+                                               const std::vector<Tensor>& arguments) {
+  DeviceImpl& device = specialization.plan->device();
+  try {
+    std::optional<std::vector<Tensor>> results = specialization.bucket->call(*specialization.plan, arguments);
+    if (!results) function.stop_speculating(device, arguments);
+    return results;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error&) {
+    // The message for a bad index would give the capacity as the size of its axis.
+    if (!device.is_cpu()) throw;
+    return function.specialize_exactly(device, arguments)->call(arguments);
+  }
 }
 
 /// The graph takes its arguments for separate values, so a write to one would not show in another.
@@ -99,10 +116,14 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
   const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
   if (!specialization->plan) return impl_->run_in_segments(device, placed, Tuning::first_shape_only);
   specialization->check_captures();
+  if (specialization->bucket) {
+    std::optional<std::vector<Tensor>> results = call_bucket(*impl_, *specialization, placed);
+    return results ? *std::move(results) : run(placed);
+  }
 
   const std::vector<size_t>& updated = specialization->updated_arguments;
   for (const size_t i : updated) check_updatable(arguments, i, specialization->late_arguments);
-  std::vector<Tensor> results = call(*specialization->plan, specialization->with_numbers(std::move(placed)));
+  std::vector<Tensor> results = specialization->call(std::move(placed)).value();
   const size_t returned = results.size() - updated.size();
   for (size_t i = 0; i < updated.size(); ++i) arguments[updated[i]].copy_from(results[returned + i]);
   results.resize(returned);
@@ -110,7 +131,7 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
 }
 
 void Function::warm_up(const std::vector<Tensor>& arguments) const {
-  const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::always);
+  const std::shared_ptr<const Plan> plan = prepared(*impl_, arguments, Tuning::always)->plan;
   if (!plan) return;
   plan->device().current_stream().check_not_captured();
   plan->prepare(plan->device().current_stream());
@@ -146,8 +167,8 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
 
 Explanation Function::explain(const std::vector<Tensor>& arguments) const {
   Inquiry segments;
-  const std::shared_ptr<const Plan> plan = plan_for(*impl_, arguments, Tuning::first_shape_only, &segments);
-  return plan ? plan->explanation() : segments.explanation;
+  const auto specialization = prepared(*impl_, arguments, Tuning::first_shape_only, &segments);
+  return specialization->plan ? specialization->explanation() : segments.explanation;
 }
 
 Explanation Function::profile(const std::vector<Tensor>& arguments) const {
@@ -156,7 +177,7 @@ Explanation Function::profile(const std::vector<Tensor>& arguments) const {
   const std::vector<Tensor> placed = moved_to(device, arguments);
   const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
   specialization->check_captures();
-  if (specialization->plan) return detail::profile(*specialization->plan, specialization->with_numbers(placed));
+  if (specialization->plan) return specialization->explanation(&placed);
   Inquiry segments{.timed = true};
   impl_->run_in_segments(device, placed, Tuning::first_shape_only, &segments);
   return segments.explanation;

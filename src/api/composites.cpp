@@ -1,10 +1,13 @@
 #include "api/composites.h"
 
+#include <limits>
+
 #include "api/attention.h"
 #include "api/backends.h"
 #include "api/trace.h"
 #include "graph/scalar_math.h"
 #include "rabbet/compile.h"
+#include "rabbet/creation.h"
 #include "rabbet/linalg.h"
 
 namespace rabbet::detail {
@@ -12,9 +15,16 @@ namespace {
 
 Tensor decomposition(const Attention& op, Operands in) {
   Tensor scores = matmul(in[0], transpose(in[1])) * op.scale;
-  if (in.size() > 3) scores = op.bias_fills ? where(in[3] <= math::hiding_bias, in[3], scores + in[3]) : scores + in[3];
+  if (op.has_bias(in.size()))
+    scores = op.bias_fills ? where(in[3] <= math::hiding_bias, in[3], scores + in[3]) : scores + in[3];
+  Tensor values = in[2];
+  if (op.has_count) {
+    const Tensor is_real = arange(0, values.dim(-2)) < in.back();
+    scores = where(is_real, scores, -std::numeric_limits<double>::infinity());
+    values = where(unsqueeze(is_real, 1), values, 0);
+  }
   const Tensor weights = cast(softmax(scores), in[0].dtype());
-  return cast(matmul(op.zero_for_nan ? where(isnan(weights), 0, weights) : weights, in[2]), in[0].dtype());
+  return cast(matmul(op.zero_for_nan ? where(isnan(weights), 0, weights) : weights, values), in[0].dtype());
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ Conv conv_op(const Shape& image, const ConvOptions& options) {
 }
 
 Tensor pool(Pooling kind, const Tensor& x, const PerAxis& window, const PoolOptions& options) {
-  const SpatialAxes axes(kind == Pooling::max ? "max_pool" : "average_pool", x.shape());
+  const SpatialAxes axes(kind == Pooling::max ? "max_pool" : "average_pool", header_of(x).shape);
   const PerAxis& stride = options.stride.values.empty() ? window : options.stride;
   return dispatch(Pool{kind, axes.each("the window", window), axes.window(stride, options.dilation, options.padding),
                        options.ceil_mode},
@@ -59,7 +59,7 @@ Tensor conv(const Tensor& x, const Tensor& weight, const ConvOptions& options) {
   const DType dtype = promote(x.dtype(), weight.dtype());
   Tensor filter = cast(weight, dtype);
   for (int64_t axis = 2; options.flip && axis < weight.rank(); ++axis) filter = flip(filter, axis);
-  return dispatch(conv_op(x.shape(), options), {cast(x, dtype), filter});
+  return dispatch(conv_op(header_of(x).shape, options), {cast(x, dtype), filter});
 }
 
 void conv_accumulate(const Tensor& y, const Tensor& x, const Tensor& weight, double alpha, double beta,

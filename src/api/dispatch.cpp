@@ -109,7 +109,7 @@ Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceIm
     recent->plan = immortal<EagerPlans>().find(recent->key);
     if (!recent->plan) recent->plan = plan_eagerly(recent->key, device, operands, out, body);
   }
-  if (segmented != nullptr) segmented->note_plan(recent->plan, operands, true);
+  if (segmented != nullptr) segmented->note_plan(recent->plan, operands);
   Results results;
   if constexpr (std::is_same_v<Results, Tensor>) {
     if (out != nullptr) results = *out;
@@ -148,13 +148,14 @@ bool is_hazard(const TensorImpl& out, const TensorImpl& operand) {
 
 /// A traced result as the new value of `out`.
 Tensor fitted_to(const Tensor& out, const Tensor& result, const Elementwise& op) {
-  if (broadcast_shapes(result.shape(), out.shape()) != out.shape())
-    fail(info_of(op.fn).name, ": the result has shape ", result.shape(), ", but the output has ", out.shape());
+  const Shape& shape = header_of(out).shape;
+  if (broadcast_shapes(header_of(result).shape, shape) != shape)
+    fail(info_of(op.fn).name, ": the result has shape ", result.shape(), ", but the output has ", shape);
   if (kind_of(result.dtype()) > kind_of(out.dtype())) {
     fail(info_of(op.fn).name, ": the result is ", result.dtype(), ", which an output of ", out.dtype(),
          " cannot hold: cast it first");
   }
-  return cast(broadcast_to(result, out.shape()), out.dtype());
+  return cast(expand_to(result, followed_shape(out)), out.dtype());
 }
 
 }  // namespace
@@ -164,6 +165,11 @@ Tensor dispatch(const Op& op, Operands operands) {
   if (role_of(op) == Role::view) return view_of(operands[0], op);
   const auto body = [&](Trace& trace, Operands inputs) { return std::vector{trace.record(op, inputs)}; };
   return run_eagerly(name_of(op), key_for(op), operands, nullptr, nullptr, body);
+}
+
+Tensor dispatch(const Op& view, const Tensor& x, const GivenSizes& given) {
+  Trace* trace = Trace::current();
+  return trace != nullptr ? trace->record(view, {&x, 1}, given) : view_of(x, view);
 }
 
 std::vector<Tensor> dispatch_several(const Op& op, Operands operands, DeviceImpl* device) {

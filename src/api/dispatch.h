@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "api/size_tracker.h"
+#include "api/sizes.h"
 #include "api/tensor_impl.h"
 #include "core/key.h"
 
@@ -20,6 +22,8 @@ Tensor dispatch(const Op& op, Operands operands);
 inline Tensor dispatch(const Op& op, std::initializer_list<Tensor> operands) {
   return dispatch(op, Operands(operands.begin(), operands.size()));
 }
+/// A view whose numbers are the examples of these.
+Tensor dispatch(const Op& view, const Tensor& x, const GivenSizes& given);
 /// `device` is for a primitive without a tensor among its operands.
 std::vector<Tensor> dispatch_several(const Op& op, Operands operands, DeviceImpl* device = nullptr);
 /// Writes an elementwise result to `out`, which it may overlap, converted to its dtype.

@@ -7,6 +7,7 @@
 #include "api/batching.h"
 #include "api/call.h"
 #include "api/composites.h"
+#include "core/background.h"
 #include "core/faulting_stream.h"
 #include "core/key.h"
 #include "plan/builder.h"
@@ -83,7 +84,7 @@ void bound_memory(LruCache<std::shared_ptr<const Specialization>>& cache, const 
 Key key_for(const DeviceImpl& device, const std::vector<Tensor>& arguments) {
   Key key;
   add_device(key.add(checks_finite(), arguments.size()), device);
-  for (const Tensor& argument : arguments) add_layout(key, impl_of(argument));
+  for (const Tensor& argument : arguments) add_layout(key, header_of(argument));
   return key;
 }
 
@@ -96,9 +97,21 @@ void Specialization::check_captures() const {
       "an argument");
 }
 
-std::vector<Tensor> Specialization::with_numbers(std::vector<Tensor> arguments) const {
+std::optional<std::vector<Tensor>> Specialization::call(std::vector<Tensor> arguments) const {
+  if (bucket) return bucket->call(*plan, arguments);
   arguments.insert(arguments.end(), numbers.begin(), numbers.end());
-  return arguments;
+  return detail::call(*plan, arguments);
+}
+
+Explanation Specialization::explanation(const std::vector<Tensor>* timed_on) const {
+  Explanation whole = plan->explanation();
+  if (timed_on != nullptr) {
+    std::vector<Tensor> arguments = *timed_on;
+    arguments.insert(arguments.end(), numbers.begin(), numbers.end());
+    whole = bucket ? bucket->profile(*plan, arguments) : profile(*plan, arguments);
+  }
+  whole.free_axes = free_axes;
+  return whole;
 }
 
 FunctionImpl::Family::Family(CompileOptions chosen)
@@ -106,7 +119,8 @@ FunctionImpl::Family::Family(CompileOptions chosen)
       templates(most_plans),
       proofs(most_plans),
       plans(most_plans),
-      segments(most_segments) {
+      segments(most_segments),
+      histories(most_segments) {
   check_providers(options);
 }
 
@@ -121,6 +135,10 @@ FunctionImpl::FunctionImpl(Function::Body body, const FunctionImpl& original)
       family_(original.family_),
       variant_(++family_->variants) {}
 
+FunctionImpl::~FunctionImpl() {
+  if (has_background_work_) background::cancel(this);
+}
+
 std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& arguments) const {
   const std::scoped_lock lock(family_->build_mutex);
   std::vector<Tensor> results = body_(arguments);
@@ -132,9 +150,9 @@ std::vector<Tensor> FunctionImpl::inline_into_trace(const std::vector<Tensor>& a
 DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const {
   if (family_->options.device) return Access::impl(*family_->options.device);
   if (arguments.empty()) return Access::impl(Device::best());
-  DeviceImpl& device = *impl_of(arguments[0]).device;
+  DeviceImpl& device = *header_of(arguments[0]).device;
   for (size_t i = 1; i < arguments.size(); ++i) {
-    if (impl_of(arguments[i]).device != &device) {
+    if (header_of(arguments[i]).device != &device) {
       fail("argument 0 is on ", device.name(), ", but argument ", i, " is on ", arguments[i].device().name(),
            ": move one with .to(device), or set CompileOptions::device");
     }
@@ -142,17 +160,23 @@ DeviceImpl& FunctionImpl::device_for(const std::vector<Tensor>& arguments) const
   return device;
 }
 
-template <class Make>
-std::shared_ptr<const Specialization> FunctionImpl::cached(Cache& cache, std::string_view key, Tuning tuning,
-                                                           const Make& make) {
-  const auto find = [&] {
-    const std::scoped_lock lock(family_->plans_mutex);
-    const auto* found = cache.find(key);
-    return found != nullptr && serves(**found, tuning) ? *found : nullptr;
-  };
-  if (auto found = find()) return found;
+Key FunctionImpl::exact_key(const DeviceImpl& device, const std::vector<Tensor>& arguments) const {
+  Key key = key_for(device, arguments);
+  key.add(variant_);
+  return key;
+}
+
+FunctionImpl::Shared FunctionImpl::find(Cache& cache, std::string_view key, Tuning tuning) const {
+  const std::scoped_lock lock(family_->plans_mutex);
+  const auto* found = cache.find(key);
+  return found != nullptr && serves(**found, tuning) ? *found : nullptr;
+}
+
+FunctionImpl::Shared FunctionImpl::cached(Cache& cache, std::string_view key, Tuning tuning,
+                                          const std::function<Specialization()>& make) {
+  if (Shared found = find(cache, key, tuning)) return found;
   const std::scoped_lock build_lock(family_->build_mutex);
-  if (auto found = find()) return found;
+  if (Shared found = find(cache, key, tuning)) return found;
   auto made = std::make_shared<const Specialization>(make());
   const std::scoped_lock lock(family_->plans_mutex);
   cache.put(key, made);
@@ -160,38 +184,56 @@ std::shared_ptr<const Specialization> FunctionImpl::cached(Cache& cache, std::st
   return made;
 }
 
-std::shared_ptr<const Specialization> FunctionImpl::specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
-                                                               Tuning tuning, const std::vector<Tensor>& destinations) {
-  Key key = key_for(device, arguments);
-  for (const Tensor& destination : destinations) add_layout(key, impl_of(destination));
-  return cached(family_->plans, key.add(variant_).view(), tuning, [&] {
-    if (variant_ > 0 && destinations.empty()) return build_from_template(device, arguments, tuning);
+FunctionImpl::Request FunctionImpl::request_for(DeviceImpl& device, const std::vector<Tensor>& arguments,
+                                                Tuning tuning) const {
+  const auto trace_whole = [this, &device, &arguments](const RangedTrace* ranged) -> Traced {
+    device.current_stream().check_not_captured();
+    const std::uint64_t moment = next_moment();
     try {
-      return build(device, trace(device, arguments, body_), tuning, nullptr, destinations);
+      return {trace(device, arguments, body_, ranged), {}, moment};
     } catch (const NeedsValues& cut) {
       if (segmented_ == nullptr) throw;
-      return Specialization{.tuned = true, .cut = cut.what()};
+      return {.rest = {.cut = cut.what()}};
     }
-  });
+  };
+  return {{&device, device.target().processors}, arguments, tuning, trace_whole};
 }
 
-std::shared_ptr<const Specialization> FunctionImpl::specialize_segment(DeviceImpl& device,
-                                                                       const std::vector<Tensor>& arguments,
-                                                                       Tuning tuning, const void* site,
-                                                                       std::string_view values,
-                                                                       const SegmentedCall::SegmentBody& body) {
+FunctionImpl::Shared FunctionImpl::specialize(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning,
+                                              const std::vector<Tensor>& destinations) {
+  Key key = exact_key(device, arguments);
+  for (const Tensor& destination : destinations) add_layout(key, impl_of(destination));
+  if (Shared found = find(family_->plans, key.view(), tuning)) return found;
+  const Request request = request_for(device, arguments, tuning);
+  if (!destinations.empty())
+    return cached(family_->plans, key.view(), tuning,
+                  [&] { return build_exact(request, request.trace(nullptr), destinations); });
+  Shared made = specialize_any(request, key.view());
+  if (made->plan) prepare_next_call(*made, arguments);
+  return made;
+}
+
+FunctionImpl::Shared FunctionImpl::specialize_exactly(DeviceImpl& device, const std::vector<Tensor>& arguments) {
+  const Request request = request_for(device, arguments, Tuning::first_shape_only);
+  return cached(family_->plans, exact_key(device, arguments).view(), request.tuning,
+                [&] { return build_exact(request, request.trace(nullptr)); });
+}
+
+FunctionImpl::Shared FunctionImpl::specialize_segment(DeviceImpl& device, const std::vector<Tensor>& arguments,
+                                                      Tuning tuning, const void* site, std::string_view values,
+                                                      const SegmentedCall::SegmentBody& body) {
   Key key = key_for(device, arguments);
-  return cached(family_->segments, key.add(reinterpret_cast<std::uintptr_t>(site), values).view(), tuning, [&] {
+  key.add(reinterpret_cast<std::uintptr_t>(site), values);
+  if (Shared found = find(family_->segments, key.view(), tuning)) return found;
+  const auto trace_segment = [&](const RangedTrace* ranged) {
     SegmentedCall::Segment segment;
-    Trace::Result traced = trace(device, arguments, [&](const std::vector<Tensor>& inputs) {
-      segment = body(inputs);
-      return segment.results;
-    });
-    Specialization made =
-        segment.results.empty() ? Specialization{.tuned = true} : build(device, std::move(traced), tuning, site, {});
-    made.notes = std::move(segment.notes);
-    return made;
-  });
+    const auto noting = [&](const std::vector<Tensor>& inputs) { return (segment = body(inputs)).results; };
+    Traced traced{trace(device, arguments, noting, ranged), {.notes = std::move(segment.notes)}};
+    if (segment.results.empty()) traced.result.reset();
+    return traced;
+  };
+  return specialize_any(
+      {{&device, device.target().processors, site, std::string(values)}, arguments, tuning, trace_segment}, key.view());
 }
 
 std::vector<Tensor> FunctionImpl::run_in_segments(DeviceImpl& device, const std::vector<Tensor>& arguments,
@@ -200,42 +242,50 @@ std::vector<Tensor> FunctionImpl::run_in_segments(DeviceImpl& device, const std:
   return segmented.as_results(segmented_->in_segments(segmented, arguments));
 }
 
-Specialization FunctionImpl::build(DeviceImpl& device, Trace::Result traced, Tuning tuning, const void* site,
-                                   const std::vector<Tensor>& destinations) {
-  PlanSettings settings = settings_for(&device, device.target());
-  settings.fuse = !checks_finite();
-  const Usage usage(variant_, &device, settings.target.processors, site);
-  settings.may_tune = settings.fuse && (tuning == Tuning::always || !tuned_.contains(usage));
-  if (!destinations.empty()) settings.destinations = destinations_for(traced, destinations);
-  Specialization built{build_plan(std::move(traced.graph), settings),
-                       std::move(traced.updated_arguments),
-                       std::move(traced.late_arguments),
-                       std::move(traced.captures),
-                       settings.may_tune || !settings.fuse,
-                       usage};
-  if (settings.may_tune) tuned_.insert(usage);
-  return built;
+Specialization FunctionImpl::build_exact(const Request& request, Traced traced,
+                                         const std::vector<Tensor>& destinations) {
+  Specialization& made = traced.rest;
+  made.tuned = true;
+  if (!traced.result) return std::move(made);
+  Trace::Result& result = *traced.result;
+  if (variant_ > 0 && destinations.empty() && traced.moment != 0)
+    return build_from_template(request, std::move(traced));
+  PlanSettings settings = settings_for(request.site.device, request.site.device->target());
+  if (!destinations.empty()) settings.destinations = destinations_for(result, destinations);
+  made.updated_arguments = std::move(result.updated_arguments);
+  made.late_arguments = std::move(result.late_arguments);
+  made.captures = std::move(result.captures);
+  return build(request.site, std::move(result.graph), std::move(made), std::move(settings), &request.tuning);
 }
 
-Specialization FunctionImpl::build_from_template(DeviceImpl& device, const std::vector<Tensor>& arguments,
-                                                 Tuning tuning) {
-  device.current_stream().check_not_captured();
-  const std::uint64_t moment = next_moment();
-  Trace::Result traced = trace(device, arguments, body_);
-  Numbers numbers(traced.graph, moment, family_->options.precision);
-  Key key = key_for(device, arguments);
-  key.add(numbers.structure(), traced.updated_arguments, traced.late_arguments);
+Specialization FunctionImpl::build(const Site& site, Graph graph, Specialization made, PlanSettings settings,
+                                   const Tuning* tuning, bool is_step) {
+  settings.fuse = !checks_finite();
+  made.usage = {variant_, site.device, site.processors, site.segment, is_step};
+  settings.may_tune = settings.fuse && tuning != nullptr && (*tuning == Tuning::always || !tuned_.contains(made.usage));
+  made.plan = build_plan(std::move(graph), settings);
+  made.tuned = settings.may_tune || !settings.fuse;
+  if (settings.may_tune) tuned_.insert(made.usage);
+  return made;
+}
+
+Specialization FunctionImpl::build_from_template(const Request& request, Traced traced) {
+  const std::uint64_t moment = std::exchange(traced.moment, 0);
+  Trace::Result& result = traced.result.value();
+  Numbers numbers(result.graph, moment, family_->options.precision);
+  Key key = key_for(*request.site.device, request.arguments);
+  key.add(numbers.structure(), result.updated_arguments, result.late_arguments);
   const Template* known = family_->templates.find(key.view());
   Specialization made = known != nullptr ? known->specialization : Specialization{};
   if (known != nullptr && numbers.lift_as(known->numbers)) made.plan = known->plan.lock();
-  if (made.plan && serves(made, tuning) && !made.captures.were_written()) {
-    made.captures.add(traced.captures, moment);
+  if (made.plan && serves(made, request.tuning) && !made.captures.were_written()) {
+    made.captures.add(result.captures, moment);
   } else {
-    numbers.lift(traced.graph);
-    made = build(device, std::move(traced), tuning, nullptr, {});
+    numbers.lift(result.graph);
+    made = build_exact(request, std::move(traced));
     family_->templates.put(key.view(), {numbers, made, made.plan}).specialization.plan.reset();
   }
-  made.numbers = numbers.arguments(device);
+  made.numbers = numbers.arguments(*request.site.device);
   return made;
 }
 
@@ -302,14 +352,18 @@ void FunctionImpl::pin(const Candidate& candidate) {
   family_->segments.clear();
 }
 
-Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>& arguments,
-                                  const Function::Body& body) const {
+Trace::Result FunctionImpl::trace(DeviceImpl& device, const std::vector<Tensor>& arguments, const Function::Body& body,
+                                  const RangedTrace* ranged) const {
   const LabelScope unlabelled("");  // the plan will serve calls under other labels
   family_->snapshots.prune();
   Trace trace(device, segmented_ != nullptr, &family_->snapshots);
   std::vector<Tensor> inputs;
   inputs.reserve(arguments.size());
-  for (const Tensor& argument : arguments) inputs.push_back(trace.input(impl_of(argument)));
+  if (ranged != nullptr) trace.follow_sizes(ranged->speculates());
+  for (const Tensor& argument : arguments) {
+    const TensorImpl& like = header_of(argument);
+    inputs.push_back(ranged != nullptr ? trace.input(like, ranged->argument_shape(inputs.size())) : trace.input(like));
+  }
   return trace.finish(body(inputs));
 }
 

@@ -8,9 +8,12 @@
 #include <tuple>
 #include <vector>
 
+#include "api/bucket.h"
+#include "api/length_history.h"
 #include "api/lifting.h"
 #include "api/segmented.h"
 #include "api/trace.h"
+#include "core/key.h"
 #include "core/lru.h"
 #include "plan/plan.h"
 #include "plan/settings.h"
@@ -18,10 +21,11 @@
 
 namespace rabbet::detail {
 
-/// Where a plan is used: the variant, the device, its number of processors, and the site of a segment or else null.
-using Usage = std::tuple<std::uint64_t, const DeviceImpl*, int, const void*>;
+/// Where a plan is used: the variant, the device, its number of processors, the site of a segment or else null, and
+/// whether it is a decoder's step.
+using Usage = std::tuple<std::uint64_t, const DeviceImpl*, int, const void*, bool>;
 
-/// A function's plan for one set of argument layouts.
+/// A function's plan for one set of argument layouts, or for a bucket of lengths.
 struct Specialization {
   std::shared_ptr<const Plan>
       plan;  ///< Null if the function runs in segments, and for a segment with nothing to compute.
@@ -33,10 +37,15 @@ struct Specialization {
   std::shared_ptr<const void> notes;  ///< A segment's.
   std::string cut;                    ///< Why the function runs in segments.
   std::vector<Tensor> numbers;        ///< The plan takes these after the arguments.
+  std::shared_ptr<const Bucket> bucket;
+  std::vector<FreeAxis> free_axes;
 
   /// Throws if a constant was written since the plan was built.
   void check_captures() const;
-  std::vector<Tensor> with_numbers(std::vector<Tensor> arguments) const;
+  /// Nothing if its trace assumed something that is not so.
+  std::optional<std::vector<Tensor>> call(std::vector<Tensor> arguments) const;
+  /// `timed_on` is null, or the arguments to time each step on.
+  Explanation explanation(const std::vector<Tensor>* timed_on = nullptr) const;
 };
 
 class FunctionImpl : Immovable {
@@ -44,6 +53,7 @@ class FunctionImpl : Immovable {
   FunctionImpl(Function::Body body, CompileOptions options);
   /// See Function::variant.
   FunctionImpl(Function::Body body, const FunctionImpl& original);
+  ~FunctionImpl();
 
   /// Records the body into the current trace.
   std::vector<Tensor> inline_into_trace(const std::vector<Tensor>& arguments) const;
@@ -55,6 +65,10 @@ class FunctionImpl : Immovable {
   /// `destinations` is empty, or has a tensor for each result.
   std::shared_ptr<const Specialization> specialize(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                    Tuning tuning, const std::vector<Tensor>& destinations = {});
+  /// For these shapes alone.
+  std::shared_ptr<const Specialization> specialize_exactly(DeviceImpl& device, const std::vector<Tensor>& arguments);
+  /// After a call that gave nothing.
+  void stop_speculating(DeviceImpl& device, const std::vector<Tensor>& arguments);
   /// See SegmentedCall::run_segment.
   std::shared_ptr<const Specialization> specialize_segment(DeviceImpl& device, const std::vector<Tensor>& arguments,
                                                            Tuning tuning, const void* site, std::string_view values,
@@ -93,16 +107,62 @@ class FunctionImpl : Immovable {
     std::mutex plans_mutex;
     Cache plans;
     Cache segments;
+    LruCache<LengthHistory> histories;
   };
 
-  template <class Make>
-  std::shared_ptr<const Specialization> cached(Cache& cache, std::string_view key, Tuning tuning, const Make& make);
-  Trace::Result trace(DeviceImpl& device, const std::vector<Tensor>& arguments, const Function::Body& body) const;
+  /// The outcome of tracing the function or a segment.
+  struct Traced {
+    std::optional<Trace::Result> result;  ///< Nothing if there is no plan to build.
+    Specialization rest;                  ///< Its notes, or why it is cut.
+    std::uint64_t moment = 0;             ///< At which the trace began, or 0 once its numbers are lifted.
+  };
+
+  /// Where a plan is for.
+  struct Site {
+    DeviceImpl* device;
+    int processors;
+    const void* segment = nullptr;  ///< Null for the whole function.
+    std::string values;             ///< See SegmentedCall::run_segment.
+  };
+
+  /// A call that found no plan for its shapes.
+  struct Request {
+    Site site;
+    const std::vector<Tensor>& arguments;
+    Tuning tuning;
+    std::function<Traced(const RangedTrace*)> trace;
+  };
+
+  using Shared = std::shared_ptr<const Specialization>;
+
+  Cache& cache_for(const Site& site) const { return site.segment != nullptr ? family_->segments : family_->plans; }
+  Key exact_key(const DeviceImpl& device, const std::vector<Tensor>& arguments) const;
+  Shared find(Cache& cache, std::string_view key, Tuning tuning) const;
+  Shared cached(Cache& cache, std::string_view key, Tuning tuning, const std::function<Specialization()>& make);
+  Request request_for(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning) const;
+  Trace::Result trace(DeviceImpl& device, const std::vector<Tensor>& arguments, const Function::Body& body,
+                      const RangedTrace* ranged = nullptr) const;
   Trace::Result trace(const std::vector<TensorSpec>& arguments) const;
-  /// `site` is null for the whole function.
-  Specialization build(DeviceImpl& device, Trace::Result traced, Tuning tuning, const void* site,
-                       const std::vector<Tensor>& destinations);
-  Specialization build_from_template(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning);
+  Specialization build_exact(const Request& request, Traced traced, const std::vector<Tensor>& destinations = {});
+  /// `tuning` is null in the background, which never tunes.
+  Specialization build(const Site& site, Graph graph, Specialization made, PlanSettings settings, const Tuning* tuning,
+                       bool is_step = false);
+  Specialization build_from_template(const Request& request, Traced traced);
+
+  // In function_lengths.cpp.
+  /// A bucket's plan where that serves, and else one for `key` alone.
+  Shared specialize_any(const Request& request, std::string_view key);
+  /// Needs the plans' mutex.
+  LengthHistory& history_for(const Site& site, const std::vector<Tensor>& arguments) const;
+  Shared trace_range(const Request& request, std::string_view key, const AxisKinds& kinds, bool speculates);
+  Shared bucket_for(const Site& site, const LengthHistory::Entry& entry, const RangedTrace::Lengths& lengths,
+                    const Tuning* tuning, bool* was_built = nullptr);
+  void look_ahead(const Site& site, const LengthHistory::Entry& entry, const Bucket& bucket,
+                  const RangedTrace::Lengths& lengths, bool was_built);
+  void build_later(const Site& site, const LengthHistory::Entry& entry, const RangedTrace::Lengths& lengths);
+  void prepare_next_call(const Specialization& made, const std::vector<Tensor>& arguments);
+  const LengthHints& hints_for(const Site& site) const;
+
   bool prove_batching(const std::vector<TensorSpec>& batch, int64_t rows, const std::vector<size_t>& results) const;
   PlanSettings settings_for(DeviceImpl* device, const Target& target) const;
 
@@ -110,7 +170,8 @@ class FunctionImpl : Immovable {
   const SegmentedBody* segmented_;  ///< The body, if it is one.
   std::shared_ptr<Family> family_;
   std::uint64_t variant_ = 0;  ///< 0 for the original.
-  std::set<Usage> tuned_;      ///< The build mutex guards it.
+  std::atomic<bool> has_background_work_ = false;
+  std::set<Usage> tuned_;  ///< The build mutex guards it.
 };
 
 }  // namespace rabbet::detail

@@ -13,9 +13,9 @@ namespace {
 
 /// Adds axes of size 1 in front.
 Tensor with_rank(const Tensor& x, int64_t rank) {
-  Shape shape = x.shape();
+  Sizes shape = followed_shape(x);
   shape.insert(shape.begin(), std::max<int64_t>(rank - x.rank(), 0), 1);
-  return reshape(x, shape);
+  return reshape_to(x, shape);
 }
 
 }  // namespace
@@ -43,7 +43,8 @@ Tensor stack(const std::vector<Tensor>& parts, int64_t axis) {
   axis = normalize_axis("stack", axis, parts[0].rank() + 1);
   std::vector<Tensor> layers;
   for (const Tensor& part : parts) {
-    if (part.shape() != parts[0].shape()) fail("stack: shapes ", parts[0].shape(), " and ", part.shape(), " differ");
+    if (followed_shape(part) != followed_shape(parts[0]))
+      fail("stack: shapes ", parts[0].shape(), " and ", part.shape(), " differ");
     layers.push_back(unsqueeze(part, axis));
   }
   return concat(layers, axis);
@@ -56,13 +57,13 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& before, const std::vecto
   Pad op{before, after, options.mode};
   Tensor kept = x;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
-    const int64_t size = x.shape()[axis];
+    const Size size = followed_dim(x, axis);
     if (std::max(before[axis], after[axis]) > int64_t{1} << 56)
       fail("pad: ", before, " and ", after, " add too many elements");
-    const int64_t start = std::clamp(-before[axis], int64_t{0}, size + 1);
-    const int64_t stop = size + std::clamp(after[axis], -size - 1, int64_t{0});
+    const Size start = std::clamp<Size>(-before[axis], 0, size + 1);
+    const Size stop = size + std::clamp<Size>(after[axis], -size - 1, 0);
     if (start > stop) fail("pad: ", before, " and ", after, " crop more than axis ", axis, " of ", x.shape(), " holds");
-    if (stop - start < size) kept = slice(kept, axis, start, stop);
+    if (stop - start < size) kept = slice_between(kept, axis, start, stop);
     op.before[axis] = std::max<int64_t>(before[axis], 0);
     op.after[axis] = std::max<int64_t>(after[axis], 0);
   }
@@ -73,11 +74,11 @@ Tensor take(const Tensor& x, const Tensor& indices, int64_t axis) {
   axis = normalize_axis("take", axis, x.rank());
   if (indices.rank() == 0) return squeeze(take(x, unsqueeze(indices, 0), axis), axis);
   // Both operands get the result's rank, so that no reshape stands between the gather and what it could fuse with.
-  Shape table = x.shape();
+  Sizes table = followed_shape(x);
   table.insert(table.begin() + axis, indices.rank() - 1, 1);
-  Shape along(table.size(), 1);
-  std::ranges::copy(indices.shape(), along.begin() + axis);
-  return dispatch(Gather{axis + indices.rank() - 1}, {reshape(x, table), reshape(indices, along)});
+  Sizes along(table.size(), 1);
+  std::ranges::copy(followed_shape(indices), along.begin() + axis);
+  return dispatch(Gather{axis + indices.rank() - 1}, {reshape_to(x, table), reshape_to(indices, along)});
 }
 
 Tensor gather(const Tensor& x, const Tensor& indices, int64_t axis) {

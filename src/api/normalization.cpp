@@ -37,16 +37,21 @@ Tensor norm_of(std::vector<Tensor> operands, Norm::Kind kind, int64_t first_axis
                const NormOptions& options) {
   if (options.scale.defined()) operands.push_back(options.scale);
   if (options.bias.defined()) operands.push_back(options.bias);
-  return dispatch(Norm{kind, first_axis_or_groups, options.epsilon, options.scale.defined(), options.bias.defined()},
-                  operands);
+  const Norm op{kind, first_axis_or_groups, options.epsilon, options.scale.defined(), options.bias.defined()};
+  // A statistic's count of terms must come from the length, and a composite knows only its shape.
+  const Sizes shape = followed_shape(operands[0]);
+  const bool counts_a_length =
+      kind != Norm::batch && any_varies(std::span(shape).subspan(kind == Norm::group ? 2 : first_axis_or_groups));
+  return counts_a_length ? decomposition(op, operands) : dispatch(op, operands);
 }
 
 Tensor trailing_norm(std::string_view name, const Tensor& x, const NormOptions& options, int64_t first_axis,
                      Norm::Kind kind) {
   check_floats(name, x);
   for (const Tensor& factor : {options.scale, options.bias}) {
-    if (factor.defined() && broadcast_shapes(x.shape(), factor.shape()) != x.shape())
-      fail(name, ": scale and bias must broadcast to the input ", x.shape(), ", but one is ", factor.shape());
+    const Shape& shape = header_of(x).shape;
+    if (factor.defined() && broadcast_shapes(shape, header_of(factor).shape) != shape)
+      fail(name, ": scale and bias must broadcast to the input ", shape, ", but one is ", factor.shape());
   }
   return norm_of({x}, kind, normalize_axis(name, first_axis, x.rank()), options);
 }
@@ -92,11 +97,11 @@ Tensor detail::decomposition(const Norm& op, Operands in) {
     return cast(scaled_and_shifted(standardized(x, over, op.epsilon, op.kind == Norm::layer), scale, bias), x.dtype());
   }
   const Shape channels{op.first_axis_or_groups, x.dim(1) / op.first_axis_or_groups};
-  Shape grouped = x.shape();
+  Sizes grouped = followed_shape(x);
   grouped.insert(grouped.erase(grouped.begin() + 1), channels.begin(), channels.end());
-  const Tensor normal = standardized(reshape(x, grouped), axes_from(2, x.rank() + 1), op.epsilon, true);
+  const Tensor normal = standardized(reshape_to(x, grouped), axes_from(2, x.rank() + 1), op.epsilon, true);
   const auto spread = [&](const Tensor& values) { return along_channels(values, channels, x.rank() - 2); };
-  return reshape(cast(scaled_and_shifted(normal, spread(scale), spread(bias)), x.dtype()), x.shape());
+  return reshape_to(cast(scaled_and_shifted(normal, spread(scale), spread(bias)), x.dtype()), followed_shape(x));
 }
 
 Tensor softmax(const Tensor& x, int64_t axis) { return any_softmax("softmax", x, axis, false); }

@@ -9,17 +9,20 @@ namespace rabbet {
 using namespace detail;
 
 Tensor detail::wide_mean(const Tensor& x, const Axes& axes, double correction) {
-  const auto count = static_cast<double>(element_count(permuted(x.shape(), axes)));
-  return dispatch(Reduce{Reduction::sum, axes, statistics_type(x.dtype())}, {x}) / std::max(count - correction, 0.0);
+  const Size count = product_of(permuted(followed_shape(x), axes));
+  const Tensor total = dispatch(Reduce{Reduction::sum, axes, statistics_type(x.dtype())}, {x});
+  if (!count.varies()) return total / std::max(static_cast<double>(count.example()) - correction, 0.0);
+  const Tensor terms = cast(tensor_of({count}), total.dtype());
+  return total / (correction == 0 ? terms : maximum(terms - correction, 0));
 }
 
 namespace {
 
 Tensor without_axes(const Tensor& x, const Axes& axes, bool keep_dims) {
   if (keep_dims) return x;
-  Shape shape = x.shape();
+  Sizes shape = followed_shape(x);
   for (size_t i = axes.size(); i-- > 0;) shape.erase(shape.begin() + axes[i]);
-  return reshape(x, shape);
+  return reshape_to(x, shape);
 }
 
 DType sum_type(DType dtype) {
@@ -105,7 +108,7 @@ Tensor argsort(const Tensor& x, const SortOptions& options) {
 
 TopK top_k(const Tensor& x, int64_t k, const TopKOptions& options) {
   const int64_t axis = normalize_axis("top_k", options.axis, x.rank());
-  if (k < 0 || k > x.shape()[axis]) fail("top_k: k=", k, " is out of range for axis ", axis, " of ", x.shape());
+  if (k < 0 || k > followed_dim(x, axis)) fail("top_k: k=", k, " is out of range for axis ", axis, " of ", x.shape());
   const Tensor indices = contiguous(slice(argsort(x, {axis, options.largest}), axis, 0, k));
   return {gather(x, indices, axis), indices};
 }

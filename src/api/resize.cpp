@@ -44,7 +44,8 @@ Tensor resize(const Tensor& x, const PerAxis& size, const ResizeOptions& options
   const Shape sizes = size.values.size() == 1 ? Shape(x.rank() - 2, size.values[0]) : size.values;
   if (std::ssize(sizes) != x.rank() - 2 || std::ranges::min(sizes) < 1)
     fail("resize: size ", size.values, " needs a positive value for each spatial axis of ", x.shape());
-  if (element_count(std::span(x.shape()).subspan(2)) == 0) fail("resize: input ", x.shape(), " has no pixels");
+  if (const Sizes shape = followed_shape(x); product_of(std::span(shape).subspan(2)) == 0)
+    fail("resize: input ", x.shape(), " has no pixels");
   if (options.mode != Interpolation::nearest && !is_floating(x.dtype()))
     fail("resize: only floats can be interpolated, not ", x.spec());
   return dispatch(Resize{sizes, options.mode, options.align_corners}, {x});

@@ -34,8 +34,9 @@ SegmentedCall::Segment SegmentedCall::run_segment(const void* site, std::string_
   const auto segment = function_.specialize_segment(
       device_, placed, tune_all_ ? Tuning::always : Tuning::first_shape_only, site, key, body);
   if (!segment->plan) return {{}, segment->notes};
-  note_plan(segment->plan, placed, false);
-  return {call(*segment->plan, placed), segment->notes};
+  if (explains() && !count_repeat(segment->plan, ""))
+    list(segment->explanation(inquiry_->timed ? &placed : nullptr), false);
+  return {segment->call(placed).value(), segment->notes};
 }
 
 void SegmentedCall::note_host_step(std::string_view operation, std::string_view purpose, std::vector<TensorSpec> inputs,
@@ -48,10 +49,14 @@ void SegmentedCall::note_host_step(std::string_view operation, std::string_view 
                                          .winner = {"host", std::string(purpose)}});
 }
 
-void SegmentedCall::note_plan(const std::shared_ptr<const Plan>& plan, std::span<const Tensor> arguments, bool eager) {
-  if (!explains() || count_repeat(plan, eager ? current_label() : "")) return;
+void SegmentedCall::note_plan(const std::shared_ptr<const Plan>& plan, std::span<const Tensor> arguments) {
+  if (!explains() || count_repeat(plan, current_label())) return;
+  list(inquiry_->timed ? profile(*plan, arguments) : plan->explanation(), true);
+}
+
+void SegmentedCall::list(const Explanation& part, bool eager) {
   Explanation& whole = inquiry_->explanation;
-  const Explanation part = inquiry_->timed ? profile(*plan, arguments) : plan->explanation();
+  whole.free_axes.insert(whole.free_axes.end(), part.free_axes.begin(), part.free_axes.end());
   for (Step step : part.steps) {
     if (eager) {
       // The whole process shares an eager plan, so it has no label of its own and offers nothing to pin.
@@ -80,7 +85,7 @@ std::vector<Tensor> SegmentedCall::on_device(std::span<const Tensor> tensors) co
   std::vector<Tensor> placed;
   placed.reserve(tensors.size());
   for (const Tensor& tensor : tensors)
-    placed.push_back(impl_of(tensor).is_number() ? tensor : tensor.to(Access::device(device_)));
+    placed.push_back(header_of(tensor).is_number() ? tensor : tensor.to(Access::device(device_)));
   return placed;
 }
 

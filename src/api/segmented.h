@@ -2,10 +2,12 @@
 // ordinary code on real tensors, which hands the stretches that can be traced back to the engine.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -67,8 +69,8 @@ class SegmentedCall {
   /// Lists work of the host's under the current label.
   void note_host_step(std::string_view operation, std::string_view purpose, std::vector<TensorSpec> inputs,
                       std::vector<TensorSpec> outputs);
-  /// Lists a plan's steps, once however often it runs.
-  void note_plan(const std::shared_ptr<const Plan>& plan, std::span<const Tensor> arguments, bool eager);
+  /// Lists an eager plan's steps, once however often it runs.
+  void note_plan(const std::shared_ptr<const Plan>& plan, std::span<const Tensor> arguments);
 
   DeviceImpl& device() const { return device_; }
   std::vector<Tensor> on_device(std::span<const Tensor> tensors) const;
@@ -78,6 +80,7 @@ class SegmentedCall {
  private:
   /// Counts a run of a plan's steps or, if it is null, of the host's step. False if they are not listed yet.
   bool count_repeat(const std::shared_ptr<const Plan>& plan, std::string label);
+  void list(const Explanation& part, bool eager);
 
   FunctionImpl& function_;
   DeviceImpl& device_;
@@ -87,10 +90,27 @@ class SegmentedCall {
   SegmentedCall* outer_;
 };
 
+/// What a decoder's ports say about its lengths, so that its first call can already plan for a range of them.
+struct LengthHints {
+  struct Axis {
+    std::size_t argument = 0;
+    std::size_t axis = 0;
+    bool is_cache = false;
+  };
+  std::vector<Axis> axes;
+  /// An axis, and two that it is likely to be the sum of: the mask's, the cache's and the new tokens'.
+  std::optional<std::array<Axis, 3>> sum;
+  /// From a prompt's arguments and results to the arguments of the step after it. It gives nothing for a step's, and
+  /// may be null.
+  std::function<std::vector<TensorSpec>(const std::vector<Tensor>&, const std::function<TensorSpec(std::size_t)>&)>
+      next_call;
+};
+
 /// A Function's body, with the code that takes over when tracing it throws NeedsValues.
 struct SegmentedBody {
   Function::Body whole;
   std::function<std::vector<Tensor>(SegmentedCall&, const std::vector<Tensor>&)> in_segments;
+  LengthHints hints;
 
   std::vector<Tensor> operator()(const std::vector<Tensor>& arguments) const { return whole(arguments); }
 };

@@ -5,7 +5,9 @@
 #include "rabbet/tensor.h"
 
 #include "api/backends.h"
+#include "api/cache.h"
 #include "api/call.h"
+#include "api/sizes.h"
 #include "api/trace.h"
 #include "rabbet/creation.h"
 
@@ -27,6 +29,15 @@ bool interleave(const TensorImpl& a, const TensorImpl& b, int64_t period) {
   const auto [b_begin, b_end] = within_period(b);
   const int64_t distance = ((b_begin - a_begin) % period + period) % period;
   return a_end - a_begin <= distance && b_end - b_begin <= period - distance;
+}
+
+/// Code that has read a size as a number may have done anything with it.
+const TensorImpl& pinned(const Tensor& tensor) {
+  const TensorImpl& impl = header_of(tensor);
+  if (impl.sizes) [[unlikely]] {
+    for (const Size& size : *impl.sizes) size.pinned();
+  }
+  return impl;
 }
 
 TensorImpl& in_memory(const Tensor& tensor) {
@@ -55,7 +66,7 @@ std::pair<const std::byte*, const std::byte*> detail::byte_range(const TensorImp
 }
 
 bool detail::has_other_holders(const Tensor& tensor) {
-  return Access::shared_impl(tensor).use_count() > 1 || impl_of(tensor).buffer.use_count() > 1;
+  return Access::shared_impl(tensor).use_count() > 1 || (!room_of(tensor) && impl_of(tensor).buffer.use_count() > 1);
 }
 
 bool detail::may_overlap(const TensorImpl& a, const TensorImpl& b) {
@@ -74,14 +85,14 @@ void detail::check_writable(std::string_view operation, const TensorImpl& tensor
     fail(operation, ": elements of the output ", tensor.shape, " share memory (its strides are ", tensor.strides, ")");
 }
 
-DType Tensor::dtype() const { return impl_of(*this).dtype; }
-const Shape& Tensor::shape() const& { return impl_of(*this).shape; }
-TensorSpec Tensor::spec() const { return impl_of(*this).spec(); }
-int64_t Tensor::rank() const { return std::ssize(shape()); }
-int64_t Tensor::dim(int64_t axis) const { return shape()[normalize_axis("dim", axis, shape().size())]; }
+DType Tensor::dtype() const { return header_of(*this).dtype; }
+const Shape& Tensor::shape() const& { return pinned(*this).shape; }
+TensorSpec Tensor::spec() const { return pinned(*this).spec(); }
+int64_t Tensor::rank() const { return std::ssize(header_of(*this).shape); }
+int64_t Tensor::dim(int64_t axis) const { return followed_dim(*this, axis).pinned(); }
 int64_t Tensor::size() const { return element_count(shape()); }
-Device Tensor::device() const { return Access::device(*impl_of(*this).device); }
-const Strides& Tensor::strides() const& { return impl_of(*this).strides; }
+Device Tensor::device() const { return Access::device(*header_of(*this).device); }
+const Strides& Tensor::strides() const& { return pinned(*this).strides; }
 bool Tensor::is_read_only() const { return impl_of(*this).buffer != nullptr && impl_of(*this).buffer->read_only(); }
 bool Tensor::is_contiguous() const { return is_row_major(shape(), strides()); }
 

@@ -5,10 +5,13 @@
 #include "core/device.h"
 #include "core/text.h"
 #include "graph/graph.h"
+#include "graph/size.h"
 #include "rabbet/elementwise.h"
 #include "rabbet/tensor.h"
 
 namespace rabbet::detail {
+
+class Deferred;
 
 /// One of three things: a view of a buffer, a traced value, or a C++ number on its way to an operation.
 struct TensorImpl {
@@ -27,12 +30,19 @@ struct TensorImpl {
   /// A traced write gives a tensor a new node, which its views cannot follow. They note how many it had seen.
   std::shared_ptr<TensorImpl> base;
   int writes = 0;
+  std::shared_ptr<const Sizes> sizes;  ///< Of a traced value whose shape may vary. `shape` is then the example's.
+
+  /// For rows of a cache, which get their `buffer` and `data` when someone first needs those: see cache.h.
+  std::shared_ptr<Deferred> deferred;
 
   bool is_traced() const { return trace != 0; }
   bool is_number() const { return device == nullptr; }
   TensorSpec spec() const { return {shape, dtype}; }
-  int alignment() const { return alignment_of(reinterpret_cast<std::uintptr_t>(data)); }
+  int alignment() const { return deferred ? vector_bytes : alignment_of(reinterpret_cast<std::uintptr_t>(data)); }
 };
+
+/// Gives a deferred tensor memory of its own, unless it has that.
+void settle(TensorImpl& tensor);
 
 /// The library's way into the public classes.
 struct Access {
@@ -54,7 +64,15 @@ struct Access {
   static Scalar scalar_in(const Operand& operand) { return operand.scalar_; }
 };
 
-inline TensorImpl& impl_of(const Tensor& tensor) { return Access::impl(tensor); }
+/// For its type, layout and device. Its memory must not be looked at.
+inline const TensorImpl& header_of(const Tensor& tensor) { return Access::impl(tensor); }
+
+inline TensorImpl& impl_of(const Tensor& tensor) {
+  TensorImpl& impl = Access::impl(tensor);
+  if (impl.deferred) [[unlikely]]
+    settle(impl);
+  return impl;
+}
 
 /// A new tensor. The strides are dense.
 Tensor allocate_tensor(const TensorSpec& spec, const Strides& strides, DeviceImpl& device);

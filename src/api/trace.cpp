@@ -13,6 +13,7 @@
 #include "passes/rewrite.h"
 #include "plan/builder.h"
 #include "rabbet/compile.h"
+#include "rabbet/reductions.h"
 
 namespace rabbet {
 namespace detail {
@@ -70,11 +71,34 @@ Tensor Trace::input(const TensorImpl& like) {
   return arguments_.emplace_back(tensor_for(id));
 }
 
+void Trace::follow_sizes(bool speculates) {
+  tracker_.emplace(graph_, small_constants_);
+  speculates_ = speculates;
+}
+
+Tensor Trace::input(const TensorImpl& like, Sizes shape) {
+  const GivenSizes given{std::move(shape)};
+  const NodeId id = graph_.append({Input{}, {}, like.dtype, like.shape, like.strides, like.alignment()});
+  return arguments_.emplace_back(tensor_for(id, &given));
+}
+
 Tensor Trace::record(const Op& op, std::span<const Tensor> operands) {
+  return result_for(add(op, operands), operands, nullptr);
+}
+
+Tensor Trace::record(const Op& op, std::span<const Tensor> operands, const GivenSizes& given) {
+  return result_for(add(op, operands), operands, &given);
+}
+
+NodeId Trace::add(const Op& op, std::span<const Tensor> operands) {
   std::vector<NodeId> ids;
   for (const Tensor& operand : operands) ids.push_back(node_of(operand));
-  Tensor result = tensor_for(graph_.add(op, std::move(ids), current_label()));
-  if (role_of(op) == Role::view) {
+  return graph_.add(op, std::move(ids), current_label());
+}
+
+Tensor Trace::result_for(NodeId id, std::span<const Tensor> operands, const GivenSizes* given) {
+  Tensor result = tensor_for(id, given);
+  if (graph_[id].role() == Role::view) {
     const TensorImpl& source = impl_of(operands[0]);
     impl_of(result).base = source.base ? source.base : Access::shared_impl(operands[0]);
     impl_of(result).writes = source.writes;
@@ -82,10 +106,29 @@ Tensor Trace::record(const Op& op, std::span<const Tensor> operands) {
   return result;
 }
 
+Tensor Trace::standing_for(const Tensor& example, Sizes values) {
+  const NodeId id = node_of(example);
+  tracker_.value().catch_up();
+  tracker_.value().set_values(id, std::move(values));
+  return tensor_for(id);
+}
+
+const Sizes* Trace::values_of(const Tensor& tensor) const {
+  const TensorImpl& impl = header_of(tensor);
+  return tracker_ && impl.trace == id_ ? tracker_->values_of(impl.node) : nullptr;
+}
+
+bool Trace::assume(const Tensor& condition) {
+  const Tensor holds = all(condition);
+  if (const Sizes* known = values_of(holds)) return known->front() != 0;
+  if (speculates_) assumptions_.push_back(holds);
+  return speculates_;
+}
+
 std::vector<Tensor> Trace::record_several(const Op& op, std::span<const Tensor> operands) {
   const Tensor all = record(op, operands);
   std::vector<TensorSpec> specs;
-  for (const Tensor& operand : operands) specs.push_back(operand.spec());
+  for (const Tensor& operand : operands) specs.push_back(header_of(operand).spec());
   std::vector<Tensor> results(result_specs(op, specs).size());
   for (size_t i = 0; i < results.size(); ++i) results[i] = record(Pick{i}, {&all, 1});
   return results;
@@ -116,13 +159,17 @@ TensorImpl Trace::capture(const TensorImpl& tensor) { return captures_.add(tenso
 
 Tensor Trace::evaluate(const Tensor& value) {
   const NodeId id = node_of(value);
-  if (std::optional<Tensor> small = small_constants_.evaluate(id)) return *std::move(small);
+  const auto pin = [&] {
+    if (tracker_) tracker_->pin(id);
+  };
+  if (std::optional<Tensor> small = small_constants_.evaluate(id)) return pin(), *std::move(small);
   Graph graph = ancestry(graph_, id);
   if (!graph.constant_nodes().back()) {
-    throw NeedsValues(
-        cat("compile: the values of a traced ", value.spec(), " are not known yet, since they depend on an argument"),
-        short_sources(graph_, id));
+    throw NeedsValues(cat("compile: the values of a traced ", graph_[id].spec(),
+                          " are not known yet, since they depend on an argument"),
+                      short_sources(graph_, id));
   }
+  pin();
   const Pause pause;
   return call(*build_plan(std::move(graph), eager_settings(cpu_device())), {})[0];
 }
@@ -136,6 +183,16 @@ Trace::Result Trace::finish(const std::vector<Tensor>& results) {
     result.updated_arguments.push_back(i);
   }
   result.late_arguments = late_arguments();
+  result.has_assumption = !assumptions_.empty();
+  if (result.has_assumption) {
+    Tensor holds = assumptions_[0];
+    for (const Tensor& other : assumptions_) holds = logical_and(holds, other);
+    graph_.outputs.push_back(node_of(holds));
+  }
+  if (tracker_) {
+    tracker_->catch_up();
+    result.sized = {tracker_->sizes(), graph_};
+  }
   result.captures = std::move(captures_);
   result.graph = pruned(std::move(graph_));
   return result;
@@ -176,10 +233,15 @@ NodeId Trace::constant_node(const TensorImpl& captured) {
   return graph_.append({constant, {}, tensor.dtype, tensor.shape, tensor.strides, tensor.alignment()});
 }
 
-Tensor Trace::tensor_for(NodeId id) const {
+Tensor Trace::tensor_for(NodeId id, const GivenSizes* given) {
   const Node& node = graph_[id];
-  return Access::tensor(
-      {node.dtype, node.shape, row_major_strides(node.shape), &device_, nullptr, nullptr, {}, id_, id});
+  TensorImpl impl{node.dtype, node.shape, row_major_strides(node.shape), &device_, nullptr, nullptr, {}, id_, id};
+  if (tracker_) {
+    tracker_->catch_up(given);
+    if (const Sizes& shape = tracker_->sizes().shapes[id]; any_varies(shape))
+      impl.sizes = std::make_shared<Sizes>(shape);
+  }
+  return Access::tensor(std::move(impl));
 }
 
 }  // namespace detail

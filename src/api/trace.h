@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "api/captures.h"
-#include "api/small_constants.h"
+#include "api/size_tracker.h"
 #include "api/tensor_impl.h"
 
 namespace rabbet::detail {
@@ -38,7 +38,11 @@ class Trace : Immovable {
 
   /// An argument with the layout of `like`, which needs no data.
   Tensor input(const TensorImpl& like);
+  /// From here on it follows the sizes that vary. `speculates` allows `assume`.
+  void follow_sizes(bool speculates);
+  Tensor input(const TensorImpl& like, Sizes shape);
   Tensor record(const Op& op, std::span<const Tensor> operands);
+  Tensor record(const Op& op, std::span<const Tensor> operands, const GivenSizes& given);
   std::vector<Tensor> record_several(const Op& op, std::span<const Tensor> operands);
   Tensor record_copy(const Tensor& source, Strides strides);
   /// Another tensor for the same value. A write to either leaves the other as it was.
@@ -50,18 +54,27 @@ class Trace : Immovable {
   /// Computes a value that depends on constants alone, on the CPU. Throws NeedsValues for any other.
   Tensor evaluate(const Tensor& value);
 
+  // See sizes.h.
+  Tensor standing_for(const Tensor& example, Sizes values);
+  const Sizes* values_of(const Tensor& tensor) const;
+  bool assume(const Tensor& condition);
+
   struct Result {
     Graph graph;  ///< Its outputs are the results, and then the new values of the updated arguments.
     std::vector<size_t> updated_arguments;
     std::vector<size_t> late_arguments;  ///< Those that are read or written after the first write to any.
     Captures captures;
+    std::optional<SizedGraph> sized;
+    bool has_assumption = false;  ///< Then the last output is one boolean, which says whether the others are right.
   };
   Result finish(const std::vector<Tensor>& results);
 
  private:
   NodeId node_of(const Tensor& tensor);
   NodeId constant_node(const TensorImpl& captured);
-  Tensor tensor_for(NodeId id) const;
+  NodeId add(const Op& op, std::span<const Tensor> operands);
+  Tensor tensor_for(NodeId id, const GivenSizes* given = nullptr);
+  Tensor result_for(NodeId id, std::span<const Tensor> operands, const GivenSizes* given);
   std::vector<size_t> late_arguments() const;
 
   std::uint64_t id_;
@@ -71,6 +84,9 @@ class Trace : Immovable {
   Trace* outer_;
   Graph graph_;
   SmallConstants small_constants_{graph_};
+  std::optional<SizeTracker> tracker_;
+  bool speculates_ = false;
+  std::vector<Tensor> assumptions_;
   std::vector<Tensor> arguments_;
   NodeId first_after_write_ = no_node;
   Captures captures_;

@@ -35,13 +35,13 @@ Tensor Tensor::to(Device device) const {
 }
 
 void Tensor::copy_from(const Tensor& source) const {
-  if (source.shape() != shape())
+  if (followed_shape(source) != followed_shape(*this))
     fail("copy_from: the source has shape ", source.shape(), ", but the target has ", shape());
   if (Trace::current() != nullptr || source.device() == device()) {
     dispatch_into(*this, {source.dtype() == dtype() ? Fn::copy : Fn::cast, dtype()}, {&source, 1});
     return;
   }
-  check_writable("copy_from", *impl_);
+  check_writable("copy_from", impl_of(*this));
   if (impl_of(source).is_traced()) fail_outside_trace();
   // Whatever has to be rearranged or converted, the GPU does it.
   if (device().kind() == DeviceKind::cpu && is_dense(shape(), strides())) {
@@ -73,7 +73,7 @@ void Tensor::read(DType dtype, int64_t count, void* destination) const {
   if (impl_->is_traced() && trace == nullptr) fail_outside_trace();
   const Tensor known = trace == nullptr     ? *this
                        : impl_->is_traced() ? trace->evaluate(*this)
-                                            : Access::tensor(trace->capture(*impl_));
+                                            : Access::tensor(trace->capture(impl_of(*this)));
 
   const Trace::Pause pause;
   const Tensor values = contiguous(cast(known, dtype));

@@ -13,25 +13,86 @@ using namespace detail;
 namespace {
 
 /// A traced value has no layout yet, so the wish goes into the graph.
-Tensor laid_out(const Tensor& x, const Strides& strides) {
-  const bool already = Trace::current() == nullptr && same_layout(x.shape(), x.strides(), strides);
+Tensor laid_out(const Tensor& x, Strides (*strides_for)(const Shape&)) {
+  const TensorImpl& own = header_of(x);
+  const Strides strides = strides_for(own.shape);
+  const bool already = Trace::current() == nullptr && same_layout(own.shape, own.strides, strides);
   return already ? x : copy_with_strides(x, strides);
+}
+
+/// The caller has checked the range.
+Tensor rows_of(const Tensor& x, int64_t axis, const Size& start, const Size& count, int64_t step = 1) {
+  Sizes shape = followed_shape(x);
+  shape[axis] = count;
+  return dispatch(Slice{axis, start.example(), count.example(), step}, x, {std::move(shape), start});
 }
 
 }  // namespace
 
-Tensor reshape(const Tensor& x, const Shape& shape) {
-  Shape resolved = shape;
-  if (const auto unknown = std::ranges::find(resolved, -1); unknown != resolved.end()) {
-    if (std::ranges::count(shape, -1) > 1) fail("reshape: only one size of ", shape, " may be -1");
+Tensor detail::reshape_to(const Tensor& x, Sizes shape) {
+  const auto is_unknown = [](const Size& size) { return size == -1; };
+  if (const auto unknown = std::ranges::find_if(shape, is_unknown); unknown != shape.end()) {
+    const Shape asked = examples_of(shape);
+    if (std::ranges::count_if(shape, is_unknown) > 1) fail("reshape: only one size of ", asked, " may be -1");
     *unknown = 1;
-    check_shape("reshape", resolved);
-    const int64_t known = element_count(resolved);
-    if (known == 0 || x.size() % known != 0) fail("reshape: no size for the -1 makes ", shape, " hold ", x.shape());
-    *unknown = x.size() / known;
+    check_shape("reshape", examples_of(shape));
+    const Size known = product_of(shape);
+    const Size all = product_of(followed_shape(x));
+    if (known == 0 || all % known != 0) fail("reshape: no size for the -1 makes ", asked, " hold ", x.shape());
+    *unknown = all / known;
   }
-  return dispatch(Reshape{std::move(resolved)}, {x});
+  const Reshape op{examples_of(shape)};
+  return dispatch(op, x, {std::move(shape)});
 }
+
+Tensor detail::expand_to(const Tensor& x, const Sizes& shape) {
+  return dispatch(Broadcast{examples_of(shape)}, x, {shape});
+}
+
+Tensor detail::slice_between(const Tensor& x, int64_t axis, const std::optional<Size>& start,
+                             const std::optional<Size>& stop, int64_t step) {
+  axis = normalize_axis("slice", axis, x.rank());
+  if (step == 0) fail("slice: the step is 0");
+  const Size size = followed_dim(x, axis);
+  // A longer one means the same, and could overflow.
+  if (step > 1 || step < -1) step = std::clamp<Size>(step, -size - 1, size + 1).pinned();
+  const Size low = step > 0 ? 0 : -1;
+  const Size high = size + low;
+  const auto resolve = [&](const Size& position) {
+    if (position >= 0) return std::min(position, high);
+    return position < low - size ? low : position + size;
+  };
+  const Size first = start ? resolve(*start) : step > 0 ? low : high;
+  const Size end = stop ? resolve(*stop) : step > 0 ? high : low;
+  const Size span = std::max<Size>(step > 0 ? end - first : first - end, 0);
+  return rows_of(x, axis, first, (span + std::abs(step) - 1) / std::abs(step), step);
+}
+
+Tensor detail::select_at(const Tensor& x, int64_t axis, const Size& index) {
+  axis = normalize_axis("select", axis, x.rank());
+  const Size size = followed_dim(x, axis);
+  if (index < -size || index >= size)
+    fail("select: index ", index.example(), " is out of range for axis ", axis, " of ", x.shape());
+  return squeeze(rows_of(x, axis, index < 0 ? index + size : index, 1), axis);
+}
+
+std::vector<Tensor> detail::split_into(const Tensor& x, const Sizes& sizes, int64_t axis) {
+  axis = normalize_axis("split", axis, x.rank());
+  const Size total = followed_dim(x, axis);
+  if (std::ranges::any_of(sizes, [&](const Size& size) { return size < 0 || size > total; }) ||
+      std::accumulate(sizes.begin(), sizes.end(), Size()) != total) {
+    fail("split: sizes ", examples_of(sizes), " must add up to axis ", axis, " of ", x.shape());
+  }
+  std::vector<Tensor> parts;
+  Size start = 0;
+  for (const Size& size : sizes) {
+    parts.push_back(rows_of(x, axis, start, size));
+    start = start + size;
+  }
+  return parts;
+}
+
+Tensor reshape(const Tensor& x, const Shape& shape) { return reshape_to(x, as_sizes(shape)); }
 
 Tensor permute(const Tensor& x, const Axes& order) {
   Axes axes = order;
@@ -49,62 +110,32 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape) { return dispatch(Broad
 
 Tensor squeeze(const Tensor& x, int64_t axis) {
   axis = normalize_axis("squeeze", axis, x.rank());
-  Shape shape = x.shape();
-  if (shape[axis] != 1) fail("squeeze: axis ", axis, " of ", shape, " does not have size 1");
+  Sizes shape = followed_shape(x);
+  if (shape[axis] != 1) fail("squeeze: axis ", axis, " of ", x.shape(), " does not have size 1");
   shape.erase(shape.begin() + axis);
-  return reshape(x, shape);
+  return reshape_to(x, std::move(shape));
 }
 
 Tensor unsqueeze(const Tensor& x, int64_t axis) {
-  Shape shape = x.shape();
+  Sizes shape = followed_shape(x);
   shape.insert(shape.begin() + normalize_axis("unsqueeze", axis, shape.size() + 1), 1);
-  return reshape(x, shape);
+  return reshape_to(x, std::move(shape));
 }
 
 Tensor slice(const Tensor& x, int64_t axis, std::optional<int64_t> start, std::optional<int64_t> stop, int64_t step) {
-  axis = normalize_axis("slice", axis, x.rank());
-  if (step == 0) fail("slice: the step is 0");
-  const int64_t size = x.shape()[axis];
-  step = std::clamp(step, -size - 1, size + 1);  // a longer one means the same, and could overflow
-  const int64_t low = step > 0 ? 0 : -1;
-  const int64_t high = size + low;
-  const auto resolve = [&](int64_t position) {
-    return std::clamp(position < 0 ? position + size : position, low, high);
-  };
-  const int64_t first = start ? resolve(*start) : step > 0 ? low : high;
-  const int64_t end = stop ? resolve(*stop) : step > 0 ? high : low;
-  const int64_t count = ceil_div(std::max<int64_t>(step > 0 ? end - first : first - end, 0), std::abs(step));
-  return dispatch(Slice{axis, first, count, step}, {x});
+  return slice_between(x, axis, start, stop, step);
 }
 
-Tensor select(const Tensor& x, int64_t axis, int64_t index) {
-  axis = normalize_axis("select", axis, x.rank());
-  const int64_t size = x.shape()[axis];
-  if (index < -size || index >= size)
-    fail("select: index ", index, " is out of range for axis ", axis, " of ", x.shape());
-  return squeeze(dispatch(Slice{axis, index < 0 ? index + size : index, 1}, {x}), axis);
-}
+Tensor select(const Tensor& x, int64_t axis, int64_t index) { return select_at(x, axis, index); }
 
 Tensor flip(const Tensor& x, int64_t axis) { return slice(x, normalize_axis("flip", axis, x.rank()), {}, {}, -1); }
 
 std::vector<Tensor> split(const Tensor& x, const std::vector<int64_t>& sizes, int64_t axis) {
-  axis = normalize_axis("split", axis, x.rank());
-  const int64_t total = x.shape()[axis];
-  if (std::ranges::any_of(sizes, [&](int64_t size) { return size < 0 || size > total; }) ||
-      std::reduce(sizes.begin(), sizes.end()) != total) {
-    fail("split: sizes ", sizes, " must add up to axis ", axis, " of ", x.shape());
-  }
-  std::vector<Tensor> parts;
-  int64_t start = 0;
-  for (const int64_t size : sizes) {
-    parts.push_back(dispatch(Slice{axis, start, size}, {x}));
-    start += size;
-  }
-  return parts;
+  return split_into(x, as_sizes(sizes), axis);
 }
 
-Tensor clone(const Tensor& x) { return copy_with_strides(x, row_major_strides(x.shape())); }
-Tensor contiguous(const Tensor& x) { return laid_out(x, row_major_strides(x.shape())); }
-Tensor channels_last(const Tensor& x) { return laid_out(x, channels_last_strides(x.shape())); }
+Tensor clone(const Tensor& x) { return copy_with_strides(x, row_major_strides(header_of(x).shape)); }
+Tensor contiguous(const Tensor& x) { return laid_out(x, row_major_strides); }
+Tensor channels_last(const Tensor& x) { return laid_out(x, channels_last_strides); }
 
 }  // namespace rabbet

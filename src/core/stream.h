@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 namespace rabbet::detail {
 
 class DeviceImpl;
 class StreamImpl;
+struct Box;
 
 /// A base for objects that others point to, and that therefore stay where they are.
 struct Immovable {
@@ -82,6 +84,9 @@ class StreamImpl : Immovable {
   virtual void upload(void* to, const void* from, std::size_t bytes) = 0;
   /// To any host memory. Waits.
   virtual void download(void* to, const void* from, std::size_t bytes) = 0;
+
+  /// Within the device. All earlier work ends before it starts, and it ends before any later work starts.
+  virtual void copy_boxes(std::span<const Box> boxes);
 
   /// Captures what `work` launches on the stream that it is given, for replay on this one.
   virtual std::unique_ptr<CapturedGraph> capture(const std::function<void(StreamImpl&)>& work) = 0;

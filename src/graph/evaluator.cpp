@@ -133,6 +133,7 @@ Value Evaluator::compute(NodeId id, const Index& index) {
   }
   if (node.is<Scatter>()) return scatter(node, index);
   if (node.is<Concat>()) return concat(node, index);
+  if (node.is<Append>()) return append(node, index);
   if (node.is<Pad>()) return pad(node, index);
   if (node.is<Pool>()) return pool(node, index);
   if (node.is<MatMul>()) return matmul(node, index);
@@ -232,6 +233,14 @@ Value Evaluator::concat(const Node& node, Index index) {
   return operand(node, part, index, node.dtype);
 }
 
+Value Evaluator::append(const Node& node, Index index) {
+  const int64_t axis = node.as<Append>().axis;
+  const int64_t row = index[axis] - at(node.operands[2], {}).whole;
+  if (row < 0 || row >= graph_.operand(node, 1).shape[axis]) return at(node.operands[0], index);
+  index[axis] = row;
+  return at(node.operands[1], index);
+}
+
 Value Evaluator::pad(const Node& node, Index index) {
   const auto& op = node.as<Pad>();
   for (size_t axis = 0; axis < node.shape.size(); ++axis) {
@@ -299,12 +308,12 @@ void Evaluator::attend_row(NodeId id, Index index) {
     return offset_of(place, states_[node.operands[i]].strides);
   };
   const Node& k = graph_.operand(node, 1);
-  const std::array steps{graph_.operand(node, 0).strides[columns], k.strides[columns]};
-  std::vector<double> weights(k.shape[rows]);
+  const std::array steps{states_[node.operands[0]].strides[columns], states_[node.operands[1]].strides[columns]};
+  std::vector<double> weights(op.has_count ? at(node.key_count(), {}).whole : k.shape[rows]);
   for (int64_t key = 0; key < std::ssize(weights); ++key) {
     weights[key] =
         op.scale * dot(node, {}, k.shape[columns], {offset(0, index[rows], 0), offset(1, key, 0)}, steps).real;
-    if (node.operands.size() == 3) continue;
+    if (node.bias() == no_node) continue;
     const double bias = read(node.operands[3], offset(3, index[rows], key)).real;
     weights[key] = op.bias_fills && bias <= math::hiding_bias ? bias : static_cast<float>(weights[key] + bias);
   }

@@ -49,6 +49,7 @@ class Evaluator {
   Value permute(const Node& node, const Index& index);
   Value scatter(const Node& node, const Index& index);
   Value concat(const Node& node, Index index);
+  Value append(const Node& node, Index index);
   Value pad(const Node& node, Index index);
   Value pool(const Node& node, const Index& index);
   Value matmul(const Node& node, const Index& index);

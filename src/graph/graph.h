@@ -36,6 +36,9 @@ struct Node {
   Role role() const { return role_of(op); }
   TensorSpec spec() const { return {shape, dtype}; }
   int64_t size() const { return element_count(shape); }
+  /// Of attention: those operands, or no_node.
+  NodeId bias() const { return as<Attention>().has_bias(operands.size()) ? operands[3] : no_node; }
+  NodeId key_count() const { return as<Attention>().has_count ? operands.back() : no_node; }
   /// Whether kernels take it by value.
   bool is_immediate() const { return is<Literal>() || (is<Input>() && as<Input>().on_host); }
 };

@@ -53,7 +53,7 @@ std::vector<bool> Group::rounded_nodes() const {
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     // A value that is cast up was meant to be 16-bit.
-    if (is_stepped(node) || node.is(Fn::cast) || node.role() == Role::contraction || node.role() == Role::view) {
+    if (is_stepped(node) || node.is(Fn::cast) || node.role() >= Role::contraction || node.role() == Role::view) {
       for (const NodeId operand : node.operands) rounded[operand] = true;
     }
     rounded[id] = (rounded[id] || node.is(Fn::cast)) && is_16bit_float(node.dtype) && node.role() != Role::source;
@@ -73,7 +73,11 @@ std::string Group::key() const {
 std::string Group::family_key() const {
   Key key;
   for (const Node& node : graph.nodes) {
-    if (!node.is<Reshape>()) add_to_key(key, node.op);
+    if (const auto* input = std::get_if<Input>(&node.op)) {
+      key.add(input->on_host, input->constant, input->bounds.size());
+    } else if (!node.is<Reshape>() && !node.is<Broadcast>()) {
+      add_to_key(key, node.op);
+    }
     key.add(node.dtype, node.shape.size(), node.operands);
     if (node.is<Conv>()) key.add(graph.operand(node, 1).shape, is_channels_last(output(0).shape, output(0).strides));
     const auto* matrix = node.is<MatMul>() ? std::get_if<Input>(&graph.operand(node, 1).op) : nullptr;

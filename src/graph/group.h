@@ -19,7 +19,7 @@ namespace rabbet::detail {
 /// Only elementwise nodes and reductions read inner values. Only elementwise nodes, and a pad for its fill value, read
 /// literals and host inputs.
 ///
-/// A merged group is several such neighbours, and the reshapes and permutations between them. Any of its nodes may read
+/// A merged group is several such neighbours, and the views between them. Any of its nodes may read
 /// an inner value, and all keep the strides that they would have in memory.
 struct Group {
   Graph graph;

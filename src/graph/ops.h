@@ -41,8 +41,9 @@ enum class Role : std::uint8_t {
 struct Input {
   bool on_host = false;        ///< One element, which the kernel takes by value: its pointer is a host pointer.
   bool constant = false;       ///< In a group: the same in every launch, so it may be packed.
-  std::vector<double> bounds;  ///< The least and the most that it holds, if it stands for a number in the body.
-  RABBET_PRIMITIVE("input", source, on_host, constant, bounds)
+  std::vector<double> bounds;  ///< The least and the most that it holds, if it stands for a length or a number.
+  bool settled = false;        ///< Complete before the plan's first launch, so a kernel may read it before it waits.
+  RABBET_PRIMITIVE("input", source, on_host, constant, bounds, settled)
 };
 
 /// A captured tensor, on any device.
@@ -141,6 +142,13 @@ struct Concat {
   RABBET_PRIMITIVE("concat", fetch, axis)
 };
 
+/// Of a cache, new rows and an i64 start: the cache with those rows in it from there on. The cache is a row-major input
+/// and the result an output, both at one address, so a kernel writes only the rows.
+struct Append {
+  int64_t axis = 0;
+  RABBET_PRIMITIVE("append", standalone, axis)
+};
+
 /// Of data and one fill value. No count is negative.
 struct Pad {
   Shape before;
@@ -218,7 +226,9 @@ struct Attention {
   double scale = 1;
   bool zero_for_nan = false;  ///< A row whose softmax is NaN, as it is when every key is masked, gives zeros.
   bool bias_fills = false;    ///< A bias that hides a key takes the place of its score, which may be NaN or infinite.
-  RABBET_PRIMITIVE("attention", composite, scale, zero_for_nan, bias_fills)
+  bool has_count = false;     ///< A last operand, one i64, counts the keys. What lies past them plays no part.
+  bool has_bias(size_t operands) const { return operands > (has_count ? 4 : 3); }
+  RABBET_PRIMITIVE("attention", composite, scale, zero_for_nan, bias_fills, has_count)
 };
 
 // The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.
@@ -250,8 +260,8 @@ struct Pick {
 #undef RABBET_PRIMITIVE
 
 using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
-                        Broadcast, Gather, Scatter, Concat, Pad, Pool, MatMul, Conv, Softmax, Norm, Resize, Attention,
-                        SvdOp, Custom, Pick>;
+                        Broadcast, Gather, Scatter, Concat, Append, Pad, Pool, MatMul, Conv, Softmax, Norm, Resize,
+                        Attention, SvdOp, Custom, Pick>;
 
 Role role_of(const Op& op);
 /// As the user knows it: "relu", "sum", "max_pool".

@@ -104,6 +104,8 @@ TensorSpec rule(const Concat& op, Operands operands) {
   return result;
 }
 
+TensorSpec rule(const Append& /*op*/, Operands operands) { return operands[0]; }
+
 TensorSpec rule(const Pad& op, Operands operands) {
   TensorSpec result = operands[0];
   for (size_t axis = 0; axis < result.shape.size(); ++axis) {
@@ -180,11 +182,11 @@ TensorSpec rule(const Resize& op, Operands operands) {
   return result;
 }
 
-TensorSpec rule(const Attention& /*op*/, Operands operands) {
+TensorSpec rule(const Attention& op, Operands operands) {
   TensorSpec keys = operands[1];
   std::iter_swap(keys.shape.end() - 2, keys.shape.end() - 1);
   TensorSpec scores = rule(MatMul{}, std::array{operands[0], keys});
-  if (operands.size() > 3) scores.shape = rule(Elementwise{Fn::add}, std::array{scores, operands[3]}).shape;
+  if (op.has_bias(operands.size())) scores.shape = rule(Elementwise{Fn::add}, std::array{scores, operands[3]}).shape;
   return rule(MatMul{}, std::array{scores, TensorSpec{operands[2].shape, scores.dtype}});
 }
 

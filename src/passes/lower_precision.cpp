@@ -64,7 +64,7 @@ std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ra
     }
     if (node.is<Reduce>() && node.as<Reduce>().kind == Reduction::max)
       feeds_a_maximum[graph.root_of(node.operands[0])] = true;
-    if (node.is<Attention>() && node.operands.size() > 3) feeds_a_maximum[graph.root_of(node.operands[3])] = true;
+    if (node.is<Attention>() && node.bias() != no_node) feeds_a_maximum[graph.root_of(node.bias())] = true;
     // Scores on their way to a softmax may have a mask added anywhere.
     const bool may_mask = is_one_of(node, {Fn::add, Fn::subtract, Fn::multiply, Fn::divide, Fn::negative, Fn::where,
                                            Fn::maximum, Fn::minimum, Fn::clip});
@@ -78,8 +78,9 @@ std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ra
 
 class Lowering {
  public:
-  Lowering(const Graph& graph, DType storage, const std::vector<std::string>& kept)
+  Lowering(const Graph& graph, DType storage, const std::vector<std::string>& kept, const PassHooks& hooks)
       : graph_(graph),
+        hooks_(hooks),
         kept_(kept.begin(), kept.end()),
         storage_(storage),
         ranges_(graph, storage),
@@ -87,7 +88,8 @@ class Lowering {
         constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) const {
-    if (has_several_results(node.op) || (kept_.contains(node.label) && node.role() != Role::view)) {
+    if (has_several_results(node.op) || node.is<Append>() ||
+        (kept_.contains(node.label) && node.role() != Role::view)) {
       for (size_t i = 0; i < node.operands.size(); ++i) cast(out, node, i, graph_.operand(graph_[old], i).dtype);
     } else if (node.dtype == DType::f32 && !constant_[old]) {
       lower(out, node, old);
@@ -110,7 +112,11 @@ class Lowering {
       node.dtype = out.operand(node, 0).dtype;
     } else if (node.is<Attention>()) {
       node.dtype = storage_;
-      for (size_t i = 0; i < 3; ++i) cast(out, node, i, storage_);
+      cast(out, node, 0, storage_);
+      // A cache keeps its type, and converting all of it for each token would cost more than reading it as it is.
+      const auto is_cache = [&](size_t i) { return out[out.root_of(node.operands[i])].is<Append>(); };
+      if (is_cache(1) && is_cache(2) && hooks_.keeps(node.op, out.specs_of(node.operands))) return;
+      for (const size_t i : {1, 2}) cast(out, node, i, storage_);
     } else if (node.role() == Role::contraction || node.role() == Role::fetch) {
       const auto can_be_lowered = [&](size_t i) { return is_lowered(i) || (is_constant(i) && !wide_[old]); };
       if (node.role() == Role::contraction
@@ -139,6 +145,7 @@ class Lowering {
   }
 
   const Graph& graph_;
+  const PassHooks& hooks_;
   std::set<std::string> kept_;
   DType storage_;
   Ranges ranges_;
@@ -148,8 +155,8 @@ class Lowering {
 
 }  // namespace
 
-Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::string>& kept) {
-  Graph out = rewrite(graph, Lowering(graph, storage, kept));
+Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::string>& kept, const PassHooks& hooks) {
+  Graph out = rewrite(graph, Lowering(graph, storage, kept, hooks));
   for (size_t i = 0; i < out.outputs.size(); ++i)
     out.outputs[i] = out.add_cast(out.outputs[i], graph[graph.outputs[i]].dtype);
   return out;

@@ -19,23 +19,6 @@ struct Sibling {
   NodeId result = no_node;
 };
 
-/// The same graph with its constants first, so that any of them can be named from anywhere.
-Graph constants_first(const Graph& graph) {
-  const std::vector<bool> constant = graph.constant_nodes();
-  Graph out;
-  std::vector<NodeId> place(graph.nodes.size());
-  for (const bool wanted : {true, false}) {
-    for (NodeId id = 0; id < graph.size(); ++id) {
-      if (constant[id] != wanted) continue;
-      Node node = graph[id];
-      for (NodeId& operand : node.operands) operand = place[operand];
-      place[id] = out.append(std::move(node));
-    }
-  }
-  for (const NodeId output : graph.outputs) out.outputs.push_back(place[output]);
-  return out;
-}
-
 /// Products that are multiplied together, as in a gated SiLU. Merged, they need a pass over both results. Apart, one's
 /// epilogue does that work, which is better if each is large.
 std::vector<bool> large_gates(const Graph& graph) {
@@ -113,7 +96,7 @@ std::vector<NodeId> merged(Graph& out, const Graph& graph, NodeId operand, const
 
 Graph merge_matmuls(Graph graph, const std::vector<std::string>& kept) {
   if (families_in(graph, kept).empty()) return graph;
-  graph = constants_first(graph);
+  graph = moved_first(graph, graph.constant_nodes());
   const auto families = families_in(graph, kept);
   std::map<NodeId, NodeId> replacements;
   return rewrite(graph, [&](Graph& out, Node& node, NodeId old) {

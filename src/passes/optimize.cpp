@@ -5,15 +5,18 @@ namespace rabbet::detail {
 Graph optimize(Graph graph, const Target& target, const CompileOptions& options, const PassHooks& hooks,
                const std::vector<Destination>& destinations) {
   const Precision precision = options.precision;
-  graph = inline_composites(std::move(graph), hooks, options, target.is_gpu());
+  // The CPU gains from one attention node only where a key count spares it the tail.
+  const auto is_length = [&](NodeId id) { return graph[id].as<Input>().settled; };
+  const bool attends = target.is_gpu() || std::ranges::any_of(graph.inputs, is_length);
+  graph = inline_composites(std::move(graph), hooks, options, attends);
   graph = recognize_group_norms(recognize_activations(simplify(std::move(graph))));
-  if (target.is_gpu()) graph = recognize_attention(simplify(shrink_masks(std::move(graph))), options, hooks);
+  if (attends) graph = recognize_attention(simplify(shrink_masks(std::move(graph))), options, hooks);
   if (contains(graph.nodes, Role::composite, &Node::role))
     graph = simplify(inline_composites(std::move(graph), hooks, options));
   graph = merge_matmuls(fold_scales(sink_views(hoist_slices(std::move(graph))), precision), options.keep_f32);
   if (target.is_gpu()) graph = sort_scatters(pad_channels(std::move(graph), precision));
   if (will_be_16bit(DType::f32, precision))
-    graph = lower_precision(graph, stored_type(DType::f32, precision), options.keep_f32);
+    graph = lower_precision(graph, stored_type(DType::f32, precision), options.keep_f32, hooks);
   if (target.is_gpu()) graph = im2col_patches(std::move(graph));
   graph = simplify(sink_views(simplify(std::move(graph))));
   return assign_layouts(graph, target, precision, hooks, destinations);

@@ -138,6 +138,22 @@ class Grouping {
   std::vector<OpenGroup> groups_;  ///< In the order of their last nodes: a merge keeps the newer place.
 };
 
+/// Moves the masks and the rotary tables ahead of the first GEMM, so that they part no layer's steps.
+void hoist_prelude(const Graph& graph, std::vector<Piece>& pieces) {
+  std::vector<bool> is_late(graph.nodes.size());
+  const auto comes_late = [&](NodeId input) {
+    const NodeId root = graph.root_of(input);
+    return is_late[root] ||
+           (graph[root].is<Concat>() &&
+            std::ranges::any_of(graph[root].operands, [&](NodeId part) -> bool { return is_late[part]; }));
+  };
+  for (const Piece& piece : pieces) {
+    const bool late = piece.is_contraction() || std::ranges::any_of(piece.inputs, comes_late);
+    for (const NodeId id : piece.nodes) is_late[id] = late;
+  }
+  std::ranges::stable_partition(pieces, [&](const Piece& piece) { return !is_late[piece.nodes[0]]; });
+}
+
 }  // namespace
 
 Partition::Partition(const Graph& graph, std::vector<bool> given, const ConcatSlices& slices, const Target& target,
@@ -175,12 +191,14 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
   }
   std::vector<Piece> result;
   for (const std::vector<NodeId>& nodes : grouping.finish()) result.push_back(piece_of(nodes));
+  if (std::ranges::any_of(graph_.nodes, &Node::is<Append>)) hoist_prelude(graph_, result);
   return result;
 }
 
 std::optional<Piece> Partition::merged(std::span<const Piece* const> run) const {
   std::vector<NodeId> nodes;
   std::vector<const Piece*> unread;
+  const bool has_conv = std::ranges::any_of(run, [](const Piece* part) { return part->group.anchored_by<Conv>(); });
   for (const Piece* part : run) {
     for (const NodeId input : part->inputs) {
       const NodeId root = graph_.root_of(input);
@@ -192,7 +210,7 @@ std::optional<Piece> Partition::merged(std::span<const Piece* const> run) const 
       }
       std::erase_if(unread, [&](const Piece* source) { return contains(source->outputs, root); });
       for (NodeId view = input; view != root; view = graph_[view].operands[0]) {
-        if (!graph_[view].is<Reshape>() && !graph_[view].is<Permute>()) return std::nullopt;
+        if (has_conv && !graph_[view].is<Reshape>() && !graph_[view].is<Permute>()) return std::nullopt;
         if (!contains(nodes, view)) nodes.push_back(view);
       }
     }
@@ -224,7 +242,13 @@ Piece Partition::piece_of(std::span<const NodeId> nodes) const {
     if (root.is<Literal>()) return inner.append({.op = root.op, .dtype = root.dtype});
     piece.inputs.push_back(id);
     if (root.is_immediate()) return inner.append({.op = Input{.on_host = true}, .dtype = root.dtype});
-    return inner.append({Input{.constant = given_[id]}, {}, value.dtype, value.shape, value.strides, value.alignment});
+    const bool is_settled = root.is<Input>() && root.as<Input>().settled;
+    return inner.append({is_settled ? root.op : Input{.constant = given_[id]},
+                         {},
+                         value.dtype,
+                         value.shape,
+                         value.strides,
+                         value.alignment});
   };
   for (const NodeId id : nodes) {
     Node node{graph_[id].op, graph_[id].operands, graph_[id].dtype, graph_[id].shape};

@@ -37,7 +37,8 @@ class Partition {
 
   /// `nodes` are all of a group or a part of one, in order.
   Piece piece_of(std::span<const NodeId> nodes) const;
-  /// Consecutive pieces as one, if each but the last feeds a later one.
+  /// Consecutive pieces as one, if each but the last feeds a later one. Around a convolution, the views between
+  /// them must be reshapes and permutations.
   std::optional<Piece> merged(std::span<const Piece* const> run) const;
 
  private:

@@ -77,7 +77,7 @@ Graph merge_matmuls(Graph graph, const std::vector<std::string>& kept);
 Graph pad_channels(Graph graph, Precision precision);
 
 /// Stores f32 weights, and the activations that come from them, as `storage`, except under the labels in `kept`.
-Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::string>& kept);
+Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::string>& kept, const PassHooks& hooks);
 
 /// A convolution that cuts an image of a few channels into large patches, as a vision transformer's first does.
 bool is_patch_embedding(const Graph& graph, const Node& node);

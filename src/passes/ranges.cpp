@@ -21,6 +21,7 @@ std::vector<NodeId> data_operands(const Node& node) {
   const std::vector<NodeId>& all = node.operands;
   if (node.is<Gather>()) return {all[0]};
   if (node.is<Scatter>()) return {all[0], all[2]};
+  if (node.is<Append>()) return {all[0], all[1]};
   if (node.is<Attention>()) return {all[0], all[1], all[2]};
   return node.is(Fn::where) ? std::vector{all[1], all[2]} : all;
 }

@@ -1,10 +1,13 @@
 // Finds softmax(q @ k^T * scale + bias) @ v. The scale may be in any of its usual places, the bias may be any run of
-// additions and masked fills, and PyTorch's guard may follow the softmax.
+// additions and masked fills, and PyTorch's guard may follow the softmax. Where the keys have a tail that is hidden
+// from the softmax and from the second product, their count takes the place of that.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <set>
 #include <span>
 
+#include "passes/capacity.h"
 #include "passes/magnitude.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
@@ -48,7 +51,13 @@ class AttentionMatcher {
 
   /// The fused form of a matmul, or no_node.
   NodeId fuse(const Node& weighted_sum) {
-    const NodeId logits = softmax_operand(graph_[unguarded(bare(weighted_sum.operands[0]))]);
+    is_16bit_ = will_be_16bit(weighted_sum.dtype, options_.precision);
+    if (const auto tail = as_hidden_tail(graph_, weighted_sum.operands[0])) count_ = tail->count;
+    const NodeId probabilities = without_tail(weighted_sum.operands[0], -1, 0);
+    NodeId v = without_tail(weighted_sum.operands[1], -2, 0);
+    if (probabilities == no_node || v == no_node) return no_node;
+    const NodeId logits = without_tail(softmax_operand(graph_[unguarded(bare(probabilities))]), -1,
+                                       -std::numeric_limits<double>::infinity());
     const std::optional<Scores> scores = logits == no_node ? std::nullopt : as_scores(logits, 8);
     if (!scores || in_f32_.contains(scores->product)) return no_node;
     const Node product = graph_[scores->product];
@@ -62,7 +71,6 @@ class AttentionMatcher {
     if (scores->factor != no_node)
       q = graph_.add_cast(graph_.add(Fn::multiply, {q, scores->factor}, product.label), graph_[q].dtype, product.label);
     // PyTorch's exporter gives a 16-bit model an f32 mask, and so casts the values up.
-    NodeId v = weighted_sum.operands[1];
     if (graph_[v].is(Fn::cast) && is_16bit_float(product.dtype) && graph_.operand(graph_[v], 0).dtype == product.dtype)
       v = graph_[v].operands[0];
     std::vector operands{regrouped(q, product.shape, shape), regrouped(k, product.shape, shape),
@@ -71,6 +79,8 @@ class AttentionMatcher {
     if (!std::ranges::all_of(operands, fits)) return no_node;
     if (scores->bias != no_node) operands.push_back(regrouped(scores->bias, scores->shape, shape));
     op_.bias_fills = scores->has_fill;
+    op_.has_count = count_ != no_node;
+    if (op_.has_count) operands.push_back(count_);
     return in_place_of(weighted_sum, op_, operands);
   }
 
@@ -82,13 +92,20 @@ class AttentionMatcher {
         !is_kept(graph_, {.op = op, .operands = operands, .label = node.label}, hooks_, options_)) {
       return no_node;
     }
-    share_heads(operands);
+    share_heads(std::span(operands).first(operands.size() - (op.has_count ? 1 : 0)));
     return graph_.add_reshape(graph_.add_cast(graph_.add(op, operands, node.label), node.dtype, node.label),
                               node.shape);
   }
 
  private:
   bool stays_f32(const Node& node) const { return contains(options_.keep_f32, node.label); }
+
+  /// What a value has before the keys' tail is hidden, if they have one. Else no_node.
+  NodeId without_tail(NodeId id, int64_t axis, double fill) const {
+    if (id == no_node || count_ == no_node) return id;
+    const std::optional<HiddenTail> tail = as_hidden_tail(graph_, id);
+    return tail && tail->count == count_ && tail->axis == axis && tail->fill == fill ? tail->value : no_node;
+  }
 
   /// What lies under casts, and under reshapes that leave each matrix whole.
   NodeId bare(NodeId id) const {
@@ -160,7 +177,8 @@ class AttentionMatcher {
 
   std::optional<Scores> with_fill(const Node& choice, size_t side, int depth) {
     const double fill = graph_.literal_value(choice.operands[3 - side]).value_or(0);
-    std::optional<Scores> scores = fill <= highest_fill ? operand_scores(choice, side, depth) : std::nullopt;
+    std::optional<Scores> scores =
+        fill <= (is_16bit_ ? highest_fill : deep_fill) ? operand_scores(choice, side, depth) : std::nullopt;
     if (!scores) return std::nullopt;
     const std::optional<double> shallow_fill = fill > deep_fill ? std::optional(fill) : std::nullopt;
     if (scores->bias != no_node && scores->shallow_fill != shallow_fill) return std::nullopt;
@@ -265,7 +283,7 @@ class AttentionMatcher {
   }
 
   /// Splits the heads of all operands into groups, so that keys and values need not be copied for each head.
-  void share_heads(std::vector<NodeId>& operands) {
+  void share_heads(std::span<NodeId> operands) {
     const std::optional<Shape> keys = repeated_heads(operands[1]);
     const std::optional<Shape> values = repeated_heads(operands[2]);
     if (!keys || !values || (*keys)[1] != (*values)[1] || (*keys)[2] != (*values)[2] || (*keys)[1] * (*keys)[2] == 1)
@@ -282,6 +300,8 @@ class AttentionMatcher {
   const PassHooks& hooks_;
   const std::set<NodeId>& in_f32_;
   Attention op_;
+  NodeId count_ = no_node;
+  bool is_16bit_ = true;
 };
 
 }  // namespace
@@ -300,7 +320,7 @@ Graph recognize_attention(Graph graph, const CompileOptions& options, const Pass
   std::set<NodeId> in_f32;
   return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId old) {
     AttentionMatcher matcher(out, options, hooks, in_f32);
-    const bool may_fuse = !needs_f32[old] && !constant[old] && will_be_16bit(node.dtype, options.precision);
+    const bool may_fuse = !needs_f32[old] && !constant[old] && computes_in_f32(node);
     NodeId made = may_fuse && node.is<MatMul>() ? matcher.fuse(node) : no_node;
     if (may_fuse && node.is<Attention>()) made = matcher.in_place_of(node, node.as<Attention>(), node.operands);
     if (made == no_node) made = node.is<Attention>() ? inline_composite(out, node, hooks, options) : out.append(node);

@@ -42,6 +42,21 @@ Graph pruned(Graph graph) {
   return graph;
 }
 
+Graph moved_first(const Graph& graph, const std::vector<bool>& chosen) {
+  Graph out;
+  std::vector<NodeId> place(graph.nodes.size());
+  for (const bool wanted : {true, false}) {
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      if (chosen[id] != wanted) continue;
+      Node node = graph[id];
+      for (NodeId& operand : node.operands) operand = place[operand];
+      place[id] = out.append(std::move(node));
+    }
+  }
+  for (const NodeId output : graph.outputs) out.outputs.push_back(place[output]);
+  return out;
+}
+
 Graph ancestry(const Graph& graph, NodeId value) {
   std::map<NodeId, NodeId> place;
   for (std::vector<NodeId> stack{value}; !stack.empty();) {

@@ -18,6 +18,9 @@ Graph rewrite_unpruned(Graph graph, const Rule& rule);
 /// Keeps the inputs, and what the outputs depend on.
 Graph pruned(Graph graph);
 
+/// The same graph with these nodes first, so that any of them can be named from anywhere. They read no others.
+Graph moved_first(const Graph& graph, const std::vector<bool>& chosen);
+
 /// A graph of just what one value depends on, with that value as its output. The cost is that of the result.
 Graph ancestry(const Graph& graph, NodeId value);
 

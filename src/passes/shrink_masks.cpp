@@ -4,6 +4,7 @@
 #include <set>
 
 #include "graph/evaluator.h"
+#include "passes/capacity.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -103,7 +104,7 @@ Graph shrink_masks(Graph graph) {
   return rewrite(graph, [&](Graph& out, Node& node, NodeId old) {
     if (node.is<Gather>() && constant[graph[old].operands[1]] && moves_nothing(out, node))
       return out.add_reshape(node.operands[0], node.shape);
-    if (node.is<Elementwise>() && node.strides.empty() && node.size() > 0) {
+    if (node.is<Elementwise>() && node.strides.empty() && node.size() > 0 && !as_hidden_tail(graph, old)) {
       if (const NodeId result = without_truisms(out, node); result != no_node) return result;
       if (const NodeId result = broadcast_last(out, node); result != no_node) return result;
     }

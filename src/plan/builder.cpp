@@ -57,7 +57,8 @@ struct Values {
 /// Gives every value a place: with the caller, among the constants, or in the block.
 class Assembler {
  public:
-  Assembler(const Values& values, const std::vector<Assignment>& assignments, const PlanSettings& settings)
+  Assembler(const Values& values, const std::vector<Assignment>& assignments, const PlanSettings& settings,
+            std::vector<Passing> passing = {})
       : graph_(values.graph),
         slices_(values.slices),
         given_(values.given),
@@ -70,8 +71,9 @@ class Assembler {
       places_[graph_.root_of(graph_.outputs[i])] = {Place::Space::caller, graph_.inputs.size() + i};
       parts_.results.push_back({output.spec(), output.strides});
     }
+    parts_.passing = std::move(passing);
     for (const Assignment& assignment : assignments_) describe(assignment);
-    place_activations();
+    place_activations(place_staged());
   }
 
   Explanation prediction() {
@@ -115,7 +117,20 @@ class Assembler {
   }
 
  private:
-  void place_activations() {
+  /// They lie first in the block. Returns their bytes.
+  size_t place_staged() {
+    size_t bytes = 0;
+    for (size_t i = 0; i < parts_.passing.size(); ++i) {
+      parts_.staged_offsets.push_back(bytes);
+      if (parts_.passing[i] != Passing::staged) continue;
+      const NodeId id = i < graph_.inputs.size() ? graph_.inputs[i] : graph_.outputs[i - graph_.inputs.size()];
+      places_[graph_.root_of(id)] = {.offset = static_cast<int64_t>(bytes)};
+      bytes += round_up(byte_count(graph_[id].spec()), Arena::alignment);
+    }
+    return bytes;
+  }
+
+  void place_activations(size_t start) {
     std::vector<size_t> last_reader(graph_.nodes.size());
     for (size_t step = 0; step < assignments_.size(); ++step) {
       for (const NodeId input : assignments_[step].piece.inputs) last_reader[graph_.root_of(input)] = step;
@@ -141,15 +156,15 @@ class Assembler {
     }
     const MemoryLayout layout = plan_memory(lifetimes);
     for (const auto& [id, lifetime] : lifetime_of) {
-      places_[id] = {.offset = static_cast<int64_t>(layout.offsets[lifetime])};
+      places_[id] = {.offset = static_cast<int64_t>(start + layout.offsets[lifetime])};
       parts_.explanation.steps[first_writer[id]].placements.push_back(
-          {layout.offsets[lifetime], byte_count(graph_[id].spec()), last_reader[id] - first_writer[id] + 1});
+          {start + layout.offsets[lifetime], byte_count(graph_[id].spec()), last_reader[id] - first_writer[id] + 1});
     }
     for (const auto& [part, slice] : slices_) {
       places_[part] = places_.at(slice.whole);
       places_[part].offset += slice.byte_offset;
     }
-    parts_.explanation.activation_bytes = layout.bytes;
+    parts_.explanation.activation_bytes = start + layout.bytes;
   }
 
   /// The value whose memory a step's first output can take over, or no_node. Writing where it just read keeps the
@@ -218,7 +233,7 @@ Plan::Parts assemble(Graph graph, const PlanSettings& settings) {
         constants = parts.constants;
         return std::make_unique<Plan>(*settings.device, std::move(parts), false);
       });
-  Assembler assembler(values, assignments, settings);
+  Assembler assembler(values, assignments, settings, settings.passing);
   if (settings.device == nullptr) return {.explanation = assembler.prediction()};
   Plan::Parts parts = assembler.parts();
   // A kernel may read constants before it waits for the kernel ahead of it, so they must be complete.

@@ -64,6 +64,11 @@ std::string to_string(const Explanation& explanation) {
     total += step.winner.microseconds.value_or(0);
     timed += step.winner.microseconds ? 1 : 0;
   }
+  for (const FreeAxis& free : explanation.free_axes) {
+    text += cat("Axis ", free.axis, " of argument ", free.argument,
+                free.pinned_by.empty() ? " may be up to " : " is pinned to ", free.capacity,
+                free.pinned_by.empty() ? "" : ": ", free.pinned_by, ".\n");
+  }
   text += cat(explanation.steps.size(), explanation.steps.size() == 1 ? " step " : " steps ",
               explanation.predicted ? "predicted for " : "on ", explanation.device);
   if (timed > 0) text += cat("; the ", timed, " timed take ", time_text(total));

@@ -7,7 +7,14 @@
 namespace rabbet::detail {
 namespace {
 
-constexpr size_t longest_run = 4;
+constexpr size_t longest_gemm_run = 4;
+/// Attention may have a rotary embedding and an append before each of its operands.
+constexpr size_t longest_run = 10;
+
+bool is_worth_offering(const std::vector<const Piece*>& run) {
+  if (std::ranges::any_of(run, &Piece::is_contraction)) return run.size() <= longest_gemm_run;
+  return run.back()->group.anchored_by<Attention>();
+}
 
 /// In nanoseconds, and one for each launch that it saves. A pin outweighs any time. It goes by the fastest candidate,
 /// so that a warm cache gives the same number, even after a promotion.
@@ -37,7 +44,7 @@ std::vector<FusionCandidate> propose_fusions(const Partition& partition, const s
     for (size_t last = begin; last < std::min(begin + longest_run, pieces.size()); ++last) {
       if (!settings.pins.empty() && settings.pins.contains(step_id(pieces[last].group))) break;
       run.push_back(&pieces[last]);
-      if (run.size() == 1 || std::ranges::none_of(run, &Piece::is_contraction)) continue;
+      if (run.size() == 1 || !is_worth_offering(run)) continue;
       std::optional<Piece> piece = partition.merged(run);
       if (piece && Offers::of(piece->group, settings).are_wanted(settings))
         fusions.push_back({std::move(*piece), begin, last + 1});

@@ -18,8 +18,13 @@ Value value_of(KernelBench::Injection injection) {
   return {.real = injection == KernelBench::Injection::nan ? Limits::quiet_NaN() : Limits::infinity()};
 }
 
-std::vector<std::byte> random_pattern(DType dtype, size_t seed, bool holds_indices) {
+std::vector<std::byte> random_pattern(const Node& input, size_t seed, bool holds_indices) {
+  const DType dtype = input.dtype;
   std::vector<std::byte> pattern(period * size_of(dtype));
+  if (const auto& op = input.as<Input>(); op.settled && !op.bounds.empty()) {  // a length
+    store_value(dtype, to_value(op.bounds[1], dtype), pattern.data());
+    return pattern;
+  }
   if (holds_indices && is_integer(dtype)) return pattern;
   for (int64_t i = 0; i < period; ++i) {
     const double unit = static_cast<double>(math::scramble(seed * period + i + 1) >> 40) * 0x1p-23 - 1;
@@ -79,9 +84,11 @@ KernelBench::KernelBench(const Group& group, DeviceImpl& device)
     : group_(group), device_(device), stream_(device.current_stream()) {
   const bool indexes = group.graph.takes_indices();
   for (size_t i = 0; i < group.graph.inputs.size(); ++i)
-    inputs_.push_back(make_operand(group.input(i), random_pattern(group.input(i).dtype, i, indexes)));
+    inputs_.push_back(make_operand(group.input(i), random_pattern(group.input(i), i, indexes)));
   for (size_t i = 0; i < group.graph.outputs.size(); ++i) {
-    outputs_.push_back(make_operand(group.output(i), poison(group.output(i).dtype)));
+    const Node& output = group.output(i);
+    outputs_.push_back(output.is<Append>() ? inputs_[group.input_index(output.operands[0])]
+                                           : make_operand(output, poison(output.dtype)));
     output_addresses_.push_back(outputs_.back().first);
   }
 }
@@ -186,13 +193,13 @@ std::string KernelBench::check(const Kernel& kernel, bool with_infinity) {
   for (const Injection injection : {Injection::nan, Injection::none, Injection::infinity}) {
     if (injection == Injection::infinity ? !with_infinity : injection == Injection::none && !takes_injection())
       continue;
+    for (size_t i = 0; i < outputs_.size(); ++i) fill(outputs_[i], group_.output(i).dtype);
     if (takes_injection()) {
       const DType dtype = group_.input(0).dtype;
       const Word word =
           Word::of(injection == Injection::none ? load_value(dtype, pattern_at(0, 0)) : value_of(injection), dtype);
       stream_.upload(inputs_[0].first, &word, size_of(dtype));
     }
-    for (size_t i = 0; i < outputs_.size(); ++i) fill(outputs_[i], group_.output(i).dtype);
     const Extras extras = prepare(kernel);
     kernel.launch({extras.inputs, output_addresses_, extras.workspace, stream_});
     for (size_t i = 0; i < outputs_.size(); ++i) {

@@ -49,8 +49,10 @@ Plan::Plan(DeviceImpl& device, Parts parts, bool persistent)
       parts_(std::move(parts)),
       ranges_(ranges(false)),
       bound_ranges_(ranges(true)),
-      keeps_instances_(persistent && std::ranges::any_of(ranges_, &LaunchRange::captured)),
-      caches_graphs_(std::ranges::all_of(parts_.tasks, can_outlive_its_buffers)) {
+      keeps_instances_(persistent &&
+                       std::ranges::any_of(parts_.passing.empty() ? ranges_ : bound_ranges_, &LaunchRange::captured)),
+      caches_graphs_(parts_.passing.empty() ? std::ranges::all_of(parts_.tasks, can_outlive_its_buffers)
+                                            : contains(parts_.passing, Passing::steady)) {
   if (keeps_instances_) InstancePool::of(device_);  // making the pool can fail, and the destructor must not
 }
 
@@ -62,8 +64,8 @@ std::vector<Plan::LaunchRange> Plan::ranges(bool capture_caller_buffers) const {
   std::vector<LaunchRange> result;
   for (size_t i = 0; i < parts_.tasks.size(); ++i) {
     const Task& task = parts_.tasks[i];
-    const bool captured =
-        !device_.is_cpu() && task.kernel->capturable && (capture_caller_buffers || !touches_caller_buffers(task));
+    const bool captured = !device_.is_cpu() && task.kernel->capturable &&
+                          (capture_caller_buffers ? can_hold_addresses(task) : !touches_caller_buffers(task));
     if (result.empty() || result.back().captured != captured) result.push_back({i, i, captured});
     result.back().end = i + 1;
   }
@@ -73,41 +75,67 @@ std::vector<Plan::LaunchRange> Plan::ranges(bool capture_caller_buffers) const {
   return result;
 }
 
-void Plan::run(Addresses addresses, StreamImpl& stream) const {
+bool Plan::can_hold_addresses(const Task& task) const {
+  if (parts_.passing.empty()) return true;
+  const auto is_fresh = [&](const Place& place) {
+    return place.space == Place::Space::caller && passing(place.index) == Passing::fresh;
+  };
+  return can_outlive_its_buffers(task) && std::ranges::none_of(task.inputs, is_fresh) &&
+         std::ranges::none_of(task.outputs, is_fresh);
+}
+
+void Plan::run(Addresses addresses, StreamImpl& stream, const Staging* staging) const {
+  const auto staged = [&](const Instance& instance, const auto& work) {
+    if (staging != nullptr) staging->before(block_of(instance));
+    work();
+    if (staging != nullptr) staging->after(block_of(instance));
+  };
   if (!keeps_instances_) {
     const Instance instance = new_instance(stream);
-    launch(0, parts_.tasks.size(), addresses, block_of(instance), stream);
-    return;
+    return staged(instance, [&] { launch(0, parts_.tasks.size(), addresses, block_of(instance), stream); });
   }
   InstancePool::Lease lease(*this, stream, block_bytes());
   Instance& instance = lease.instance();
   if (!instance.block) instance = new_instance(stream, lease.block());
-  if (const CapturedGraphs* whole = caches_graphs_ ? cached_graph_for(instance, addresses, stream) : nullptr) {
-    replay(bound_ranges_, *whole, addresses, block_of(instance), stream);
-  } else {
-    // A shape that comes only once is not worth capturing.
-    if (instance.graphs.empty() && has_run_.exchange(true))
-      instance.graphs = capture(ranges_, addresses, block_of(instance), stream);
-    replay(ranges_, instance.graphs, addresses, block_of(instance), stream);
-  }
+  staged(instance, [&] { run_instance(instance, addresses, stream); });
+}
+
+void Plan::run_instance(Instance& instance, Addresses addresses, StreamImpl& stream) const {
+  if (const CapturedGraphs* whole = caches_graphs_ ? cached_graph_for(instance, addresses, stream) : nullptr)
+    return replay(bound_ranges_, *whole, addresses, block_of(instance), stream);
+  // A shape that comes only once is not worth capturing. Nor are the stretches between steady addresses.
+  const bool expects_whole = contains(parts_.passing, Passing::steady) && instance.patience <= 4 * least_patience();
+  if (instance.graphs.empty() && !expects_whole && has_run_.exchange(true))
+    instance.graphs = capture(ranges_, addresses, block_of(instance), stream);
+  replay(ranges_, instance.graphs, addresses, block_of(instance), stream);
 }
 
 /// Switching between a CUDA graph and a direct launch idles the GPU for microseconds. When calls repeat the same
 /// addresses, capture the whole plan as one graph.
 const Plan::CapturedGraphs* Plan::cached_graph_for(Instance& instance, Addresses addresses, StreamImpl& stream) const {
   std::vector<CachedGraph>& cached_graphs = instance.cached_graphs;
-  auto found = std::ranges::find_if(
-      cached_graphs, [&](const CachedGraph& cached) { return std::ranges::equal(cached.addresses, addresses); });
+  auto found = std::ranges::find_if(cached_graphs, [&](const CachedGraph& cached) {
+    for (size_t i = 0; i < addresses.size(); ++i) {
+      if (cached.addresses[i] != addresses[i] && (parts_.passing.empty() || passing(i) == Passing::steady))
+        return false;
+    }
+    return true;
+  });
   if (found == cached_graphs.end()) {
     if (cached_graphs.size() == most_cached_graphs) cached_graphs.pop_back();
     found = cached_graphs.insert(cached_graphs.end(), CachedGraph{{addresses.begin(), addresses.end()}});
   }
   std::rotate(cached_graphs.begin(), found, found + 1);
   CachedGraph& cached = cached_graphs.front();
-  if (cached.graphs.empty() && ++cached.calls >= instance.patience) {
+  ++cached.calls;
+  if (cached.graphs.empty() && cached.calls >= instance.patience) {
     instance.patience *= 2;
+    cached.calls = 0;
     cached.graphs = capture(bound_ranges_, addresses, block_of(instance), stream);
   }
+  // Each sequence has a cache of its own, so one graph that has paid off speaks for the next.
+  if (!parts_.passing.empty() && !cached.graphs.empty() && cached.calls == 2 * least_patience())
+    instance.patience = least_patience();
   return cached.graphs.empty() ? nullptr : &cached.graphs;
 }
 
@@ -123,16 +151,17 @@ void Plan::run(Addresses addresses, StreamImpl& stream, const Observer& observe)
   }
 }
 
-Explanation Plan::profile(Addresses arguments, StreamImpl& stream) const {
+Explanation Plan::profile(Addresses arguments, StreamImpl& stream, const Staging* staging) const {
   std::vector<std::byte*> addresses(arguments.begin(), arguments.end());
   std::vector<BufferPtr> scratch;
-  for (const ValueLayout& result : parts_.results) {
+  for (const ValueLayout& result : std::span(parts_.results).first(staging != nullptr ? 0 : parts_.results.size())) {
     const Extent extent = extent_of(result.spec.shape, result.strides);
     const size_t element = size_of(result.spec.dtype);
     const size_t lead = extent.lead(element);
     addresses.push_back(scratch.emplace_back(device_.allocate(lead + extent.end * element))->data() + lead);
   }
   const Instance instance = new_instance(stream);
+  if (staging != nullptr) staging->before(block_of(instance));
   Explanation timed = parts_.explanation;
   const std::scoped_lock lock(device_.tuning_mutex());
   for (size_t i = 0; i < timed.steps.size(); ++i)
@@ -150,7 +179,8 @@ double Plan::time_step(size_t step, Addresses addresses, std::byte* block, Strea
   for (const Place& place : task.inputs) inputs.push_back(address_of(place, addresses, block));
   for (const Place& place : task.outputs) outputs.push_back(address_of(place, addresses, block));
   // Repeated in place, a step would feed on its own output.
-  const bool in_place = !outputs.empty() && contains(inputs, outputs[0]);
+  const bool in_place = !outputs.empty() && contains(inputs, outputs[0]) &&
+                        !contains(parts_.explanation.steps[step].operations, Append::name);
   const BufferPtr aside = in_place ? device_.allocate(byte_count(task.output_layouts[0].spec)) : nullptr;
   if (in_place) outputs[0] = aside->data();
   const auto once = [&](StreamImpl& on) {
@@ -162,7 +192,7 @@ double Plan::time_step(size_t step, Addresses addresses, std::byte* block, Strea
 }
 
 void Plan::prepare(StreamImpl& stream) const {
-  if (!keeps_instances_) return;
+  if (!keeps_instances_ || contains(parts_.passing, Passing::steady)) return;
   InstancePool::Lease lease(*this, stream, block_bytes());
   Instance& instance = lease.instance();
   if (!instance.block) instance = new_instance(stream, lease.block());
@@ -184,7 +214,8 @@ size_t Plan::block_bytes() const { return parts_.explanation.activation_bytes + 
 Plan::Instance Plan::new_instance(StreamImpl& stream, BufferPtr block) const {
   // Nothing writes a constant, so announcing the stream once covers every call of the instance.
   for (const BufferPtr& constant : parts_.constants) constant->read_on(stream);
-  return {!block && block_bytes() > 0 ? device_.allocate(block_bytes()) : std::move(block)};
+  return {.block = !block && block_bytes() > 0 ? device_.allocate(block_bytes()) : std::move(block),
+          .patience = least_patience()};
 }
 
 Plan::CapturedGraphs Plan::capture(const std::vector<LaunchRange>& ranges, Addresses addresses, std::byte* block,

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "plan/provider.h"
+#include "plan/settings.h"
 #include "rabbet/explanation.h"
 
 namespace rabbet::detail {
@@ -49,7 +49,15 @@ class Plan : Immovable {
     std::vector<BufferPtr> constants;
     std::vector<ValueLayout> results;
     std::vector<Holding> holdings;
-    Explanation explanation;  ///< The block holds its activation bytes, and then its workspace.
+    std::vector<Passing> passing;
+    std::vector<size_t> staged_offsets;  ///< By address.
+    Explanation explanation;             ///< The block holds its activation bytes, and then its workspace.
+  };
+
+  /// The copies around a call, each given the block. `before` must not let the next launch start early.
+  struct Staging {
+    std::function<void(std::byte* block)> before;
+    std::function<void(std::byte* block)> after;
   };
 
   using CapturedGraphs =
@@ -67,7 +75,7 @@ class Plan : Immovable {
     BufferPtr block;
     CapturedGraphs graphs;
     std::vector<CachedGraph> cached_graphs;  ///< The most recent first.
-    int64_t patience = 16;  ///< The calls before one is captured. It doubles, so that capturing never dominates.
+    int64_t patience = 0;  ///< The calls before one is captured. It doubles, so that capturing never dominates.
   };
 
   /// A persistent plan keeps its instances between calls.
@@ -78,13 +86,16 @@ class Plan : Immovable {
   const std::vector<ValueLayout>& results() const { return parts_.results; }
   const std::vector<Holding>& holdings() const { return parts_.holdings; }
   const Explanation& explanation() const { return parts_.explanation; }
+  Passing passing(size_t address) const { return parts_.passing[address]; }
+  size_t staged_offset(size_t address) const { return parts_.staged_offsets[address]; }
 
   /// On the current stream, which the caller has announced to the arguments' and results' buffers.
-  void run(Addresses addresses, StreamImpl& stream) const;
+  void run(Addresses addresses, StreamImpl& stream, const Staging* staging = nullptr) const;
   /// Launches one step at a time, and shows each output.
   void run(Addresses addresses, StreamImpl& stream, const Observer& observe) const;
-  /// The explanation, with each step timed alone. `arguments` holds no results: those go to scratch memory.
-  Explanation profile(Addresses arguments, StreamImpl& stream) const;
+  /// The explanation, with each step timed alone. Without `staging`, `arguments` holds no results: those go to scratch
+  /// memory.
+  Explanation profile(Addresses arguments, StreamImpl& stream, const Staging* staging = nullptr) const;
   /// Captures the graphs ahead of the first call on this stream.
   void prepare(StreamImpl& stream) const;
 
@@ -101,7 +112,10 @@ class Plan : Immovable {
   };
 
   std::vector<LaunchRange> ranges(bool capture_caller_buffers) const;
+  bool can_hold_addresses(const Task& task) const;
+  int64_t least_patience() const { return parts_.passing.empty() ? 16 : 2; }
   size_t block_bytes() const;
+  void run_instance(Instance& instance, Addresses addresses, StreamImpl& stream) const;
   /// With a block of its own, unless it is given one.
   Instance new_instance(StreamImpl& stream, BufferPtr block = nullptr) const;
   const CapturedGraphs* cached_graph_for(Instance& instance, Addresses addresses, StreamImpl& stream) const;

@@ -35,7 +35,8 @@ int64_t elements_read(const Graph& graph, NodeId input) {
   int64_t read = 0;
   for (const Node& node : graph.nodes) {
     for (size_t i = 0; i < node.operands.size(); ++i) {
-      if (node.operands[i] == input) read += node.is<Gather>() && i == 0 ? node.size() : all;
+      const bool only_appends = node.is<Append>() && i == 0 && graph.nodes.back().is<Append>();
+      if (node.operands[i] == input && !only_appends) read += node.is<Gather>() && i == 0 ? node.size() : all;
     }
   }
   return std::min(read, all);
@@ -56,7 +57,8 @@ Work work_of(const Group& group) {
   for (const NodeId id : graph.inputs) {
     if (!graph[id].is_immediate()) work.bytes += elements_read(graph, id) * size_of(graph[id].dtype);
   }
-  for (const NodeId id : graph.outputs) work.bytes += byte_count(graph[id].spec());
+  for (const NodeId id : graph.outputs)
+    work.bytes += byte_count(graph[graph[id].is<Append>() ? graph[id].operands[1] : id].spec());
   return work;
 }
 

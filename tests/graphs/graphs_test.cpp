@@ -76,7 +76,7 @@ TEST(RandomSamples, SetOffEveryPass) {
     note("merge_matmuls", merge_matmuls(graph, {}));
     note("pad_channels", pad_channels(graph, precision));
     note("sort_scatters", sort_scatters(graph));
-    if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}));
+    if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}, hooks));
     note("im2col_patches", im2col_patches(graph));
     graph = optimize(sample.graph, h100, {precision}, hooks, {});
     changed["eliminate_concats"] += static_cast<int>(!eliminate_concats(graph, hooks).empty());

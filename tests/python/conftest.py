@@ -23,7 +23,7 @@ class Program:
 
     def line(self, *arguments):
         words = [str(argument) for argument in arguments]
-        if words and words[0] in ("run", "bench", "explain", "profile", "check"):
+        if words and words[0] in ("run", "bench", "explain", "profile", "check", "generate"):
             for flag, value in (("--device", self.device), ("--tune", "off")):
                 if flag not in words:
                     words[1:1] = [flag, value]

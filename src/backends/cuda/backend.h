@@ -22,6 +22,7 @@ std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const
 
 const Provider& stem_provider();
 const Provider& few_rows_provider();
+const Provider& flash_decoding_provider();
 const Provider& hopper_provider();
 const Provider& depthwise_provider();
 const Provider& direct_provider();

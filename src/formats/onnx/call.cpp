@@ -1,7 +1,6 @@
 #include "formats/onnx/call.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 #include "rabbet/views.h"
@@ -66,11 +65,17 @@ auto Call::read_now(std::size_t index, Read read) {
 }
 
 Integers Call::input_integers(std::size_t index) {
+  Integers integers;
+  for (const Size& size : input_sizes(index)) integers.push_back(size.pinned());
+  return integers;
+}
+
+Sizes Call::input_sizes(std::size_t index) {
   const Tensor& tensor = input(index);
   if (!is_integer(tensor.dtype()) || tensor.size() > longest_list)
     fail("'{}' should be a short list of integers, but is {}", node_.inputs[index], to_string(tensor.spec()));
   if (tensor.size() == 0) return {};
-  return read_now(index, [](const Tensor& values) { return values.to_vector<std::int64_t>(); });
+  return read_now(index, sizes_in);
 }
 
 std::vector<double> Call::input_reals(std::size_t index) {
@@ -93,6 +98,12 @@ Scalar Call::input_scalar(std::size_t index) {
 std::optional<Integers> Call::list(std::string_view name, std::int64_t moved, std::size_t index) {
   if (opset() < moved) return find<Integers>(name);
   return has_input(index) ? std::optional(input_integers(index)) : std::nullopt;
+}
+
+std::optional<Sizes> Call::size_list(std::string_view name, std::int64_t moved, std::size_t index) {
+  if (opset() >= moved) return has_input(index) ? std::optional(input_sizes(index)) : std::nullopt;
+  const std::optional<Integers> given = find<Integers>(name);
+  return given ? std::optional(as_sizes(*given)) : std::nullopt;
 }
 
 const Attribute* Call::consume(std::string_view name) {
@@ -145,12 +156,9 @@ Axes axis_range(std::int64_t first, std::int64_t end) {
 }
 
 Tensor flatten_at(const Tensor& x, std::int64_t axis) {
-  const Shape& shape = x.shape();
+  const Sizes shape = followed_shape(x);
   const auto cut = shape.begin() + (axis == x.rank() ? axis : normal_axis(axis, x.rank()));
-  const auto product = [](auto first, auto last) {
-    return std::accumulate(first, last, std::int64_t{1}, std::multiplies{});
-  };
-  return reshape(x, {product(shape.begin(), cut), product(cut, shape.end())});
+  return reshape_to(x, {product_of({shape.begin(), cut}), product_of({cut, shape.end()})});
 }
 
 }  // namespace rabbet::detail::onnx

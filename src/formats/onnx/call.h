@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "api/sizes.h"
 #include "formats/onnx/graph.h"
 
 namespace rabbet::detail::onnx {
@@ -57,10 +58,13 @@ class Call {
   // These read an input's values now. If those depend on the model's data, that cuts the model into segments, as does
   // reading any other tensor's.
   Integers input_integers(std::size_t index);
+  /// Unlike the others, it leaves the lengths among them free to vary.
+  Sizes input_sizes(std::size_t index);
   std::vector<double> input_reals(std::size_t index);
   Scalar input_scalar(std::size_t index);
   /// A list that was an attribute until the opset `moved`, and has been an input since.
   std::optional<Integers> list(std::string_view name, std::int64_t moved, std::size_t index);
+  std::optional<Sizes> size_list(std::string_view name, std::int64_t moved, std::size_t index);
 
   /// T is one of the kinds that an Attribute holds.
   template <class T>

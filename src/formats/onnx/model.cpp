@@ -4,6 +4,7 @@
 #include <ranges>
 #include <set>
 
+#include "formats/onnx/decoding/ports.h"
 #include "formats/onnx/registry.h"
 #include "formats/onnx/segments.h"
 #include "rabbet/creation.h"
@@ -69,8 +70,8 @@ void check_support(const ModelImpl& model, const Graph& graph) {
 
 /// Free sizes that share a name may differ: exporters reuse names too carelessly to hold a caller to them.
 bool accepts(const Port& port, const Tensor& tensor) {
-  const auto fits = [](const Dimension& dim, std::int64_t size) { return dim.size.value_or(size) == size; };
-  return port.dtype == tensor.dtype() && (!port.dims || std::ranges::equal(*port.dims, tensor.shape(), fits));
+  const auto fits = [](const Dimension& dim, const Size& size) { return !dim.size || *dim.size == size; };
+  return port.dtype == tensor.dtype() && (!port.dims || std::ranges::equal(*port.dims, followed_shape(tensor), fits));
 }
 
 void check_arguments(const std::vector<Port>& inputs, const std::vector<Tensor>& arguments) {
@@ -137,7 +138,7 @@ Function compile_graph(const std::shared_ptr<const ModelImpl>& model, const std:
                                                                              const std::vector<Tensor>& arguments) {
     return run_model(SegmentWalker(*model, *sites, call), *graph, arguments);
   };
-  return Function(SegmentedBody{whole, in_segments}, std::move(options));
+  return Function(SegmentedBody{whole, in_segments, length_hints(*graph)}, std::move(options));
 }
 
 std::shared_ptr<const ModelImpl> relinked(const ModelImpl& old, Unlinked source) {

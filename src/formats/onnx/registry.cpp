@@ -10,12 +10,13 @@ using Registry = std::map<std::pair<std::string_view, std::int64_t>, const Opera
 Registry collect_operators() {
   Registry registry;
   for (const Operators family :
-       {activation_operators(),  attention_operators(), constant_operators(), control_operators(),
-        convolution_operators(), copy_operators(),      einsum_operators(),   elementwise_operators(),
-        grid_operators(),        indexing_operators(),  linalg_operators(),   loss_operators(),
-        ngram_operators(),       norm_operators(),      pool_operators(),     quantization_operators(),
-        recurrent_operators(),   reduction_operators(), resize_operators(),   scan_operators(),
-        selection_operators(),   sequence_operators(),  signal_operators(),   view_operators()}) {
+       {activation_operators(),   attention_operators(), constant_operators(), control_operators(),
+        convolution_operators(),  copy_operators(),      einsum_operators(),   elementwise_operators(),
+        grid_operators(),         indexing_operators(),  linalg_operators(),   loss_operators(),
+        ngram_operators(),        norm_operators(),      pool_operators(),     quantization_operators(),
+        recurrent_operators(),    reduction_operators(), resize_operators(),   scan_operators(),
+        selection_operators(),    sequence_operators(),  signal_operators(),   view_operators(),
+        grouped_query_operators()}) {
     for (const Operator& row : family) registry[{row.type, row.since}] = &row;
   }
   return registry;
@@ -25,10 +26,12 @@ Registry collect_operators() {
 
 const Operator* find_operator(const Node& node, std::int64_t opset) {
   static const Registry registry = collect_operators();
-  const auto later = registry.upper_bound({node.type, opset});
-  if (!node.domain.empty() || later == registry.begin()) return nullptr;
+  if (node.type.find('.') != std::string_view::npos) return nullptr;
+  const std::string type = node.full_type();
+  const auto later = registry.upper_bound({type, opset});
+  if (later == registry.begin()) return nullptr;
   const Operator* row = std::prev(later)->second;
-  return row->type == node.type ? row : nullptr;
+  return row->type == type ? row : nullptr;
 }
 
 }  // namespace rabbet::detail::onnx

@@ -26,8 +26,8 @@ struct Outputs {
 };
 
 struct Operator {
-  std::string_view type;
-  std::int64_t since;  ///< The first opset that this row serves. A row of the same type with a later one takes over.
+  std::string_view type;  ///< With its domain, unless that is ONNX's own.
+  std::int64_t since;     ///< The first opset that this row serves. A row of the same type with a later one takes over.
   Outputs (*trace)(Call&);
   bool reads_values = true;  ///< False if its inputs' shapes are enough, which makes its result a constant.
   bool on_host = false;      ///< True if it reads all its inputs and computes in C++. `explain` says so.
@@ -44,6 +44,7 @@ Operators copy_operators();
 Operators einsum_operators();
 Operators elementwise_operators();
 Operators grid_operators();
+Operators grouped_query_operators();
 Operators indexing_operators();
 Operators linalg_operators();
 Operators loss_operators();

@@ -41,7 +41,7 @@ Tensor holding(std::string_view contents, const TensorSpec& spec) {
 }
 
 bool is_short_constant(const Value& value) {
-  return value.constant && value.tensor.defined() && value.tensor.size() <= longest_shape_list;
+  return value.constant && value.tensor.defined() && product_of(followed_shape(value.tensor)) <= longest_shape_list;
 }
 
 /// Adds what the plan has to compute of a traced value to `results`.

@@ -7,6 +7,17 @@
 #include "formats/stored_tensor.h"
 
 namespace rabbet::detail::onnx {
+namespace {
+
+/// The comparison holds any other length to the limit too.
+void check_size(const Tensor& tensor, const ReadLimits& limits) {
+  formats::checked_bytes(example_spec(tensor), limits);
+  const auto most =
+      static_cast<std::int64_t>(std::min<std::size_t>(limits.max_tensor_bytes / size_of(tensor.dtype()), INT64_MAX));
+  if (const Sizes shape = followed_shape(tensor); any_varies(shape)) static_cast<void>(product_of(shape) <= most);
+}
+
+}  // namespace
 
 std::vector<Value> Walker::run(const Graph& graph, std::vector<Value> inputs) {
   if (inputs.size() != graph.parameters.size())
@@ -80,7 +91,7 @@ void Walker::compute(const Node& node) {
     if (!call.wants_output(i)) continue;
     if (i >= outputs.values.size()) fail("output {} ('{}') is not supported", i, node.outputs[i]);
     Value& result = outputs.values[i];
-    if (result.tensor.defined()) formats::checked_bytes(result.tensor.spec(), model_.limits);
+    if (result.tensor.defined()) check_size(result.tensor, model_.limits);
     set(node.writes[i], std::move(result));
   }
 }

@@ -12,6 +12,7 @@ std::unique_ptr<Kernel> make_copy(const Node& from, DType dtype, const Strides& 
 /// Of a map with scatters in it.
 std::unique_ptr<Kernel> make_scatter(const Group& group);
 std::unique_ptr<Kernel> make_reduction(const Group& group);
+std::unique_ptr<Kernel> make_append(const Group& group);
 std::unique_ptr<Kernel> make_scan(const Group& group);
 std::unique_ptr<Kernel> make_argsort(const Group& group);
 

@@ -14,7 +14,8 @@ class FusedProvider final : public Provider {
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     const Node* anchor = group.anchor();
-    if (group.has_several_results() || (anchor != nullptr && anchor->role() == Role::contraction))
+    if (group.has_several_results() || group.anchored_by<Attention>() ||
+        (anchor != nullptr && anchor->role() == Role::contraction))
       return Fit::declined();
     return {};
   }
@@ -22,6 +23,7 @@ class FusedProvider final : public Provider {
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,
                                 const std::string& /*candidate*/) const override {
     if (group.anchored_by<Reduce>()) return make_reduction(group);
+    if (group.anchored_by<Append>()) return make_append(group);
     if (group.anchored_by<Scan>()) return make_scan(group);
     if (group.anchored_by<ArgSort>()) return make_argsort(group);
     return std::ranges::any_of(group.graph.nodes, &Node::is<Scatter>) ? make_scatter(group) : make_map(group);

@@ -28,6 +28,10 @@ std::unique_ptr<Kernel> make_phases(const Group& group);
 bool suits_depthwise(const Group& group);
 std::unique_ptr<Kernel> make_depthwise(const Group& group);
 
+/// Attention for a few queries, which reads each key in place and stops at their count.
+bool suits_attention(std::span<const TensorSpec> operands);
+std::unique_ptr<Kernel> make_attention(const Group& group);
+
 /// A bias, a residual and a ReLU or clip that the micro-kernels apply on their way to the group's own output.
 class RegisterEpilogue {
  public:

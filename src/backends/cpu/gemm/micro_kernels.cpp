@@ -225,6 +225,44 @@ void depthwise(const DepthwiseRun& run) {
   for (; pixel < run.pixels; ++pixel) depthwise_pixels<1, 4>(run, pixel);
 }
 
+constexpr hn::CappedTag<float, 8> eight;
+constexpr auto eight_lanes = static_cast<int64_t>(hn::MaxLanes(eight));
+
+void score_keys(const float* query, const KeyRows& keys, float* scores) {
+  for (int64_t key = 0; key < keys.count; ++key) {
+    const float* row = keys.first + key * keys.pitch;
+    auto sum = hn::Zero(eight);
+    for (int64_t i = 0; i < keys.size; i += eight_lanes)
+      sum = hn::MulAdd(hn::LoadU(eight, query + i), hn::LoadU(eight, row + i), sum);
+    scores[key] = hn::GetLane(hn::SumOfLanes(eight, sum));
+  }
+}
+
+template <int vectors>
+void add_value_columns(const float* weights, const KeyRows& values, int64_t column, float* sums) {
+  hn::Vec<decltype(eight)> totals[vectors];
+#pragma GCC unroll 8
+  for (auto& total : totals) total = hn::Zero(eight);
+  for (int64_t key = 0; key < values.count; ++key) {
+    const float* row = values.first + key * values.pitch + column;
+#pragma GCC unroll 8
+    for (int i = 0; i < vectors; ++i)
+      totals[i] = hn::MulAdd(hn::Set(eight, weights[key]), hn::LoadU(eight, row + i * eight_lanes), totals[i]);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < vectors; ++i) {
+    float* to = sums + column + i * eight_lanes;
+    hn::StoreU(totals[i] + hn::LoadU(eight, to), eight, to);
+  }
+}
+
+void add_values(const float* weights, const KeyRows& values, float* sums) {
+  int64_t column = 0;
+  for (; column + 8 * eight_lanes <= values.size; column += 8 * eight_lanes)
+    add_value_columns<8>(weights, values, column, sums);
+  for (; column < values.size; column += eight_lanes) add_value_columns<1>(weights, values, column, sums);
+}
+
 }  // namespace
 
 const MicroKernels* kernel_table() {
@@ -234,7 +272,9 @@ const MicroKernels* kernel_table() {
                                       .i64 = {integer_width, multiply_integers<std::int64_t>},
                                       .winograd_input = winograd_input,
                                       .winograd_output = winograd_output,
-                                      .depthwise = depthwise};
+                                      .depthwise = depthwise,
+                                      .score_keys = score_keys,
+                                      .add_values = add_values};
   return &table;
 }
 

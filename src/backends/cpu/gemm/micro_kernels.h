@@ -70,6 +70,14 @@ struct DepthwiseRun {
   Finish finish;
 };
 
+/// Rows of keys or of values, each of a multiple of 8 floats.
+struct KeyRows {
+  const float* first;
+  int64_t pitch;
+  int64_t count;
+  int64_t size;
+};
+
 struct MicroKernels {
   PanelKernel f32;
   PanelKernel f64;
@@ -79,6 +87,10 @@ struct MicroKernels {
   void (*winograd_input)(const std::array<const float*, 16>& pixels, int64_t channels, float* to, int64_t pitch);
   void (*winograd_output)(const WinogradResults& results);
   void (*depthwise)(const DepthwiseRun& run);
+  /// The product of a query with each row.
+  void (*score_keys)(const float* query, const KeyRows& keys, float* scores);
+  /// Adds the weighted rows to `sums`.
+  void (*add_values)(const float* weights, const KeyRows& values, float* sums);
 };
 
 /// For the best instruction set that this processor has.

@@ -1,4 +1,4 @@
-// Rabbet's own convolutions and matrix products, for every type and layout.
+// Rabbet's own convolutions and matrix products, for every type and layout, and a decoder's attention.
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/gemm/kernels.h"
 #include "core/text.h"
@@ -25,11 +25,17 @@ class GemmProvider final : public Provider {
   std::string_view name() const override { return "cpu_gemm"; }
   std::string version() const override { return rabbet::version(); }
 
+  bool keeps(const Op& composite, std::span<const TensorSpec> operands, const Target& /*target*/) const override {
+    return std::holds_alternative<Attention>(composite) && suits_attention(operands);
+  }
+
   Fit accepts(const Group& group, const Target& /*target*/) const override {
+    if (group.anchored_by<Attention>()) return {};
     return group.anchor() != nullptr && group.anchor()->role() == Role::contraction ? Fit{} : Fit::declined();
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& /*device*/, Tune /*effort*/) const override {
+    if (group.anchored_by<Attention>()) return {"attention"};
     if (suits_depthwise(group)) {
       // The blocked product is far slower, but never needs room for a copy of the image.
       const Node& image = group.graph.operand(*group.anchor(), 0);
@@ -50,6 +56,7 @@ class GemmProvider final : public Provider {
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,
                                 const std::string& candidate) const override {
+    if (group.anchored_by<Attention>()) return make_attention(group);
     if (candidate == "blocked" || candidate == "packed") return make_blocked_product(group, candidate == "packed");
     if (candidate == "phases" && suits_phases(group)) return make_phases(group);
     if (candidate == "dot" && suits_dot(group)) return make_dot(group);

@@ -4,12 +4,20 @@ namespace rabbet::detail::cuda {
 
 std::vector<NodeId> attention_operands(const Group& group) {
   const std::vector<NodeId>& operands = group.anchor()->operands;
-  return {operands[0], operands[1], operands[2], group.graph.outputs[0], operands.back()};
+  const NodeId bias = group.anchor()->bias();
+  return {operands[0], operands[1], operands[2], group.graph.outputs[0], bias != no_node ? bias : operands[2]};
+}
+
+bool suits_tensor_cores(std::span<const TensorSpec> operands) {
+  return std::ranges::all_of(operands.first(3), [&](const TensorSpec& one) {
+    return one.dtype == operands[0].dtype && is_16bit_float(one.dtype) && one.shape.back() % 8 == 0 &&
+           one.shape.back() <= 128;
+  });
 }
 
 std::string bias_arguments(const Group& group) {
   const Node& node = *group.anchor();
-  if (node.operands.size() == 3) return "void, Access::strided, true, false";
+  if (node.bias() == no_node) return "void, Access::strided, true, false";
   const Node& bias = group.graph.operand(node, 3);
   const size_t rank = node.shape.size();
   const OperandLayout layout{&bias, broadcast_strides(bias.shape, bias.strides, rank)};

@@ -65,6 +65,8 @@ class GeneratedKernel final : public Kernel {
     void* parameters = params.data();
     for (const KernelSpec::Grid& grid : launches_) {
       for (const ParamPatch& patch : patches_) apply(patch, launch, grid, &params[patch.offset]);
+      const size_t skipped =
+          stream.follows_boxes() && uses_pdl(stream.device()) ? 1 : 0;  // that attribute is the first
       const CUlaunchConfig config{static_cast<unsigned>(grid.blocks_x),
                                   static_cast<unsigned>(grid.blocks_y),
                                   1,
@@ -73,8 +75,8 @@ class GeneratedKernel final : public Kernel {
                                   1,
                                   static_cast<unsigned>(grid.shared_bytes),
                                   stream.handle(),
-                                  const_cast<CUlaunchAttribute*>(attributes_.data()),
-                                  static_cast<unsigned>(attributes_.size())};
+                                  const_cast<CUlaunchAttribute*>(attributes_.data() + skipped),
+                                  static_cast<unsigned>(attributes_.size() - skipped)};
       RABBET_CU(cuLaunchKernelEx, &config, function_, &parameters, nullptr);
     }
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/codegen/attention_operands.h"
+
 namespace rabbet::detail::cuda {
 namespace {
 
@@ -24,6 +26,7 @@ static_assert(sdpa_operation == CUDNN_BACKEND_OPERATION_SDPA_FWD_DESCRIPTOR &&
 Fit attention_fit(const Group& group) {
   const Node& node = *group.anchor();
   if (node.operands.size() > 3 || node.as<Attention>().zero_for_nan) return Fit::declined("it takes no mask");
+  if (!suits_tensor_cores(group)) return Fit::declined();
   if (group.graph.inputs.size() != 3) return Fit::declined("a tensor may appear only once");
   const auto is_plain = [&](NodeId id) {
     const Node& operand = group.graph[id];

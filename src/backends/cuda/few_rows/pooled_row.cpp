@@ -26,7 +26,8 @@ bool is_made_of_vectors(const Node& node, std::initializer_list<int64_t> counts)
 
 std::optional<PooledRow> PooledRow::of(const Group& group, int processors) {
   const Graph& graph = group.graph;
-  if (graph.outputs.size() != 1) return std::nullopt;
+  const auto moves = [](const Node& node) { return node.is<Slice>() || node.is<Broadcast>(); };
+  if (graph.outputs.size() != 1 || std::ranges::any_of(graph.nodes, moves)) return std::nullopt;
   const std::optional<Epilogue> epilogue = Epilogue::of(group, graph.outputs[0]);
   if (!epilogue || epilogue->gemms.size() != 1) return std::nullopt;
   const Node& matmul = graph[epilogue->gemms[0]];

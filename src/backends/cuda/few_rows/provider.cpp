@@ -1,9 +1,10 @@
-// GEMMs whose cost is reading their weights. Sets up the kernel of device/few_rows.cuh.
+// GEMMs whose cost is reading their weights. Sets up the kernel of device/few_rows.cuh, and offers its two kin.
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/codegen/epilogue.h"
 #include "backends/cuda/few_rows/device/params.h"
+#include "backends/cuda/few_rows/gemv.h"
 #include "backends/cuda/few_rows/pooled_row.h"
 #include "graph/contraction.h"
 
@@ -52,8 +53,14 @@ struct Problem {
 
   static Problem required(const Group& group) {
     std::optional<Problem> problem = of(group);
-    if (!problem) fail("it is not a GEMM of few rows");
+    if (!problem || !problem->is_aligned(group)) fail("it is not a GEMM of few rows");
     return std::move(*problem);
+  }
+
+  bool is_aligned(const Group& group) const {
+    const auto is_vector = [&](NodeId id) { return group.graph[id].alignment == vector_bytes; };
+    return gemm.a.column_stride == 1 && gemm.b.row_stride == 1 && gemm.k % 8 == 0 && gemm.a.row_stride % 8 == 0 &&
+           (gemm.n == 1 || gemm.b.column_stride % 8 == 0) && std::ranges::all_of(group.anchor()->operands, is_vector);
   }
 
   int64_t block_rows() const { return gemm.m <= 8 ? 8 : most_block_rows; }
@@ -112,35 +119,40 @@ class FewRowsProvider final : public OwnProvider {
 
   Fit accepts(const Group& group, const Target& target) const override {
     const std::optional<Problem> problem = Problem::of(group);
+    if (target.has_mma_sync && Gemv::of(group)) return {};
     if (!problem) return Fit::declined();
     const Gemm& gemm = problem->gemm;
     if (!target.has_mma_sync) return Fit::declined("it needs sm_80 or later");
     if (gemm.a.column_stride != 1 || gemm.b.row_stride != 1)
       return Fit::declined("both operands must be dense along the inner axis");
-    const auto is_aligned = [&](NodeId id) { return group.graph[id].alignment == vector_bytes; };
-    if (gemm.k % 8 != 0 || gemm.a.row_stride % 8 != 0 || (gemm.n > 1 && gemm.b.column_stride % 8 != 0) ||
-        !std::ranges::all_of(group.anchor()->operands, is_aligned)) {
-      return Fit::declined("the inner axis must be made of aligned 16-byte vectors");
-    }
+    if (!problem->is_aligned(group)) return Fit::declined("the inner axis must be made of aligned 16-byte vectors");
     return fits_32_bits(group) ? Fit{} : Fit::declined("it counts elements in 32 bits");
   }
 
   Fit accepts_merged(const Group& group, const Target& target) const override {
+    if (target.has_mma_sync && Gemv::of(group)) return {};
     return target.has_clusters && PooledRow::of(group, target.processors) ? Fit{} : Fit::declined();
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
-    if (group.merged) return {"pooled"};
-    const Problem problem = Problem::required(group);
+    std::vector<std::string> names = Gemv::of(group) ? Gemv::candidates() : std::vector<std::string>{};
+    if (group.merged) return names.empty() ? std::vector<std::string>{"pooled"} : names;
+    const std::optional<Problem> problem = Problem::of(group);
+    if (!problem || !problem->is_aligned(group)) return names;
     std::vector<Config> configs = Config::all();
     std::ranges::stable_sort(
-        configs, {}, [&](const Config& config) { return problem.rank(config, device.properties().processors); });
-    std::vector<std::string> names(effort == Tune::full ? configs.size() : 4);
-    for (size_t i = 0; i < names.size(); ++i) names[i] = configs[i].name();
+        configs, {}, [&](const Config& config) { return problem->rank(config, device.properties().processors); });
+    for (const Config& config : std::span(configs).first(effort == Tune::full ? configs.size() : 4))
+      names.push_back(config.name());
     return names;
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
+    if (contains(Gemv::candidates(), candidate)) {
+      const std::optional<Gemv> gemv = Gemv::of(group);
+      if (!gemv) fail("it is not a GEMM of a few rows and constant weights");
+      return load(gemv->write(candidate, device.target()), device);
+    }
     if (group.merged) {
       const std::optional<PooledRow> pooled = PooledRow::of(group, device.properties().processors);
       if (!pooled) fail("it is not a global pool and a GEMM for a few images");

@@ -24,10 +24,11 @@ KernelSpec generate_attention(const Group& group) {
   writer.param<float>("f32", "scale") = static_cast<float>(op.scale);
   Writer::Members members{{"blocks", writer.space(blocks)},
                           {"queries", writer.integer(queries)},
-                          {"keys", writer.integer(graph[ids[1]].shape[rank - 2])},
+                          {"keys", op.has_count ? '*' + writer.operand(node.key_count(), {})
+                                                : writer.integer(graph[ids[1]].shape[rank - 2])},
                           {"scale", "p.scale"}};
   constexpr std::array names{"q", "k", "v", "out", "bias"};
-  for (size_t i = 0; i <= node.operands.size(); ++i)
+  for (size_t i = 0; i < (node.bias() != no_node ? 5 : 4); ++i)
     members.emplace_back(names.at(i), writer.operand(ids[i], strides[i]));
   const std::string type = instance("FlashAttention", node.dtype, rank - 2, key_size, node.shape.back(),
                                     op.zero_for_nan, bias_arguments(group));

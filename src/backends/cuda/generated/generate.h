@@ -17,6 +17,7 @@ KernelSpec generate_persistent(const Group& group, int64_t most_blocks);
 KernelSpec generate_scan(const Group& group, int processors);
 KernelSpec generate_sort(const Group& group);
 KernelSpec generate_attention(const Group& group);
+KernelSpec generate_append(const Group& group);
 
 /// Declares a struct of fetch.cuh, and returns the call that gives a tile of its values.
 /// `order` lists the node's axes as the kernel walks them, with the tile's `vector_width` along the last.

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/generated/generate.h"
 #include "core/text.h"
 
@@ -27,16 +28,13 @@ class GeneratedProvider final : public OwnProvider {
   std::string_view name() const override { return "generated"; }
 
   bool keeps(const Op& composite, std::span<const TensorSpec> operands, const Target& target) const override {
-    if (!std::holds_alternative<Attention>(composite) || !target.has_mma_sync) return false;
-    return std::ranges::all_of(operands.first(3), [&](const TensorSpec& one) {
-      return one.dtype == operands[0].dtype && is_16bit_float(one.dtype) && one.shape.back() % 8 == 0 &&
-             one.shape.back() <= 128;
-    });
+    return std::holds_alternative<Attention>(composite) && target.has_mma_sync && suits_tensor_cores(operands);
   }
 
-  Fit accepts(const Group& group, const Target& /*target*/) const override {
+  Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
     if (group.has_several_results()) return Fit::declined();
+    if (group.anchored_by<Attention>() && !(target.has_mma_sync && suits_tensor_cores(group))) return Fit::declined();
     if (anchor != nullptr && anchor->role() == Role::contraction) return {Fit::last_resort};
     return {};
   }
@@ -72,6 +70,7 @@ KernelSpec generate(const Group& group, int processors) {
   if (group.anchored_by<Scan>()) return generate_scan(group, processors);
   if (group.anchored_by<ArgSort>()) return generate_sort(group);
   if (group.anchored_by<Attention>()) return generate_attention(group);
+  if (group.anchored_by<Append>()) return generate_append(group);
   return generate_map(group);
 }
 

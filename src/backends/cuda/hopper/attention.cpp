@@ -78,6 +78,7 @@ void bind_heads(Writer& writer, AttentionOperand& to, const Layout& layout, size
 }  // namespace
 
 Fit attention_fit(const Group& group) {
+  if (!suits_tensor_cores(group)) return Fit::declined();
   const Layout layout(group);
   if (layout.heads.size() > head_axes) return Fit::declined("the heads lie along more than three axes");
   if (!fits_32_bits(group)) return Fit::declined("a tensor has too many elements");
@@ -112,10 +113,10 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
       std::min({(shared_bytes_for(tile->ctas_per_sm, target) - other_bytes) / stage_bytes, key_tiles + 2, int64_t{8}});
 
   Writer writer(group);
-  auto& params =
-      writer.param<AttentionParams<>>(instance("FlashAttention", layout.node.dtype, tile->warpgroups, tile->keys,
-                                               layout.key_size, value_size, op.zero_for_nan, bias_arguments(group)),
-                                      "kernel");
+  auto& params = writer.param<AttentionParams<>>(
+      instance("FlashAttention", layout.node.dtype, tile->warpgroups, tile->keys, layout.key_size, value_size,
+               op.zero_for_nan, op.has_count, bias_arguments(group)),
+      "kernel");
   bind_heads(writer, params.q, layout, 0, layout.queries, layout.key_size, warp_rows);
   bind_heads(writer, params.k, layout, 1, layout.keys, layout.key_size, tile->keys);
   bind_heads(writer, params.v, layout, 2, layout.keys, value_size, tile->keys);
@@ -124,7 +125,8 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
   params.tiles = index_space<4>(tiles);
   writer.bind(params.out, layout.ids[3], layout.strides[3]);
   writer.bind(params.bias, layout.ids[4], layout.strides[4]);
-  std::tie(params.queries, params.keys, params.stages, params.scale) =
+  writer.bind(params.count, layout.node.key_count());
+  std::tie(params.queries, params.capacity, params.stages, params.scale) =
       std::tie(layout.queries, layout.keys, stages, op.scale);
   writer.line("p.kernel();");
 

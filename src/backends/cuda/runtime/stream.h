@@ -39,12 +39,17 @@ class CudaStream final : public FaultingStream {
   void copy(void* to, const void* from, size_t bytes) override;
   void upload(void* to, const void* from, size_t bytes) override;
   void download(void* to, const void* from, size_t bytes) override;
+  void copy_boxes(std::span<const Box> boxes) override;
   std::unique_ptr<CapturedGraph> capture(const std::function<void(StreamImpl&)>& work) override;
+  /// True once after this thread's `copy_boxes`. Kernels read those bytes before their wait, so the next must not use
+  /// PDL.
+  bool follows_boxes() const;
 
  private:
   CUcontext context_;
   OwnedInContext<CUstream> own_;
   std::atomic<CUstream> handle_;
+  std::atomic<CUfunction> box_kernel_ = nullptr;
   mutable std::mutex handle_mutex_;  ///< Other threads record events here, and must not see a borrowed stream go.
 };
 

@@ -45,7 +45,7 @@ Outputs trace_gelu(Call& call) {
 
 template <Outputs (*gate)(Call&)>
 Outputs gated(Call& call) {
-  return gate(call).tensors.front() * with_shape(call.input(1), call.input(0).shape(), "second input");
+  return gate(call).tensors.front() * with_sizes(call.input(1), followed_shape(call.input(0)), "second input");
 }
 
 Outputs trace_shrink(Call& call) {
@@ -72,7 +72,7 @@ template <Softmax function>
 Outputs from_axis_on(Call& call) {
   const Tensor& x = call.input(0);
   const std::int64_t axis = normal_axis(call.integer("axis", 1), x.rank());
-  return axis == x.rank() - 1 ? function(x, axis) : reshape(function(flatten_at(x, axis), 1), x.shape());
+  return axis == x.rank() - 1 ? function(x, axis) : reshape_to(function(flatten_at(x, axis), 1), followed_shape(x));
 }
 
 Outputs trace_dropout(Call& call) {
@@ -83,7 +83,7 @@ Outputs trace_dropout(Call& call) {
   if (training && (!has_ratio || call.input_scalar(1).as<double>() != 0)) fail("training_mode is not supported");
   const Tensor& x = call.input(0);
   if (!call.wants_output(1)) return x;
-  return std::vector{x, ones(x.shape(), call.opset() < 10 ? x.dtype() : DType::boolean)};
+  return std::vector{x, expand_to(ones({}, call.opset() < 10 ? x.dtype() : DType::boolean), followed_shape(x))};
 }
 
 constexpr Operator activation_table[] = {

@@ -3,27 +3,11 @@
 #include <cmath>
 
 #include "api/attention.h"
-#include "formats/onnx/operators/common.h"
+#include "formats/onnx/operators/heads.h"
 #include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
-
-/// [batch, length, heads * size] as [batch, heads, length, size].
-Tensor split_heads(const Tensor& x, std::int64_t heads) {
-  with_rank(x, 3, "input");
-  if (heads < 1 || x.dim(2) % heads != 0)
-    fail("{} heads do not divide the last axis of {}", heads, to_string(x.shape()));
-  return transpose(reshape(x, {x.dim(0), x.dim(1), heads, x.dim(2) / heads}), 1, 2);
-}
-
-Tensor merge_heads(const Tensor& x) { return reshape(transpose(x, 1, 2), {x.dim(0), x.dim(2), x.dim(1) * x.dim(3)}); }
-
-/// Neighbours share a head, so that there are `heads` of them.
-Tensor share_heads(const Tensor& x, std::int64_t heads) {
-  if (x.dim(1) == 0 || heads % x.dim(1) != 0) fail("{} heads cannot share {} evenly", heads, x.dim(1));
-  return repeat_each(x, 1, heads / x.dim(1));
-}
 
 /// An input that may have its heads apart already, or packed with their number in an attribute.
 Tensor input_heads(Call& call, std::size_t index, std::string_view count) {
@@ -38,30 +22,30 @@ struct Mask {
   bool may_hide_row = false;  ///< Whether a query might see no key at all.
 };
 
-Mask attention_mask(Call& call, const Tensor& q, std::int64_t keys, std::int64_t past_length) {
-  const std::int64_t queries = q.dim(2);
+Mask attention_mask(Call& call, const Tensor& q, const Size& keys, const Size& past_length) {
+  const Size queries = followed_dim(q, 2);
   Mask mask;
   Tensor visible;
   const auto allow_only = [&](const Tensor& pairs) { visible = visible.defined() ? visible & pairs : pairs; };
 
   if (Tensor given = call.optional_input(3); given.defined()) {
     // From opset 24 on, even a last axis of 1 is padded.
-    const bool broadcasts = given.rank() == 0 || (call.opset() < 24 && given.dim(-1) == 1);
+    const bool broadcasts = given.rank() == 0 || (call.opset() < 24 && followed_dim(given, -1) == 1);
     if (given.rank() == 0) given = unsqueeze(given, 0);
-    const std::int64_t missing = broadcasts ? 0 : std::max<std::int64_t>(keys - given.dim(-1), 0);
+    const std::int64_t missing = broadcasts ? 0 : std::max<Size>(keys - followed_dim(given, -1), 0).pinned();
     if (given.dtype() == DType::boolean) {
       allow_only(pad_axis(given, -1, 0, missing, false));
     } else {
       mask.bias = pad_axis(cast(given, q.dtype()), -1, 0, missing, -infinity);
     }
   }
-  const Tensor key = arange(0, keys);
-  Tensor query = positions(queries, 0, 2) + past_length;
+  const Tensor key = count_to(keys);
+  Tensor query = positions(queries, 0, 2) + tensor_of({past_length});
   if (call.has_input(6)) {
     if (call.has_input(4)) fail("it takes nonpad_kv_seqlen or a past, but not both");
-    const Tensor lengths = along(with_shape(call.input(6), {q.dim(0)}, "nonpad_kv_seqlen"), 0, 4);
+    const Tensor lengths = along(with_sizes(call.input(6), {followed_dim(q, 0)}, "nonpad_kv_seqlen"), 0, 4);
     allow_only(key < lengths);
-    query = query + (lengths - queries);
+    query = query + (lengths - tensor_of({queries}));
   }
   if (const std::int64_t left = call.integer("left_window_size", -1); left >= 0) allow_only(query - key <= left);
   mask.may_hide_row = visible.defined() || mask.bias.defined();
@@ -76,7 +60,7 @@ Outputs trace_attention(Call& call) {
   const Tensor q = input_heads(call, 0, "q_num_heads");
   Tensor k = input_heads(call, 1, "kv_num_heads");
   Tensor v = input_heads(call, 2, "kv_num_heads");
-  const std::int64_t new_keys = k.dim(2);
+  const Size new_keys = followed_dim(k, 2);
   if (call.has_input(4) || call.has_input(5)) {
     k = concat({call.input(4), k}, 2);
     v = concat({call.input(5), v}, 2);
@@ -91,9 +75,10 @@ Outputs trace_attention(Call& call) {
 
   const Tensor keys = share_heads(k, q.dim(1));
   const Tensor values = share_heads(v, q.dim(1));
-  const Mask mask = attention_mask(call, q, k.dim(2), k.dim(2) - new_keys);
-  const Shape of_scores{q.dim(0), q.dim(1), q.dim(2), k.dim(2)};
-  if (mask.bias.defined()) formats::within("attn_mask", [&] { return broadcast_to(mask.bias, of_scores); });
+  const Mask mask = attention_mask(call, q, followed_dim(k, 2), followed_dim(k, 2) - new_keys);
+  Sizes of_scores = followed_shape(q);
+  of_scores[3] = followed_dim(k, 2);
+  if (mask.bias.defined()) formats::within("attn_mask", [&] { return expand_to(mask.bias, of_scores); });
   // A query that sees no key gives zeros. Asking the mask, and not the result, lets a real NaN through.
   const auto guarded = [&](const Tensor& rows) {
     return mask.may_hide_row ? where(any(mask.bias != -infinity, {-1}, {.keep_dims = true}), rows, 0) : rows;
@@ -117,16 +102,11 @@ Outputs trace_rotary_embedding(Call& call) {
   if (width < 0 || width % 2 != 0 || width > x.dim(3)) fail("it cannot rotate {} of {} values", width, x.dim(3));
   const auto angles = [&](std::size_t index) {
     const Tensor rows = call.has_input(3) ? take(call.input(index), call.input(3)) : call.input(index);
-    return unsqueeze(to_compute(slice(with_rank(rows, 3, "cache"), 2, 0, width / 2)), 1);
+    if (with_rank(rows, 3, "cache").dim(2) < width / 2)
+      fail("its cache {} has too few angles", to_string(rows.shape()));
+    return slice(rows, 2, 0, width / 2);
   };
-  const Tensor cosine = angles(1);
-  const Tensor sine = angles(2);
-  const bool interleaved = call.flag("interleaved");
-  const Tensor real = interleaved ? slice(x, 3, 0, width, 2) : slice(x, 3, 0, width / 2);
-  const Tensor imaginary = interleaved ? slice(x, 3, 1, width, 2) : slice(x, 3, width / 2, width);
-  const Tensor pairs = stack({real * cosine - imaginary * sine, real * sine + imaginary * cosine}, interleaved ? 4 : 3);
-  Tensor y = reshape(cast(pairs, x.dtype()), joined(sizes_of(x, 0, 3), {width}));
-  if (width < x.dim(3)) y = concat({y, slice(x, 3, width, {})}, 3);
+  const Tensor y = rotated(x, angles(1), angles(2), call.flag("interleaved"));
   return call.input(0).rank() == 3 ? merge_heads(y) : y;
 }
 

@@ -9,14 +9,12 @@ namespace rabbet::detail::onnx {
 Tensor to_compute(const Tensor& x) { return is_floating(x.dtype()) ? cast(x, promote(x.dtype(), DType::f32)) : x; }
 
 Tensor along(const Tensor& list, std::int64_t axis, std::int64_t rank) {
-  Shape shape(rank, 1);
-  shape[normal_axis(axis, rank)] = list.size();
-  return reshape(list, shape);
+  Sizes shape(rank, 1);
+  shape[normal_axis(axis, rank)] = product_of(followed_shape(list));
+  return reshape_to(list, shape);
 }
 
-Tensor positions(std::int64_t count, std::int64_t axis, std::int64_t rank) {
-  return along(arange(0, count), axis, rank);
-}
+Tensor positions(const Size& count, std::int64_t axis, std::int64_t rank) { return along(count_to(count), axis, rank); }
 
 Tensor pad_axis(const Tensor& x, std::int64_t axis, std::int64_t before, std::int64_t after, Scalar value) {
   if (before == 0 && after == 0) return x;
@@ -29,15 +27,24 @@ Tensor pad_axis(const Tensor& x, std::int64_t axis, std::int64_t before, std::in
 
 Tensor repeat_each(const Tensor& x, std::int64_t axis, std::int64_t times) {
   if (times == 1) return x;
-  const Shape rest = sizes_of(x, axis + 1);
-  const Tensor copies = broadcast_to(unsqueeze(x, axis + 1), joined(sizes_of(x, 0, axis + 1), joined({times}, rest)));
-  return reshape(copies, joined(sizes_of(x, 0, axis), joined({x.dim(axis) * times}, rest)));
+  Sizes shape = followed_shape(x);
+  Sizes copies = shape;
+  copies.insert(copies.begin() + axis + 1, times);
+  shape[axis] = shape[axis] * times;
+  return reshape_to(expand_to(unsqueeze(x, axis + 1), copies), shape);
+}
+
+Sizes part_of_shape(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end) {
+  const std::int64_t stop = end.value_or(x.rank());
+  if (first < 0 || first > stop || stop > x.rank()) fail("{} has too few axes", to_string(x.shape()));
+  const Sizes shape = followed_shape(x);
+  return {shape.begin() + first, shape.begin() + stop};
 }
 
 Shape sizes_of(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end) {
-  const std::int64_t stop = end.value_or(x.rank());
-  if (first < 0 || first > stop || stop > x.rank()) fail("{} has too few axes", to_string(x.shape()));
-  return {x.shape().begin() + first, x.shape().begin() + stop};
+  Shape sizes;
+  for (const Size& size : part_of_shape(x, first, end)) sizes.push_back(size.pinned());
+  return sizes;
 }
 
 Shape joined(Shape front, const Shape& back) {
@@ -59,7 +66,12 @@ Tensor with_rank(const Tensor& x, std::int64_t rank, std::string_view role) {
 }
 
 Tensor with_shape(const Tensor& x, const Shape& shape, std::string_view role) {
-  if (x.shape() != shape) fail("its {} {} should be {}", role, to_string(x.shape()), to_string(shape));
+  return with_sizes(x, as_sizes(shape), role);
+}
+
+Tensor with_sizes(const Tensor& x, const Sizes& shape, std::string_view role) {
+  if (followed_shape(x) != shape)
+    fail("its {} {} should be {}", role, to_string(x.shape()), to_string(examples_of(shape)));
   return x;
 }
 

@@ -29,7 +29,7 @@ Tensor to_compute(const Tensor& x);
 /// A list laid along one of `rank` axes, to broadcast over the others.
 Tensor along(const Tensor& list, std::int64_t axis, std::int64_t rank);
 /// 0, 1, ... count - 1, laid out likewise.
-Tensor positions(std::int64_t count, std::int64_t axis, std::int64_t rank);
+Tensor positions(const Size& count, std::int64_t axis, std::int64_t rank);
 /// `pad` with a constant, on one axis.
 Tensor pad_axis(const Tensor& x, std::int64_t axis, std::int64_t before, std::int64_t after, Scalar value = 0);
 /// Each position of an axis, several times in a row.
@@ -37,12 +37,15 @@ Tensor repeat_each(const Tensor& x, std::int64_t axis, std::int64_t times);
 
 /// The sizes of the axes from `first` up to but without `end`, or through the last.
 Shape sizes_of(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end = {});
+/// The same, without pinning them.
+Sizes part_of_shape(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end = {});
 Shape joined(Shape front, const Shape& back);
 std::int64_t product(const Shape& sizes);
 
 // These return what they check. `role` names it in the error.
 Tensor with_rank(const Tensor& x, std::int64_t rank, std::string_view role);
 Tensor with_shape(const Tensor& x, const Shape& shape, std::string_view role);
+Tensor with_sizes(const Tensor& x, const Sizes& shape, std::string_view role);
 std::int64_t positive(std::int64_t value, std::string_view role);
 
 /// Holds a value inside an operator, with the product of these sizes, to the limit that its results are held to.

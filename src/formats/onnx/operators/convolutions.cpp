@@ -21,7 +21,7 @@ Outputs trace_conv_transpose(Call& call) {
   if (!wanted.empty() && wanted.size() != window.axes && wanted.size() != window.axes + 2)
     fail("its output_shape {} should have {} numbers", to_string(wanted), window.axes);
   for (std::size_t axis = 0; (window.keeps_size() || !wanted.empty()) && axis < window.axes; ++axis) {
-    const std::int64_t input = call.input(0).shape()[axis + 2];
+    const std::int64_t input = call.input(0).dim(static_cast<std::int64_t>(axis) + 2);
     const std::int64_t output =
         wanted.empty() ? input * window.strides[axis] : wanted[wanted.size() - window.axes + axis];
     const std::int64_t surplus = (input - 1) * window.strides[axis] + window.reach(axis) + extra[axis] - output;

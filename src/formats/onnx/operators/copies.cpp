@@ -43,6 +43,7 @@ Outputs trace_pad(Call& call) {
   // A crop at one end may go on into the padding at the other.
   for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
     for (auto [crop, other] : {std::pair(&before[axis], &after[axis]), std::pair(&after[axis], &before[axis])}) {
+      if (*crop >= 0) continue;
       const std::int64_t excess = std::min(-*crop - x.dim(axis), *other);
       if (excess <= 0) continue;
       *crop += excess;
@@ -54,15 +55,15 @@ Outputs trace_pad(Call& call) {
 
 Outputs trace_tile(Call& call) {
   Tensor x = call.input(0);
-  const Integers repeats = call.input_integers(1);
+  const Sizes repeats = call.input_sizes(1);
   if (std::ssize(repeats) != x.rank()) fail("it has {} repeats for {} axes", repeats.size(), x.rank());
   for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
     if (repeats[axis] == 1) continue;
-    Shape shape = x.shape();
-    Shape repeated = shape;
+    Sizes shape = followed_shape(x);
+    Sizes repeated = shape;
     repeated.insert(repeated.begin() + axis, repeats[axis]);
-    shape[axis] *= repeats[axis];
-    x = reshape(broadcast_to(unsqueeze(x, axis), repeated), shape);
+    shape[axis] = shape[axis] * repeats[axis];
+    x = reshape_to(expand_to(unsqueeze(x, axis), repeated), shape);
   }
   return x;
 }

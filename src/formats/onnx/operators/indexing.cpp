@@ -8,7 +8,7 @@ Outputs trace_gather(Call& call) {
   const std::int64_t axis = call.integer("axis", 0);
   // This is how exporters write x[:, 0], which needs no copy.
   if (call.input(1).rank() == 0 && call.is_constant(1))
-    return select(call.input(0), axis, call.input_integers(1).front());
+    return select_at(call.input(0), axis, call.input_sizes(1).front());
   return take(call.input(0), call.input(1), axis);
 }
 
@@ -17,8 +17,8 @@ Axes partly_covered(const Tensor& x, const Tensor& indices, std::int64_t axis) {
   with_rank(indices, x.rank(), "indices");
   Axes axes;
   for (std::int64_t other = 0; other < x.rank(); ++other) {
-    if (other == normal_axis(axis, x.rank()) || indices.dim(other) == x.dim(other)) continue;
-    if (indices.dim(other) > x.dim(other))
+    if (other == normal_axis(axis, x.rank()) || followed_dim(indices, other) == followed_dim(x, other)) continue;
+    if (followed_dim(indices, other) > followed_dim(x, other))
       fail("the indices {} reach past the data {}", to_string(indices.shape()), to_string(x.shape()));
     axes.push_back(other);
   }
@@ -29,38 +29,43 @@ Outputs trace_gather_elements(Call& call) {
   Tensor x = call.input(0);
   const Tensor& indices = call.input(1);
   const std::int64_t axis = call.integer("axis", 0);
-  for (const std::int64_t other : partly_covered(x, indices, axis)) x = slice(x, other, 0, indices.dim(other));
+  for (const std::int64_t other : partly_covered(x, indices, axis))
+    x = slice_between(x, other, 0, followed_dim(indices, other));
   return gather(x, indices, axis);
 }
 
 /// Each tuple along the last axis as a row-major position. One that is out of range on any axis stays out of range.
-Tensor flat_positions(const Tensor& tuples, const Shape& sizes) {
+Tensor flat_positions(const Tensor& tuples, const Sizes& sizes) {
   if (sizes.size() == 1) return select(tuples, -1, 0);
-  Tensor flat = zeros(sizes_of(tuples, 0, tuples.rank() - 1), DType::i64);
+  Tensor flat = expand_to(zeros({}, DType::i64), part_of_shape(tuples, 0, tuples.rank() - 1));
   Tensor valid = ones({}, DType::boolean);
   for (std::int64_t axis = 0; axis < std::ssize(sizes); ++axis) {
+    const Tensor size = tensor_of({sizes[axis]});
     const Tensor given = cast(select(tuples, -1, axis), DType::i64);
-    const Tensor index = where(given < 0, given + sizes[axis], given);
-    valid = valid & (index >= 0) & (index < sizes[axis]);
-    flat = flat * sizes[axis] + index;
+    const Tensor index = where(given < 0, given + size, given);
+    valid = valid & (index >= 0) & (index < size);
+    flat = flat * size + index;
   }
-  return where(valid, flat, product(sizes));
+  return where(valid, flat, tensor_of({product_of(sizes)}));
 }
 
 Outputs trace_gather_nd(Call& call) {
   const Tensor& x = call.input(0);
   const Tensor& tuples = call.input(1);
   const std::int64_t first = call.integer("batch_dims", 0);
-  const Shape batch = sizes_of(x, 0, first);
-  if (batch != sizes_of(tuples, 0, first))
+  const Sizes batch = part_of_shape(x, 0, first);
+  if (batch != part_of_shape(tuples, 0, first))
     fail("the data {} and the indices {} differ in their batch", to_string(x.shape()), to_string(tuples.shape()));
-  const Shape indexed = sizes_of(x, first, first + tuples.dim(-1));
-  const Shape item = sizes_of(x, first + tuples.dim(-1));
-  const Shape picks = sizes_of(tuples, first, tuples.rank() - 1);
-  const Tensor y = gather(
-      reshape(x, joined({product(batch), product(indexed)}, item)),
-      reshape(flat_positions(tuples, indexed), joined({product(batch), product(picks)}, Shape(item.size(), 1))), 1);
-  return reshape(y, joined(batch, joined(picks, item)));
+  const Sizes indexed = part_of_shape(x, first, first + tuples.dim(-1));
+  const Sizes item = part_of_shape(x, first + tuples.dim(-1));
+  const Sizes picks = part_of_shape(tuples, first, tuples.rank() - 1);
+  const auto join = [](Sizes front, const Sizes& back) {
+    return front.insert(front.end(), back.begin(), back.end()), front;
+  };
+  const Tensor places =
+      reshape_to(flat_positions(tuples, indexed), join({product_of(batch), product_of(picks)}, Sizes(item.size(), 1)));
+  const Tensor y = gather(reshape_to(x, join({product_of(batch), product_of(indexed)}, item)), places, 1);
+  return reshape_to(y, join(batch, join(picks, item)));
 }
 
 Tensor scatter_reducing(Call& call, const Tensor& x, const Tensor& indices, const Tensor& updates, std::int64_t axis) {
@@ -101,7 +106,8 @@ Outputs trace_scatter_nd(Call& call) {
   const Tensor updates =
       reshape(with_shape(call.input(2), joined(picks, item), "updates"), {product(picks), product(item)});
   const Tensor rows = reshape(x, {product(indexed), product(item)});
-  return reshape(scatter_reducing(call, rows, along(flat_positions(tuples, indexed), 0, 2), updates, 0), x.shape());
+  return reshape(scatter_reducing(call, rows, along(flat_positions(tuples, as_sizes(indexed)), 0, 2), updates, 0),
+                 x.shape());
 }
 
 Outputs trace_tensor_scatter(Call& call) {
@@ -137,7 +143,9 @@ Outputs trace_one_hot(Call& call) {
 }
 
 /// For each cell of x's last two axes, how far it lies above the main diagonal.
-Tensor diagonal_of(const Tensor& x) { return positions(x.dim(-1), 1, 2) - positions(x.dim(-2), 0, 2); }
+Tensor diagonal_of(const Tensor& x) {
+  return positions(followed_dim(x, -1), 1, 2) - positions(followed_dim(x, -2), 0, 2);
+}
 
 Outputs trace_trilu(Call& call) {
   const Tensor& x = call.input(0);

@@ -20,7 +20,7 @@ Outputs trace_gemm(Call& call) {
   if (!call.has_input(2) || beta == 0) return cast(product, a.dtype());
 
   const Tensor sum = product + scaled(call.input(2), beta);
-  if (sum.shape() != product.shape())
+  if (followed_shape(sum) != followed_shape(product))
     fail("C {} is larger than the product {}", to_string(call.input(2).shape()), to_string(product.shape()));
   return cast(sum, a.dtype());
 }

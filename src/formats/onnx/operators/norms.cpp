@@ -76,6 +76,15 @@ Outputs trace_rms_norm(Call& call) {
   return cast(rms_norm(stashed_input(call), norm_options(call, {}), call.integer("axis", -1)), call.input(1).dtype());
 }
 
+/// Of the input plus a residual and a bias. The sum is a result too.
+Outputs trace_skip_rms_norm(Call& call) {
+  if (call.wants_output(1) || call.wants_output(2)) fail("its statistics are not supported as outputs");
+  Tensor sum = call.input(0) + call.input(1);
+  if (call.has_input(3)) sum = sum + call.input(3);
+  const Tensor y = rms_norm(sum, {.scale = call.input(2), .epsilon = call.real("epsilon", 1e-12F)});
+  return std::vector{y, Tensor(), Tensor(), sum};
+}
+
 Outputs trace_lp_norm(Call& call) {
   const Tensor x = to_compute(call.input(0));
   const Axes axes{call.integer("axis", -1)};
@@ -113,6 +122,8 @@ constexpr Operator norm_table[] = {
     {"LpNormalization", 7, trace_lp_norm},
     {"MeanVarianceNormalization", 9, trace_mean_variance_norm},
     {"RMSNormalization", 23, trace_rms_norm},
+    {"SimplifiedLayerNormalization", 7, trace_rms_norm},  // onnxruntime's, though it is in ONNX's domain
+    {"com.microsoft.SkipSimplifiedLayerNormalization", 0, trace_skip_rms_norm},
 };
 
 }  // namespace

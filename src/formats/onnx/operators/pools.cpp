@@ -7,7 +7,7 @@ namespace rabbet::detail::onnx {
 namespace {
 
 Window pool_window(Call& call) {
-  Window window(call, call.input(0).shape(), call.require<Integers>("kernel_shape"));
+  Window window(call, example_spec(call.input(0)).shape, call.require<Integers>("kernel_shape"));
   window.resolve_padding(call.input(0));
   return window;
 }

@@ -31,7 +31,8 @@ Scalar bound_of(DType dtype, bool greatest) {
 /// ONNX gives the extreme of nothing a value: the one that any other would beat.
 template <bool largest>
 Tensor extreme(const Tensor& x, const Axes& axes, const ReduceOptions& options) {
-  if (x.size() == 0) return full(sum(x, axes, options).shape(), bound_of(x.dtype(), !largest), x.dtype());
+  if (product_of(followed_shape(x)) == 0)
+    return full(sum(x, axes, options).shape(), bound_of(x.dtype(), !largest), x.dtype());
   return largest ? max(x, axes, options) : min(x, axes, options);
 }
 
@@ -54,7 +55,7 @@ Tensor log_sum_exp(const Tensor& x, const Axes& axes, const ReduceOptions& optio
   const Tensor peak = extreme<true>(real, axes, {.keep_dims = true});
   const Tensor shift = where(isfinite(peak), peak, 0);
   const Tensor shifted = log_sum(exp(real - shift), axes, options);
-  return shifted + reshape(shift, shifted.shape());
+  return shifted + reshape_to(shift, followed_shape(shifted));
 }
 
 template <Reduction reduction>
@@ -63,7 +64,7 @@ Outputs position_of(Call& call) {
   const std::int64_t axis = call.integer("axis", 0);
   const ReduceOptions options{.keep_dims = call.flag("keepdims", true)};
   if (!call.flag("select_last_index")) return reduction(x, {axis}, options);
-  return (x.dim(axis) - 1) - reduction(flip(x, axis), {axis}, options);
+  return tensor_of({followed_dim(x, axis) - 1}) - reduction(flip(x, axis), {axis}, options);
 }
 
 Axes spatial_axes(const Tensor& x) {

@@ -25,7 +25,7 @@ Outputs cumulative(Call& call) {
   const std::int64_t axis = normal_axis(input_integer(call, 1), x.rank());
   const bool reverse = call.flag("reverse");
   if (reverse) x = flip(x, axis);
-  if (call.flag("exclusive") && x.size() > 0) x = shifted(x, axis, 1, identity);
+  if (call.flag("exclusive") && product_of(followed_shape(x)) > 0) x = shifted(x, axis, 1, identity);
   const Tensor totals = cast(scan(x, axis), x.dtype());
   return reverse ? flip(totals, axis) : totals;
 }

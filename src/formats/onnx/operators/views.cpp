@@ -11,35 +11,37 @@ Outputs trace_flatten(Call& call) { return flatten_at(call.input(0), call.intege
 
 Outputs trace_reshape(Call& call) {
   const Tensor& x = call.input(0);
-  Shape shape = call.input_integers(1);
+  Sizes shape = call.input_sizes(1);
   if (!call.flag("allowzero")) {
     for (std::int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-      if (shape[axis] == 0) shape[axis] = x.dim(axis);
+      if (shape[axis] == 0) shape[axis] = followed_dim(x, axis);
     }
   }
-  return reshape(x, shape);
+  return reshape_to(x, shape);
 }
 
 Outputs trace_squeeze(Call& call) {
   const Tensor& x = call.input(0);
   const Axes axes = call.list("axes", 13, 1).value_or(Axes{});
   const std::vector<bool> listed = axis_mask(axes, x.rank());
-  Shape shape;
+  Sizes shape;
   for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
-    if (listed[axis] && x.dim(axis) != 1) fail("axis {} of {} does not have size 1", axis, to_string(x.shape()));
-    if (axes.empty() ? x.dim(axis) != 1 : !listed[axis]) shape.push_back(x.dim(axis));
+    const Size size = followed_dim(x, axis);
+    if (listed[axis] && size != 1) fail("axis {} of {} does not have size 1", axis, to_string(x.shape()));
+    if (axes.empty() ? size != 1 : !listed[axis]) shape.push_back(size);
   }
-  return reshape(x, shape);
+  return reshape_to(x, shape);
 }
 
 Outputs trace_unsqueeze(Call& call) {
   const Tensor& x = call.input(0);
   const std::optional<Axes> axes = call.list("axes", 13, 1);
   if (!axes) fail("it has no axes");
-  Shape shape;
-  auto size = x.shape().begin();
-  for (const bool added : axis_mask(*axes, x.rank() + std::ssize(*axes))) shape.push_back(added ? 1 : *size++);
-  return reshape(x, shape);
+  Sizes shape;
+  std::int64_t axis = 0;
+  for (const bool added : axis_mask(*axes, x.rank() + std::ssize(*axes)))
+    shape.push_back(added ? 1 : followed_dim(x, axis++));
+  return reshape_to(x, shape);
 }
 
 Outputs trace_transpose(Call& call) {
@@ -52,18 +54,18 @@ Outputs trace_transpose(Call& call) {
 /// Unlike `broadcast_to`, it broadcasts both ways: a size of 1 keeps the input's.
 Outputs trace_expand(Call& call) {
   const Tensor& x = call.input(0);
-  Shape shape = call.input_integers(1);
+  Sizes shape = call.input_sizes(1);
   shape.insert(shape.begin(), std::max<std::int64_t>(x.rank() - std::ssize(shape), 0), 1);
   for (std::int64_t axis = -x.rank(); axis < 0; ++axis) {
-    if (shape.end()[axis] == 1) shape.end()[axis] = x.dim(axis);
+    if (shape.end()[axis] == 1) shape.end()[axis] = followed_dim(x, axis);
   }
-  return broadcast_to(x, shape);
+  return expand_to(x, shape);
 }
 
 Outputs trace_slice(Call& call) {
   Tensor x = call.input(0);
-  const std::optional<Integers> starts = call.list("starts", 10, 1);
-  const std::optional<Integers> ends = call.list("ends", 10, 2);
+  const std::optional<Sizes> starts = call.size_list("starts", 10, 1);
+  const std::optional<Sizes> ends = call.size_list("ends", 10, 2);
   if (!starts || !ends) fail("it needs starts and ends");
   const Axes axes = call.list("axes", 10, 3).value_or(axis_range(0, std::ssize(*starts)));
   const Integers steps = call.has_input(4) ? call.input_integers(4) : Integers(starts->size(), 1);
@@ -71,10 +73,8 @@ Outputs trace_slice(Call& call) {
     fail("its starts, ends, axes and steps differ in length");
   axis_mask(axes, x.rank());
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    // Exporters write the extremes of i64. Unlike Python's, a start before the front is the front even going backward.
-    const std::int64_t size = x.dim(axes[i]);
-    const auto tame = [&](std::int64_t number) { return std::clamp(number, -size - 1, size + 1); };
-    x = slice(x, axes[i], std::clamp((*starts)[i], -size, size), tame((*ends)[i]), tame(steps[i]));
+    // Unlike Python's, a start before the front is the front even going backward.
+    x = slice_between(x, axes[i], std::max((*starts)[i], -followed_dim(x, axes[i])), (*ends)[i], steps[i]);
   }
   return x;
 }
@@ -83,16 +83,16 @@ Outputs trace_split(Call& call) {
   const Tensor& x = call.input(0);
   const std::int64_t axis = call.integer("axis", 0);
   const auto count = static_cast<std::int64_t>(call.output_count());
-  Integers sizes = call.list("split", 13, 1).value_or(Integers{});
+  Sizes sizes = call.size_list("split", 13, 1).value_or(Sizes{});
   if (count == 0 || call.integer("num_outputs", count) != count || (!sizes.empty() && std::ssize(sizes) != count))
     fail("the number of parts differs from its {} outputs", count);
   if (sizes.empty()) {
-    const std::int64_t size = x.dim(axis);
-    if (call.opset() < 18 && size % count != 0) fail("an axis of {} has no {} equal parts", size, count);
-    const std::int64_t part = (size + count - 1) / count;
-    for (std::int64_t i = 0; i < count; ++i) sizes.push_back(std::clamp<std::int64_t>(size - i * part, 0, part));
+    const Size size = followed_dim(x, axis);
+    if (call.opset() < 18 && size % count != 0) fail("an axis of {} has no {} equal parts", size.example(), count);
+    const Size part = (size + count - 1) / count;
+    for (std::int64_t i = 0; i < count; ++i) sizes.push_back(std::clamp<Size>(size - i * part, 0, part));
   }
-  return split(x, sizes, axis);
+  return split_into(x, sizes, axis);
 }
 
 constexpr Operator view_table[] = {

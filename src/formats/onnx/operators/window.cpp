@@ -4,7 +4,7 @@
 
 namespace rabbet::detail::onnx {
 
-Window::Window(Call& call, const Shape& input, Integers sizes)
+Window::Window(Call& call, const Shape& example, Integers sizes)
     : axes(sizes.size()),
       size(std::move(sizes)),
       strides(per_axis(call, "strides", axes, 1)),
@@ -12,8 +12,8 @@ Window::Window(Call& call, const Shape& input, Integers sizes)
       pads(per_axis(call, "pads", 2 * axes, 0)),
       // Some converters write an empty string for the default.
       auto_pad(call.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""})) {
-  if (axes == 0 || input.size() != axes + 2)
-    fail("its window {} does not fit the input {}", to_string(size), to_string(input));
+  if (axes == 0 || example.size() != axes + 2)
+    fail("its window {} does not fit the input {}", to_string(size), to_string(example));
   if (std::ranges::min(strides) < 1) fail("its strides {} must be positive", to_string(strides));
   expect_within_limit(call, size, DType::u8, "window");
   if (auto_pad == "VALID") std::ranges::fill(pads, 0);
@@ -33,9 +33,10 @@ void Window::share_padding(std::size_t axis, std::int64_t total) {
 
 void Window::resolve_padding(const Tensor& x) {
   for (std::size_t axis = 0; keeps_size() && axis < axes; ++axis) {
-    const std::int64_t input = x.shape()[axis + 2];
-    const std::int64_t last_start = (input - 1) / strides[axis] * strides[axis];
-    share_padding(axis, std::max<std::int64_t>(last_start + reach(axis) - input, 0));
+    // Only the remainder matters, so lengths that share it share a trace.
+    const Size rest = (followed_dim(x, static_cast<std::int64_t>(axis) + 2) - 1) % strides[axis];
+    static_cast<void>(rest == rest.example());
+    share_padding(axis, std::max<std::int64_t>(reach(axis) - 1 - rest.example(), 0));
   }
 }
 
@@ -71,7 +72,7 @@ Window filter_window(Call& call, const Tensor& weight) {
   const Integers size = sizes_of(weight, 2);
   if (const Integers stated = call.find<Integers>("kernel_shape").value_or(size); stated != size)
     fail("its kernel_shape {} differs from the weight {}", to_string(stated), to_string(weight.shape()));
-  return {call, call.input(0).shape(), size};
+  return {call, example_spec(call.input(0)).shape, size};
 }
 
 Tensor with_bias(const Tensor& y, const Tensor& bias) {

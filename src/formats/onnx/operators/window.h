@@ -7,7 +7,7 @@ namespace rabbet::detail::onnx {
 
 /// The attributes that they all share.
 struct Window {
-  Window(Call& call, const Shape& input, Integers sizes);
+  Window(Call& call, const Shape& example, Integers sizes);
 
   static Integers per_axis(Call& call, std::string_view name, std::size_t count, std::int64_t otherwise);
 

@@ -24,7 +24,7 @@ struct TileBias {
       const int key = key_of(i / rows, 0);
       pairs[i / rows][i % rows] =
           How == Access::vector
-              ? load_vector<2>(line + (count == Keys ? key : min(key, count - 2)))
+              ? load_vector<2>(line + (count == Keys ? key : min(key, (count - 1) & ~1)))
               : Array<Bias, 2>{line[min(key, count - 1) * stride], line[min(key + 1, count - 1) * stride]};
     }
   }

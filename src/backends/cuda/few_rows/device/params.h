@@ -22,4 +22,21 @@ struct FewRowsParams {
   int m, n, k, pixels;
 };
 
+constexpr int gemv_warps = 8;
+constexpr int gemv_threads = gemv_warps * warp_size;
+constexpr int gemv_most_sums = 4;  ///< Over a row, in its prologue.
+
+struct GemvParams {
+  const void* b;
+  int column_stride, m, k;
+  int width;       ///< The columns of each part of the product.
+  int tiles;       ///< Of 8 columns, that a CTA takes from each part.
+  int chunks;      ///< The stages that a warp's share of a tile fills.
+  int warp_steps;  ///< Its K tiles.
+  int prefetched;  ///< The first tiles of a CTA, which it brings into the L2 cache before it waits.
+};
+
+/// A row of A in shared memory. The padding spreads the rows over the banks.
+constexpr int gemv_row_bytes(int k) { return 2 * k + 64; }
+
 }  // namespace rabbet::detail::cuda

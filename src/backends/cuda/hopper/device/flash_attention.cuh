@@ -17,11 +17,11 @@ RABBET_INLINE void load_boxes(const AttentionOperand& from, u32 to, u32 box_byte
 }
 
 /// `Bias` is void if there is none.
-template <class T, u32 Warpgroups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, class Bias, Access BiasAccess,
-          bool BiasIsAlike, bool BiasFills>
+template <class T, u32 Warpgroups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, bool Counted, class Bias,
+          Access BiasAccess, bool BiasIsAlike, bool BiasFills>
 struct FlashAttention : AttentionParams<T, Bias> {
   using Params = AttentionParams<T, Bias>;
-  using Params::q, Params::k, Params::v, Params::tiles, Params::out, Params::bias, Params::queries, Params::keys;
+  using Params::q, Params::k, Params::v, Params::tiles, Params::out, Params::bias, Params::queries;
   using Params::stages, Params::scale;
 
   static constexpr u32 key_boxes = (KeySize + box_columns - 1) / box_columns;
@@ -42,7 +42,8 @@ struct FlashAttention : AttentionParams<T, Bias> {
     Pipeline<Config> pipeline(stages);
     pipeline.init_barriers(warp);
     fence_mbarrier_init<false>();
-    Producer producer{pipeline, blockIdx.x};
+    const u32 keys = Counted ? uniform(*Params::count) : Params::capacity;  // a length is there before the wait
+    Producer producer{pipeline, keys, blockIdx.x};
     const u32 query_buffer = pipeline.buffers() + warp * key_boxes * query_box_bytes;
     const Mbarrier query_full = pipeline.spare(warp, 0);
     const auto first_row = [&](const Coords<4>& at) { return (at[3] * Config::warps + warp) * warp_rows; };
@@ -78,6 +79,7 @@ struct FlashAttention : AttentionParams<T, Bias> {
         const auto lines = bias_lines(bias, bias.offset(at), row, queries, key);
         __syncwarp();
         pipeline.consumer_wait();
+        if (Counted && warpgroup_has_rows && key + Keys > keys) clear_values(pipeline.stage(), keys - key);
         // Two calls, so that a whole tile knows its count and has no branches.
         if (warpgroup_has_rows && key + Keys <= keys)
           attend(output, softmax, query, pipeline.stage(), lines, Keys, has_rows, refill);
@@ -92,7 +94,7 @@ struct FlashAttention : AttentionParams<T, Bias> {
  private:
   struct Producer {
     Pipeline<Config> pipeline;
-    u32 tile, key = 0;
+    u32 keys, tile, key = 0;
   };
 
   /// Loads the next stage of keys and values, if there is one.
@@ -107,7 +109,19 @@ struct FlashAttention : AttentionParams<T, Bias> {
                               next.key);
     }
     next.pipeline.advance();
-    if ((next.key += Keys) >= keys) next.key = 0, next.tile += gridDim.x;
+    if ((next.key += Keys) >= next.keys) next.key = 0, next.tile += gridDim.x;
+  }
+
+  /// TMA has loaded the tail, whose NaN would outlast a weight of 0. Each warp clears all of it, and so needs no
+  /// barrier.
+  RABBET_INLINE static void clear_values(u32 stage, u32 count) {
+    NO_UNROLL for (u32 first = count * box_row_bytes; first < box_bytes; first += 16 * warp_size) {
+      const u32 at = min(first + 16 * lane_index(), box_bytes - 16);
+      UNROLL for (u32 box = key_boxes; box < key_boxes + value_boxes; ++box) *
+          static_cast<uint4*>(__cvta_shared_to_generic(stage + box * box_bytes + at)) = {};
+    }
+    fence_proxy_async();
+    __syncwarp();
   }
 
   RABBET_INLINE static Query read_query(u32 buffer) {

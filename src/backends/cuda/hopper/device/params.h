@@ -62,7 +62,8 @@ struct AttentionParams {
   IndexSpace<4> tiles;
   Operand<T, 5> out;
   Operand<const Bias, 5> bias;
-  unsigned queries, keys, stages;
+  const int64_t* count;  ///< Of the keys, if there may be fewer than `capacity`.
+  unsigned queries, capacity, stages;
   float scale;
 };
 
