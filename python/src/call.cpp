@@ -156,6 +156,7 @@ Tensor Call::take(nb::handle array) {
 
 Tensors Call::take_all(nb::handle arrays) {
   Tensors tensors;
+  tensors.reserve(nb::len_hint(arrays));
   for (const nb::handle array : arrays) {
     if (array.is_none()) throw nb::type_error("expected an array, but got None");
     tensors.push_back(take(array));

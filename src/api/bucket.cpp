@@ -56,7 +56,7 @@ bool Bucket::holds(const Symbols::Numbers& values) const {
          });
 }
 
-/// All its memory is allocated before anything is launched.
+/// All its device memory is allocated before anything is launched.
 class Bucket::Call {
  public:
   /// Without `may_append`, the arguments' caches stay as they are.
@@ -68,18 +68,23 @@ class Bucket::Call {
         addresses_(bucket.passing_.size()),
         results_(plan.results().size()) {
     stream_.check_not_captured();
+    rooms_.reserve(bucket.trace_->caches().size());
     for (const CacheLink& cache : bucket.trace_->caches()) pass_cache(cache, arguments[cache.argument], may_append);
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (bucket.is_read_[i] && addresses_[i] == nullptr) pass_argument(i, arguments[i]);
     }
     for (size_t i = 0; i < results_.size(); ++i) {
-      if (!results_[i].defined()) pass_result(i);
+      if (addresses_[bucket.inputs_.size() + i] == nullptr) pass_result(i);
     }
   }
 
   std::vector<Tensor> run() && {
     const Plan::Staging copies = staging();
     plan_.run(addresses_, stream_, &copies);
+    // Only now, since the device need not wait for this.
+    auto room = rooms_.begin();
+    for (const CacheLink& cache : bucket_.trace_->caches())
+      results_[cache.result] = front_of(std::move(*room++), result_spec(cache.result));
     return std::move(results_);
   }
 
@@ -120,21 +125,21 @@ class Bucket::Call {
   void pass_cache(const CacheLink& cache, const Tensor& past, bool may_append) {
     const auto& [padded, strides] = bucket_.inputs_[cache.argument];
     const Shape& shape = header_of(past).shape;
-    TensorSpec present = result_spec(cache.result);
+    const int64_t rows = bucket_.trace_->result_shape(cache.result)[cache.axis].at(values_);
     std::shared_ptr<Room> room = room_of(past);
     if (may_append && room && room->capacity == padded.shape && room->axis == cache.axis &&
-        room->claim(shape[cache.axis], present.shape[cache.axis])) {
+        room->claim(shape[cache.axis], rows)) {
       room->buffer->write_on(stream_);
     } else {
       room = std::make_shared<Room>(plan_.device().allocate(byte_count(padded)), padded.shape, cache.axis,
-                                    present.shape[cache.axis]);
+                                    rows);
       const Source source = source_of(past);
       const Boxes::Place to{room->buffer->data(), strides};
       copies_in_.copy(to, {source.first, source.strides}, shape, size_of(padded.dtype));
       if (tail_byte() != 0) copies_in_.fill_tail(to, shape, padded.shape, size_of(padded.dtype), tail_byte());
     }
     addresses_[cache.argument] = addresses_[bucket_.inputs_.size() + cache.result] = room->buffer->data();
-    results_[cache.result] = front_of(std::move(room), std::move(present));
+    rooms_.push_back(std::move(room));
   }
 
   void pass_argument(size_t i, const Tensor& argument) {
@@ -205,6 +210,7 @@ class Bucket::Call {
   Symbols::Numbers values_;
   std::vector<std::byte*> addresses_;
   std::vector<Tensor> results_;
+  std::vector<std::shared_ptr<Room>> rooms_;  ///< By cache.
   std::vector<BufferPtr> held_;  ///< Until the launches are queued.
   std::vector<Staged> staged_;
   std::vector<size_t> cropped_;

@@ -25,6 +25,7 @@ void Snapshots::prune() {
 }
 
 TensorImpl Captures::add(const TensorImpl& tensor, Snapshots* snapshots) {
+  tensor.buffer->watch();
   if (!tensor.buffer->read_only()) versions_.try_emplace(tensor.buffer, tensor.buffer->version());
   if (snapshots == nullptr || element_count(tensor.shape) == 0) return tensor;
   const std::shared_ptr<const Snapshot> snapshot = snapshots->of(tensor);
@@ -37,6 +38,7 @@ TensorImpl Captures::add(const TensorImpl& tensor, Snapshots* snapshots) {
 }
 
 void Captures::add(const Captures& others, std::uint64_t moment) {
+  writes_seen_ = 0;
   std::ranges::copy_if(others.versions_, std::inserter(versions_, versions_.end()),
                        [&](const auto& seen) { return seen.first->id() < moment; });
   std::ranges::copy_if(others.in_place_, std::inserter(in_place_, in_place_.end()),
@@ -45,7 +47,12 @@ void Captures::add(const Captures& others, std::uint64_t moment) {
 }
 
 bool Captures::were_written() const {
-  return std::ranges::any_of(versions_, [](const auto& seen) { return seen.first->version() != seen.second; });
+  const std::uint64_t writes = Buffer::watched_writes();
+  const std::atomic_ref seen(writes_seen_);
+  if (seen.load(std::memory_order_relaxed) == writes) return false;
+  if (std::ranges::any_of(versions_, [](const auto& read) { return read.first->version() != read.second; })) return true;
+  seen.store(writes, std::memory_order_relaxed);
+  return false;
 }
 
 bool Captures::were_shared() const {

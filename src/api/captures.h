@@ -42,6 +42,7 @@ class Captures {
   std::map<BufferPtr, std::uint64_t> versions_;
   std::map<std::shared_ptr<const Snapshot>, std::uint64_t> in_place_;  ///< With the buffer's id.
   mutable std::uint64_t late_copies_seen_ = 0;
+  mutable std::uint64_t writes_seen_ = 0;
 };
 
 }  // namespace rabbet::detail

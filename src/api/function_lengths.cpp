@@ -180,7 +180,7 @@ void FunctionImpl::look_ahead(const Site& site, const LengthHistory::Entry& entr
     return;
   const size_t symbol = trace.free_symbols()[0];
   RangedTrace::Lengths other = lengths;
-  for (int64_t length = 9; length <= bucket.capacity()[symbol] + 1; length = trace.buckets(other)[symbol] + 1) {
+  for (int64_t length = 8; length <= bucket.capacity()[symbol] + 1; length = trace.buckets(other)[symbol] + 1) {
     other[symbol] = length;
     if (const auto served = with_length(trace, lengths, symbol, length)) build_later(site, entry, *served);
   }

@@ -107,8 +107,11 @@ std::optional<RangedTrace::Match> RangedTrace::match(const std::vector<Tensor>& 
 
 bool RangedTrace::pays(const Match& match, const Target& target) const {
   if (!graph_ || !caches_.empty()) return true;
-  if (std::ranges::all_of(free_, [&](size_t symbol) { return match.lengths[symbol] <= largest_exact_bucket; }))
-    return false;
+  const auto stays_small = [&](size_t symbol) {
+    const auto& [argument, axis] = sources_[symbol];
+    return std::max(match.lengths[symbol], arguments_[argument][axis].example()) <= largest_exact_bucket;
+  };
+  if (std::ranges::all_of(free_, stays_small)) return false;
   // Planning a node takes about as long as copying this much.
   const double bytes_a_node = target.is_gpu() ? 0x1p25 : 0x1p18;
   const Graph& graph = graph_->graph;

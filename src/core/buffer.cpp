@@ -14,6 +14,7 @@ namespace {
 /// One for all buffers, since each is captured and shared once at most.
 std::mutex snapshots_mutex;
 std::atomic<std::uint64_t> late_copy_count = 0;
+std::atomic<std::uint64_t> watched_write_count = 1;
 
 std::uint64_t last_written(const Buffer& buffer) { return std::max(buffer.id(), buffer.version()); }
 
@@ -91,7 +92,10 @@ void Buffer::write_on(StreamImpl& stream) {
   writer_ = &stream;
   last_user_.store(&stream, std::memory_order_release);
   version_.store(next_moment(), std::memory_order_relaxed);
+  if (is_watched_.load(std::memory_order_relaxed)) ++watched_write_count;
 }
+
+std::uint64_t Buffer::watched_writes() { return watched_write_count.load(std::memory_order_acquire); }
 
 void Buffer::report_faults() {
   const std::scoped_lock lock(mutex_);

@@ -44,6 +44,9 @@ class Buffer : Immovable {
   std::uint64_t id() const { return id_; }
   /// Greater after each write: the moment of the last one, or 0.
   std::uint64_t version() const { return version_.load(std::memory_order_relaxed); }
+  /// Its writes count in `watched_writes`, so that a function need not look at each of its weights in every call.
+  void watch() { is_watched_ = true; }
+  static std::uint64_t watched_writes();
 
   /// Call before queuing the work.
   void read_on(StreamImpl& stream);
@@ -73,6 +76,7 @@ class Buffer : Immovable {
   std::weak_ptr<Snapshot> uncopied_;
   std::uint64_t id_;
   std::atomic<std::uint64_t> version_ = 0;
+  std::atomic<bool> is_watched_ = false;
 
   std::atomic<StreamImpl*> last_user_ = nullptr;  ///< Which may read again without taking the lock.
   std::mutex mutex_;

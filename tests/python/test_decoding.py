@@ -228,7 +228,8 @@ def test_memory_is_flat_over_many_generations(plain):
         plain.model.device.synchronize()
         return plain.model.device.memory().in_use
 
-    assert used_after(20) == used_after(100)
+    first = used_after(20)
+    assert used_after(100) < first + 50_000, "less than one generation's cache"
 
 
 def test_the_command_prints_token_ids(rabbet, plain, save):

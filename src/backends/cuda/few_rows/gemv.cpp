@@ -1,9 +1,9 @@
 #include "backends/cuda/few_rows/gemv.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <cstdlib>
+#include <cstdlib>  // KNOB
+#include <map>
 
 #include "backends/cuda/few_rows/device/params.h"
 
@@ -13,17 +13,6 @@ namespace {
 constexpr int64_t most_gemv_rows = 8;
 constexpr int64_t most_vectors = 8;  ///< Of A, in a thread's registers.
 constexpr int64_t most_parts = 4;
-constexpr int64_t most_steps = 4;
-
-/// What a candidate's name says.
-struct Streaming {
-  int64_t ring_kilobytes;
-  int64_t prefetched_kilobytes;
-
-  std::string name() const { return cat("gemv-ring", ring_kilobytes, "-l2-", prefetched_kilobytes); }
-};
-
-constexpr std::array streamings{Streaming{80, 256}, Streaming{80, 0}};
 
 int64_t last_of(const Node& node) { return node.shape.empty() ? 1 : node.shape.back(); }
 
@@ -41,16 +30,31 @@ class Gemv::Code {
         full_(is_prologue ? gemv.k_ : gemv.n_),
         count_(is_prologue ? 8 * gemv.vectors() : gemv.parts()) {}
 
+  /// Of each vector or element that a thread loads or stores.
+  void write_addresses() {
+    for (const NodeId id : nodes_) {
+      const Node& node = graph_[id];
+      if (node.is<Input>() ? node.is_immediate() : !contains(graph_.outputs, id)) continue;
+      const std::string& tensor = tensors_[id] = writer_.operand(id, layout_of(id).strides);
+      writer_.line("Array<decltype(", tensor, ".data), ", accesses(id), "> ", name(id), "_at;");
+      writer_.line("UNROLL for (int i = 0; i < ", accesses(id), "; ++i) ", name(id), "_at[i] = computed_now(", tensor, ".address({",
+                   is_prologue_ ? "gemv.prologue_row(), gemv.k_of(i)" : "gemv.row(), gemv.column(i)", "}));");
+    }
+  }
+
   void write_loads(bool constants) const {
     for (const NodeId id : nodes_) {
       const Node& node = graph_[id];
       if (!node.is<Input>() || node.is_immediate() || node.as<Input>().constant != constants) continue;
-      writer_.line("Array<", node.dtype, ", ", is_array(id) ? count_ : 1, "> ", name(id), "{};");
-      for_each_access(id, [&](const std::string& place, const std::string& how, const std::string& tensor) {
-        if (how.empty()) return writer_.line(name(id), "[i] = *", place, ';');
-        writer_.line("const auto loaded = load_elements<", how, ", 8>(", place, ", ", tensor, ".stride(1), 8);");
+      writer_.line("Array<", node.dtype, ", ", is_array(id) ? count_ : 1, "> ", name(id), ';');
+      writer_.line("UNROLL for (int i = 0; i < ", accesses(id), "; ++i) {");
+      if (has_vectors(id)) {
+        writer_.line("const auto loaded = load_elements<", layout_of(id).access(1, 8), ", 8>(", place(id), ", 8);");
         writer_.line("UNROLL for (int e = 0; e < 8; ++e) ", name(id), "[8 * i + e] = loaded[e];");
-      });
+      } else {
+        writer_.line(name(id), "[i] = *", name(id), "_at[i];");
+      }
+      writer_.line('}');
     }
   }
 
@@ -110,30 +114,24 @@ class Gemv::Code {
     writer_.line('}');
   }
 
-  /// A loop over a thread's vectors of a tensor, or over its elements, for which `how` is empty.
-  template <class Body>
-  void for_each_access(NodeId id, const Body& body) const {
+  bool has_vectors(NodeId id) const { return is_prologue_ && is_array(id); }
+  int64_t accesses(NodeId id) const { return has_vectors(id) ? count_ / 8 : is_array(id) ? count_ : 1; }
+  /// Of vector `i`: its address, and the stride of its elements.
+  std::string place(NodeId id) const { return cat(name(id), "_at[i], ", tensors_.at(id), ".stride(1)"); }
+  OperandLayout layout_of(NodeId id) const {
     const Node& node = graph_[id];
-    const OperandLayout layout{&node, {gemv_.row_stride(id).value_or(0), last_of(node) > 1 ? node.strides.back() : 0}};
-    const std::string tensor = writer_.operand(id, layout.strides);
-    const bool has_vectors = is_prologue_ && is_array(id);
-    writer_.line("UNROLL for (int i = 0; i < ", has_vectors ? count_ / 8 : is_array(id) ? count_ : 1, "; ++i) {");
-    writer_.line("if (!gemv.", is_prologue_ ? "holds(i)" : "has_result()", ") continue;");
-    body(cat(tensor, ".address({", is_prologue_ ? "gemv.prologue_row(), gemv.k_of(i)" : "gemv.row(), gemv.column(i)",
-             "})"),
-         has_vectors ? layout.access(1, 8) : "", tensor);
-    writer_.line('}');
+    return {&node, {gemv_.row_stride(id).value_or(0), last_of(node) > 1 ? node.strides.back() : 0}};
   }
 
   /// Every CTA computes the prologue, and the first stores it.
   void write_store(NodeId id) const {
-    for_each_access(id, [&](const std::string& place, const std::string& how, const std::string& tensor) {
-      if (!how.empty())
-        return writer_.line("if (blockIdx.x == 0) store_elements<", how, ">(", place, ", ", tensor, ".stride(1), 8, ",
-                            vector_of(id), ");");
-      writer_.line('*', place, " = to_storage<", graph_[id].dtype, ">(",
-                   is_array(id) ? name(id) + "[i]" : Writer::value(id), ");");
-    });
+    writer_.line("UNROLL for (int i = 0; i < ", accesses(id), "; ++i) {");
+    if (has_vectors(id)) {
+      writer_.line("if (blockIdx.x == 0 && gemv.holds(i)) store_elements<", layout_of(id).access(1, 8), ">(", place(id), ", 8, ", vector_of(id), ");");
+    } else {
+      writer_.line('*', name(id), "_at[i] = to_storage<", graph_[id].dtype, ">(", is_array(id) ? name(id) + "[i]" : Writer::value(id), ");");
+    }
+    writer_.line('}');
   }
 
   const Gemv& gemv_;
@@ -143,6 +141,7 @@ class Gemv::Code {
   const std::set<NodeId>& nodes_;
   int64_t full_;
   int64_t count_;
+  std::map<NodeId, std::string> tensors_;
 };
 
 Gemv::Gemv(const Group& group, NodeId matmul)
@@ -215,19 +214,7 @@ std::optional<int64_t> Gemv::row_stride(NodeId id) const {
 int64_t Gemv::rows() const { return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(m_))); }
 int64_t Gemv::vectors() const { return ceil_div(k_ / 8 * rows(), gemv_threads); }
 
-std::vector<std::string> Gemv::candidates() {
-  std::vector<std::string> names(streamings.size());
-  std::ranges::transform(streamings, names.begin(), &Streaming::name);
-  return names;
-}
-
-KernelSpec Gemv::write(const std::string& candidate, const Target& target) const {
-  const auto* found = std::ranges::find(streamings, candidate, &Streaming::name);
-  if (found == streamings.end()) fail("it has no candidate named ", candidate);
-  Streaming knob = *found;                                                            // KNOB
-  if (const char* s = std::getenv("X_RING")) knob.ring_kilobytes = std::atoi(s);      // KNOB
-  if (const char* s = std::getenv("X_L2")) knob.prefetched_kilobytes = std::atoi(s);  // KNOB
-  const Streaming* streaming = &knob;                                                 // KNOB
+KernelSpec Gemv::write(const Target& target) const {
   const Graph& graph = group_->graph;
   const Node& matmul = graph[matmul_];
 
@@ -235,41 +222,47 @@ KernelSpec Gemv::write(const std::string& candidate, const Target& target) const
   const int64_t all_tiles = ceil_div(width_, 8);
   const int64_t waves = ceil_div(all_tiles, target.processors * (gemv_threads / (8 * rows())));
   const int64_t tiles = ceil_div(all_tiles, waves * target.processors);
-  const int64_t warp_steps = ceil_div(ceil_div(k_, k_tile), gemv_warps);
-  const int64_t chunks = ceil_div(warp_steps, most_steps);
-  const int64_t steps = ceil_div(warp_steps, chunks);
-  const int64_t stage_bytes = steps * gemv_threads * vector_bytes;
-  const int64_t ring_bytes = std::min(streaming->ring_kilobytes << 10, target.shared_bytes_per_sm / 2 - (16 << 10));
-  const int64_t stages = std::min({ring_bytes / stage_bytes, chunks * tiles * parts(), int64_t{12}});
+  const auto k = static_cast<int>(k_);
+  const int64_t units = tiles * parts();
+  const int64_t stage_bytes = int64_t{8} * gemv_row_bytes(gemv_chunk_k(k));
+  const int64_t other_bytes = gemv_header_bytes + rows() * (gemv_row_bytes(k) + units * gemv_warps * 32);
+  // Two CTAs fit on an SM, beside attention. A third would let those of one kernel crowd onto a few SMs.
+  const int64_t share = target.shared_bytes_per_sm / 2 - (6 << 10);
+  const int64_t room = share - other_bytes;
+  const int64_t stages = std::min(std::clamp<int64_t>(room / stage_bytes, 2, gemv_most_stages), units * gemv_chunks(k));
 
   Writer writer(*group_);
   auto& params = writer.param<GemvParams>("GemvParams", "gemv");
   writer.bind(params.b, matmul.operands[1]);
-  const int64_t prefetched =
-      stages < chunks * tiles * parts() ? (streaming->prefetched_kilobytes << 10) / (16 * k_) : 0;
-  std::tie(params.column_stride, params.m, params.k, params.width, params.tiles, params.chunks, params.warp_steps,
-           params.prefetched) =
-      std::tie(graph.operand(matmul, 1).strides[1], m_, k_, width_, tiles, chunks, warp_steps, prefetched);
-  writer.line(instance("Gemv", matmul.dtype, rows(), parts(), steps, stages), " gemv(p.gemv);");
+  std::tie(params.column_stride, params.m, params.width) = std::tie(graph.operand(matmul, 1).strides[1], m_, width_);
+  writer.line(instance("Gemv", matmul.dtype, rows(), k_, parts(), tiles, stages), " gemv(p.gemv);");
   writer.define_immediates();
-  const Code prologue(*this, writer, true);
-  const Code epilogue(*this, writer, false);
+  Code prologue(*this, writer, true);
+  Code epilogue(*this, writer, false);
+  prologue.write_addresses();
+  epilogue.write_addresses();
+  writer.line("gemv.start();");
   for (const bool constants : {true, false}) {
     if (!constants) writer.line("griddepcontrol_wait();");
+    if (!constants) writer.line("STAMP(0);");  // KNOB
     prologue.write_loads(constants);
     epilogue.write_loads(constants);
   }
+  writer.line("gemv.hold_weights();");
   writer.line('{');
   prologue.write_work();
   writer.line("UNROLL for (int i = 0; i < ", vectors(), "; ++i) gemv.put(i, ", prologue.vector_of(matmul.operands[0]),
               ");");
   writer.line('}');
+  writer.line("STAMP(1);");  // KNOB
   writer.line("gemv.multiply();");
+  writer.line("STAMP(2);");  // KNOB
   writer.line("if (!gemv.has_result()) return;");
   epilogue.write_work();
+  writer.line("STAMP(3); STAMPS(", k_, ", ", n_, ");");  // KNOB
 
-  const int64_t shared_bytes = 4 * int64_t{gemv_most_sums} * gemv_warps + stages * stage_bytes +
-                               rows() * (gemv_row_bytes(static_cast<int>(k_)) + tiles * parts() * gemv_warps * 32);
+  int64_t shared_bytes = std::max(other_bytes + stages * stage_bytes, share * 3 / 4);
+  if (const char* s = std::getenv("X_SMEM")) shared_bytes = std::max<int64_t>(shared_bytes, std::atoi(s) << 10);  // KNOB
   KernelSpec spec = writer.finish({"few_rows/device/gemv.cuh"}, {.most_threads = gemv_threads, .waits_by_itself = true},
                                   {{ceil_div(all_tiles, tiles), 1, gemv_threads, static_cast<size_t>(shared_bytes)}});
   spec.takes_most_shared_memory = true;

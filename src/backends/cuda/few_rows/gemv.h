@@ -16,8 +16,7 @@ class Gemv {
   static std::optional<Gemv> of(const Group& group);
 
   /// Best guess first.
-  static std::vector<std::string> candidates();
-  KernelSpec write(const std::string& candidate, const Target& target) const;
+  KernelSpec write(const Target& target) const;
 
  private:
   class Code;

@@ -135,7 +135,7 @@ class FewRowsProvider final : public OwnProvider {
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
-    std::vector<std::string> names = Gemv::of(group) ? Gemv::candidates() : std::vector<std::string>{};
+    std::vector<std::string> names = Gemv::of(group) ? std::vector<std::string>{"gemv"} : std::vector<std::string>{};
     if (group.merged) return names.empty() ? std::vector<std::string>{"pooled"} : names;
     const std::optional<Problem> problem = Problem::of(group);
     if (!problem || !problem->is_aligned(group)) return names;
@@ -148,10 +148,10 @@ class FewRowsProvider final : public OwnProvider {
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
-    if (contains(Gemv::candidates(), candidate)) {
+    if (candidate == "gemv") {
       const std::optional<Gemv> gemv = Gemv::of(group);
       if (!gemv) fail("it is not a GEMM of a few rows and constant weights");
-      return load(gemv->write(candidate, device.target()), device);
+      return load(gemv->write(device.target()), device);
     }
     if (group.merged) {
       const std::optional<PooledRow> pooled = PooledRow::of(group, device.properties().processors);

@@ -1,5 +1,7 @@
 #include "backends/cuda/flash_decoding/pointwise.h"
 
+#include "backends/cuda/flash_decoding/device/sizes.h"
+
 namespace rabbet::detail::cuda {
 namespace {
 
@@ -48,7 +50,7 @@ Coordinates before_reshape(const Coordinates& at, const Shape& after, const Shap
 }  // namespace
 
 bool is_pointwise(const Graph& graph, NodeId value) {
-  int budget = 96;
+  int budget = decoding_most_nodes;
   return fits(graph, value, budget);
 }
 
@@ -59,7 +61,7 @@ std::string PointwiseWriter::element(NodeId value, Coordinates at) const {
   for (size_t axis = 0; axis < at.size(); ++axis) {
     if (node.shape[axis] == 1) at[axis] = "0";
   }
-  return cat("node", value, '(', join(at, ", "), ')');
+  return cat("node", value, "(read", at.empty() ? "" : ", ", join(at, ", "), ')');
 }
 
 void PointwiseWriter::declare(NodeId value) {
@@ -68,7 +70,7 @@ void PointwiseWriter::declare(NodeId value) {
   for (const NodeId operand : sources_of(node)) declare(operand);
   Coordinates at;
   for (size_t axis = 0; axis < node.shape.size(); ++axis) at.push_back(cat('c', axis));
-  writer_.line("const auto node", value, " = [&](", at.empty() ? "" : "Index ", join(at, ", Index "), ") {");
+  writer_.line("const auto node", value, " = [&](auto& read", at.empty() ? "" : ", Index ", join(at, ", Index "), ") {");
   writer_.define(value, formula(value, at));
   writer_.line("return ", Writer::value(value), ';');
   writer_.line("};");
@@ -78,8 +80,8 @@ std::string PointwiseWriter::formula(NodeId id, Coordinates at) {
   const Node& node = graph_[id];
   if (node.is<Input>()) {
     const std::string tensor = writer_.operand(id, node.strides);
-    return at.empty() ? cat("to_compute(*", tensor, ')')
-                      : cat("to_compute(*", tensor, ".address({", join(at, ", "), "}))");
+    return at.empty() ? cat("read(", tensor, ')')
+                      : cat("read(", tensor, ".address({", join(at, ", "), "}))");
   }
   if (node.is<Elementwise>()) {
     for (const NodeId operand : std::set(node.operands.begin(), node.operands.end())) {

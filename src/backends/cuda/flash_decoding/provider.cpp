@@ -53,7 +53,8 @@ class Problem {
       }
     }
     std::ranges::stable_sort(configs, {}, [&](const Config& config) {
-      const double load = static_cast<double>(ctas(config)) / target.processors;
+      // Large clusters leave some SMs of each GPC out.
+      const double load = static_cast<double>(ctas(config)) / (target.processors * (config.splits == 8 ? 0.875 : 1));
       const auto work = static_cast<double>(keys() * (config.rows + 1)) / static_cast<double>(config.splits);
       return std::max(std::ceil(load), 1.0) * (work + 128);
     });
@@ -88,13 +89,13 @@ class Problem {
     const bool is_early = graph_[memory_of(k)].as<Input>().settled && graph_[memory_of(v)].as<Input>().settled;
     const std::string kernel =
         writer.object(instance("FlashDecoding", graph_[k].dtype, node_.dtype, rank_ - 1, node_.shape.back(),
-                               config.rows, row_axis_, config.splits, is_early, op.zero_for_nan,
-                               bias != no_node ? cat(graph_[bias].dtype) : "void", op.bias_fills),
+                               config.rows, row_axis_, config.splits, is_early, appends(), op.zero_for_nan,
+                               bias != no_node, bias != no_node ? graph_[bias].dtype : DType::f32, op.bias_fills),
                       "kernel", members);
     writer.line(kernel, '(', join(write_elements(writer), ", "), ");");
 
     KernelSpec spec = writer.finish({"flash_decoding/device/flash_decoding.cuh"},
-                                    {.most_threads = decoding_threads, .waits_by_itself = true},
+                                    {.most_threads = decoding_threads, .least_blocks = config.rows <= 2 ? 2 : 1, .waits_by_itself = true},
                                     {{ctas(config), 1, decoding_threads, static_cast<size_t>(shared_bytes(config))}});
     spec.cluster = config.splits;
     spec.takes_most_shared_memory = true;
@@ -169,7 +170,7 @@ class Problem {
       at.emplace_back("column");
       const bool is_computed = i == 0 || appends();
       if (is_computed) pointwise.declare(node_.operands[i]);
-      functions.push_back(cat("[&](const auto& at, Index column) { return ",
+      functions.push_back(cat("[&](auto& read, const auto& at, Index column) { return ",
                               is_computed ? pointwise.element(node_.operands[i], at) : "0.f", "; }"));
     }
     return functions;

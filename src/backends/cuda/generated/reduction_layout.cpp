@@ -143,6 +143,9 @@ void ReductionLayout::choose_threads(int processors) {
   if (!several_passes_ && !is_short)
     parts = std::clamp<int64_t>(chunks / (row_threads * 4 * chunks_in_flight), 1,
                                 std::max<int64_t>(4 * resident_threads / (rows * row_threads), 1));
+  // With SMs to spare, a second launch takes less time than a thread's walk along a long row.
+  if (!several_passes_ && !across_rows && chunks > 2 * row_threads * chunks_in_flight)
+    parts = std::max(parts, std::min(chunks / row_threads, processors / rows));
   parts = std::min<int64_t>(parts, 8192);
 }
 

@@ -89,10 +89,7 @@ class Generation {
       if (device_.kind() != DeviceKind::cpu) launch(std::min<std::int64_t>(left_, 2));
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): if that token is wanted, the next call tries again
     }
-    std::vector<std::int64_t> tokens;
-    for (const Rows& rows : parts_)
-      std::ranges::copy(rows.pending.front().to_vector<std::int64_t>(), std::back_inserter(tokens));
-    for (Rows& rows : parts_) rows.pending.pop_front();
+    std::vector<std::int64_t> tokens = read_pending();
     for (std::size_t row = 0; row < tokens.size(); ++row)
       ended_[row] = ended_[row] || std::ranges::count(stop_tokens_, tokens[row]) > 0;
     left_ = std::ranges::count(ended_, false) > 0 ? left_ - 1 : 0;
@@ -142,6 +139,17 @@ class Generation {
         rows.ended = ended;
       }
     }
+  }
+
+  std::vector<std::int64_t> read_pending() try {
+    std::vector<std::int64_t> tokens;
+    for (const Rows& rows : parts_) std::ranges::copy(rows.pending.front().to_vector<std::int64_t>(), std::back_inserter(tokens));
+    for (Rows& rows : parts_) rows.pending.pop_front();
+    return tokens;
+  } catch (const Error&) {
+    // A bad index must not be left on the stream, for the caller's next result to report.
+    Stream::current(device_).synchronize();
+    throw;
   }
 
   /// Steps take turns on the streams, since reading a tensor waits for all of its stream.

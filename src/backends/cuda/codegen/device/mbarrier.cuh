@@ -67,6 +67,12 @@ RABBET_INLINE void bar_sync() {
 }
 
 /// Stores into distributed shared memory, and counts the bytes on an mbarrier there. See `mapa` for both addresses.
+RABBET_INLINE void st_async(u32 to, Mbarrier mbarrier, f32 value) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];"
+               :
+               : "r"(to), "r"(mbarrier.address), "f"(value)
+               : "memory");
+}
 RABBET_INLINE void st_async(u32 to, Mbarrier mbarrier, const Array<f32, 4>& v) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
                :

@@ -26,17 +26,18 @@ constexpr int gemv_warps = 8;
 constexpr int gemv_threads = gemv_warps * warp_size;
 constexpr int gemv_most_sums = 4;  ///< Over a row, in its prologue.
 
+constexpr int gemv_most_stages = 16;
+constexpr int gemv_header_bytes = 8 * gemv_most_stages + 4 * gemv_most_sums * gemv_warps;  ///< Mbarriers, and those sums.
+
 struct GemvParams {
   const void* b;
-  int column_stride, m, k;
+  int column_stride, m;
   int width;       ///< The columns of each part of the product.
-  int tiles;       ///< Of 8 columns, that a CTA takes from each part.
-  int chunks;      ///< The stages that a warp's share of a tile fills.
-  int warp_steps;  ///< Its K tiles.
-  int prefetched;  ///< The first tiles of a CTA, which it brings into the L2 cache before it waits.
 };
 
-/// A row of A in shared memory. The padding spreads the rows over the banks.
-constexpr int gemv_row_bytes(int k) { return 2 * k + 64; }
+constexpr int gemv_chunks(int k) { return (k + 1023) / 1024; }
+constexpr int gemv_chunk_k(int k) { return ((k - 1) / gemv_chunks(k) / k_tile + 1) * k_tile; }
+/// A row of A or a column of B in shared memory. The padding puts neighbours in different banks.
+constexpr int gemv_row_bytes(int k) { return (2 * k + 63) / 128 * 128 + 64; }
 
 }  // namespace rabbet::detail::cuda
