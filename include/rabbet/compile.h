@@ -33,8 +33,9 @@ class Binding {
 };
 
 /// A compiled function. The first call with new shapes, layouts or another device traces it and builds a plan; later
-/// calls replay that. Sizes that keep changing share a plan for a range, unless the body reads them. Copies share their plans, and any number of threads may call one.
-/// Called inside another `compile`, it becomes part of that graph, under that function's options.
+/// calls replay that. Sizes that keep changing share a plan for a range, unless the body reads them. Copies share their
+/// plans, and any number of threads may call one. Called inside another `compile`, it becomes part of that graph, under
+/// that function's options.
 class Function {
  public:
   using Body = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;

@@ -131,8 +131,7 @@ class Bucket::Call {
         room->claim(shape[cache.axis], rows)) {
       room->buffer->write_on(stream_);
     } else {
-      room = std::make_shared<Room>(plan_.device().allocate(byte_count(padded)), padded.shape, cache.axis,
-                                    rows);
+      room = std::make_shared<Room>(plan_.device().allocate(byte_count(padded)), padded.shape, cache.axis, rows);
       const Source source = source_of(past);
       const Boxes::Place to{room->buffer->data(), strides};
       copies_in_.copy(to, {source.first, source.strides}, shape, size_of(padded.dtype));
@@ -211,7 +210,7 @@ class Bucket::Call {
   std::vector<std::byte*> addresses_;
   std::vector<Tensor> results_;
   std::vector<std::shared_ptr<Room>> rooms_;  ///< By cache.
-  std::vector<BufferPtr> held_;  ///< Until the launches are queued.
+  std::vector<BufferPtr> held_;               ///< Until the launches are queued.
   std::vector<Staged> staged_;
   std::vector<size_t> cropped_;
   Boxes copies_in_;

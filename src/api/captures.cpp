@@ -50,7 +50,8 @@ bool Captures::were_written() const {
   const std::uint64_t writes = Buffer::watched_writes();
   const std::atomic_ref seen(writes_seen_);
   if (seen.load(std::memory_order_relaxed) == writes) return false;
-  if (std::ranges::any_of(versions_, [](const auto& read) { return read.first->version() != read.second; })) return true;
+  if (std::ranges::any_of(versions_, [](const auto& read) { return read.first->version() != read.second; }))
+    return true;
   seen.store(writes, std::memory_order_relaxed);
   return false;
 }

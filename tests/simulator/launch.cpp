@@ -153,7 +153,6 @@ CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction function, const 
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
-  if (std::getenv("X_SKIP")) return CUDA_SUCCESS;  // KNOB
   Launch launch;
   const CUresult result = call(__func__, [&] {
     const Kernel& kernel = kernel_of(function);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>  // KNOB
 #include <map>
 
 #include "backends/cuda/few_rows/device/params.h"
@@ -37,8 +36,9 @@ class Gemv::Code {
       if (node.is<Input>() ? node.is_immediate() : !contains(graph_.outputs, id)) continue;
       const std::string& tensor = tensors_[id] = writer_.operand(id, layout_of(id).strides);
       writer_.line("Array<decltype(", tensor, ".data), ", accesses(id), "> ", name(id), "_at;");
-      writer_.line("UNROLL for (int i = 0; i < ", accesses(id), "; ++i) ", name(id), "_at[i] = computed_now(", tensor, ".address({",
-                   is_prologue_ ? "gemv.prologue_row(), gemv.k_of(i)" : "gemv.row(), gemv.column(i)", "}));");
+      writer_.line("UNROLL for (int i = 0; i < ", accesses(id), "; ++i) ", name(id), "_at[i] = computed_now(", tensor,
+                   ".address({", is_prologue_ ? "gemv.prologue_row(), gemv.k_of(i)" : "gemv.row(), gemv.column(i)",
+                   "}));");
     }
   }
 
@@ -127,9 +127,11 @@ class Gemv::Code {
   void write_store(NodeId id) const {
     writer_.line("UNROLL for (int i = 0; i < ", accesses(id), "; ++i) {");
     if (has_vectors(id)) {
-      writer_.line("if (blockIdx.x == 0 && gemv.holds(i)) store_elements<", layout_of(id).access(1, 8), ">(", place(id), ", 8, ", vector_of(id), ");");
+      writer_.line("if (blockIdx.x == 0 && gemv.holds(i)) store_elements<", layout_of(id).access(1, 8), ">(", place(id),
+                   ", 8, ", vector_of(id), ");");
     } else {
-      writer_.line('*', name(id), "_at[i] = to_storage<", graph_[id].dtype, ">(", is_array(id) ? name(id) + "[i]" : Writer::value(id), ");");
+      writer_.line('*', name(id), "_at[i] = to_storage<", graph_[id].dtype, ">(",
+                   is_array(id) ? name(id) + "[i]" : Writer::value(id), ");");
     }
     writer_.line('}');
   }
@@ -241,28 +243,21 @@ KernelSpec Gemv::write(const Target& target) const {
   Code epilogue(*this, writer, false);
   prologue.write_addresses();
   epilogue.write_addresses();
-  writer.line("gemv.start();");
   for (const bool constants : {true, false}) {
-    if (!constants) writer.line("griddepcontrol_wait();");
-    if (!constants) writer.line("STAMP(0);");  // KNOB
+    if (!constants) writer.line("gemv.start(), griddepcontrol_wait();");
     prologue.write_loads(constants);
     epilogue.write_loads(constants);
   }
-  writer.line("gemv.hold_weights();");
   writer.line('{');
   prologue.write_work();
   writer.line("UNROLL for (int i = 0; i < ", vectors(), "; ++i) gemv.put(i, ", prologue.vector_of(matmul.operands[0]),
               ");");
   writer.line('}');
-  writer.line("STAMP(1);");  // KNOB
   writer.line("gemv.multiply();");
-  writer.line("STAMP(2);");  // KNOB
   writer.line("if (!gemv.has_result()) return;");
   epilogue.write_work();
-  writer.line("STAMP(3); STAMPS(", k_, ", ", n_, ");");  // KNOB
 
-  int64_t shared_bytes = std::max(other_bytes + stages * stage_bytes, share * 3 / 4);
-  if (const char* s = std::getenv("X_SMEM")) shared_bytes = std::max<int64_t>(shared_bytes, std::atoi(s) << 10);  // KNOB
+  const int64_t shared_bytes = std::max(other_bytes + stages * stage_bytes, share * 3 / 4);
   KernelSpec spec = writer.finish({"few_rows/device/gemv.cuh"}, {.most_threads = gemv_threads, .waits_by_itself = true},
                                   {{ceil_div(all_tiles, tiles), 1, gemv_threads, static_cast<size_t>(shared_bytes)}});
   spec.takes_most_shared_memory = true;

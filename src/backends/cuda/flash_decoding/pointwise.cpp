@@ -70,7 +70,8 @@ void PointwiseWriter::declare(NodeId value) {
   for (const NodeId operand : sources_of(node)) declare(operand);
   Coordinates at;
   for (size_t axis = 0; axis < node.shape.size(); ++axis) at.push_back(cat('c', axis));
-  writer_.line("const auto node", value, " = [&](auto& read", at.empty() ? "" : ", Index ", join(at, ", Index "), ") {");
+  writer_.line("const auto node", value, " = [&](auto& read", at.empty() ? "" : ", Index ", join(at, ", Index "),
+               ") {");
   writer_.define(value, formula(value, at));
   writer_.line("return ", Writer::value(value), ';');
   writer_.line("};");
@@ -80,8 +81,7 @@ std::string PointwiseWriter::formula(NodeId id, Coordinates at) {
   const Node& node = graph_[id];
   if (node.is<Input>()) {
     const std::string tensor = writer_.operand(id, node.strides);
-    return at.empty() ? cat("read(", tensor, ')')
-                      : cat("read(", tensor, ".address({", join(at, ", "), "}))");
+    return at.empty() ? cat("read(", tensor, ')') : cat("read(", tensor, ".address({", join(at, ", "), "}))");
   }
   if (node.is<Elementwise>()) {
     for (const NodeId operand : std::set(node.operands.begin(), node.operands.end())) {

@@ -94,9 +94,10 @@ class Problem {
                       "kernel", members);
     writer.line(kernel, '(', join(write_elements(writer), ", "), ");");
 
-    KernelSpec spec = writer.finish({"flash_decoding/device/flash_decoding.cuh"},
-                                    {.most_threads = decoding_threads, .least_blocks = config.rows <= 2 ? 2 : 1, .waits_by_itself = true},
-                                    {{ctas(config), 1, decoding_threads, static_cast<size_t>(shared_bytes(config))}});
+    KernelSpec spec = writer.finish(
+        {"flash_decoding/device/flash_decoding.cuh"},
+        {.most_threads = decoding_threads, .least_blocks = config.rows <= 2 ? 2 : 1, .waits_by_itself = true},
+        {{ctas(config), 1, decoding_threads, static_cast<size_t>(shared_bytes(config))}});
     spec.cluster = config.splits;
     spec.takes_most_shared_memory = true;
     return spec;

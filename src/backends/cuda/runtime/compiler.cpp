@@ -2,7 +2,6 @@
 
 #include <nvrtc.h>
 
-#include <fstream>  // KNOB
 #include <unordered_map>
 
 #include "backends/cuda/backend.h"
@@ -43,7 +42,6 @@ std::string compile_cubin(const std::string& source, int compute_capability, con
   for (const DeviceFile& file : device_files()) {
     names.push_back(file.name);
     texts.push_back(file.text);
-    if (std::getenv("X_DIR")) { std::ifstream in(std::string("src/") + file.name); texts.back() = (new std::string(std::istreambuf_iterator<char>(in), {}))->c_str(); }  // KNOB
   }
   nvrtcProgram program = nullptr;
   check_call(RABBET_NVRTC_SYMBOL(nvrtc, nvrtcCreateProgram)(
@@ -79,7 +77,6 @@ std::string compile_cubin(const std::string& source, int compute_capability, con
 std::string kernel_cubin(const std::string& source, int compute_capability) {
   const std::vector<std::string> options{"--std=c++20", "--device-as-default-execution-space"};
   // Not NVRTC's version, since asking would load it. The driver's says that it can load the result.
-  if (const char* s = std::getenv("X_DEFS"); s && (source.find("gemv.cuh") != source.npos || source.find("flash_decoding.cuh") != source.npos) && !source.starts_with(s)) return kernel_cubin(std::string(s) + "\n" + source, compute_capability);  // KNOB
   const std::string key =
       Key().add(source, compute_capability, options, device_code_digest(), driver_cuda_version()).bytes();
   if (std::optional<std::string> cached = disk_cache::load(disk_cache::Section::kernels, key))

@@ -143,7 +143,8 @@ class Generation {
 
   std::vector<std::int64_t> read_pending() try {
     std::vector<std::int64_t> tokens;
-    for (const Rows& rows : parts_) std::ranges::copy(rows.pending.front().to_vector<std::int64_t>(), std::back_inserter(tokens));
+    for (const Rows& rows : parts_)
+      std::ranges::copy(rows.pending.front().to_vector<std::int64_t>(), std::back_inserter(tokens));
     for (Rows& rows : parts_) rows.pending.pop_front();
     return tokens;
   } catch (const Error&) {

@@ -135,14 +135,6 @@ RABBET_INLINE T* computed_now(T* address) {
   return static_cast<T*>(__cvta_global_to_generic(global));
 }
 
-#ifdef X_STAMP  // KNOB
-#define STAMP(i) const u32 stamp##i = clock_now()  // KNOB
-#define STAMPS(a, b) if (threadIdx.x == 0 && blockIdx.x == 0 && (stamp0 >> 2) % 499 == 0) printf("S %d %d %u %u %u\n", a, b, stamp1 - stamp0, stamp2 - stamp1, stamp3 - stamp2)  // KNOB
-RABBET_INLINE u32 clock_now() { u32 t; asm volatile("mov.u32 %0, %%clock;" : "=r"(t) :: "memory"); return t; }  // KNOB
-#else  // KNOB
-#define STAMP(i)  // KNOB
-#define STAMPS(a, b)  // KNOB
-#endif  // KNOB
 // Programmatic dependent launch (PDL): from sm_90 on, a kernel may begin while those ahead of it still run.
 
 /// The next kernel may be set up, and read its constants, once every block has said this.

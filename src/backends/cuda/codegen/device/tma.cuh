@@ -78,10 +78,11 @@ RABBET_INLINE void cp_async_bulk(void* to, u32 from, u32 bytes) {
 /// The other way, for what is read only once, and so should be the first to leave the L2 cache.
 RABBET_INLINE void cp_async_bulk_once(u32 to, const void* from, u32 bytes, Mbarrier full) {
   constexpr u64 evict_first = 0x12f0000000000000;  // what createpolicy gives
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               :
-               : "r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(full.address), "l"(evict_first)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(full.address), "l"(evict_first)
+      : "memory");
 }
 
 /// Between a thread's writes to shared memory and a copy that reads them.

@@ -17,19 +17,23 @@ class Gemv {
  public:
   RABBET_INLINE explicit Gemv(const GemvParams& params) : p_(params) {}
 
-  RABBET_INLINE void start() const {
+  RABBET_INLINE void start() {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x < Stages) full(threadIdx.x).init(gemv_warps);
     fence_mbarrier_init<false>();
-#endif
     UNROLL for (int stage = 0; stage < Stages; ++stage) {
-#ifdef X_PACE  // KNOB
-      if (stage >= X_PACE) wait(stage - X_PACE, 0);  // KNOB
-#endif  // KNOB
-#ifdef X_SLEEP  // KNOB
-      if (is_held) __nanosleep(warp_index() * X_SLEEP * (stage == 0) + (stage > 0) * 8 * X_SLEEP);  // KNOB
-#endif  // KNOB
+      // Two at a time fill the memory's pipes. A burst would hold up the running kernel's loads.
+      if (stage >= 2) wait(stage - 2, 0);
       fill(stage, stage);
+    }
+#else
+    UNROLL for (int stage = 0; stage < Stages; ++stage) fill(stage, stage);
+#endif
+    if constexpr (is_resident) {
+      UNROLL for (int stage = 0; stage < Stages; ++stage) wait(stage, 0);
+    }
+    if constexpr (is_held) {
+      UNROLL for (int i = 0; i < Stages * steps; ++i) held_[i] = load_b(i / steps, i / steps % chunks, i % steps);
     }
   }
 
@@ -57,17 +61,8 @@ class Gemv {
   RABBET_INLINE void put(int vector, const Array<T, 8>& values) const {
     const auto pairs = bits_as<Array<u32, 4>>(values);
     if (holds(vector))
-      store_vector(reinterpret_cast<u32*>(row_of_a(own_row()) + own_k(vector)), Array<u32, 4>{pairs[0], pairs[2], pairs[1], pairs[3]});
-  }
-
-  /// Takes a few weights into registers, while the loads of A are on their way.
-  RABBET_INLINE void hold_weights() {
-    if constexpr (is_resident) {
-      UNROLL for (int stage = 0; stage < Stages; ++stage) wait(stage, 0);
-    }
-    if constexpr (is_held) {
-      UNROLL for (int i = 0; i < Stages * steps; ++i) held_[i] = load_b(i / steps, i / steps % chunks, i % steps);
-    }
+      store_vector(reinterpret_cast<u32*>(row_of_a(own_row()) + own_k(vector)),
+                   Array<u32, 4>{pairs[0], pairs[2], pairs[1], pairs[3]});
   }
 
   RABBET_INLINE void multiply() const {
@@ -111,6 +106,7 @@ class Gemv {
   static constexpr int stage_bytes = 8 * gemv_row_bytes(chunk_k);
   static constexpr int a_offset = gemv_header_bytes + Stages * stage_bytes;
   static constexpr int step_k = gemv_warps * k_tile, steps = (chunk_k - 1) / step_k + 1;
+  /// Whether the ring has room for all the weights, and whether the registers have.
   static constexpr bool is_resident = Stages == units * chunks, is_held = is_resident && Stages * steps <= 12;
   static constexpr int row_groups = (Rows + 3) / 4;
   using Accumulators = Array<Fragment, row_groups>;
@@ -131,14 +127,17 @@ class Gemv {
   RABBET_INLINE static T* column_of_b(int stage, int column) {
     return reinterpret_cast<T*>(shared() + gemv_header_bytes + stage * stage_bytes + column * gemv_row_bytes(chunk_k));
   }
-  RABBET_INLINE static T* row_of_a(int row) { return reinterpret_cast<T*>(shared() + a_offset + row * gemv_row_bytes(K)); }
+  RABBET_INLINE static T* row_of_a(int row) {
+    return reinterpret_cast<T*>(shared() + a_offset + row * gemv_row_bytes(K));
+  }
   RABBET_INLINE static f32* partials(int unit, int row, int warp) {
     return reinterpret_cast<f32*>(row_of_a(Rows)) + ((warp * units + unit) * Rows + row) * 8;
   }
 
   /// This warp's column of a unit. Those past the end repeat the last.
   RABBET_INLINE const T* weights(int unit) const {
-    const int column = unit % Parts * p_.width + min(first_column() + unit / Parts * 8 + int(warp_index()), p_.width - 1);
+    const int column =
+        unit % Parts * p_.width + min(first_column() + unit / Parts * 8 + int(warp_index()), p_.width - 1);
     return static_cast<const T*>(p_.b) + column * p_.column_stride;
   }
 
@@ -172,7 +171,8 @@ class Gemv {
     return (step + 1) * step_k <= size_of_chunk(chunks - 1) || first_k() < size_of_chunk(chunk) - step * step_k;
   }
   RABBET_INLINE static Array<u32, 4> load_b(int stage, int chunk, int step) {
-    const auto* const from = reinterpret_cast<const u32*>(column_of_b(stage, lane_index() / 4) + first_k() + step * step_k);
+    const auto* const from =
+        reinterpret_cast<const u32*>(column_of_b(stage, lane_index() / 4) + first_k() + step * step_k);
     return is_inside(chunk, step) ? load_vector<4>(from) : Array<u32, 4>{};
   }
 
@@ -182,8 +182,10 @@ class Gemv {
     UNROLL for (int step = 0; step < steps; ++step) {
       const Array<u32, 4> b = is_held ? held_[stage * steps + step] : load_b(stage, chunk, step);
       UNROLL for (int group = 0; group < row_groups; ++group) {
-        const T* const from = row_of_a((4 * group + lane_index() / 8) % Rows) + (first_k() + (threadIdx.x & 4)) + chunk * chunk_k + step * step_k;
-        const Array<u32, 2> a = is_inside(chunk, step) ? load_vector<2>(reinterpret_cast<const u32*>(from)) : Array<u32, 2>{};
+        const T* const from = row_of_a((4 * group + lane_index() / 8) % Rows) + (first_k() + (threadIdx.x & 4)) +
+                              chunk * chunk_k + step * step_k;
+        const Array<u32, 2> a =
+            is_inside(chunk, step) ? load_vector<2>(reinterpret_cast<const u32*>(from)) : Array<u32, 2>{};
         mma_m16n8k16<T>(acc[group], b, a[0], a[1]);
       }
     }

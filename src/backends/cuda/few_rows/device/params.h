@@ -27,12 +27,13 @@ constexpr int gemv_threads = gemv_warps * warp_size;
 constexpr int gemv_most_sums = 4;  ///< Over a row, in its prologue.
 
 constexpr int gemv_most_stages = 16;
-constexpr int gemv_header_bytes = 8 * gemv_most_stages + 4 * gemv_most_sums * gemv_warps;  ///< Mbarriers, and those sums.
+constexpr int gemv_header_bytes =
+    8 * gemv_most_stages + 4 * gemv_most_sums * gemv_warps;  ///< Mbarriers, and those sums.
 
 struct GemvParams {
   const void* b;
   int column_stride, m;
-  int width;       ///< The columns of each part of the product.
+  int width;  ///< The columns of each part of the product.
 };
 
 constexpr int gemv_chunks(int k) { return (k + 1023) / 1024; }

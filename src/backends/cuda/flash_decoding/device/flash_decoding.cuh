@@ -72,14 +72,16 @@ struct FlashDecoding {
     const T* const values = computed_now(v.data + v.offset(at) + column());
     Array<const Bias*, Rows> bias_rows{};
     if constexpr (HasBias) {
-      UNROLL for (int row = 0; row < Rows; ++row) bias_rows[row] = computed_now(bias.data + bias.offset(of_row(at, row)));
+      UNROLL for (int row = 0; row < Rows; ++row) bias_rows[row] =
+          computed_now(bias.data + bias.offset(of_row(at, row)));
     }
 
     int first = rank() * step_keys + threadIdx.x / key_lanes;
     Tile key_tile, value_tile;
     if (Early) {
       key_tile = load(keys, k, first), value_tile = load(values, v, first);
-      NO_UNROLL for (int key = first + tile_keys; key < min(count, 8 * tile_keys) && column() < Size; key += Splits * step_keys) {
+      NO_UNROLL for (int key = first + tile_keys; key < min(count, 8 * tile_keys) && column() < Size;
+                     key += Splits * step_keys) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(keys + key * k.stride(Rank)));
         asm volatile("prefetch.global.L2 [%0];" ::"l"(values + key * v.stride(Rank)));
       }
@@ -92,7 +94,6 @@ struct FlashDecoding {
       fence_mbarrier_init<true>();
     }
     griddepcontrol_wait();
-    STAMP(0);  // KNOB
     if (!Early) key_tile = load(keys, k, first), value_tile = load(values, v, first);
     Biases biases = load_biases(bias_rows, first);
     const bool has_new_key = Appends && rank() == 0 && threadIdx.x < key_lanes && start < count;
@@ -103,22 +104,24 @@ struct FlashDecoding {
     if constexpr (staged_size > decoding_threads) {
       PlainReads plain;
       NO_UNROLL for (int i = threadIdx.x + decoding_threads; i < staged_size; i += decoding_threads)
-        stage(i, staged_element(plain, i), append_place(at, i));
+          stage(i, staged_element(plain, i), append_place(at, i));
     }
     __syncthreads();
-    STAMP(1);  // KNOB
     Array<Array<f32, 8>, Rows> queries;
     Array<Softmax, Rows> rows;
     UNROLL for (int row = 0; row < Rows; ++row) {
       queries[row] = staged_part(row);
-      if (Appends) rows[row].start(score(queries[row], staged_part(Rows), new_biases[row][0], has_new_key), staged_part(Rows + 1), has_new_key);
+      if (Appends)
+        rows[row].start(score(queries[row], staged_part(Rows), new_biases[row][0], has_new_key), staged_part(Rows + 1),
+                        has_new_key);
     }
 
     NO_UNROLL for (int next = rank() * step_keys + tile_keys; true; next += tile_keys) {
       Array<Array<f32, steps>, Rows> scores;
       UNROLL for (int i = 0; i < Rows * steps; ++i) {
         const int row = i / steps, step = i % steps;
-        scores[row][step] = score(queries[row], widened(key_tile[step]), biases[row][step], is_cached(key_of(first, step)));
+        scores[row][step] =
+            score(queries[row], widened(key_tile[step]), biases[row][step], is_cached(key_of(first, step)));
       }
       first += tile_keys;
       if (next < count) key_tile = load(keys, k, first), biases = load_biases(bias_rows, first);
@@ -128,7 +131,6 @@ struct FlashDecoding {
     }
     UNROLL for (int row = 0; row < Rows; ++row) rows[row].publish(warps_partial(row, warp_index()));
     __syncthreads();
-    STAMP(2);  // KNOB
 
     if constexpr (Splits > 1) {
       UNROLL for (int turn = 0; turn * decoding_threads < Rows * Size; ++turn) {
@@ -151,7 +153,6 @@ struct FlashDecoding {
       *(turn == 0 ? result : result_place(at, i)) =
           to_storage<Result>(ZeroForNan && !(merged.total > 0) ? 0 : __fdividef(merged.sum, merged.total));
     }
-    STAMP(3); STAMPS(0, Splits);  // KNOB
   }
 
  private:
@@ -190,7 +191,8 @@ struct FlashDecoding {
     RABBET_INLINE void add(const Array<f32, steps>& scores, const Tile& values) {
       f32 higher = largest;  // a NaN shows in its own weight
       UNROLL for (int step = 0; step < steps; ++step) higher = fmaxf(higher, scores[step]);
-      UNROLL for (int distance = key_lanes; distance < warp_size; distance *= 2) higher = fmaxf(higher, shfl_xor(higher, distance));
+      UNROLL for (int distance = key_lanes; distance < warp_size; distance *= 2) higher =
+          fmaxf(higher, shfl_xor(higher, distance));
       const f32 decay = weight(largest, higher);
       largest = higher;
       total *= decay;
@@ -256,7 +258,8 @@ struct FlashDecoding {
   }
   RABBET_INLINE static f32* ctas_partial(int row, int rank) { return warps_partial(row, decoding_warps + rank); }
   RABBET_INLINE static Array<f32, 8> staged_part(int row) {
-    return Size == 8 * key_lanes || column() < Size ? load_vector<8>(staged() + row * Size + column()) : Array<f32, 8>{};
+    return Size == 8 * key_lanes || column() < Size ? load_vector<8>(staged() + row * Size + column())
+                                                    : Array<f32, 8>{};
   }
 
   RABBET_INLINE static void stage(int element, f32 value, const Appended& appended) {
@@ -268,8 +271,10 @@ struct FlashDecoding {
     if (!Appends) return {};
     const bool is_key = element < (Rows + 1) * Size;
     bool is_own = rank() == 0 && element >= Rows * Size && element < staged_size;
-    UNROLL for (int axis = 0; axis < Rank; ++axis) is_own &= at[axis] == 0 || (is_key ? k.stride(axis) : v.stride(axis)) != 0;
-    T* const row = is_key ? new_k + k.offset(at) + start * k.stride(Rank) : new_v + v.offset(at) + start * v.stride(Rank);
+    UNROLL for (int axis = 0; axis < Rank; ++axis) is_own &=
+        at[axis] == 0 || (is_key ? k.stride(axis) : v.stride(axis)) != 0;
+    T* const row =
+        is_key ? new_k + k.offset(at) + start * k.stride(Rank) : new_v + v.offset(at) + start * v.stride(Rank);
     return {computed_now(row + element % Size), is_own};
   }
 
@@ -290,8 +295,8 @@ struct FlashDecoding {
   /// Those past the count repeat the last, so that nothing waits for these loads.
   RABBET_INLINE Biases load_biases(const Array<const Bias*, Rows>& from, int first) const {
     Biases biases{};
-    UNROLL for (int i = 0; HasBias && i < Rows * steps; ++i)
-      biases[i / steps][i % steps] = from[i / steps][max(min(key_of(first, i % steps), count - 1), 0) * bias.stride(Rank)];
+    UNROLL for (int i = 0; HasBias && i < Rows * steps; ++i) biases[i / steps][i % steps] =
+        from[i / steps][max(min(key_of(first, i % steps), count - 1), 0) * bias.stride(Rank)];
     return biases;
   }
 
