@@ -23,7 +23,7 @@ std::vector<std::int64_t> parse_tokens(const std::string& text) {
       tokens.clear();
     if (tokens.empty()) break;
   }
-  if (tokens.empty())
+  if (tokens.empty() || text.find(",,") != std::string::npos)
     throw BadUsage(fmt::format("'{}' is neither a list of token ids, such as 1,2,3, nor a .npy file", text));
   return tokens;
 }

@@ -39,7 +39,7 @@ def main() -> None:
     flags = parser.parse_args()
 
     weights, vocabulary = files_of(flags.model)
-    model = rabbet.load(weights, precision="f32" if rabbet.Device.best() == rabbet.Device("cpu") else "f16")
+    model = rabbet.load(weights, precision="f32" if rabbet.Device().kind == "cpu" else "f16")
     tokenizer = Tokenizer.from_file(str(vocabulary))
     tokenizer.encode_special_tokens = True  # so a marker that the user types stays text
     start, end = (tokenizer.token_to_id(marker) for marker in ("<|im_start|>", "<|im_end|>"))

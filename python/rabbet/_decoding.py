@@ -1,6 +1,7 @@
 """The arguments of `Model.generate`."""
 
 import operator
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict
 
@@ -58,7 +59,22 @@ def checked_names(names: DecoderNames | None) -> dict[str, Any]:
     return given | {"cache": dict(given.get("cache", {}))}
 
 
-def start(decoder: _core.Decoder, ports: Iterable[Port], ids: Any, options: GenerateOptions) -> Iterator[Tensor]:
+class Steps(Iterator[Tensor]):
+    """Unlike a generator, it can go on after an error such as OutOfMemory."""
+
+    def __init__(self, stream: _core.TokenStream, owner: object) -> None:
+        self._stream, self._lock = stream, threading.Lock()
+        self._owner = owner  # the engine holds the model's callbacks weakly
+
+    def __next__(self) -> Tensor:
+        with self._lock:
+            tokens = self._stream.next()
+        if tokens is None:
+            raise StopIteration
+        return tokens
+
+
+def start(decoder: _core.Decoder, owner: object, ports: Iterable[Port], ids: Any, options: GenerateOptions) -> Steps:
     """The model's other inputs may be keyword arguments too."""
     rest: dict[str, Any] = {
         name: value for name, value in options.items() if name not in GenerateOptions.__annotations__
@@ -82,9 +98,4 @@ def start(decoder: _core.Decoder, ports: Iterable[Port], ids: Any, options: Gene
         [whole("a stop token", token) for token in listed],
         whole("pad_token", options.get("pad_token")),
     )
-
-    def steps() -> Iterator[Tensor]:  # a generator refuses a second thread
-        while (tokens := stream.next()) is not None:
-            yield tokens
-
-    return steps()
+    return Steps(stream, owner)

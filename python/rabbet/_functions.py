@@ -287,11 +287,7 @@ class Model(Function):
         names = _decoding.checked_names(options.get("names"))
         if repr(names) not in self._decoders:
             self._decoders.setdefault(repr(names), _core.Decoder(self._graph, self._settings, **names))
-        return self._keep_alive(_decoding.start(self._decoders[repr(names)], self.inputs, ids, options))
-
-    def _keep_alive(self, steps: Iterator[Tensor]) -> Iterator[Tensor]:
-        """The engine holds this model's callbacks weakly."""
-        yield from steps
+        return _decoding.start(self._decoders[repr(names)], self, self.inputs, ids, options)
 
     @property
     def device(self) -> Device:

@@ -49,7 +49,6 @@ Tensor indexed(Tensor view, nb::handle index) {
       Py_ssize_t stop = 0;
       Py_ssize_t step = 0;
       if (PySlice_Unpack(part.ptr(), &start, &stop, &step) != 0) throw nb::python_error();
-      // A whole axis takes no view, so that a compiled function may write to x[:].
       if (start != 0 || stop != PY_SSIZE_T_MAX || step != 1) view = slice(view, axis, start, stop, step);
       ++axis;
     } else if (is_position(part)) {

@@ -185,8 +185,10 @@ class Bucket::Call {
         copies_in_.fill_tail(to, *shape, padded.shape, size_of(padded.dtype), tail_byte());
     }
     const size_t first = bucket_.inputs_.size() - bucket_.lengths_.size();
-    for (size_t i = 0; i < bucket_.lengths_.size(); ++i)
-      copies_in_.store(block + plan_.staged_offset(first + i), bucket_.lengths_[i].at(values_));
+    for (size_t i = 0; i < bucket_.lengths_.size(); ++i) {
+      if (bucket_.is_read_[first + i])
+        copies_in_.store(block + plan_.staged_offset(first + i), bucket_.lengths_[i].at(values_));
+    }
     copies_in_.run(stream_);
   }
 

@@ -23,6 +23,7 @@ class Bucket : Immovable {
   bool holds(const Symbols::Numbers& values) const;
   /// True for the first caller alone.
   bool is_first_use() const { return !was_used_.exchange(true); }
+  bool was_used() const { return was_used_; }
 
   /// Nothing if the trace assumed something that is not so.
   std::optional<std::vector<Tensor>> call(const Plan& plan, const std::vector<Tensor>& arguments) const;

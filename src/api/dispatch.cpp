@@ -148,9 +148,8 @@ bool is_hazard(const TensorImpl& out, const TensorImpl& operand) {
 
 /// A traced result as the new value of `out`.
 Tensor fitted_to(const Tensor& out, const Tensor& result, const Elementwise& op) {
-  const Shape& shape = header_of(out).shape;
-  if (broadcast_shapes(header_of(result).shape, shape) != shape)
-    fail(info_of(op.fn).name, ": the result has shape ", result.shape(), ", but the output has ", shape);
+  if (!broadcasts_to(result, out))
+    fail(info_of(op.fn).name, ": the result has shape ", result.shape(), ", but the output has ", out.shape());
   if (kind_of(result.dtype()) > kind_of(out.dtype())) {
     fail(info_of(op.fn).name, ": the result is ", result.dtype(), ", which an output of ", out.dtype(),
          " cannot hold: cast it first");

@@ -151,6 +151,7 @@ class FunctionImpl : Immovable {
 
   // In function_lengths.cpp.
   /// A bucket's plan where that serves, and else one for `key` alone.
+  Shared find_step(DeviceImpl& device, const std::vector<Tensor>& arguments) const;
   Shared specialize_any(const Request& request, std::string_view key);
   /// Needs the plans' mutex.
   LengthHistory& history_for(const Site& site, const std::vector<Tensor>& arguments) const;

@@ -23,6 +23,12 @@ std::optional<RangedTrace::Lengths> with_length(const RangedTrace& trace, Ranged
   return trace.symbols().evaluate(lengths) ? std::optional(lengths) : std::nullopt;
 }
 
+Key bucket_key(const RangedTrace& trace, const RangedTrace::Lengths& lengths) {
+  Key key;
+  key.add("bucket", trace.id(), trace.buckets(lengths));
+  return key;
+}
+
 }  // namespace
 
 const LengthHints& FunctionImpl::hints_for(const Site& site) const {
@@ -45,6 +51,25 @@ LengthHistory& FunctionImpl::history_for(const Site& site, const std::vector<Ten
 void FunctionImpl::stop_speculating(DeviceImpl& device, const std::vector<Tensor>& arguments) {
   const std::scoped_lock lock(family_->plans_mutex);
   history_for({&device}, arguments).stop_speculating();
+}
+
+/// A decoder's step, with no key of all its arguments' layouts: the device waits while that is made.
+FunctionImpl::Shared FunctionImpl::find_step(DeviceImpl& device, const std::vector<Tensor>& arguments) const {
+  const Site site{&device, device.target().processors};
+  const LengthHints& hints = hints_for(site);
+  const auto is_plain = [](const Tensor& one) { return !header_of(one).is_traced() && !header_of(one).is_number(); };
+  if (hints.axes.empty() || checks_finite() || !std::ranges::all_of(arguments, is_plain)) return nullptr;
+  std::unique_lock lock(family_->plans_mutex);
+  LengthHistory& history = history_for(site, arguments);
+  if (!history.speculates()) return nullptr;
+  const auto [entry, match] = history.find(arguments);
+  if (entry == nullptr || entry->is_refused || entry->trace->graph() == nullptr ||
+      !entry->trace->is_step(match.lengths))
+    return nullptr;
+  const Key key = bucket_key(*entry->trace, match.lengths);
+  lock.unlock();
+  Shared found = find(cache_for(site), key.view(), Tuning::first_shape_only);
+  return found && found->bucket->was_used() && found->bucket->holds(match.values) ? found : nullptr;
 }
 
 FunctionImpl::Shared FunctionImpl::specialize_any(const Request& request, std::string_view key) {
@@ -143,11 +168,11 @@ FunctionImpl::Shared FunctionImpl::bucket_for(const Site& site, const LengthHist
                                               const RangedTrace::Lengths& lengths, const Tuning* tuning,
                                               bool* was_built) {
   const RangedTrace& trace = *entry.trace;
-  Key key;
-  key.add("bucket", trace.id(), trace.buckets(lengths));
+  const Key key = bucket_key(trace, lengths);
   return cached(cache_for(site), key.view(), tuning != nullptr ? *tuning : Tuning::first_shape_only, [&] {
     const auto bucket = std::make_shared<Bucket>(entry.trace, trace.capacity(lengths));
     Specialization made = (std::scoped_lock(family_->plans_mutex), *entry.common);
+    site.device->current_stream().copy_boxes({});  // loads that kernel, so that no call waits for it
     made.bucket = bucket;
     made.free_axes = trace.free_axes(bucket->capacity());
     PlanSettings settings = settings_for(site.device, site.device->target());

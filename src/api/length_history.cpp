@@ -11,7 +11,7 @@ constexpr size_t early_shapes = 2;
 constexpr size_t most_traces = 16;
 // So many calls of one shape, among so many of any, earn it a plan.
 constexpr int most_repeats = 32;
-constexpr int window = 256;
+constexpr int window = 1024;
 constexpr int calls_without_speculation = 64;
 
 }  // namespace
@@ -42,8 +42,7 @@ bool LengthHistory::wants_range(const std::vector<Tensor>& arguments, std::strin
     calls_ = 0;
     repeats_.clear();
   }
-  const bool appends = !entries_.empty() && !entries_.front().trace->caches().empty();
-  return !contains(early_, hash) && (appends || ++repeats_[hash] < most_repeats);
+  return !contains(early_, hash) && ++repeats_[hash] < most_repeats;
 }
 
 std::pair<LengthHistory::Entry*, RangedTrace::Match> LengthHistory::find(const std::vector<Tensor>& arguments) {

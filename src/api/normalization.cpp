@@ -49,9 +49,8 @@ Tensor trailing_norm(std::string_view name, const Tensor& x, const NormOptions& 
                      Norm::Kind kind) {
   check_floats(name, x);
   for (const Tensor& factor : {options.scale, options.bias}) {
-    const Shape& shape = header_of(x).shape;
-    if (factor.defined() && broadcast_shapes(shape, header_of(factor).shape) != shape)
-      fail(name, ": scale and bias must broadcast to the input ", shape, ", but one is ", factor.shape());
+    if (factor.defined() && !broadcasts_to(factor, x))
+      fail(name, ": scale and bias must broadcast to the input ", x.shape(), ", but one is ", factor.shape());
   }
   return norm_of({x}, kind, normalize_axis(name, first_axis, x.rank()), options);
 }

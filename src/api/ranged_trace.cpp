@@ -24,6 +24,23 @@ int64_t cache_bucket_of(int64_t rows) {
   return std::max(static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(rows))), smallest_cache);
 }
 
+/// Whether the caches are attention's keys and values. A layer that took them as its input would work on the spare
+/// rows.
+bool only_attention_multiplies(const Graph& graph, std::span<const CacheLink> caches) {
+  std::vector<bool> is_cached(graph.nodes.size());
+  for (const CacheLink& cache : caches) is_cached[graph.outputs[cache.result]] = true;
+  bool is_attended_to = false;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (std::ranges::none_of(node.operands, [&](NodeId operand) -> bool { return is_cached[operand]; })) continue;
+    const bool multiplies = node.is<MatMul>() || node.is<Attention>();
+    if (node.is<Conv>() || node.is<Pool>() || (multiplies && is_cached[node.operands[0]])) return false;
+    is_attended_to = is_attended_to || multiplies;
+    is_cached[id] = !multiplies && !node.is<Reduce>();
+  }
+  return is_attended_to;
+}
+
 std::string place_in_trace() { return current_label().empty() ? "the function" : cat('\'', current_label(), '\''); }
 
 }  // namespace
@@ -70,8 +87,7 @@ void RangedTrace::finish(std::optional<SizedGraph> graph, bool has_assumption) {
   if (!graph || free_.empty()) return;
   graph_ = std::make_unique<SizedGraph>(*std::move(graph));
   caches_ = find_caches(*graph_);
-  attends_ = std::ranges::any_of(graph_->graph.nodes,
-                                 [](const Node& node) { return node.is<Softmax>() || node.is<Attention>(); });
+  attends_ = only_attention_multiplies(graph_->graph, caches_);
   std::set<Polynomial> seen;
   for (const Sizes& shape : graph_->shapes) {
     std::ranges::copy_if(shape, std::back_inserter(extents_),
@@ -106,7 +122,9 @@ std::optional<RangedTrace::Match> RangedTrace::match(const std::vector<Tensor>& 
 }
 
 bool RangedTrace::pays(const Match& match, const Target& target) const {
-  if (!graph_ || !caches_.empty()) return true;
+  if (!graph_ || attends_) return true;
+  if (!target.is_gpu() && has_large_convolutions(match)) return false;
+  if (!caches_.empty()) return true;
   const auto stays_small = [&](size_t symbol) {
     const auto& [argument, axis] = sources_[symbol];
     return std::max(match.lengths[symbol], arguments_[argument][axis].example()) <= largest_exact_bucket;
@@ -124,6 +142,21 @@ bool RangedTrace::pays(const Match& match, const Target& target) const {
     }
   }
   return bytes < bytes_a_node * graph.size();
+}
+
+/// Padding and hiding their borders would take a CPU longer than to plan them.
+bool RangedTrace::has_large_convolutions(const Match& match) const {
+  constexpr double products_a_plan = 1e7;
+  double surplus = 0;
+  for (NodeId id = 0; id < graph_->graph.size(); ++id) {
+    const Node& node = graph_->graph[id];
+    if (!node.is<Conv>() || !any_varies(graph_->shapes[id])) continue;
+    const Node& filter = graph_->graph.operand(node, 1);
+    double products = static_cast<double>(filter.size()) / static_cast<double>(std::max<int64_t>(node.shape[1], 1));
+    for (const Size& size : graph_->shapes[id]) products *= static_cast<double>(size.at(match.values));
+    surplus += products - products_a_plan;
+  }
+  return surplus > 0;
 }
 
 int64_t RangedTrace::appended_rows(const Lengths& lengths) const { return appended_.at(lengths).value_or(0); }

@@ -66,6 +66,7 @@ class RangedTrace {
     size_t axis;
   };
 
+  bool has_large_convolutions(const Match& match) const;
   int64_t appended_rows(const Lengths& lengths) const;
 
   std::uint64_t id_;

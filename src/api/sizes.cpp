@@ -1,5 +1,7 @@
 #include "api/sizes.h"
 
+#include <algorithm>
+
 #include "api/trace.h"
 #include "rabbet/creation.h"
 
@@ -14,6 +16,13 @@ Size followed_dim(const Tensor& x, int64_t axis) {
   const TensorImpl& impl = header_of(x);
   axis = normalize_axis("dim", axis, impl.shape.size());
   return impl.sizes ? (*impl.sizes)[axis] : impl.shape[axis];
+}
+
+bool broadcasts_to(const Tensor& x, const Tensor& target) {
+  const Sizes from = followed_shape(x);
+  const Sizes to = followed_shape(target);
+  const auto fits = [](const Size& size, const Size& wanted) { return size.is(1) || size == wanted || size == 1; };
+  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(), fits);
 }
 
 TensorSpec example_spec(const Tensor& x) { return header_of(x).spec(); }

@@ -11,6 +11,8 @@ namespace rabbet::detail {
 
 Sizes followed_shape(const Tensor& x);
 Size followed_dim(const Tensor& x, std::int64_t axis);
+/// Whether `x` can be broadcast to the shape of `target`.
+bool broadcasts_to(const Tensor& x, const Tensor& target);
 /// For messages.
 TensorSpec example_spec(const Tensor& x);
 

@@ -1,5 +1,7 @@
 #include "api/trace.h"
 
+#include "api/sizes.h"
+
 #include <algorithm>
 #include <atomic>
 #include <set>
@@ -93,7 +95,15 @@ Tensor Trace::record(const Op& op, std::span<const Tensor> operands, const Given
 NodeId Trace::add(const Op& op, std::span<const Tensor> operands) {
   std::vector<NodeId> ids;
   for (const Tensor& operand : operands) ids.push_back(node_of(operand));
-  return graph_.add(op, std::move(ids), current_label());
+  try {
+    return graph_.add(op, std::move(ids), current_label());
+  } catch (const Error&) {
+    // The function may catch this and go on, which tells it something about these sizes.
+    for (const Tensor& operand : operands) {
+      for (const Size& size : followed_shape(operand)) size.pinned();
+    }
+    throw;
+  }
 }
 
 Tensor Trace::result_for(NodeId id, std::span<const Tensor> operands, const GivenSizes* given) {

@@ -123,7 +123,10 @@ Tensor unsqueeze(const Tensor& x, int64_t axis) {
 }
 
 Tensor slice(const Tensor& x, int64_t axis, std::optional<int64_t> start, std::optional<int64_t> stop, int64_t step) {
-  return slice_between(x, axis, start, stop, step);
+  Tensor part = slice_between(x, axis, start, stop, step);
+  // A whole axis takes no view, so that a compiled function may write to it.
+  if (header_of(x).is_traced() && step == 1 && followed_dim(part, axis) == followed_dim(x, axis)) return x;
+  return part;
 }
 
 Tensor select(const Tensor& x, int64_t axis, int64_t index) { return select_at(x, axis, index); }

@@ -118,6 +118,7 @@ def test_rows_padded_on_the_left_give_what_they_give_alone(decoders, name):
     rows = [prompt(length, length) for length in (3, 11, 7)]
     ids = np.concatenate([np.pad(row, [(0, 0), (11 - row.size, 0)]) for row in rows])
     got = decoders[name].generate(ids, 10, attention_mask=ids > 0)
+    assert got == decoders[name].generate(np.where(ids > 0, ids, -100), 10, attention_mask=ids > 0)
     assert got == [decoders[name].expected(row, 10) for row in rows]
 
 
@@ -128,8 +129,8 @@ def test_a_row_ends_with_its_first_stop_token(plain):
     ended = [row[: 1 + min(row.index(stop) for stop in stops if stop in row)] for row in free]
     longest = max(map(len, ended))
     assert longest > min(map(len, ended))
-    got = plain.generate(np.concatenate(rows), 30, stop_tokens=stops, pad_token=0)
-    assert got == [row + [0] * (longest - len(row)) for row in ended]
+    got = plain.generate(np.concatenate(rows), 30, stop_tokens=stops, pad_token=VOCABULARY)
+    assert got == [row + [VOCABULARY] * (longest - len(row)) for row in ended]
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.6), (9, 0.7)])
@@ -156,6 +157,13 @@ def test_a_seed_repeats_a_text(plain):
     assert text(seed=7) == text(seed=7) != text(seed=8)
     assert text() != text()
     assert text(top_k=1) == text(top_p=1e-9) == [plain.expected(prompt(4), 16)]
+
+
+def test_sampling_passes_a_finite_check(decoders):
+    with rb.finite_check():
+        assert decoders["genai"].generate(prompt(1), 2, temperature=1, top_k=1) == [
+            decoders["genai"].expected(prompt(1), 2)
+        ]
 
 
 def test_threads_share_a_decoder(plain):
@@ -230,6 +238,37 @@ def test_memory_is_flat_over_many_generations(plain):
 
     first = used_after(20)
     assert used_after(100) < first + 50_000, "less than one generation's cache"
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_running_out_of_memory_leaves_the_model_usable(python, plain, streams):
+    """At row 257 each of 64 rows needs a cache of twice the size."""
+    script = f"""
+import numpy as np, rabbet as rb
+from decoder_models import prompt
+model = rb.load({str(plain.path)!r}, device={DEVICE!r}, tune="off")
+device, ids = model.device, prompt(250).repeat(64, axis=0)
+steps = model.generate_stream(ids, max_new_tokens=12)
+tokens = [next(steps).tolist()[0] for _ in range(3)]
+device.synchronize(), device.trim_memory()
+limit, hoard = device.memory().limit, []
+device.set_memory_limit(device.memory().reserved)
+try:
+    while True:
+        hoard.append(rb.empty(1 << 20, "u8", device))
+except rb.OutOfMemory:
+    pass
+try:
+    for step in steps:
+        tokens.append(step.tolist()[0])
+except rb.OutOfMemory:
+    del hoard
+    device.set_memory_limit(limit)
+    if not {streams}:
+        tokens, steps = [], model.generate_stream(ids, max_new_tokens=12)
+    print(tokens + [step.tolist()[0] for step in steps])
+"""
+    assert python(script) == f"{plain.expected(prompt(250), 12)}\n"
 
 
 def test_the_command_prints_token_ids(rabbet, plain, save):

@@ -1,7 +1,7 @@
 """Published language models, against onnxruntime and transformers.
 
 RABBET_TEST_DEVICE chooses the device. With RABBET_TEST_SEEDED=1 nothing is downloaded: GPT-2 gets seeded weights, and
-the other test is skipped. torch and transformers are imported late, because the quick suite collects this file.
+the other tests are skipped. torch and transformers are imported late, because the quick suite collects this file.
 """
 
 import os
@@ -11,7 +11,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnx_models import relative_error
+import rabbet as rb
+from decoder_models import onnxruntimes_loop
+from onnx_models import random, relative_error
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +24,7 @@ SENTENCES = [
     "Interest rates rose.",
 ]
 NEW_TOKENS = 30
+DEVICE = os.environ.get("RABBET_TEST_DEVICE", "cpu")
 
 
 @pytest.mark.skipif(SEEDED, reason="needs a download")
@@ -108,6 +111,8 @@ def test_gpt2_with_a_cache_gives_transformers_tokens(save, outputs_of, tmp_path)
     export_with_cache(model, tmp_path / "gpt2.onnx")
 
     (tokens,) = prompt.tolist()
+    generated = rb.load(tmp_path / "gpt2.onnx", device=DEVICE, tune="off").generate(tokens, max_new_tokens=NEW_TOKENS)
+    assert tokens + generated.tolist()[0] == expected
     cache = empty_cache(model.config)
     for _ in range(NEW_TOKENS):
         cached = cache[0].shape[2]
@@ -116,3 +121,19 @@ def test_gpt2_with_a_cache_gives_transformers_tokens(save, outputs_of, tmp_path)
         logits, *cache = outputs_of(tmp_path / "gpt2.onnx", *files)
         tokens.append(int(logits[0, -1].argmax()))
     assert tokens == expected
+
+
+@pytest.mark.skipif(SEEDED, reason="needs a download")
+def test_whisper_gives_onnxruntimes_tokens():
+    from huggingface_hub import hf_hub_download
+
+    encoder, decoder = (
+        hf_hub_download("Xenova/whisper-tiny", f"onnx/{part}.onnx")
+        for part in ("encoder_model", "decoder_model_merged")
+    )
+    features, start = random(1, 80, 3000) / 3, np.array([[50258, 50259, 50359, 50363]])
+    states = onnxruntime.InferenceSession(encoder).run(None, {"input_features": features})[0]
+    expected = onnxruntimes_loop(decoder, encoder_hidden_states=states).greedy(start, NEW_TOKENS)
+    states = rb.load(encoder, device=DEVICE, tune="off")(features)[0]
+    model = rb.load(decoder, device=DEVICE, tune="off")
+    assert model.generate(start, encoder_hidden_states=states, max_new_tokens=NEW_TOKENS).tolist() == [expected]

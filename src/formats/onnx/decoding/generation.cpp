@@ -15,9 +15,7 @@ using formats::fail;
 Tensor prompt_of(const Tensor& ids) {
   if (ids.rank() < 1 || ids.rank() > 2 || ids.size() == 0 || !is_integer(ids.dtype()))
     fail("the prompt should be integers [batch, length], with at least one token, but is {}", to_string(ids.spec()));
-  const std::vector<std::int64_t> tokens = ids.to_vector<std::int64_t>();
-  if (const std::int64_t least = std::ranges::min(tokens); least < 0) fail("the prompt holds the token id {}", least);
-  return from_host(tokens, {ids.size() / ids.dim(-1), ids.dim(-1)});
+  return from_host(ids.to_vector<std::int64_t>(), {ids.size() / ids.dim(-1), ids.dim(-1)});
 }
 
 /// How many tokens of padding each row has.
@@ -35,6 +33,15 @@ std::vector<std::int64_t> padding_of(const Tensor& mask, const Tensor& prompt) {
     padding[row] = first - own.begin();
   }
   return padding;
+}
+
+/// The padding may be any number, so the model gets 0 there.
+Tensor with_known_tokens(const Tensor& prompt, const std::vector<std::int64_t>& padding) {
+  std::vector<std::int64_t> tokens = prompt.to_vector<std::int64_t>();
+  for (std::int64_t row = 0; row < prompt.dim(0); ++row)
+    std::fill_n(tokens.begin() + row * prompt.dim(1), padding[row], 0);
+  if (const std::int64_t least = std::ranges::min(tokens); least < 0) fail("the prompt holds the token id {}", least);
+  return from_host(tokens, prompt.shape());
 }
 
 std::vector<Tensor> other_inputs(const DecoderImpl& decoder, std::map<std::string, Tensor> given, Device device) {
@@ -61,8 +68,9 @@ class Generation {
         stop_tokens_(options.stop_tokens),
         left_(options.max_new_tokens),
         downloads_{Stream(device_), Stream(device_)} {
-    const Tensor prompt = prompt_of(ids);
+    Tensor prompt = prompt_of(ids);
     const std::vector<std::int64_t> padding = padding_of(options.attention_mask, prompt);
+    prompt = with_known_tokens(prompt, padding);
     check_lengths(prompt.dim(1) - std::ranges::min(padding));
     const std::vector<Tensor> others = other_inputs(*decoder_, options.inputs, device_);
     const std::int64_t batch = prompt.dim(0);
@@ -131,9 +139,9 @@ class Generation {
     for (std::size_t part = 0; part < parts_.size(); ++part) {
       for (Rows& rows = parts_[part]; std::ssize(rows.pending) < depth; ++rows.steps) {
         DecoderImpl::State state = rows.state;
-        const auto [tokens, ended] =
+        const auto [tokens, padded, ended] =
             sampler_.choose(decoder_->step(state), rows.ended, rows.steps * parts_.size() + part);
-        rows.pending.push_back(downloaded(tokens, downloads_.at(rows.steps % 2)));
+        rows.pending.push_back(downloaded(padded, downloads_.at(rows.steps % 2)));
         state.ids = tokens;
         rows.state = std::move(state);
         rows.ended = ended;

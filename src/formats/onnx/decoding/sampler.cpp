@@ -14,6 +14,9 @@ enum Argument : std::uint8_t { all_logits, has_ended, stops, padding, numbers, u
 /// The numbers.
 enum Number : std::uint8_t { temperature, top_k, top_p };
 
+/// Finite, so that a finite check passes.
+constexpr float huge = 3e38F;
+
 using Arguments = std::vector<Tensor>;
 
 Tensor likeliest(const Tensor& scores) { return argmax(scores, {1}, {.keep_dims = true}); }
@@ -30,16 +33,17 @@ Tensor drawn(const Tensor& scores, const Tensor& noise) { return likeliest(score
 Tensor truncated_choice(const Arguments& in) {
   const Tensor order = argsort(in[all_logits], {.axis = 1, .descending = true});
   const Tensor ranks = arange(0, order.dim(1));
-  const Tensor scores = where(ranks < select(in[numbers], 0, top_k), gather(tempered_logits(in), order, 1), -infinity);
+  const Tensor scores = where(ranks < select(in[numbers], 0, top_k), gather(tempered_logits(in), order, 1), -huge);
   const Tensor shares = softmax(scores, 1);
   const Tensor is_kept = (cumsum(shares, 1) - shares < select(in[numbers], 0, top_p)) | (ranks == 0);
-  return gather(order, drawn(where(is_kept, scores, -infinity), in[uniform_noise]), 1);
+  return gather(order, drawn(where(is_kept, scores, -huge), in[uniform_noise]), 1);
 }
 
 Function with_stop_test(const std::function<Tensor(const Arguments&)>& choose, const CompileOptions& options) {
   const auto body = [choose](const Arguments& in) {
-    const Tensor tokens = where(in[has_ended], in[padding], choose(in));
-    return std::vector{tokens, in[has_ended] | any(tokens == in[stops], {1}, {.keep_dims = true})};
+    const Tensor tokens = choose(in);
+    return std::vector{tokens, where(in[has_ended], in[padding], tokens),
+                       in[has_ended] | any(tokens == in[stops], {1}, {.keep_dims = true})};
   };
   return Function(body, {.tune = options.tune});
 }
@@ -69,12 +73,11 @@ Sampler::Sampler(const SamplingFunctions& functions, const GenerateOptions& opti
                          : 0) {
   std::vector<std::int64_t> stop_tokens = options.stop_tokens;
   const std::int64_t pad_token = options.pad_token.value_or(stop_tokens.empty() ? 0 : stop_tokens[0]);
-  if (pad_token < 0 || std::ranges::any_of(stop_tokens, [](std::int64_t token) { return token < 0; }))
-    fail("a stop token or the pad token is negative");
+  if (std::ranges::any_of(stop_tokens, [](std::int64_t token) { return token < 0; })) fail("a stop token is negative");
   stop_tokens.resize((stop_tokens.size() / 8 + 1) * 8, -1);  // so that most counts share a plan
   const std::vector<float> chosen{std::max(static_cast<float>(std::min(options.temperature, 1e30)), 1e-30F),
-                                  options.top_k > 0 ? static_cast<float>(options.top_k) : INFINITY,
-                                  options.top_p < 1 ? static_cast<float>(options.top_p) : INFINITY};
+                                  options.top_k > 0 ? static_cast<float>(options.top_k) : huge,
+                                  options.top_p < 1 ? static_cast<float>(options.top_p) : huge};
   settings_ = {list_tensor(stop_tokens).to(device), from_host({pad_token}, {}).to(device),
                list_tensor(chosen).to(device)};
 }
@@ -85,7 +88,7 @@ Sampler::Choice Sampler::choose(const Tensor& logits, const Tensor& ended, std::
   constexpr std::uint64_t spacing = 0x9e3779b97f4a7c15;  // keeps the draws of neighbouring seeds apart
   if (is_random_) arguments.push_back(uniform(logits.shape(), seed_ * spacing + draw, DType::f32, logits.device()));
   const std::vector<Tensor> results = function_.run(arguments);
-  return {results[0], results[1]};
+  return {results[0], results[1], results[2]};
 }
 
 }  // namespace rabbet::detail::onnx

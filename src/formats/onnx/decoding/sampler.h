@@ -24,6 +24,7 @@ class Sampler {
 
   struct Choice {
     Tensor tokens;  ///< i64[batch, 1].
+    Tensor padded;  ///< The same, with the pad token in rows that had ended. The model need not know that one.
     Tensor ended;   ///< bool[batch, 1].
   };
   /// From logits [batch, vocabulary]. Each `draw` has random numbers of its own.

@@ -116,19 +116,23 @@ struct FlashDecoding {
                         has_new_key);
     }
 
-    NO_UNROLL for (int next = rank() * step_keys + tile_keys; true; next += tile_keys) {
-      Array<Array<f32, steps>, Rows> scores;
+    Array<Array<f32, steps>, Rows> scores;
+    const auto score_tile = [&] {
       UNROLL for (int i = 0; i < Rows * steps; ++i) {
         const int row = i / steps, step = i % steps;
         scores[row][step] =
             score(queries[row], widened(key_tile[step]), biases[row][step], is_cached(key_of(first, step)));
       }
+    };
+    score_tile();
+    NO_UNROLL for (int next = rank() * step_keys + tile_keys; next < count; next += tile_keys) {
       first += tile_keys;
-      if (next < count) key_tile = load(keys, k, first), biases = load_biases(bias_rows, first);
+      key_tile = load(keys, k, first), biases = load_biases(bias_rows, first);
       UNROLL for (int row = 0; row < Rows; ++row) rows[row].add(scores[row], value_tile);
-      if (next >= count) break;
       value_tile = load(values, v, first);
+      score_tile();
     }
+    UNROLL for (int row = 0; row < Rows; ++row) rows[row].add(scores[row], value_tile);
     UNROLL for (int row = 0; row < Rows; ++row) rows[row].publish(warps_partial(row, warp_index()));
     __syncthreads();
 
