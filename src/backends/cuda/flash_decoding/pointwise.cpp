@@ -16,7 +16,8 @@ bool fits(const Graph& graph, NodeId id, int& budget) {
   const Node& node = graph[id];
   const bool is_known = node.role() == Role::source || node.role() == Role::view || node.is<Elementwise>() ||
                         node.is<Concat>() || node.is<Append>();
-  return is_known && --budget >= 0 &&
+  --budget;
+  return is_known && budget >= 0 &&
          std::ranges::all_of(sources_of(node), [&](NodeId operand) { return fits(graph, operand, budget); });
 }
 
