@@ -11,7 +11,7 @@ namespace {
 
 /// One character an axis. The axes of an ellipsis take the codes 1, 2, ... from the right, which are no letters.
 using Labels = std::string;
-using Sizes = std::map<char, std::int64_t>;
+using LabelSizes = std::map<char, std::int64_t>;
 
 struct Term {
   Tensor tensor;
@@ -41,7 +41,7 @@ Labels read_labels(std::string term, std::int64_t ellipsis_axes) {
   return term;
 }
 
-Shape shape_of(const Labels& labels, const Sizes& sizes) {
+Shape shape_of(const Labels& labels, const LabelSizes& sizes) {
   Shape shape;
   for (const char label : labels) shape.push_back(sizes.at(label));
   return shape;
@@ -66,7 +66,7 @@ Term reduced(Term term, const Labels& needed) {
   return term;
 }
 
-Term contracted(const Term& left, const Term& right, const Labels& needed, const Sizes& sizes) {
+Term contracted(const Term& left, const Term& right, const Labels& needed, const LabelSizes& sizes) {
   const Term a = reduced(left, needed + right.labels);
   const Term b = reduced(right, needed + left.labels);
   const Labels batch = among(among(a.labels, b.labels), needed);
@@ -102,7 +102,7 @@ Outputs trace_einsum(Call& call) {
   std::erase(equation, ' ');
   const std::size_t arrow = equation.find("->");
   std::vector<Term> terms = read_terms(equation.substr(0, arrow), call.inputs());
-  Sizes sizes;
+  LabelSizes sizes;
   Labels all;
   for (const Term& term : terms) {
     all += term.labels;

@@ -15,7 +15,7 @@ Tensor rotated_at(const Tensor& x, const Tensor& places, const Tensor& cosines, 
   return rotated(x, take(cosines, rows), take(sines, rows), interleaved);
 }
 
-Outputs trace_rotary_embedding(Call& call) {
+Outputs trace_microsoft_rotary_embedding(Call& call) {
   call.only("is_packed_batching", 0);
   if (call.real("scale", 1) != 1) fail("a scale other than 1 is not supported");
   const Tensor& given = call.input(0);
@@ -153,7 +153,7 @@ Outputs trace_grouped_query_attention(Call& call) {
 
 constexpr Operator grouped_query_table[] = {
     {"com.microsoft.GroupQueryAttention", 0, trace_grouped_query_attention},
-    {"com.microsoft.RotaryEmbedding", 0, trace_rotary_embedding},
+    {"com.microsoft.RotaryEmbedding", 0, trace_microsoft_rotary_embedding},
 };
 
 }  // namespace
