@@ -382,8 +382,12 @@ TEST_P(TransformerOnDevice, OnlyTheRowsThatAreReadAreComputed) {
     for (size_t i = 0; i < results.size(); ++i)
       EXPECT_LT(relative_error(results[i].to(Device::cpu()), expected[i]), precision == Precision::f32 ? 1e-5 : 1e-2);
     const Explanation plan = function.explain(arguments);
-    const auto is_wide = [](const Step& step) { return step.outputs[0].shape.back() == 4 * 32; };
-    return std::ranges::find_if(plan.steps, is_wide)->outputs[0].shape[1];
+    for (const Step& step : plan.steps) {
+      for (const TensorSpec& output : step.outputs) {
+        if (output.shape.back() == 4 * 32) return output.shape[1];
+      }
+    }
+    return int64_t{0};
   };
   const auto first = [&](const Tensors& in) { return Tensors{select(layer(in)[0], 1, 0)}; };
   const auto every_fifth = [&](const Tensors& in) { return Tensors{slice(layer(in)[0], 1, 11, 0, -5)}; };
