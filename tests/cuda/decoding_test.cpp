@@ -45,7 +45,7 @@ TEST_F(CudaOwnKernelsForDecoding, AGemvTakesItsNormAndItsGate) {
   }
 }
 
-struct Layer {
+struct DecoderLayer {
   int64_t batch, groups, sharers, size, queries;
   bool is_masked;
 
@@ -71,8 +71,8 @@ struct Layer {
 };
 
 /// Returns the explanation of the last of three steps.
-Explanation check_layer(const Layer& layer, int64_t past, DType dtype, const CompileOptions& options, Device device,
-                        TensorDice& dice) {
+Explanation check_layer(const DecoderLayer& layer, int64_t past, DType dtype, const CompileOptions& options,
+                        Device device, TensorDice& dice) {
   const auto& [batch, groups, sharers, size, queries, is_masked] = layer;
   const Function step = with_free_axes(layer, {{1, 2, true}, {2, 2, true}, {4, 3}}, options);
   const PoisonedTails poison;
@@ -102,8 +102,9 @@ Explanation check_layer(const Layer& layer, int64_t past, DType dtype, const Com
 TEST_F(CudaOwnKernelsForDecoding, FlashDecodingTurnsAppendsAndAttendsInOneStep) {
   TensorDice dice(42);
   for (int i = 0; i < shape_count(6); ++i) {
-    const Layer layer{dice.between(1, 2), dice.between(1, 2), dice.one_of({1, 3, 4}), dice.one_of({16, 64, 80, 128}), 1,
-                      dice.one_in(2)};
+    const DecoderLayer layer{
+        dice.between(1, 2), dice.between(1, 2), dice.one_of({1, 3, 4}), dice.one_of({16, 64, 80, 128}), 1,
+        dice.one_in(2)};
     const DType dtype = dice.one_of({DType::f16, DType::f16, DType::bf16, DType::f32});
     const Precision precision = dice.one_in(2) ? Precision::f16 : Precision::f32;
     const int64_t past = dice.one_of({1, 30, 254, 600});
@@ -120,12 +121,12 @@ TEST_F(CudaOwnKernelsForDecoding, EveryAttentionKernelStopsAtTheCountOfKeys) {
   TensorDice dice(43);
   for (int i = 0; i < shape_count(3); ++i) {
     const char* provider = std::array{"hopper", "generated", "flash_decoding"}.at(i % 3);
-    const Layer layer{dice.between(1, 2),
-                      1,
-                      dice.between(1, 2),
-                      dice.one_of({32, 64, 128}),
-                      i % 3 == 2 ? 3 : dice.one_of({9, 70}),
-                      i < 3 || dice.one_in(2)};
+    const DecoderLayer layer{dice.between(1, 2),
+                             1,
+                             dice.between(1, 2),
+                             dice.one_of({32, 64, 128}),
+                             i % 3 == 2 ? 3 : dice.one_of({9, 70}),
+                             i < 3 || dice.one_in(2)};
     const int64_t past = dice.between(9, 150);
     SCOPED_TRACE(cat(provider, ' ', layer.queries, 'x', layer.size, " after ", past));
     const Explanation plan =

@@ -17,7 +17,7 @@ constexpr std::size_t most_unrolled_nodes = 2048;
 
 const Graph& subgraph(Call& call, std::string_view name) { return *call.require<std::shared_ptr<const Graph>>(name); }
 
-const Tensor& tensor_of(const Value& value) {
+const Tensor& as_tensor(const Value& value) {
   if (!value.tensor.defined()) fail("its subgraph gives a sequence or an empty optional where a tensor is needed");
   return value.tensor;
 }
@@ -71,7 +71,7 @@ class Turns {
     for (Value& value : carried_) value = *next++;
     for (Trail& trail : trails_) {
       trail.constant = trail.constant && next->constant;
-      trail.items.push_back(tensor_of(*next++));
+      trail.items.push_back(as_tensor(*next++));
     }
     return results;
   }
@@ -145,7 +145,7 @@ Outputs trace_loop(Call& call) {
   bool goes_on = !has_condition || steering<bool>(call.input(1));
   for (std::int64_t turn = 0; goes_on && turn < most; ++turn) {
     const Value condition = turns.turn({{from_host({turn}, {}), call.walker().is_tracing()}, running}, {}).front();
-    goes_on = steering<bool>(tensor_of(condition));
+    goes_on = steering<bool>(as_tensor(condition));
     if (turn > 0 || !goes_on || condition_may_change(subgraph(call, "body"))) continue;
     if (is_endless) fail("it has neither a trip count nor a condition, so it would never end");
     turns.expect(most - 1);
@@ -164,9 +164,9 @@ Integers one_each(Call& call, std::string_view name, std::size_t count) {
 std::vector<Value> scan(Call& call, std::vector<Value> inputs, const Integers& axes, const Integers& directions) {
   const std::vector<Value> scanned(inputs.end() - std::ssize(axes), inputs.end());
   inputs.resize(inputs.size() - axes.size());
-  const std::int64_t length = tensor_of(scanned[0]).dim(axes[0]);
+  const std::int64_t length = as_tensor(scanned[0]).dim(axes[0]);
   for (std::size_t i = 0; i < scanned.size(); ++i) {
-    if (tensor_of(scanned[i]).dim(axes[i]) != length) fail("the inputs that it scans differ in length");
+    if (as_tensor(scanned[i]).dim(axes[i]) != length) fail("the inputs that it scans differ in length");
   }
   Turns turns(call, std::move(inputs), 0);
   turns.expect(length);
@@ -199,16 +199,16 @@ Outputs trace_scan(Call& call) {
 Outputs trace_batched_scan(Call& call) {
   const std::vector<Value> inputs = values_between(call, 1, call.input_count());
   const std::size_t count = scanned_count(call, inputs.size());
-  call.walker().expect_unrolled(tensor_of(inputs[0]).dim(0), 1);
+  call.walker().expect_unrolled(as_tensor(inputs[0]).dim(0), 1);
   std::vector<Sequence> rows;
-  for (std::int64_t row = 0; row < tensor_of(inputs[0]).dim(0); ++row) {
+  for (std::int64_t row = 0; row < as_tensor(inputs[0]).dim(0); ++row) {
     std::vector<Value> items;
     items.reserve(inputs.size());
-    for (const Value& input : inputs) items.push_back({select(tensor_of(input), 0, row)});
+    for (const Value& input : inputs) items.push_back({select(as_tensor(input), 0, row)});
     const std::vector<Value> results =
         scan(call, std::move(items), Integers(count), one_each(call, "directions", count));
     rows.resize(results.size());
-    for (std::size_t i = 0; i < results.size(); ++i) rows[i].push_back(tensor_of(results[i]));
+    for (std::size_t i = 0; i < results.size(); ++i) rows[i].push_back(as_tensor(results[i]));
   }
   std::vector<Value> results;
   results.reserve(rows.size());
@@ -229,7 +229,7 @@ Outputs trace_sequence_map(Call& call) {
       input = {(*input.sequence)[item], input.constant};
     }
     const std::vector<Value> results = call.walker().run(body, std::move(inputs));
-    for (std::size_t i = 0; i < results.size(); ++i) mapped[i].push_back(tensor_of(results[i]));
+    for (std::size_t i = 0; i < results.size(); ++i) mapped[i].push_back(as_tensor(results[i]));
   }
   values_between(call, 0, call.input_count());  // an empty sequence uses none of them
   std::vector<Value> results;
