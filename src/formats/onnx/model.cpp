@@ -51,7 +51,8 @@ class UnsupportedNodes {
 
 void check_support(const ModelImpl& model, const Graph& graph) {
   if (model.opset != 0 && (model.opset < oldest_opset || model.opset > newest_opset))
-    fail("uses opset {}; opsets {} to {} are supported", model.opset, oldest_opset, newest_opset);
+    fail("uses opset {}; opsets {} to {} are supported. onnx.version_converter may convert it", model.opset,
+         oldest_opset, newest_opset);
   if (std::ranges::all_of(model.nodes, &ModelNode::supported)) return;
   const UnsupportedNodes needed(model, graph);
   std::map<std::string, Uses> unsupported;
@@ -65,6 +66,9 @@ void check_support(const ModelImpl& model, const Graph& graph) {
     list += fmt::format("{}{} (node '{}'", list.empty() ? "" : ", ", type, uses.first);
     list += uses.count > 1 ? fmt::format(" and {} more)", uses.count - 1) : ")";
   }
+  if (std::ranges::any_of(unsupported, [](const auto& entry) { return entry.first.starts_with("ai.onnx.ml."); }))
+    list +=
+        ". Rabbet runs no classical models of ai.onnx.ml: use onnxruntime, or convert it to tensors with Hummingbird";
   fail("{}{}", unsupported.size() == 1 ? "unsupported operator: " : "unsupported operators: ", list);
 }
 

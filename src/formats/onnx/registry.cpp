@@ -10,13 +10,13 @@ using Registry = std::map<std::pair<std::string_view, std::int64_t>, const Opera
 Registry collect_operators() {
   Registry registry;
   for (const Operators family :
-       {activation_operators(),   attention_operators(), constant_operators(), control_operators(),
-        convolution_operators(),  copy_operators(),      einsum_operators(),   elementwise_operators(),
-        grid_operators(),         indexing_operators(),  linalg_operators(),   loss_operators(),
-        ngram_operators(),        norm_operators(),      pool_operators(),     quantization_operators(),
-        recurrent_operators(),    reduction_operators(), resize_operators(),   scan_operators(),
-        selection_operators(),    sequence_operators(),  signal_operators(),   view_operators(),
-        grouped_query_operators()}) {
+       {activation_operators(),    attention_operators(),   constant_operators(),   control_operators(),
+        convolution_operators(),   copy_operators(),        einsum_operators(),     elementwise_operators(),
+        grid_operators(),          indexing_operators(),    linalg_operators(),     loss_operators(),
+        ngram_operators(),         norm_operators(),        pool_operators(),       quantization_operators(),
+        recurrent_operators(),     reduction_operators(),   resize_operators(),     scan_operators(),
+        selection_operators(),     sequence_operators(),    signal_operators(),     view_operators(),
+        grouped_query_operators(), fused_layer_operators(), fused_norm_operators(), multi_head_operators()}) {
     for (const Operator& row : family) registry[{row.type, row.since}] = &row;
   }
   return registry;

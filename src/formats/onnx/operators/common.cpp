@@ -41,6 +41,9 @@ Sizes part_of_shape(const Tensor& x, std::int64_t first, std::optional<std::int6
   return {shape.begin() + first, shape.begin() + stop};
 }
 
+Tensor channels_to_front(const Tensor& x) { return permute(x, joined({0, -1}, axis_range(1, x.rank() - 1))); }
+Tensor channels_to_back(const Tensor& x) { return permute(x, joined(joined({0}, axis_range(2, x.rank())), {1})); }
+
 Shape sizes_of(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end) {
   Shape sizes;
   for (const Size& size : part_of_shape(x, first, end)) sizes.push_back(size.pinned());

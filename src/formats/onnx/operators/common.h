@@ -34,6 +34,9 @@ Tensor positions(const Size& count, std::int64_t axis, std::int64_t rank);
 Tensor pad_axis(const Tensor& x, std::int64_t axis, std::int64_t before, std::int64_t after, Scalar value = 0);
 /// Each position of an axis, several times in a row.
 Tensor repeat_each(const Tensor& x, std::int64_t axis, std::int64_t times);
+/// From [batch, ..., channels] to [batch, channels, ...], and back.
+Tensor channels_to_front(const Tensor& x);
+Tensor channels_to_back(const Tensor& x);
 
 /// The sizes of the axes from `first` up to but without `end`, or through the last.
 Shape sizes_of(const Tensor& x, std::int64_t first, std::optional<std::int64_t> end = {});

@@ -1,14 +1,11 @@
 // Matrix products.
-#include "formats/onnx/operators/common.h"
+#include "formats/onnx/operators/linalg.h"
+
 #include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
-namespace {
 
-Outputs trace_matmul(Call& call) { return matmul(call.input(0), call.input(1)); }
-Tensor scaled(const Tensor& x, double factor) { return factor == 1 ? x : x * factor; }
-
-Outputs trace_gemm(Call& call) {
+Tensor gemm(Call& call) {
   const Tensor& a = call.input(0);
   const Tensor& b = call.input(1);
   if (b.rank() != 2 || (call.opset() < 29 && a.rank() != 2))
@@ -24,6 +21,11 @@ Outputs trace_gemm(Call& call) {
     fail("C {} is larger than the product {}", to_string(call.input(2).shape()), to_string(product.shape()));
   return cast(sum, a.dtype());
 }
+
+namespace {
+
+Outputs trace_matmul(Call& call) { return matmul(call.input(0), call.input(1)); }
+Outputs trace_gemm(Call& call) { return gemm(call); }
 
 /// Gaussian elimination with partial pivoting, unrolled: each round leaves a matrix that is one smaller.
 Outputs trace_det(Call& call) {

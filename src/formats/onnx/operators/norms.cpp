@@ -76,13 +76,11 @@ Outputs trace_rms_norm(Call& call) {
   return cast(rms_norm(stashed_input(call), norm_options(call, {}), call.integer("axis", -1)), call.input(1).dtype());
 }
 
-/// Of the input plus a residual and a bias. The sum is a result too.
-Outputs trace_skip_rms_norm(Call& call) {
-  if (call.wants_output(1) || call.wants_output(2)) fail("its statistics are not supported as outputs");
-  Tensor sum = call.input(0) + call.input(1);
-  if (call.has_input(3)) sum = sum + call.input(3);
-  const Tensor y = rms_norm(sum, {.scale = call.input(2), .epsilon = call.real("epsilon", 1e-12F)});
-  return std::vector{y, Tensor(), Tensor(), sum};
+Outputs trace_image_scaler(Call& call) {
+  const Tensor x = with_rank(call.input(0), 4, "input");
+  const Tensor y = x * call.real("scale", 1);
+  const auto bias = call.find<std::vector<float>>("bias");
+  return bias ? cast(y + along(with_shape(list_tensor(*bias), {x.dim(1)}, "bias"), 1, 4), x.dtype()) : y;
 }
 
 Outputs trace_lp_norm(Call& call) {
@@ -116,14 +114,14 @@ Outputs trace_local_response_norm(Call& call) {
 constexpr Operator norm_table[] = {
     {"BatchNormalization", 7, trace_batch_norm},
     {"GroupNormalization", 18, trace_group_norm},
+    {"ImageScaler", 7, trace_image_scaler},  // ONNX has dropped it, but old converters write it
     {"InstanceNormalization", 7, trace_instance_norm},
     {"LRN", 7, trace_local_response_norm},
-    {"LayerNormalization", 17, trace_layer_norm},
+    {"LayerNormalization", 7, trace_layer_norm},  // onnxruntime had it before opset 17
     {"LpNormalization", 7, trace_lp_norm},
     {"MeanVarianceNormalization", 9, trace_mean_variance_norm},
     {"RMSNormalization", 23, trace_rms_norm},
     {"SimplifiedLayerNormalization", 7, trace_rms_norm},  // onnxruntime's, though it is in ONNX's domain
-    {"com.microsoft.SkipSimplifiedLayerNormalization", 0, trace_skip_rms_norm},
 };
 
 }  // namespace

@@ -69,9 +69,14 @@ Outputs trace_max_unpool(Call& call) {
     const std::int64_t padding = window.pads[axis] + window.pads[window.axes + axis];
     shape[axis + 2] = (shape[axis + 2] - 1) * window.strides[axis] + window.size[axis] - padding;
   }
-  // ONNX 1.23 counts the indices in the shape that the window implies, and 1.24 in the stated one.
-  if (call.has_input(2) && call.input_integers(2) != shape)
-    fail("an output_shape other than {} is not supported", to_string(shape));
+  // The indices count in the stated shape, as in PyTorch and from ONNX 1.24 on.
+  if (call.has_input(2)) {
+    const Shape stated = call.input_integers(2);
+    if (stated.size() != shape.size() || !std::equal(shape.begin(), shape.begin() + 2, stated.begin()))
+      fail("its output_shape {} does not fit its input {}", to_string(stated), to_string(x.shape()));
+    shape = stated;
+  }
+  expect_within_limit(call, shape, x.dtype(), "result");
   const Tensor indices = reshape(with_shape(call.input(1), x.shape(), "indices"), {x.size()});
   return reshape(scatter(zeros({product(shape)}, x.dtype()), indices, reshape(x, {x.size()}), 0), shape);
 }

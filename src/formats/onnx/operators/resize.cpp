@@ -109,9 +109,6 @@ Tensor resample(Call& call, const std::vector<Stretch>& axes, const Method& meth
   Tensor outside;
   for (const Stretch& axis : axes) {
     if (axis.length == axis.input && axis.start == 0 && axis.end == 1) continue;
-    // ONNX 1.23 aligns the last cell with the unrounded length, and 1.24 with the rounded one.
-    if (method.coordinates == "align_corners" && std::abs(axis.length - static_cast<double>(axis.output)) > 1e-3)
-      fail("align_corners with a scale that gives no whole size is not supported: state the sizes");
     std::vector<double> sources(axis.output);
     for (std::int64_t i = 0; i < axis.output; ++i)
       sources[i] = source_of(static_cast<double>(i), axis, method.coordinates);
