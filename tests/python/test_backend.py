@@ -68,12 +68,12 @@ def test_run_node():
 
 
 def test_what_is_supported():
-    relu, unknown = (model([node(op, "x")], [port("x", [2])]) for op in ("Relu", "Bernoulli"))
+    relu, unknown = (model([node(op, "x")], [port("x", [2])]) for op in ("Relu", "ImageDecoder"))
     assert backend.is_compatible(relu)
     assert not backend.is_compatible(unknown)
     assert not backend.is_compatible(relu, "CUDA:99")
     assert [backend.supports_device(device) for device in ("CPU", "CUDA:99", "TPU")] == [True, False, False]
-    with pytest.raises(rabbet.Error, match="Bernoulli"):
+    with pytest.raises(rabbet.Error, match="ImageDecoder"):
         backend.prepare(unknown)
     with pytest.raises(rabbet.Error):
         backend.prepare(relu, "CUDA:99")

@@ -1,5 +1,6 @@
 """ONNX's own node tests on plain numeric tensors: each passes, or is a known refusal.
 
+Those of Bernoulli are left out, since they expect the numbers that NumPy drew.
 It needs only onnx and pytest. `pytest -s` prints the counts.
 """
 
@@ -38,7 +39,7 @@ def is_plain(case):
 def verdicts(rabbet, tmp_path_factory):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = {case.name: case for case in collect_testcases(None) if is_plain(case)}
+        cases = {case.name: case for case in collect_testcases(None) if is_plain(case) and "bernoulli" not in case.name}
     root = tmp_path_factory.mktemp("nodes")
     folders = [write_case(root / name, case.model, *case.data_sets[0]) for name, case in sorted(cases.items())]
 

@@ -36,6 +36,7 @@ class Call {
  public:
   Call(const Node& node, std::vector<Value> inputs, Walker& walker);
 
+  const Node& node() const { return node_; }
   std::int64_t opset() const { return node_.opset; }
   std::size_t input_count() const { return inputs_.size(); }
   std::size_t output_count() const { return node_.outputs.size(); }

@@ -243,6 +243,7 @@ class Linker {
   int recipe_depth(const Node& node) const {
     constexpr int never = deepest_recipe + 1;
     if (std::ranges::any_of(node.attributes, subgraph_of)) return never;
+    if (const Operator* row = find_operator(node, node.opset); row != nullptr && row->is_random) return never;
     int depth = 0;
     for (const ValueId id : node.reads) {
       if (id == no_value || model_.sources[id].weight.defined()) continue;

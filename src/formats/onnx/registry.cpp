@@ -16,7 +16,8 @@ Registry collect_operators() {
         ngram_operators(),         norm_operators(),        pool_operators(),       quantization_operators(),
         recurrent_operators(),     reduction_operators(),   resize_operators(),     scan_operators(),
         selection_operators(),     sequence_operators(),    signal_operators(),     view_operators(),
-        grouped_query_operators(), fused_layer_operators(), fused_norm_operators(), multi_head_operators()}) {
+        grouped_query_operators(), fused_layer_operators(), fused_norm_operators(), multi_head_operators(),
+        random_operators()}) {
     for (const Operator& row : family) registry[{row.type, row.since}] = &row;
   }
   return registry;

@@ -31,6 +31,7 @@ struct Operator {
   Outputs (*trace)(Call&);
   bool reads_values = true;  ///< False if its inputs' shapes are enough, which makes its result a constant.
   bool on_host = false;      ///< True if it reads all its inputs and computes in C++. `explain` says so.
+  bool is_random = false;    ///< True if each run gives other results.
 };
 
 using Operators = std::span<const Operator>;
@@ -55,6 +56,7 @@ Operators ngram_operators();
 Operators norm_operators();
 Operators pool_operators();
 Operators quantization_operators();
+Operators random_operators();
 Operators recurrent_operators();
 Operators reduction_operators();
 Operators resize_operators();

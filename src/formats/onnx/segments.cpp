@@ -1,6 +1,7 @@
 #include "formats/onnx/segments.h"
 
 #include <algorithm>
+#include <random>
 #include <span>
 
 #include "formats/onnx/registry.h"
@@ -108,6 +109,13 @@ Site& Sites::at(const ModelImpl& model, const Graph& graph, std::size_t start) {
   });
   std::ranges::sort(live);
   return known.sites.try_emplace(start, std::move(live)).first->second;
+}
+
+std::uint64_t Sites::next_seed(const Node& node, std::optional<std::uint64_t> stated) {
+  // Processes that were forked from one must not share their noise.
+  if (!stated) return std::uint64_t{std::random_device()()} << 32 | std::random_device()();
+  const std::scoped_lock lock(mutex_);
+  return *stated << 32 ^ runs_[&node]++;
 }
 
 /// A site's live values, by how they enter a segment. Sequences stay outside, since a loop's may grow at every turn.
@@ -218,9 +226,11 @@ void SegmentWalker::run_alone(const Node& node) {
       if (const Tensor& tensor = get(id).tensor; tensor.defined()) inputs.push_back(tensor.spec());
     }
     const LabelScope label{std::string(node.label())};
-    const bool on_host = find_operator(node, node.opset)->on_host;
-    segmented_.note_host_step(node.type, on_host ? "entirely" : "to decide its shapes or branches", std::move(inputs),
-                              {});
+    const Operator& row = *find_operator(node, node.opset);
+    const char* const why = row.on_host     ? "entirely"
+                            : row.is_random ? "to choose its seed"
+                                            : "to decide its shapes or branches";
+    segmented_.note_host_step(node.type, why, std::move(inputs), {});
   }
   step(node);
 }

@@ -38,6 +38,8 @@ class Site {
 class Sites {
  public:
   Site& at(const ModelImpl& model, const Graph& graph, std::size_t start);
+  /// From the stated one and the count of the node's runs. Without one, it is random.
+  std::uint64_t next_seed(const Node& node, std::optional<std::uint64_t> stated);
 
  private:
   struct InGraph {
@@ -49,6 +51,7 @@ class Sites {
 
   std::mutex mutex_;
   std::map<const Graph*, InGraph> graphs_;
+  std::map<const Node*, std::uint64_t> runs_;  ///< Of the random nodes that have a seed.
 };
 
 /// One call. Its values are real tensors.
@@ -58,6 +61,9 @@ class SegmentWalker : public Walker {
       : Walker(model), sites_(sites), segmented_(segmented) {}
 
   bool is_tracing() const override { return false; }
+  std::uint64_t next_seed(const Node& node, std::optional<std::uint64_t> stated) override {
+    return sites_.next_seed(node, stated);
+  }
 
  private:
   struct Inputs;

@@ -57,6 +57,10 @@ const Value& Walker::get(ValueId id) {
   return values_.at(id);
 }
 
+std::uint64_t Walker::next_seed(const Node& /*node*/, std::optional<std::uint64_t> /*stated*/) {
+  fail("a trace cannot draw random numbers");
+}
+
 void Walker::expect_trips(std::size_t count) const {
   const std::size_t limit = model_.limits.max_loop_trips;
   if (count > limit - trips_) formats::fail_past_limit("max_loop_trips", "loops take more than {} turns", limit);
@@ -80,6 +84,7 @@ void Walker::compute(const Node& node) {
   for (std::size_t i = 0; i < node.inputs.size(); ++i) inputs.push_back(get(node.reads[i]));
   const bool constant = !row.reads_values || std::ranges::all_of(inputs, &Value::constant);
   if (row.on_host && !constant && is_tracing()) throw NeedsValues("it runs on the host");
+  if (row.is_random && is_tracing()) throw NeedsValues("it draws other numbers in each call");
 
   const LabelScope label{std::string(node.label())};
   Call call(node, std::move(inputs), *this);

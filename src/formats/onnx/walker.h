@@ -17,6 +17,8 @@ class Walker {
 
   const ModelImpl& model() const { return model_; }
   virtual bool is_tracing() const { return true; }
+  /// For this run of a random node. A trace is cut before it gets here.
+  virtual std::uint64_t next_seed(const Node& node, std::optional<std::uint64_t> stated);
 
   /// The model's graph, or a subgraph of the node that is running.
   std::vector<Value> run(const Graph& graph, std::vector<Value> inputs);
