@@ -78,7 +78,7 @@ class Gemv {
         NO_UNROLL for (int chunk = 0; chunk < chunks; ++chunk, ++next) {
           wait(stage, parity);
           accumulate(acc, stage, chunk);
-          if (next < units * chunks) __syncthreads();
+          if (next < units * chunks) release();
           fill(stage, next);
           if (++stage == Stages) stage = 0, parity ^= 1;
         }
@@ -155,6 +155,14 @@ class Gemv {
     for (int i = 16 * lane_index(); i < bytes; i += 16 * warp_size) cp_async<16>(to + i, from + i / 2, true);
     cp_async_commit();
 #endif
+  }
+
+  /// A bulk copy could overtake loads of the stage that are still queued, which a barrier alone does not wait for.
+  RABBET_INLINE static void release() {
+#if __CUDA_ARCH__ >= 900
+    fence_proxy_async();
+#endif
+    __syncthreads();
   }
 
   RABBET_INLINE static void wait(int stage, int parity) {
