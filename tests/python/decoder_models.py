@@ -209,7 +209,7 @@ class Loop:
         """The last token's logits."""
         logits, *present = self.run(*self.arguments(ids))
         # A merged decoder's later calls need not give the cross-attention cache back.
-        self.past = [new if np.prod(new.shape) else old for new, old in zip(present, self.past, strict=True)]
+        self.past = [new if np.prod(new.shape) else old for new, old in zip(present, self.past, strict=False)]
         return np.asarray(logits.to("cpu") if hasattr(logits, "to") else logits)[0, -1]
 
     def greedy(self, ids, count):

@@ -70,6 +70,7 @@ struct FlashAttention : AttentionParams<T, Bias> {
       __syncwarp();
       query_full.wait(phase);
       const Query query = read_query(query_buffer);
+      if (tile + gridDim.x < u32(tiles.count)) fence_proxy_async();  // or the next queries could overtake these loads
       __syncwarp();
       load_query(tile + gridDim.x);
 
