@@ -16,7 +16,7 @@ Tensor kept_by(const Tensor& mask, const Size& batch, const Size& past, const Si
   if (count != batch && count != 2 * batch && count != 3 * batch + 2)
     fail("its mask {} should hold a length for each of {} rows", to_string(mask.shape()), batch.example());
   // The ends, and then the starts. The longest form adds only running sums.
-  const Tensor before_end = positions(keys, 3, 4) < along(slice_between(mask, 0, 0, batch), 0, 4);
+  Tensor before_end = positions(keys, 3, 4) < along(slice_between(mask, 0, 0, batch), 0, 4);
   if (count != 2 * batch) return before_end;
   return before_end & (positions(keys, 3, 4) >= along(slice_between(mask, 0, batch, {}), 0, 4));
 }

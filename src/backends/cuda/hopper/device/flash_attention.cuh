@@ -80,7 +80,7 @@ struct FlashAttention : AttentionParams<T, Bias> {
         const auto lines = bias_lines(bias, bias.offset(at), row, queries, key);
         __syncwarp();
         pipeline.consumer_wait();
-        if (Counted && warpgroup_has_rows && key + Keys > keys) clear_values(pipeline.stage(), keys - key);
+        if (Counted && key + Keys > keys) clear_values(pipeline.stage(), keys - key);
         // Two calls, so that a whole tile knows its count and has no branches.
         if (warpgroup_has_rows && key + Keys <= keys)
           attend(output, softmax, query, pipeline.stage(), lines, Keys, has_rows, refill);
@@ -113,16 +113,16 @@ struct FlashAttention : AttentionParams<T, Bias> {
     if ((next.key += Keys) >= next.keys) next.key = 0, next.tile += gridDim.x;
   }
 
-  /// TMA has loaded the tail, whose NaN would outlast a weight of 0. Each warp clears all of it, and so needs no
-  /// barrier.
+  /// TMA has loaded the tail, whose NaN would outlast a weight of 0. The whole CTA calls this.
   RABBET_INLINE static void clear_values(u32 stage, u32 count) {
-    NO_UNROLL for (u32 first = count * box_row_bytes; first < box_bytes; first += 16 * warp_size) {
-      const u32 at = min(first + 16 * lane_index(), box_bytes - 16);
-      UNROLL for (u32 box = key_boxes; box < key_boxes + value_boxes; ++box) *
-          static_cast<uint4*>(__cvta_shared_to_generic(stage + box * box_bytes + at)) = {};
+    NO_UNROLL for (u32 first = count * box_row_bytes; first < box_bytes; first += 16 * Config::warps * warp_size) {
+      const u32 at = min(first + 16 * threadIdx.x, box_bytes - 16);
+      UNROLL for (u32 box = key_boxes; box < key_boxes + value_boxes; ++box) {
+        *static_cast<uint4*>(__cvta_shared_to_generic(stage + box * box_bytes + at)) = {};
+      }
     }
     fence_proxy_async();
-    __syncwarp();
+    __syncthreads();
   }
 
   RABBET_INLINE static Query read_query(u32 buffer) {
