@@ -201,11 +201,10 @@ FunctionImpl::Request FunctionImpl::request_for(DeviceImpl& device, const std::v
 
 FunctionImpl::Shared FunctionImpl::specialize(DeviceImpl& device, const std::vector<Tensor>& arguments, Tuning tuning,
                                               const std::vector<Tensor>& destinations) {
-  const bool goes_on =
-      std::ranges::any_of(arguments, [](const Tensor& one) { return header_of(one).deferred != nullptr; });
-  if (Shared step = goes_on && tuning == Tuning::first_shape_only && destinations.empty() ? find_step(device, arguments)
-                                                                                          : nullptr)
-    return step;
+  const auto is_cache = [](const Tensor& one) { return header_of(one).deferred != nullptr; };
+  if (tuning == Tuning::first_shape_only && destinations.empty() && std::ranges::any_of(arguments, is_cache)) {
+    if (Shared step = find_step(device, arguments)) return step;
+  }
   Key key = exact_key(device, arguments);
   for (const Tensor& destination : destinations) add_layout(key, impl_of(destination));
   if (Shared found = find(family_->plans, key.view(), tuning)) return found;

@@ -150,8 +150,8 @@ class FunctionImpl : Immovable {
   Specialization build_from_template(const Request& request, Traced traced);
 
   // In function_lengths.cpp.
-  /// A bucket's plan where that serves, and else one for `key` alone.
   Shared find_step(DeviceImpl& device, const std::vector<Tensor>& arguments) const;
+  /// A bucket's plan where that serves, and else one for `key` alone.
   Shared specialize_any(const Request& request, std::string_view key);
   /// Needs the plans' mutex.
   LengthHistory& history_for(const Site& site, const std::vector<Tensor>& arguments) const;

@@ -1,7 +1,5 @@
 #include "api/trace.h"
 
-#include "api/sizes.h"
-
 #include <algorithm>
 #include <atomic>
 #include <set>
@@ -10,6 +8,7 @@
 #include "api/backends.h"
 #include "api/call.h"
 #include "api/segmented.h"
+#include "api/sizes.h"
 #include "core/per_thread.h"
 #include "graph/shape_rules.h"
 #include "passes/rewrite.h"

@@ -33,11 +33,9 @@ Outputs trace_hard_sigmoid(Call& call) {
   return clip(call.input(0) * alpha + beta, 0, 1);
 }
 
-Outputs trace_swish(Call& call) {
-  const Tensor& x = call.input(0);
-  const double alpha = call.real("alpha", 1);
-  return alpha == 1 ? silu(x) : x * sigmoid(x * alpha);
-}
+Tensor swish(const Tensor& x, double alpha) { return alpha == 1 ? silu(x) : x * sigmoid(x * alpha); }
+Outputs trace_swish(Call& call) { return swish(call.input(0), call.real("alpha", 1)); }
+Outputs trace_quick_gelu(Call& call) { return swish(call.input(0), call.real("alpha", 1.702F)); }
 
 Outputs trace_gelu(Call& call) {
   return call.choice("approximate", {"none", "tanh"}) == "none" ? gelu(call.input(0)) : gelu_tanh(call.input(0));
@@ -112,6 +110,7 @@ constexpr Operator activation_table[] = {
     {"SwiGLU", 28, gated<trace_swish>},
     {"Swish", 24, trace_swish},
     {"ThresholdedRelu", 10, trace_thresholded_relu},
+    {"com.microsoft.QuickGelu", 0, trace_quick_gelu},
 };
 
 }  // namespace

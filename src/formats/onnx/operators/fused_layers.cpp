@@ -75,12 +75,6 @@ Outputs trace_fast_gelu(Call& call) { return gelu_tanh(plus_bias(call, call.inpu
 Outputs trace_gemm_fast_gelu(Call& call) { return gelu_tanh(plus_bias(call, matmul(call.input(0), call.input(1)), 2)); }
 Outputs trace_bias_add(Call& call) { return plus_bias(call, call.input(0), 1) + call.input(2); }
 
-Outputs trace_quick_gelu(Call& call) {
-  const Tensor& x = call.input(0);
-  const double alpha = call.real("alpha", 1.702F);
-  return alpha == 1 ? silu(x) : x * sigmoid(x * alpha);
-}
-
 Outputs trace_bias_split_gelu(Call& call) {
   const Tensor x = plus_bias(call, call.input(0), 1);
   const std::vector<Tensor> halves = split(x, {x.dim(-1) / 2, x.dim(-1) / 2}, -1);
@@ -98,7 +92,6 @@ constexpr Operator fused_layer_table[] = {
     {"com.microsoft.Gelu", 0, unary<gelu>},
     {"com.microsoft.GemmFastGelu", 0, trace_gemm_fast_gelu},
     {"com.microsoft.NhwcConv", 0, trace_nhwc_conv},
-    {"com.microsoft.QuickGelu", 0, trace_quick_gelu},
     {"com.microsoft.TransposeMatMul", 0, trace_fused_matmul},
 };
 
