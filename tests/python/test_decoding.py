@@ -10,7 +10,7 @@ import pytest
 import decoder_models
 import rabbet as rb
 from decoder_models import VOCABULARY, WIDTH, Loop, onnxruntimes_loop, prompt
-from onnx_models import random, relative_error, residual_classifier
+from onnx_models import port, random, relative_error, residual_classifier
 
 DEVICE = os.environ.get("RABBET_TEST_DEVICE", "cpu")
 
@@ -186,6 +186,14 @@ def test_ports_with_other_names_are_named(plain, save):
     names = {"ids": "port0", "mask": "port1", "positions": "port2", "logits": "port7"}
     names["cache"] = {f"port{3 + index}": f"port{8 + index}" for index in range(4)}
     assert model.generate(prompt(4), max_new_tokens=6, names=names).tolist() == [plain.expected(prompt(4), 6)]
+
+
+def test_cache_position_counts_the_places_in_the_cache(plain, save):
+    proto = decoder_models.optimum()
+    proto.graph.input[2].CopyFrom(port("cache_position", ["new"], np.int64))
+    next(each for each in proto.graph.node if "position_ids" in each.input).input[1] = "cache_position"
+    model = rb.load(save("model.onnx", proto), device=DEVICE, tune="off")
+    assert model.generate(prompt(9), max_new_tokens=12).tolist() == [plain.expected(prompt(9), 12)]
 
 
 def test_the_last_position_is_used_and_the_next_refused(each):

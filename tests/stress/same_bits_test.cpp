@@ -1,6 +1,7 @@
 // A tuned plan gives the same bits on every run, and in a new process that reads its choices from the cache.
 #include <sys/stat.h>
 
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -99,6 +100,27 @@ TEST_P(Stress, ATunedPlanGivesTheSameBitsHereAndInANewProcess) {
   std::ifstream file(report);
   EXPECT_EQ(std::string(std::istreambuf_iterator<char>(file), {}), outcome);
   EXPECT_EQ(files_in(cache / "tuning"), stored);
+}
+
+// A ring of stages is refilled while other warps still load from it, and only a full GPU shows a missing fence.
+TEST_P(Stress, WeightsThatStreamThroughSharedMemoryGiveTheSameBits) {
+  const bool is_wide = device.kind() == DeviceKind::cuda && device.properties().processors >= 64;
+  const std::int64_t width = is_wide ? 2048 : 64;
+  const auto weights = [&](std::int64_t rows, std::int64_t columns, std::uint64_t seed) {
+    return cast(normal({rows, columns}, seed) / std::sqrt(static_cast<double>(rows)), DType::f16);
+  };
+  const auto layers = [gate = weights(width, 4 * width, 1), up = weights(width, 4 * width, 2),
+                       down = weights(4 * width, width, 3)](Tensor x) {
+    for (int layer = 0; layer < 16; ++layer) {
+      const Tensor row = rms_norm(x);
+      x = x + matmul(silu(matmul(row, gate)) * matmul(row, up), down);
+    }
+    return x;
+  };
+  const Function step = compile(layers, {.tune = Tune::off});
+  const std::vector arguments{cast(normal({1, width}, 4), DType::f16).to(device)};
+  const std::string bits = digest_of(step.run(arguments));
+  for (int run = 0; run < (is_wide ? 3000 : 2); ++run) ASSERT_EQ(digest_of(step.run(arguments)), bits) << "run " << run;
 }
 
 }  // namespace
