@@ -24,7 +24,7 @@ GPU_BACK_END = Path("src/backends/cuda")
 GPU_SHARED_FOLDERS = {"codegen", "runtime"}
 SUFFIXES = {".cpp", ".h", ".cu", ".cuh"}
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
-VENDOR_HEADER = re.compile(r"cuda|cudnn|cublas|cusolver|nvrtc|nccl|dnnl|oneapi/")
+VENDOR_HEADER = re.compile(r"cuda|cudnn|cublas|cufft|cusolver|nvrtc|nccl|dnnl|oneapi/")
 
 
 def resolve(root: Path, source: Path, name: str) -> Path | None:

@@ -67,6 +67,7 @@ from ._core import equal as equal
 from ._core import erf as erf
 from ._core import exp as exp
 from ._core import expm1 as expm1
+from ._core import fft as fft
 from ._core import flip as flip
 from ._core import floor as floor
 from ._core import floor_divide as floor_divide
@@ -84,6 +85,8 @@ from ._core import hard_sigmoid as hard_sigmoid
 from ._core import hard_swish as hard_swish
 from ._core import has_inf as has_inf
 from ._core import has_nan as has_nan
+from ._core import ifft as ifft
+from ._core import irfft as irfft
 from ._core import isfinite as isfinite
 from ._core import isinf as isinf
 from ._core import isnan as isnan
@@ -128,6 +131,7 @@ from ._core import relu as relu
 from ._core import remainder as remainder
 from ._core import reshape as reshape
 from ._core import resize as resize
+from ._core import rfft as rfft
 from ._core import right_shift as right_shift
 from ._core import rms_norm as rms_norm
 from ._core import round as round

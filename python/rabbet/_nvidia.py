@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 VARIABLE = "RABBET_CUDA_ROOTS"
-FOLDERS_12 = ["cublas", "cuda_nvrtc", "cusolver", "cusparse", "nvjitlink"]
+FOLDERS_12 = ["cublas", "cuda_nvrtc", "cufft", "cusolver", "cusparse", "nvjitlink"]
 FOLDERS_13 = ["cu13"]
 
 

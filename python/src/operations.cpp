@@ -3,6 +3,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "call.h"
+#include "rabbet/fft.h"
 #include "rabbet/linalg.h"
 #include "rabbet/nn.h"
 #include "rabbet/reductions.h"
@@ -127,6 +128,9 @@ void bind_linear_algebra(nb::module_& module) {
                return std::tuple(parts.u, parts.s, parts.vt);
              }),
              "x"_a, "The thin decomposition: u, s and vt.");
+  define(module, Table<In>{OP(fft), OP(ifft), OP(rfft)}, "x"_a);
+  module.def("irfft", converting(+[](In x, std::optional<std::int64_t> n) { return irfft(x, n); }), "x"_a,
+             "n"_a = nb::none());
 }
 
 /// Defines `function`, whose last parameter is a ConvOptions.

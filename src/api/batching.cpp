@@ -140,6 +140,8 @@ class Prover {
     if (node.is<MatMul>())
       return from_end == 1 ? Parts{{}, aligned[1]} : from_end == 2 ? Parts{aligned[0], {}} : aligned;
     if (node.is<Conv>() && axis == 0) return Parts{part, {}};
+    if (node.is<Recurrence>() && axis == 1) return Parts{part, {}, part, {0, part.step}};
+    if (node.is<Fft>()) return only_if(from_end > 2);
     if (node.is<Pool>()) return only_if(axis < 2);
     if (node.is<Pad>()) return only_if(node.as<Pad>().before[axis] == 0 && node.as<Pad>().after[axis] == 0);
     if (node.is<Concat>()) return only_if(node.as<Concat>().axis != axis || node.operands.size() == 1);

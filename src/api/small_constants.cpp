@@ -47,7 +47,7 @@ std::optional<Tensor> SmallConstants::evaluate(NodeId value) {
 
 bool SmallConstants::is_easy(const Node& node) const {
   if (node.is<Input>() || node.is<Pick>() || has_several_results(node.op) || node.role() == Role::contraction ||
-      node.role() == Role::composite)
+      node.role() == Role::composite || node.is<Recurrence>() || node.is<Fft>())
     return false;
   if (node.is<Constant>() && !node.as<Constant>().buffer->device().is_cpu()) return false;
   // The evaluator leaves empty operands to the passes.

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <complex>
+#include <numbers>
 #include <numeric>
 #include <utility>
 
 #include "core/text.h"
+#include "graph/recurrence.h"
 #include "graph/scalar_math.h"
 #include "graph/shape_rules.h"
 
@@ -138,6 +141,7 @@ Value Evaluator::compute(NodeId id, const Index& index) {
   if (node.is<Pool>()) return pool(node, index);
   if (node.is<MatMul>()) return matmul(node, index);
   if (node.is<Conv>()) return conv(node, index);
+  if (node.is<Fft>()) return fft(node, index);
 
   auto& known = states_[id].known;
   const int64_t position = offset_of(index, states_[id].strides);
@@ -146,6 +150,7 @@ Value Evaluator::compute(NodeId id, const Index& index) {
     if (node.is<Scan>()) scan_lane(id, index);
     if (node.is<ArgSort>()) sort_lane(id, index);
     if (node.is<Attention>()) attend_row(id, index);
+    if (node.is<Recurrence>()) recur_row(id, index[1], index[2]);
   }
   return known.at(position);
 }
@@ -327,6 +332,60 @@ void Evaluator::attend_row(NodeId id, Index index) {
     states_[id].known[offset_of(index, states_[id].strides)] = {
         .real = op.zero_for_nan && std::isnan(total) ? 0 : sum / total};
   }
+}
+
+void Evaluator::recur_row(NodeId id, int64_t row, int64_t direction) {
+  const Node& node = graph_[id];
+  const auto& op = node.as<Recurrence>();
+  const RecurrenceSizes sizes(graph_, node);
+  const int64_t steps = sizes.steps;
+  const int64_t gates = sizes.gates;
+  const int64_t size = sizes.size;
+  const int64_t count = sizes.states;
+  const auto operand_at = [&](size_t i, const Index& index) { return at(node.operands[i], index); };
+  const auto give = [&](int64_t place, const std::vector<Value>& values, int64_t state) {
+    for (int64_t unit = 0; unit < size; ++unit)
+      states_[id].known[offset_of({place, row, direction, unit}, states_[id].strides)] = values[state * size + unit];
+  };
+  std::vector<Value> states;
+  for (int64_t i = 0; i < count * size; ++i) states.push_back(operand_at(2, {i / size, row, direction, i % size}));
+  const int64_t length = std::clamp<int64_t>(operand_at(3, {row}).whole, 0, steps);
+  for (int64_t step = 0; step < length; ++step) {
+    const int64_t time = op.backward != (direction == 1) ? length - 1 - step : step;
+    const std::vector<Value> before = states;
+    for (int64_t unit = 0; unit < size; ++unit) {
+      Evaluator cell(*op.cell, [&](size_t input, int64_t /*offset*/) {
+        const auto i = static_cast<int64_t>(input);
+        if (i < gates) return operand_at(0, {time, row, direction, i, unit});
+        if (i >= 2 * gates) return before[(i - 2 * gates) * size + unit];
+        Value sum;
+        for (int64_t k = 0; k < size; ++k)
+          sum.real += before[k].real * operand_at(1, {direction, i - gates, unit, k}).real;
+        return sum;
+      });
+      for (int64_t i = 0; i < count; ++i) states[i * size + unit] = cell.at(op.cell->graph.outputs[i], {});
+    }
+    give(count + time, states, 0);
+  }
+  for (int64_t time = length; time < steps; ++time) give(count + time, std::vector<Value>(size), 0);
+  for (int64_t i = 0; i < count; ++i) give(i, states, i);
+}
+
+Value Evaluator::fft(const Node& node, Index index) {
+  const Shape& shape = graph_.operand(node, 0).shape;
+  const size_t axis = shape.size() - 2;
+  const int64_t length = shape[axis];
+  const int64_t bin = index[axis];
+  const bool is_imaginary = index[axis + 1] == 1;
+  const double step = (node.as<Fft>().inverse ? 2 : -2) * std::numbers::pi / static_cast<double>(length);
+  std::complex<double> sum;
+  for (index[axis] = 0; index[axis] < length; ++index[axis]) {
+    std::array<double, 2> parts{};
+    for (index[axis + 1] = 0; index[axis + 1] < shape.back(); ++index[axis + 1])
+      parts.at(index[axis + 1]) = at(node.operands[0], index).real;
+    sum += std::complex(parts[0], parts[1]) * std::polar(1.0, step * static_cast<double>(index[axis] * bin % length));
+  }
+  return {.real = is_imaginary ? sum.imag() : sum.real()};
 }
 
 Value Evaluator::conv(const Node& node, const Index& index) {

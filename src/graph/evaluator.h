@@ -55,6 +55,8 @@ class Evaluator {
   Value matmul(const Node& node, const Index& index);
   Value conv(const Node& node, const Index& index);
   void attend_row(NodeId id, Index index);
+  void recur_row(NodeId id, int64_t row, int64_t direction);
+  Value fft(const Node& node, Index index);
   /// The sum of `count` products of the node's two operands.
   Value dot(const Node& node, Value sum, int64_t count, std::array<int64_t, 2> offsets, std::array<int64_t, 2> steps);
 

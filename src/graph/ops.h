@@ -19,6 +19,7 @@ namespace rabbet::detail {
 
 class Buffer;
 class Key;
+struct Group;
 
 /// How an operation takes part in fusion.
 enum class Role : std::uint8_t {
@@ -194,6 +195,28 @@ struct Conv {
   RABBET_PRIMITIVE("conv", contraction, window, groups, transposed, output_padding)
 };
 
+/// Of inputs [steps, batch, directions, gates, size], weights [directions, gates, size, size] of the same dtype,
+/// states [states, batch, directions, size] of its compute type, and i64 lengths [batch]. All are row-major.
+///
+/// Each step multiplies the first state by the weights, whose last axis it meets, and gives the cell those sums. A row
+/// takes the steps below its length, which counts as lying in [0, steps]. The result is [states + steps, batch,
+/// directions, size]: the last states, and then the first state after each step, or zeros past the length.
+struct Recurrence {
+  /// Elementwise nodes of rank 0. It takes the gates' inputs, their sums and the states, and gives the new states.
+  /// One that it does not compute stays as it is.
+  std::shared_ptr<const Group> cell;
+  std::string identity;   ///< Equal only for equal cells.
+  bool backward = false;  ///< Of the first direction. A second one goes the other way.
+  RABBET_PRIMITIVE("recurrence", standalone, identity, backward)
+};
+
+/// The unscaled transform of row-major f32 or f64. Complex [..., n, 2] keeps its shape. Real [..., n, 1] goes only
+/// forward, and gives [..., n / 2 + 1, 2]. n is at least 2.
+struct Fft {
+  bool inverse = false;
+  RABBET_PRIMITIVE("fft", standalone, inverse)
+};
+
 // Composites. api/composites.h decomposes each into primitives, which take its place unless a provider keeps it.
 
 struct Softmax {
@@ -260,8 +283,8 @@ struct Pick {
 #undef RABBET_PRIMITIVE
 
 using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
-                        Broadcast, Gather, Scatter, Concat, Append, Pad, Pool, MatMul, Conv, Softmax, Norm, Resize,
-                        Attention, SvdOp, Custom, Pick>;
+                        Broadcast, Gather, Scatter, Concat, Append, Pad, Pool, MatMul, Conv, Recurrence, Fft, Softmax,
+                        Norm, Resize, Attention, SvdOp, Custom, Pick>;
 
 Role role_of(const Op& op);
 /// As the user knows it: "relu", "sum", "max_pool".

@@ -173,6 +173,19 @@ TensorSpec rule(const MatMul& /*op*/, Operands operands) {
   return {*shape, operands[0].dtype};
 }
 
+TensorSpec rule(const Recurrence& /*op*/, Operands operands) {
+  TensorSpec result{operands[2].shape, operands[0].dtype};
+  result.shape[0] += operands[0].shape[0];
+  return result;
+}
+
+TensorSpec rule(const Fft& /*op*/, Operands operands) {
+  TensorSpec result = operands[0];
+  if (result.shape.back() == 1) result.shape.end()[-2] = result.shape.end()[-2] / 2 + 1;
+  result.shape.back() = 2;
+  return result;
+}
+
 TensorSpec rule(const Softmax& op, Operands operands) { return {operands[0].shape, op.dtype}; }
 TensorSpec rule(const Norm& /*op*/, Operands operands) { return operands[0]; }
 

@@ -134,6 +134,21 @@ class Rules {
     return sizes;
   }
 
+  /// The lengths spare it the tail.
+  Sizes operator()(const Recurrence& /*op*/) const {
+    pin(of(1));
+    for (const size_t i : {0, 2}) pin(std::span(of(i)).subspan(2));
+    expect(of(0)[1] == of(2)[1] && of(0)[1] == of(3)[0]);
+    return {of(2)[0].pinned() + of(0)[0], of(0)[1], own_[2], own_[3]};
+  }
+
+  Sizes operator()(const Fft& /*op*/) const {
+    pin(std::span(of(0)).last(2));
+    Sizes sizes = own_;
+    std::ranges::copy(leading(of(0)), sizes.begin());
+    return sizes;
+  }
+
   /// The public functions decompose one whose statistics run over a length that varies.
   Sizes operator()(const Norm& op) const {
     const bool is_trailing = op.kind == Norm::layer || op.kind == Norm::rms;

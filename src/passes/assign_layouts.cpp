@@ -90,7 +90,9 @@ class Layouts {
   Strides choose(Graph& out, Node& node) {
     if (node.is<Conv>()) return choose_for_conv(out, node);
     if (node.is<Attention>()) return choose_for_attention(out, node);
-    if (node.is<MatMul>() || has_several_results(node.op)) {
+    if (node.is<Fft>() && out.operand(node, 0).alignment < vector_bytes)
+      node.operands[0] = out.add_copy(node.operands[0], row_major_strides(out.operand(node, 0).shape), node.label);
+    if (node.is<MatMul>() || node.is<Recurrence>() || node.is<Fft>() || has_several_results(node.op)) {
       for (NodeId& operand : node.operands) {
         if (node.is<MatMul>() && is_gemm_operand(out[operand], node.shape)) continue;
         operand = row_major(out, node.is<MatMul>() ? spread_over_batch(out, operand, node.shape) : operand, node.label);

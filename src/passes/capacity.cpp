@@ -30,7 +30,8 @@ Axes acted_on(const Node& node, size_t operand, size_t rank) {
         if constexpr (requires { op.axis; }) return {op.axis};
         if constexpr (std::is_same_v<T, Reduce>) return op.axes;
         if constexpr (std::is_same_v<T, MatMul>) return {last - static_cast<int64_t>(operand)};
-        if constexpr (std::is_same_v<T, Attention>) return from(last - 1);
+        if constexpr (std::is_same_v<T, Attention> || std::is_same_v<T, Fft>) return from(last - 1);
+        if constexpr (std::is_same_v<T, Recurrence>) return from(0);
         if constexpr (std::is_same_v<T, Conv> || std::is_same_v<T, Pool>) return from(1);
         return from(std::is_same_v<T, Pad> ? 0 : last + 1);
       },

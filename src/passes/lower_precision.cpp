@@ -88,7 +88,7 @@ class Lowering {
         constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) const {
-    if (has_several_results(node.op) || node.is<Append>() ||
+    if (has_several_results(node.op) || node.is<Append>() || node.is<Fft>() ||
         (kept_.contains(node.label) && node.role() != Role::view)) {
       for (size_t i = 0; i < node.operands.size(); ++i) cast(out, node, i, graph_.operand(graph_[old], i).dtype);
     } else if (node.dtype == DType::f32 && !constant_[old]) {
@@ -110,6 +110,9 @@ class Lowering {
 
     if (node.role() == Role::view) {
       node.dtype = out.operand(node, 0).dtype;
+    } else if (node.is<Recurrence>()) {
+      if (!ranges_.needs_f32(graph_[old])) node.dtype = storage_;
+      for (const size_t i : data) cast(out, node, i, i == 2 ? DType::f32 : node.dtype);
     } else if (node.is<Attention>()) {
       node.dtype = storage_;
       cast(out, node, 0, storage_);

@@ -41,7 +41,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
 /// Merges repeated work, and removes what does nothing. Afterwards no operation reads an empty tensor.
 Graph simplify(Graph graph);
 
-/// Replaces the spelled-out forms of GELU, SiLU, hard swish and softmax by their own operations.
+/// Replaces the spelled-out forms of GELU, SiLU, hard swish and atan2 by their own operations.
 Graph recognize_activations(Graph graph);
 
 /// Restates an exported group norm over axes that are views in any layout. The other norms fuse as they are spelled.

@@ -14,7 +14,9 @@ constexpr Bounds unit{-1, 1};
 constexpr double doubtful_magnitude = 256;
 constexpr int most_operations = 64;
 
-bool is_product(const Node& node) { return node.role() == Role::contraction || node.is<Attention>(); }
+bool is_product(const Node& node) {
+  return node.role() == Role::contraction || node.is<Attention>() || node.is<Recurrence>();
+}
 
 /// Those whose values reach the result, unlike indices and conditions.
 std::vector<NodeId> data_operands(const Node& node) {
@@ -22,7 +24,7 @@ std::vector<NodeId> data_operands(const Node& node) {
   if (node.is<Gather>()) return {all[0]};
   if (node.is<Scatter>()) return {all[0], all[2]};
   if (node.is<Append>()) return {all[0], all[1]};
-  if (node.is<Attention>()) return {all[0], all[1], all[2]};
+  if (node.is<Attention>() || node.is<Recurrence>()) return {all[0], all[1], all[2]};
   return node.is(Fn::where) ? std::vector{all[1], all[2]} : all;
 }
 
@@ -159,7 +161,8 @@ class Analysis {
     if (node.is<Iota>()) return Bounds{0, static_cast<double>(node.size())};
     if (node.is<Elementwise>()) return elementwise(node);
     if (node.is<Attention>() && exceeds(node.operands[2])) return around_zero(bounds_[node.operands[2]].magnitude());
-    if (node.is<Attention>() || node.is<Softmax>() || node.is<Pick>() || has_several_results(node.op))
+    if (node.is<Attention>() || node.is<Softmax>() || node.is<Recurrence>() || node.is<Pick>() ||
+        has_several_results(node.op))
       return std::nullopt;
 
     const Bounds& first = bounds_[node.operands[0]];
@@ -169,6 +172,8 @@ class Analysis {
     }
     if (node.is<ArgSort>()) return Bounds{0, static_cast<double>(node.shape[node.as<ArgSort>().axis])};
     if (node.is<Scan>()) return times(first, {1, static_cast<double>(node.shape[node.as<Scan>().axis])});
+    if (node.is<Fft>())
+      return around_zero(first.magnitude() * static_cast<double>(graph_.operand(node, 0).shape.end()[-2]));
     if (!node.is<Reduce>()) return hull(data_operands(node));
     const int64_t terms = graph_.operand(node, 0).size() / std::max<int64_t>(node.size(), 1);
     const auto count = static_cast<double>(terms);

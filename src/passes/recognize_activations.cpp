@@ -95,6 +95,19 @@ class ActivationMatcher {
   DType dtype_;
 };
 
+/// Exporters spell atan2(y, x) as where(x < 0, ..., atan(y / x)), which is NaN at the origin. This gives y and x.
+std::optional<std::vector<NodeId>> spelled_atan2(const Graph& graph, const Node& node) {
+  if (!node.is(Fn::where) || !graph.operand(node, 0).is(Fn::less) || !graph.operand(node, 2).is(Fn::atan))
+    return std::nullopt;
+  const Node& is_left = graph.operand(node, 0);
+  const Node& slope = graph.operand(graph.operand(node, 2), 0);
+  const auto is_alike = [&](NodeId id) { return graph[id].dtype == node.dtype; };
+  if (!slope.is(Fn::divide) || slope.operands[1] != is_left.operands[0] ||
+      graph.literal_value(is_left.operands[1]) != 0.0 || !std::ranges::all_of(slope.operands, is_alike))
+    return std::nullopt;
+  return slope.operands;
+}
+
 }  // namespace
 
 Graph recognize_activations(Graph graph) {
@@ -103,6 +116,9 @@ Graph recognize_activations(Graph graph) {
       const auto found = ActivationMatcher(out, node.dtype).activation(node);
       if (found && out[found->second].spec() == node.spec()) return out.add(found->first, {found->second}, node.label);
     }
+    // The left half stays as it is spelled, since exporters differ on which side of the cut a zero lies.
+    if (const auto point = spelled_atan2(out, node))
+      node.operands[2] = out.add(Fn::atan2, {(*point)[0], out.add(Fn::abs, {(*point)[1]}, node.label)}, node.label);
     return out.append(std::move(node));
   });
 }

@@ -77,7 +77,9 @@ std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_sam
 
 bool KernelBench::suits(const Group& group) {
   // Made-up indices are all 0. A scatter would apply every update to one element, in an order that is no permutation.
-  return !group.has_several_results() && std::ranges::none_of(group.graph.nodes, &Node::is<Scatter>);
+  // Made-up weights turn a recurrence chaotic, and an FFT may keep a NaN out of one part of a number.
+  return !group.has_several_results() && !group.anchored_by<Recurrence>() && !group.anchored_by<Fft>() &&
+         std::ranges::none_of(group.graph.nodes, &Node::is<Scatter>);
 }
 
 KernelBench::KernelBench(const Group& group, DeviceImpl& device)

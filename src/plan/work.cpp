@@ -20,6 +20,8 @@ double multiply_adds(const Graph& graph, const Node& node) {
     const int64_t queries = node.size() / node.shape.back();
     return static_cast<double>(queries) * static_cast<double>(keys.end()[-2] * (keys.back() + node.shape.back()));
   }
+  if (node.is<Recurrence>())
+    return static_cast<double>(graph.operand(node, 0).size()) * static_cast<double>(node.shape.back());
   return 0;
 }
 

@@ -91,9 +91,31 @@ void add_decompositions(CaseList& list) {
   list.add(CALL(svd(a).s), {in({0, 3, 3})});
 }
 
+void add_transforms(CaseList& list) {
+  // Short, smooth, odd, prime, and with one large factor.
+  const std::array<std::int64_t, 8> lengths{1, 2, 6, 20, 64, 45, 97, 148};
+  list.begin("fft", summed);
+  for (const std::int64_t n : lengths) list.add(CALL(fft(a)), {in({3, n, 2})}, {f32, {f64, transposed}});
+  list.add(CALL(fft(a)), {in({2, 3, 40, 2})}, {f16, bf16, i32, {f32, flipped}});
+  list.add(CALL(fft(a)), {in({0, 4, 2})});
+  list.begin("ifft", summed);
+  for (const std::int64_t n : lengths) list.add(CALL(ifft(a)), {in({n, 2})}, {f32, f64});
+  list.add(CALL(ifft(a)), {in({2, 40, 2})}, {f16, bf16, i32});
+  list.begin("rfft", summed);
+  for (const std::int64_t n : lengths) list.add(CALL(rfft(a)), {in({3, n})}, {f32, {f64, transposed}});
+  list.add(CALL(rfft(a)), {in({400})}, {f16, bf16, i32, {f32, flipped}});
+  list.begin("irfft", summed);
+  list.add(CALL(irfft(a)), {in({3, 21, 2})}, {f32, f64, f16, bf16, i32});
+  list.add(CALL(irfft(a, 1)), {in({3, 9, 2})});
+  list.add(CALL(irfft(a, 7)), {in({3, 9, 2})});
+  list.add(CALL(irfft(a, 17)), {in({3, 9, 2})});
+  list.add(CALL(irfft(a, 74)), {in({3, 9, 2})});
+}
+
 }  // namespace
 
 void add_linalg(CaseList& list) {
+  add_transforms(list);
   add_products(list);
   add_epilogues(list);
   add_decompositions(list);

@@ -103,12 +103,13 @@ class Row {
   void note_providers(const Case& item, const detail::Target& target, DType dtype) {
     const auto computes = [](const detail::Node& node) { return node.role() > detail::Role::view; };
     if (std::ranges::none_of(graph_of(item).nodes, computes)) return;
-    // Beside a product or an SVD, the other steps only arrange its operands.
+    // Beside a product, an SVD or an FFT, the other steps only arrange its operands.
     const auto is_main = [](const Step& step) {
-      return std::set<std::string>{"conv", "matmul", "svd"}.contains(step.operations[0]);
+      return std::set<std::string>{"conv", "matmul", "svd", "fft"}.contains(step.operations[0]);
     };
     const std::string_view name = operation_of(item);
-    const bool has_main = name.starts_with("conv") || name.starts_with("mat") || name == "dot" || name == "svd";
+    const bool has_main =
+        name.starts_with("conv") || name.starts_with("mat") || name == "dot" || name == "svd" || name.ends_with("fft");
     for (const Step& step : predict(item, target, detail::providers_for(target.kind)).steps) {
       if (has_main && !is_main(step)) continue;
       takes_[step.winner.provider].insert(dtype);

@@ -24,7 +24,7 @@ def export(test: str, folder: Path) -> Path:
 def public_operations() -> dict[str, list[str]]:
     """By header."""
     declaration = re.compile(r"^(?:Tensor|TopK|Svd|void|std::vector<Tensor>) (\w+)\(", re.MULTILINE)
-    headers = ("elementwise.h", "reductions.h", "views.h", "creation.h", "linalg.h", "nn.h")
+    headers = ("elementwise.h", "reductions.h", "views.h", "creation.h", "linalg.h", "fft.h", "nn.h")
     return {header: declaration.findall((ROOT / "include/rabbet" / header).read_text()) for header in headers}
 
 

@@ -238,6 +238,18 @@ def top_k(x, k, axis=-1, largest=True):
     return [np.take_along_axis(x, indices, axis), indices]
 
 
+def transform(function, takes_complex=True):
+    def apply(x, *arguments):
+        y = function(wide(x) @ [1, 1j] if takes_complex else wide(x), *arguments)
+        y = np.stack([y.real, y.imag], -1) if np.iscomplexobj(y) else y
+        return y.astype(x.dtype if x.dtype.kind == "f" else np.float64)
+
+    return apply
+
+
+OPERATIONS |= {name: transform(getattr(np.fft, name), name != "rfft") for name in ("fft", "ifft", "rfft", "irfft")}
+
+
 @operation
 def svd(x):
     return types.SimpleNamespace(**dict(zip(("u", "s", "vt"), np.linalg.svd(x, full_matrices=False), strict=True)))

@@ -79,11 +79,3 @@ def test_nine_in_ten_pass(rabbet, verdicts):
     passed = sum(verdict.startswith("PASS") for verdict in verdicts.values())
     print(f"\n{passed} of {len(verdicts)} node tests of onnx {onnx.__version__} pass on {rabbet.device}")
     assert passed >= 0.9 * len(verdicts) > 1000
-
-
-def test_the_manual_lists_every_operator():
-    table = (ROOT / "docs" / "formats.md").read_text().split("### Operators")[1].split("\n\n")[1]
-    sources = "".join(path.read_text() for path in (ROOT / "src" / "formats" / "onnx" / "operators").glob("*.cpp"))
-    assert set(re.findall(r"`(\w+)`", table)) == set(
-        re.findall(r'"(?:com\.microsoft\.)?([A-Z]\w+)",\s+(?:\.since = )?\d+,', sources)
-    )

@@ -215,7 +215,7 @@ def test_matches(verdicts, name):
         (case(23, "Attention", IMAGE, random(2, 3, 7, 10), random(2, 3, 7, 10)), "4 heads cannot share 3 evenly"),
         (case(14, "CumSum", IMAGE, np.float32(np.nan)), "input 1 should be an integer, but is f32[]"),
         (case(11, "TopK", IMAGE, np.float32([1e30])), "input 1 should be an integer, but is f32[1]"),
-        (case(20, "DFT", random(1, 4, 2), 2**40), "its basis: f32[17592186044416] takes more than"),
+        (case(20, "DFT", random(1, 4, 2), 2**40), "its signal: f32[2199023255552] takes more than"),
         (roi_align(16, sampling_ratio=2**18), "its samples: f32[6597069766656] takes more than"),
         (case(13, "LRN", IMAGE, size=2**40), "its window: u8[1099511627776] takes more than"),
         (case(12, "MaxPool", IMAGE, kernel_shape=[2**20] * 2, pads=[2**19] * 4), "its window: u8[1099511627776]"),

@@ -12,6 +12,7 @@ import warnings
 import numpy as np
 import pytest
 
+import operator_page
 from operation_table import PAGE, current_page, export, public_operations
 from reference_ops import DTYPES, OPERATIONS
 
@@ -129,3 +130,7 @@ def test_the_table_in_the_docs_is_current():
     if page is None:
         pytest.skip("the table needs a build with the CUDA back end and oneDNN")
     assert PAGE.read_text() == page, "run `python3 tests/python/operation_table.py`"
+
+
+def test_the_operator_page_is_current():
+    assert operator_page.PAGE.read_text() == operator_page.current_page(), "run `python3 tests/python/operator_page.py`"

@@ -9,6 +9,8 @@ endif()
 rabbet_part(rabbet_cpu reference loops fused gemm eigen)
 target_sources(rabbet_cpu PRIVATE device.cpp)
 target_link_libraries(rabbet_cpu PRIVATE Eigen3::Eigen)
+# Eigen's assertions abort. Without the last, version 5 would have the SVD compiled for each choice of factors.
+target_compile_definitions(rabbet_cpu PRIVATE EIGEN_DONT_PARALLELIZE EIGEN_NO_DEBUG EIGEN_NO_DEPRECATED_WARNING)
 if(RABBET_HIGHWAY_HEADERS_ONLY)
   target_sources(rabbet_cpu PRIVATE highway_dispatch.cpp)
   target_include_directories(rabbet_cpu SYSTEM PRIVATE $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
@@ -19,6 +21,8 @@ endif()
 # do not depend on whether it falls in a loop's body or its tail.
 target_compile_options(rabbet_cpu PRIVATE -fopenmp-simd -fno-trapping-math -ffp-contract=off
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+# An FFT has no use for the products of infinities that C's rules recover.
+target_compile_options(rabbet_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fcx-limited-range>)
 # Each instruction set is one more copy to compile. These remain: the baseline, AVX2, AVX-512 and NEON.
 target_compile_definitions(rabbet_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|(HWY_AVX3-1)|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")

@@ -9,21 +9,45 @@ using Registry = std::map<std::pair<std::string_view, std::int64_t>, const Opera
 
 Registry collect_operators() {
   Registry registry;
-  for (const Operators family :
-       {activation_operators(),    attention_operators(),   constant_operators(),   control_operators(),
-        convolution_operators(),   copy_operators(),        einsum_operators(),     elementwise_operators(),
-        grid_operators(),          indexing_operators(),    linalg_operators(),     loss_operators(),
-        ngram_operators(),         norm_operators(),        pool_operators(),       quantization_operators(),
-        recurrent_operators(),     reduction_operators(),   resize_operators(),     scan_operators(),
-        selection_operators(),     sequence_operators(),    signal_operators(),     view_operators(),
-        grouped_query_operators(), fused_layer_operators(), fused_norm_operators(), multi_head_operators(),
-        random_operators()}) {
-    for (const Operator& row : family) registry[{row.type, row.since}] = &row;
+  for (const Family& family : operator_families()) {
+    for (const Operator& row : family.rows) registry[{row.type, row.since}] = &row;
   }
   return registry;
 }
 
 }  // namespace
+
+std::vector<Family> operator_families() {
+  return {{"Convolution", convolution_operators()},
+          {"Pooling", pool_operators()},
+          {"Resampling", resize_operators()},
+          {"Resampling", grid_operators()},
+          {"Linear algebra", linalg_operators()},
+          {"Linear algebra", einsum_operators()},
+          {"Attention", attention_operators()},
+          {"Attention", multi_head_operators()},
+          {"Attention", grouped_query_operators()},
+          {"Recurrence", recurrent_operators()},
+          {"Norms", norm_operators()},
+          {"Norms", fused_norm_operators()},
+          {"Activations", activation_operators()},
+          {"Fused layers", fused_layer_operators()},
+          {"Elementwise", elementwise_operators()},
+          {"Along axes", reduction_operators()},
+          {"Along axes", scan_operators()},
+          {"Views", view_operators()},
+          {"Copies", copy_operators()},
+          {"Indexing", indexing_operators()},
+          {"Quantisation", quantization_operators()},
+          {"Signals, text", signal_operators()},
+          {"Signals, text", ngram_operators()},
+          {"Random", random_operators()},
+          {"Losses", loss_operators()},
+          {"Constants", constant_operators()},
+          {"Data decides the size", selection_operators()},
+          {"Control flow", control_operators()},
+          {"Sequences, optionals", sequence_operators()}};
+}
 
 const Operator* find_operator(const Node& node, std::int64_t opset) {
   static const Registry registry = collect_operators();

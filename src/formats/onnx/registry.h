@@ -66,6 +66,13 @@ Operators sequence_operators();
 Operators signal_operators();
 Operators view_operators();
 
+struct Family {
+  std::string_view title;  ///< In docs/operators.md, which is made from these.
+  Operators rows;
+};
+
+std::vector<Family> operator_families();
+
 /// Null if there is none.
 const Operator* find_operator(const Node& node, std::int64_t opset);
 

@@ -14,8 +14,8 @@ class FusedProvider final : public Provider {
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     const Node* anchor = group.anchor();
-    if (group.has_several_results() || group.anchored_by<Attention>() ||
-        (anchor != nullptr && anchor->role() == Role::contraction))
+    if (group.has_several_results() || group.anchored_by<Attention>() || group.anchored_by<Recurrence>() ||
+        group.anchored_by<Fft>() || (anchor != nullptr && anchor->role() == Role::contraction))
       return Fit::declined();
     return {};
   }

@@ -32,6 +32,8 @@ std::unique_ptr<Kernel> make_depthwise(const Group& group);
 bool suits_attention(std::span<const TensorSpec> operands);
 std::unique_ptr<Kernel> make_attention(const Group& group);
 
+std::unique_ptr<Kernel> make_recurrence(const Group& group);
+
 /// A bias, a residual and a ReLU or clip that the micro-kernels apply on their way to the group's own output.
 class RegisterEpilogue {
  public:

@@ -1,4 +1,4 @@
-// Rabbet's own convolutions and matrix products, for every type and layout, and a decoder's attention.
+// Rabbet's own convolutions and matrix products, for every type and layout, recurrences, and a decoder's attention.
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/gemm/kernels.h"
 #include "core/text.h"
@@ -30,12 +30,13 @@ class GemmProvider final : public Provider {
   }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    if (group.anchored_by<Attention>()) return {};
+    if (group.anchored_by<Attention>() || group.anchored_by<Recurrence>()) return {};
     return group.anchor() != nullptr && group.anchor()->role() == Role::contraction ? Fit{} : Fit::declined();
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& /*device*/, Tune /*effort*/) const override {
     if (group.anchored_by<Attention>()) return {"attention"};
+    if (group.anchored_by<Recurrence>()) return {"recurrence"};
     if (suits_depthwise(group)) {
       // The blocked product is far slower, but never needs room for a copy of the image.
       const Node& image = group.graph.operand(*group.anchor(), 0);
@@ -57,6 +58,7 @@ class GemmProvider final : public Provider {
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& /*device*/,
                                 const std::string& candidate) const override {
     if (group.anchored_by<Attention>()) return make_attention(group);
+    if (group.anchored_by<Recurrence>()) return make_recurrence(group);
     if (candidate == "blocked" || candidate == "packed") return make_blocked_product(group, candidate == "packed");
     if (candidate == "phases" && suits_phases(group)) return make_phases(group);
     if (candidate == "dot" && suits_dot(group)) return make_dot(group);

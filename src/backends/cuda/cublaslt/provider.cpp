@@ -1,9 +1,11 @@
-// GEMMs, and the pointwise convolutions that are one, with a bias, a residual and an activation fused.
+// GEMMs, and the pointwise convolutions that are one, with a bias, a residual and an activation fused. Also the
+// GEMMs in the steps of a large recurrence.
 #include <algorithm>
 #include <limits>
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/cublaslt/problem.h"
+#include "backends/cuda/recurrence/stepwise.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -43,6 +45,7 @@ class LtProvider final : public Provider {
   bool is_library() const override { return true; }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
+    if (group.anchored_by<Recurrence>()) return {};
     const Node* anchor = group.anchor();
     if (anchor == nullptr || anchor->role() != Role::contraction) return Fit::declined();
     const std::optional<Gemm> gemm = as_gemm(group);
@@ -70,6 +73,7 @@ class LtProvider final : public Provider {
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
+    if (group.anchored_by<Recurrence>()) return {"stepwise"};
     auto choices = LtProblem(group, device).suggestions(usual_workspace);
     if (effort != Tune::full && choices.size() > 6) choices.resize(6);
     std::vector<std::string> names;
@@ -80,6 +84,7 @@ class LtProvider final : public Provider {
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
+    if (group.anchored_by<Recurrence>()) return build_stepwise(group, device, *this);
     return std::make_unique<LtKernel>(group, device, candidate);
   }
 };

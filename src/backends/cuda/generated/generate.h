@@ -6,7 +6,7 @@
 
 namespace rabbet::detail::cuda {
 
-/// For any group but SvdOp and Custom. It needs no device.
+/// For any group but Recurrence, SvdOp and Custom. It needs no device.
 KernelSpec generate(const Group& group, int processors);
 
 KernelSpec generate_map(const Group& group);
@@ -17,6 +17,9 @@ KernelSpec generate_persistent(const Group& group, int64_t most_blocks);
 KernelSpec generate_scan(const Group& group, int processors);
 KernelSpec generate_sort(const Group& group);
 KernelSpec generate_attention(const Group& group);
+/// Its time grows as the square of the length, so for any but a short one it is a last resort.
+KernelSpec generate_dft(const Group& group);
+bool is_short_transform(const Group& group);
 KernelSpec generate_append(const Group& group);
 
 /// Declares a struct of fetch.cuh, and returns the call that gives a tile of its values.

@@ -5,6 +5,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/generated/generate.h"
+#include "backends/cuda/recurrence/stepwise.h"
 #include "core/text.h"
 
 namespace rabbet::detail::cuda {
@@ -36,6 +37,8 @@ class GeneratedProvider final : public OwnProvider {
     if (group.has_several_results()) return Fit::declined();
     if (group.anchored_by<Attention>() && !(target.has_mma_sync && suits_tensor_cores(group))) return Fit::declined();
     if (anchor != nullptr && anchor->role() == Role::contraction) return {Fit::last_resort};
+    if (group.anchored_by<Recurrence>() || (group.anchored_by<Fft>() && !is_short_transform(group)))
+      return {Fit::last_resort};
     return {};
   }
 
@@ -51,6 +54,7 @@ class GeneratedProvider final : public OwnProvider {
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
+    if (group.anchored_by<Recurrence>()) return build_stepwise(group, device, *this);
     const auto* variant = std::ranges::find(variants, candidate, &Variant::name);
     if (variant == variants.end() || (variant->persistent_blocks > 0 && !can_persist(group)))
       fail("it has no such kernel");
@@ -71,6 +75,7 @@ KernelSpec generate(const Group& group, int processors) {
   if (group.anchored_by<ArgSort>()) return generate_sort(group);
   if (group.anchored_by<Attention>()) return generate_attention(group);
   if (group.anchored_by<Append>()) return generate_append(group);
+  if (group.anchored_by<Fft>()) return generate_dft(group);
   return generate_map(group);
 }
 

@@ -23,7 +23,8 @@ std::string toolkit_soname(std::string_view name, int major);
 /// The first that loads. Otherwise one whose use fails with `title` and what to install.
 const Library* toolkit_library(std::string_view title, const std::function<Library(int major)>& load);
 
-/// The sentence that says how to get NVRTC, cuBLAS and cuSOLVER of that release, or else of one that the driver runs.
+/// The sentence that says how to get NVRTC, cuBLAS, cuFFT and cuSOLVER of that release, or else of one that the driver
+/// runs.
 std::string install_advice(int major = 0);
 
 }  // namespace rabbet::detail::cuda

@@ -1,10 +1,10 @@
-// RNN, GRU and LSTM, unrolled over time. The inputs of all steps go through one matrix product first.
+// RNN, GRU and LSTM. The inputs of all steps go through one GEMM, and a Recurrence node does the rest.
 #include <cctype>
 #include <functional>
 #include <string>
 
+#include "api/recurrence.h"
 #include "formats/onnx/operators/common.h"
-#include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -18,6 +18,7 @@ class Parameters {
   Parameters(Call& call, std::string_view name)
       : values_(call.find<std::vector<float>>(name).value_or(std::vector<float>{})) {}
   double next(double otherwise) { return used_ < values_.size() ? values_[used_++] : otherwise; }
+  bool are_default() const { return values_.empty(); }
 
  private:
   std::vector<float> values_;
@@ -42,153 +43,190 @@ Activation activation_named(std::string_view spelling, Parameters& alphas, Param
   fail("the activation '{}' is not supported", spelling);
 }
 
-/// What the steps of one direction share.
-struct Cell {
-  std::int64_t direction;
-  std::int64_t size;  ///< Of the hidden state.
-  Tensor weights;     ///< [size, gates * size]
-  Tensor bias;        ///< [gates * size]
-  std::vector<Activation> activations;
+using Numbers = std::span<const Tensor>;
+using States = std::vector<Tensor>;
+
+/// Those of one direction.
+struct Activations {
+  std::span<const Activation> functions;
   std::optional<float> limit;
 
-  Tensor gate(const Tensor& x, std::int64_t first, std::int64_t count = 1) const {
-    return slice(x, -1, first * size, (first + count) * size);
-  }
-  Tensor recur(const Tensor& hidden) const { return matmul(hidden, weights) + bias; }
-  Tensor activate(std::size_t which, const Tensor& x) const {
-    return activations[which](limit ? clip(x, -*limit, *limit) : x);
+  Tensor operator()(std::size_t which, const Tensor& x) const {
+    return functions[which](limit ? clip(x, -*limit, *limit) : x);
   }
 };
-
-/// The hidden state, and then an LSTM's cell state.
-using State = std::vector<Tensor>;
 
 struct Kind {
   std::int64_t gates;
-  std::size_t states;
+  std::size_t states;  ///< The hidden state, and then an LSTM's cell state.
   Names activations;
-  std::function<State(const Cell&, const Tensor& input, const State&)> step;
+  std::function<States(const Activations&, Numbers inputs, Numbers sums, Numbers states)> cell;
+  /// Further states, each [directions, size], which the cell may keep its own constants in.
+  std::vector<Tensor> others;
+  /// Whether the cell adds the last gate's recurrent bias itself, which it then finds after its states.
+  bool has_inner_bias = false;
+  /// The cell takes so many turns for each step. The first state is the output after the last of them.
+  std::int64_t turns = 1;
 };
 
-std::vector<Activation> read_activations(Call& call, const Kind& kind, std::int64_t directions) {
+Names activation_names(Call& call, const Kind& kind, std::int64_t directions) {
   Names names = call.find<Names>("activations").value_or(Names{});
   const std::size_t count = kind.activations.size() * directions;
   if (names.empty()) {
     for (std::size_t i = 0; i < count; ++i) names.push_back(kind.activations[i % kind.activations.size()]);
   }
   if (names.size() < count) fail("it needs {} activations, but has {}", count, names.size());
-  Parameters alphas(call, "activation_alpha");
-  Parameters betas(call, "activation_beta");
-  std::vector<Activation> activations;
-  for (const std::string_view name : names) activations.push_back(activation_named(name, alphas, betas));
-  return activations;
+  names.resize(count);
+  return names;
 }
 
-/// Advances `state`, and gives every step's output. A sequence that has ended keeps its state and gives zeros.
-Tensor unroll(const Kind& kind, const Cell& cell, const Tensor& inputs, const Tensor& lengths, bool backward,
-              State& state) {
-  const std::int64_t steps = inputs.dim(0);
-  if (steps == 0) return cell.gate(inputs, 0);
-  std::vector<Tensor> outputs(steps);
-  for (std::int64_t step = 0; step < steps; ++step) {
-    const std::int64_t time = backward ? steps - 1 - step : step;
-    State next = kind.step(cell, select(inputs, 0, time), state);
-    outputs[time] = next[0];
-    if (lengths.defined()) {
-      const Tensor running = along(lengths, 0, 2) > time;
-      outputs[time] = where(running, next[0], 0);
-      for (std::size_t i = 0; i < next.size(); ++i) next[i] = where(running, next[i], state[i]);
-    }
-    state = std::move(next);
+/// The operands of a Recurrence node.
+struct Problem {
+  Tensor inputs;
+  Tensor weights;
+  Tensor states;
+  Tensor lengths;
+
+  Problem of_direction(std::int64_t i) const {
+    return {slice(inputs, 2, i, i + 1), slice(weights, 0, i, i + 1), slice(states, 2, i, i + 1), lengths};
   }
-  return stack(outputs);
+};
+
+/// The last states, and the output of each step.
+std::pair<Tensor, Tensor> solve(const Kind& kind, const Activations& activations, const Problem& problem,
+                                bool backward) {
+  const auto& [inputs, weights, states, lengths] = problem;
+  if (followed_dim(inputs, 0) == 0) return {states, slice(states, 0, 0, 0)};
+  const Tensor all = recur(std::bind_front(kind.cell, activations), repeat_each(inputs, 0, kind.turns), weights, states,
+                           lengths * kind.turns, backward);
+  const std::int64_t count = states.dim(0);
+  return {slice(all, 0, 0, count), slice_between(all, 0, count + (backward ? 0 : kind.turns - 1), {}, kind.turns)};
+}
+
+Tensor lengths_of(Call& call, const Size& steps, const Size& batch) {
+  if (!call.has_input(4)) return expand_to(tensor_of({steps}), {batch});
+  // Looking them up refuses any that are out of range.
+  const Tensor given = cast(with_sizes(call.input(4), {batch}, "sequence_lens"), DType::i64);
+  return take(count_to(steps + 1), where(given < 0, given - tensor_of({steps + 1}), given), 0);
 }
 
 Outputs trace_recurrence(Call& call, const Kind& kind) {
   const bool batch_first = call.flag("layout");
-  const auto relaid = [&](const Tensor& x) { return batch_first ? transpose(x, 0, 1) : x; };
   const std::string_view way = call.choice("direction", {"forward", "reverse", "bidirectional"});
   const std::int64_t directions = way == "bidirectional" ? 2 : 1;
-  const Tensor x = relaid(with_rank(call.input(0), 3, "input"));
+  const Tensor x = transpose(with_rank(call.input(0), 3, "input"), 0, batch_first ? 1 : 0);
+  if (!is_floating(x.dtype())) fail("its input must hold floats, but is {}", to_string(x.spec()));
+  const Size steps = followed_dim(x, 0);
+  const Size batch = followed_dim(x, 1);
   const std::int64_t size = call.input(2).dim(-1);
   if (call.integer("hidden_size", size) != size)
     fail("its hidden_size differs from R {}", to_string(call.input(2).shape()));
   const std::int64_t width = kind.gates * size;
   const Tensor w = with_shape(call.input(1), {directions, width, x.dim(2)}, "W");
   const Tensor r = with_shape(call.input(2), {directions, width, size}, "R");
-  const auto input_or_zeros = [&](std::size_t index, const Shape& shape, std::string_view role) {
-    return to_compute(call.has_input(index) ? with_shape(call.input(index), shape, role) : zeros(shape, x.dtype()));
-  };
-  const Tensor biases = input_or_zeros(3, {directions, 2 * width}, "B");
-  const Tensor lengths = call.has_input(4) ? with_shape(call.input(4), {x.dim(1)}, "sequence_lens") : Tensor();
-  const Shape state_shape = batch_first ? Shape{x.dim(1), directions, size} : Shape{directions, x.dim(1), size};
-  const std::vector<Activation> activations = read_activations(call, kind, directions);
 
-  call.walker().expect_unrolled(x.dim(0), 1);
-  std::vector<std::vector<Tensor>> results(1 + kind.states);
-  for (std::int64_t direction = 0; direction < directions; ++direction) {
-    const auto own = [&](const Tensor& both) { return select(both, 0, direction); };
-    const auto first = activations.begin() + direction * std::ssize(kind.activations);
-    const Cell cell{direction,
-                    size,
-                    transpose(to_compute(own(r))),
-                    slice(own(biases), 0, width, {}),
-                    {first, activations.end()},
-                    call.find<float>("clip")};
-    const Tensor inputs = matmul(x, transpose(own(w))) + slice(own(biases), 0, 0, width);
-    State state;
-    for (std::size_t i = 0; i < kind.states; ++i)
-      state.push_back(own(relaid(input_or_zeros(5 + i, state_shape, "initial state"))));
-    results[0].push_back(unroll(kind, cell, inputs, lengths, way == "reverse" || direction == 1, state));
-    for (std::size_t i = 0; i < kind.states; ++i) results[1 + i].push_back(state[i]);
+  const Shape bias_shape{directions, 2 * width};
+  const Tensor biases =
+      to_compute(call.has_input(3) ? with_shape(call.input(3), bias_shape, "B") : zeros(bias_shape, x.dtype()));
+  const std::int64_t inner = kind.has_inner_bias ? size : 0;
+  const Tensor bias = slice(biases, 1, 0, width) + pad_axis(slice(biases, 1, width, 2 * width - inner), 1, 0, inner);
+  const Tensor inputs =
+      matmul(x, transpose(reshape(w, {directions * width, x.dim(2)}))) + reshape(bias, {directions * width});
+
+  const auto swapped = [&](const Tensor& state) { return transpose(state, 0, batch_first ? 0 : 1); };
+  const Sizes stated = batch_first ? Sizes{batch, directions, size} : Sizes{directions, batch, size};
+  States states;
+  for (std::size_t i = 5; i < 5 + kind.states; ++i)
+    states.push_back(call.has_input(i) ? swapped(with_sizes(call.input(i), stated, "initial state"))
+                                       : zeros({}, x.dtype()));
+  if (kind.has_inner_bias) states.push_back(slice(biases, 1, 2 * width - inner, {}));
+  states.insert(states.end(), kind.others.begin(), kind.others.end());
+  for (Tensor& state : states) state = expand_to(cast(state, biases.dtype()), {batch, directions, size});
+
+  const Problem problem{reshape_to(cast(inputs, x.dtype()), {steps, batch, directions, kind.gates, size}),
+                        reshape(r, {directions, kind.gates, size, size}), stack(states),
+                        lengths_of(call, steps, batch)};
+  const Names names = activation_names(call, kind, directions);
+  Parameters alphas(call, "activation_alpha");
+  Parameters betas(call, "activation_beta");
+  std::vector<Activation> functions;
+  for (const std::string_view name : names) functions.push_back(activation_named(name, alphas, betas));
+  const std::size_t own = kind.activations.size();
+  const Activations first{std::span(functions).first(own), call.find<float>("clip")};
+  const bool are_alike = std::equal(names.end() - std::ssize(kind.activations), names.end(), names.begin()) &&
+                         alphas.are_default() && betas.are_default();
+
+  Tensor last;
+  Tensor y;
+  if (directions == 1 || (are_alike && kind.turns == 1)) {
+    std::tie(last, y) = solve(kind, first, problem, way == "reverse");
+  } else {
+    const auto there = solve(kind, first, problem.of_direction(0), false);
+    const auto back = solve(kind, {std::span(functions).last(own), first.limit}, problem.of_direction(1), true);
+    last = concat({there.first, back.first}, 2);
+    y = concat({there.second, back.second}, 2);
   }
-  const Tensor y = cast(stack(results[0], 1), x.dtype());
-  std::vector outputs{batch_first ? permute(y, {2, 0, 1, 3}) : y};
-  for (std::size_t i = 1; i < results.size(); ++i) outputs.push_back(relaid(cast(stack(results[i]), x.dtype())));
+  std::vector outputs{cast(transpose(y, 1, batch_first ? 0 : 2), x.dtype())};
+  for (std::int64_t i = 0; std::cmp_less(i, kind.states); ++i)
+    outputs.push_back(cast(swapped(select(last, 0, i)), x.dtype()));
   return outputs;
 }
 
 Outputs trace_rnn(Call& call) {
-  const auto step = [](const Cell& cell, const Tensor& input, const State& state) {
-    return State{cell.activate(0, input + cell.recur(state[0]))};
+  const auto cell = [](const Activations& activate, Numbers inputs, Numbers sums, Numbers /*states*/) {
+    return States{activate(0, inputs[0] + sums[0])};
   };
-  return trace_recurrence(call, {1, 1, {"Tanh"}, step});
+  return trace_recurrence(call, {1, 1, {"Tanh"}, cell});
 }
 
 /// The gates are update, reset and candidate.
 Outputs trace_gru(Call& call) {
-  const bool reset_last = call.flag("linear_before_reset");
-  const auto step = [&](const Cell& cell, const Tensor& input, const State& state) {
-    const Tensor& hidden = state[0];
-    const auto recur = [&](const Tensor& x, std::int64_t first, std::int64_t count) {
-      return matmul(x, cell.gate(cell.weights, first, count)) + cell.gate(cell.bias, first, count);
-    };
-    const Tensor past = recur(hidden, 0, reset_last ? 3 : 2);
-    const Tensor update = cell.activate(0, cell.gate(input, 0) + cell.gate(past, 0));
-    const Tensor reset = cell.activate(0, cell.gate(input, 1) + cell.gate(past, 1));
-    const Tensor kept = reset_last ? reset * cell.gate(past, 2) : recur(reset * hidden, 2, 1);
-    return State{(1 - update) * cell.activate(1, cell.gate(input, 2) + kept) + update * hidden};
+  const auto blend = [](const Tensor& update, const Tensor& candidate, const Tensor& hidden) {
+    return (1 - update) * candidate + update * hidden;
   };
-  return trace_recurrence(call, {3, 1, {"Sigmoid", "Tanh"}, step});
+  Kind kind{3, 1, {"Sigmoid", "Tanh"}};
+  if (call.flag("linear_before_reset")) {
+    kind.has_inner_bias = true;
+    kind.cell = [=](const Activations& activate, Numbers inputs, Numbers sums, Numbers states) {
+      const Tensor kept = activate(0, inputs[1] + sums[1]) * (sums[2] + states[1]);
+      return States{blend(activate(0, inputs[0] + sums[0]), activate(1, inputs[2] + kept), states[0]), states[1]};
+    };
+    return trace_recurrence(call, kind);
+  }
+  // The candidate's product needs the reset gate's. So a first turn resets the state, and leaves the second one the
+  // state as it was, the update gate, and a flag.
+  kind.turns = 2;
+  kind.others.assign(3, zeros({}, DType::f32));
+  kind.cell = [=](const Activations& activate, Numbers inputs, Numbers sums, Numbers states) {
+    const Tensor hidden = where(states[3] > 0, blend(states[2], activate(1, inputs[2] + sums[2]), states[1]),
+                                activate(0, inputs[1] + sums[1]) * states[0]);
+    return States{hidden, clone(states[0]), activate(0, inputs[0] + sums[0]), 1 - states[3]};
+  };
+  return trace_recurrence(call, kind);
 }
 
 /// The gates are input, output, forget and candidate. The first three may peep at the cell state.
 Outputs trace_lstm(Call& call) {
-  const bool coupled = call.flag("input_forget");
-  const Tensor peepholes = call.optional_input(7);
-  if (peepholes.defined()) with_shape(peepholes, {call.input(2).dim(0), 3 * call.input(2).dim(-1)}, "P");
-  const auto step = [&](const Cell& cell, const Tensor& input, const State& state) {
-    const Tensor sums = input + cell.recur(state[0]);
-    const auto open = [&](std::int64_t gate, const Tensor& memory) {
-      if (!peepholes.defined()) return cell.activate(0, cell.gate(sums, gate));
-      return cell.activate(0, cell.gate(sums, gate) + cell.gate(select(peepholes, 0, cell.direction), gate) * memory);
+  Kind kind{4, 2, {"Sigmoid", "Tanh", "Tanh"}};
+  if (call.has_input(7)) {
+    const std::int64_t size = call.input(2).dim(-1);
+    kind.others = split(with_shape(call.input(7), {call.input(2).dim(0), 3 * size}, "P"), {size, size, size}, 1);
+  }
+  kind.cell = [coupled = call.flag("input_forget")](const Activations& activate, Numbers inputs, Numbers sums,
+                                                    Numbers states) {
+    const Numbers peepholes = states.subspan(2);
+    const auto open = [&](std::size_t gate, const Tensor& memory) {
+      const Tensor sum = inputs[gate] + sums[gate];
+      return activate(0, peepholes.empty() ? sum : sum + peepholes[gate] * memory);
     };
-    const Tensor admit = open(0, state[1]);
-    const Tensor keep = coupled ? 1 - admit : open(2, state[1]);
-    const Tensor memory = keep * state[1] + admit * cell.activate(1, cell.gate(sums, 3));
-    return State{open(1, memory) * cell.activations[2](memory), memory};
+    const Tensor admit = open(0, states[1]);
+    const Tensor keep = coupled ? 1 - admit : open(2, states[1]);
+    const Tensor memory = keep * states[1] + admit * activate(1, inputs[3] + sums[3]);
+    States next{open(1, memory) * activate.functions[2](memory), memory};
+    next.insert(next.end(), peepholes.begin(), peepholes.end());
+    return next;
   };
-  return trace_recurrence(call, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, step});
+  return trace_recurrence(call, kind);
 }
 
 constexpr Operator recurrent_table[] = {

@@ -1,9 +1,10 @@
-// Fourier transforms, as products with a constant matrix, and the windows and filters that go with them.
+// Fourier transforms, and the windows and filters that go with them.
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 
 #include "formats/onnx/operators/common.h"
+#include "rabbet/fft.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -21,24 +22,17 @@ Tensor fourier(Call& call, const Tensor& x, const Transform& transform) {
   const auto [length, inverse, onesided] = transform;
   const std::int64_t parts = x.dim(-1);
   if (parts != 1 && parts != 2) fail("the last axis of its input has size {}, not 1 or 2", parts);
-  const std::int64_t half = positive(length, "length") / 2 + 1;
-  const std::int64_t inputs = std::min(x.dim(-2), inverse && onesided ? half : length);
-  const std::int64_t outputs = onesided && !inverse ? half : length;
-  const std::int64_t output_parts = inverse && onesided ? 1 : 2;
+  Shape sizes = example_spec(x).shape;
+  sizes.end()[-2] = positive(length, "length");
+  expect_within_limit(call, sizes, x.dtype(), "signal");
+  const auto complex = [&](const Tensor& numbers) { return pad_axis(numbers, x.rank() - 1, 0, 2 - parts); };
+  if (inverse && onesided) return unsqueeze(irfft(complex(x), length), -1);
 
-  // The basis is [inputs, parts, outputs, output parts]: each pair of parts is a quarter turn more or less.
-  expect_within_limit(call, {inputs, parts, outputs, output_parts}, x.dtype(), "basis");
-  const Tensor source = positions(inputs, 0, 4);
-  const Tensor phase = source * positions(outputs, 2, 4) % length * (inverse ? 4 : -4);
-  const Tensor quarters = (phase + (positions(parts, 1, 4) - positions(output_parts, 3, 4)) * length) % (4 * length);
-  Tensor basis = where(quarters % (2 * length) == length, 0, cos(quarters * (turn / 4 / static_cast<double>(length))));
-  if (inverse) basis = basis / length;
-  if (inverse && onesided) basis = where(source * 2 % length == 0, basis, basis * 2);
-
-  const Shape batch = sizes_of(x, 0, x.rank() - 2);
-  const Tensor rows = reshape(to_compute(slice(x, -2, 0, inputs)), {product(batch), inputs * parts});
-  const Tensor y = matmul(rows, reshape(cast(basis, rows.dtype()), {inputs * parts, outputs * output_parts}));
-  return reshape(y, joined(batch, {outputs, output_parts}));
+  const std::int64_t given = std::min(x.dim(-2), length);
+  const Tensor signal = pad_axis(slice(x, -2, 0, given), x.rank() - 2, 0, length - given);
+  if (onesided && parts == 1) return rfft(squeeze(signal, -1));
+  const Tensor spectrum = inverse ? ifft(complex(signal)) : fft(complex(signal));
+  return onesided ? slice(spectrum, -2, 0, length / 2 + 1) : spectrum;
 }
 
 Outputs trace_dft(Call& call) {
@@ -60,8 +54,9 @@ Outputs trace_stft(Call& call) {
   const std::int64_t step = positive(input_integer(call, 1), "frame_step");
   const Tensor window = call.optional_input(2);
   const std::int64_t length = call.has_input(3) ? input_integer(call, 3) : window.defined() ? window.size() : x.dim(1);
-  if (length < 1 || length > x.dim(1)) fail("a frame of {} does not fit the signal {}", length, to_string(x.shape()));
-  Tensor frames = take(x, positions((x.dim(1) - length) / step + 1, 0, 2) * step + arange(0, length), 1);
+  const Size samples = followed_dim(x, 1);
+  if (length < 1 || length > samples) fail("a frame of {} does not fit the signal {}", length, to_string(x.shape()));
+  Tensor frames = take(x, positions((samples - length) / step + 1, 0, 2) * step + arange(0, length), 1);
   if (window.defined()) frames = to_compute(frames) * along(with_shape(window, {length}, "window"), 0, 2);
   return cast(fourier(call, frames, {.length = length, .onesided = call.flag("onesided", true)}), x.dtype());
 }
