@@ -12,7 +12,6 @@ namespace rabbet::detail {
 /// How a call at any lengths up to a capacity gets into and out of the plan for that.
 class Bucket : Immovable {
  public:
-  /// Throws NoCapacityRule.
   Bucket(std::shared_ptr<const RangedTrace> trace, RangedTrace::Lengths capacity);
 
   /// Once, to build the plan from.

@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t least_lead = 512;
 /// Once calls have waited for so many buckets, the lengths are taken to be all over the place.
 constexpr size_t scattered_buckets = 3;
+constexpr const char* exact_is_cheaper = "a plan for each size costs less here";
 
 /// The same, but for one length. Nothing if the trace does not serve that.
 std::optional<RangedTrace::Lengths> with_length(const RangedTrace& trace, RangedTrace::Lengths lengths, size_t symbol,
@@ -63,9 +64,7 @@ FunctionImpl::Shared FunctionImpl::find_step(DeviceImpl& device, const std::vect
   LengthHistory& history = history_for(site, arguments);
   if (!history.speculates()) return nullptr;
   const auto [entry, match] = history.find(arguments);
-  if (entry == nullptr || entry->is_refused || entry->trace->graph() == nullptr ||
-      !entry->trace->is_step(match.lengths))
-    return nullptr;
+  if (entry == nullptr || entry->trace->graph() == nullptr || !entry->trace->is_step(match.lengths)) return nullptr;
   const Key key = bucket_key(*entry->trace, match.lengths);
   lock.unlock();
   Shared found = find(cache_for(site), key.view(), Tuning::first_shape_only);
@@ -111,20 +110,11 @@ FunctionImpl::Shared FunctionImpl::specialize_any(const Request& request, std::s
   const RangedTrace::Match& match = found.second;
   lock.unlock();
 
-  if (entry.is_refused) return exact(entry.trace->free_axes(match.lengths, entry.common->cut));
   if (entry.trace->graph() == nullptr) return entry.common;
-  if (!entry.trace->pays(match, site.device->target())) return exact();
+  if (!entry.trace->pays(match, site.device->target()))
+    return exact(entry.trace->free_axes(match.lengths, exact_is_cheaper));
   bool was_built = false;
-  Shared bucket;
-  try {
-    bucket = bucket_for(site, entry, match.lengths, &tuning, &was_built);
-  } catch (const NoCapacityRule& refusal) {
-    lock.lock();
-    if (LengthHistory::Entry* kept = history_for(site, arguments).find(*entry.trace))
-      *kept = {entry.trace, std::make_shared<Specialization>(Specialization{.cut = refusal.what()}), true};
-    lock.unlock();
-    return exact(entry.trace->free_axes(match.lengths, refusal.what()));
-  }
+  Shared bucket = bucket_for(site, entry, match.lengths, &tuning, &was_built);
   if (!bucket->bucket->holds(match.values)) return exact();
   if (was_built) {
     lock.lock();
@@ -159,7 +149,9 @@ FunctionImpl::Shared FunctionImpl::trace_range(const Request& request, std::stri
   if (has_range && ranged->pays(*match, request.site.device->target())) return nullptr;
   return cached(cache_for(request.site), key, request.tuning, [&] {
     Specialization made = build_exact(request, assumes ? request.trace(nullptr) : std::move(traced));
-    if (match && !has_range) made.free_axes = ranged->free_axes(match->lengths, "the function writes to an argument");
+    if (match)
+      made.free_axes =
+          ranged->free_axes(match->lengths, has_range ? exact_is_cheaper : "the function writes to an argument");
     return made;
   });
 }

@@ -19,7 +19,6 @@ class LengthHistory {
   struct Entry {
     std::shared_ptr<const RangedTrace> trace;
     std::shared_ptr<const Specialization> common;  ///< What its buckets share. It has no plan.
-    bool is_refused = false;                       ///< It gives each length a plan of its own.
     size_t buckets = 0;                            ///< Those that calls have waited for.
   };
 

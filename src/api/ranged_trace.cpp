@@ -144,17 +144,17 @@ bool RangedTrace::pays(const Match& match, const Target& target) const {
   return bytes < bytes_a_node * graph.size();
 }
 
-/// Padding and hiding their borders would take a CPU longer than to plan them.
+/// Padding and hiding their borders would take a CPU longer than to trace and plan the whole graph.
 bool RangedTrace::has_large_convolutions(const Match& match) const {
-  constexpr double products_a_plan = 1e7;
-  double surplus = 0;
+  constexpr double products_a_node = 2e6;
+  double surplus = -products_a_node * graph_->graph.size();
   for (NodeId id = 0; id < graph_->graph.size(); ++id) {
     const Node& node = graph_->graph[id];
     if (!node.is<Conv>() || !any_varies(graph_->shapes[id])) continue;
     const Node& filter = graph_->graph.operand(node, 1);
     double products = static_cast<double>(filter.size()) / static_cast<double>(std::max<int64_t>(node.shape[1], 1));
     for (const Size& size : graph_->shapes[id]) products *= static_cast<double>(size.at(match.values));
-    surplus += products - products_a_plan;
+    surplus += products;
   }
   return surplus > 0;
 }

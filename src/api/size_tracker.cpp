@@ -107,6 +107,7 @@ std::optional<Sizes> SizeTracker::known(NodeId id) {
   if (const Sizes* values = values_of(id)) return *values;
   const Node& node = graph_[id];
   if (is_floating(node.dtype) || node.dtype == DType::u64) return std::nullopt;
+  if (node.size() == 0) return Sizes();
   if (const Node& root = graph_[graph_.root_of(id)]; root.is<Literal>() && !sizes_.values.contains(graph_.root_of(id)))
     return Sizes{root.as<Literal>().word.value(root.dtype).whole};
   if (!is_plain_[id] || node.size() > most_followed) return std::nullopt;

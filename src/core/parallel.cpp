@@ -65,7 +65,8 @@ void parallel_tasks(std::size_t count, const std::function<void(std::size_t)>& t
   };
   {
     std::vector<std::jthread> helpers;
-    const std::size_t threads = std::min<std::size_t>({count, std::thread::hardware_concurrency(), 16});
+    static const std::size_t cores = std::thread::hardware_concurrency();  // it reads a file
+    const std::size_t threads = std::min<std::size_t>({count, cores, 16});
     while (helpers.size() + 1 < threads) helpers.emplace_back(work_off);
     work_off();
   }

@@ -63,6 +63,8 @@ Size operator/(const Size& a, const Size& b) {
   if (b.varies() && b > 0) {
     if (const std::optional<Polynomial> exact = a.polynomial().divided_by(b.polynomial()))
       return Size::combined(a, b, example, *exact, exact->weight());
+    // Exporters spell one length in several ways, which only a guard can show to be equal.
+    if (a.example_ % b.example_ == 0 && a.varies() && a == b * example) return example;
     b.pinned("divides by it");
   }
   if (!a.varies()) return example;

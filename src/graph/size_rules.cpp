@@ -83,6 +83,13 @@ class Rules {
     return joint(lines, of(1));
   }
 
+  Sizes operator()(const Scatter& op) const {
+    Sizes places = (*this)(Gather{op.axis});
+    expect(joint(places, of(2)) == places);
+    places[op.axis] = of(0)[op.axis];
+    return expect(places == of(0)), of(0);
+  }
+
   Sizes operator()(const Concat& op) const {
     Sizes sizes = of(0);
     for (const NodeId part : std::span(node_.operands).subspan(1)) {

@@ -4,7 +4,6 @@
 #include <limits>
 #include <ranges>
 
-#include "core/text.h"
 #include "passes/merged_axes.h"
 #include "passes/rewrite.h"
 
@@ -156,8 +155,8 @@ class Padder {
     return found != last ? &found->second.factors : nullptr;
   }
 
-  NodeId compacted(NodeId value, int64_t axis, const Factors& factors) {
-    NodeId rest = positions(out_[value].shape[axis], axis, out_[value].shape.size());
+  /// Where true positions lie on an axis with these factors. It is in range for any position.
+  NodeId place_among(NodeId rest, const Factors& factors) {
     NodeId index = number(0);
     int64_t stride = 1;
     for (const Factor& factor : std::views::reverse(factors)) {
@@ -166,7 +165,12 @@ class Padder {
       rest = apply(Fn::floor_divide, {rest, base});
       stride *= factor.size.at(capacity_) / factor.divisor;
     }
-    return out_.add(Gather{axis}, {value, index}, label_);
+    return index;
+  }
+
+  NodeId compacted(NodeId value, int64_t axis, const Factors& factors) {
+    const NodeId places = positions(out_[value].shape[axis], axis, out_[value].shape.size());
+    return out_.add(Gather{axis}, {value, place_among(places, factors)}, label_);
   }
 
   NodeId without_gaps(NodeId old) {
@@ -186,8 +190,8 @@ class Padder {
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const Sizes& sizes = sizes_of(node.operands[i]);
       const Factors* own = gaps_of(node.operands[i], gaps.size);
-      // A gather's indices have their tails hidden on every axis.
-      const bool hides_all = node.is<Gather>() && i == 1;
+      // Indices have their tails hidden on every axis.
+      const bool hides_all = (node.is<Gather>() || node.is<Scatter>()) && i == 1;
       const Axes all = row_major_order(sizes.size());
       if (is_merged(sizes, own == nullptr || *own != gaps.factors || hides_all ? all : acted_on(node, i, sizes.size())))
         return false;
@@ -272,7 +276,29 @@ class Padder {
       }
       return value;
     }
-    throw NoCapacityRule(cat(label_.empty() ? "a reshape" : label_, " cuts it into parts that would both vary"));
+    return recut(old);
+  }
+
+  /// Any reshape, as a gather over the axes that it changes.
+  NodeId recut(NodeId old) {
+    const NodeId source = graph_[old].operands[0];
+    std::span from = sizes_of(source);
+    std::span to = sizes_of(old);
+    int64_t outer = 1;
+    for (; from.size() > 1 && to.size() > 1 && from.front().is(to.front()); from = from.subspan(1), to = to.subspan(1))
+      outer *= from.front().at(capacity_);
+    while (from.size() > 1 && to.size() > 1 && from.back().is(to.back()))
+      from = from.first(from.size() - 1), to = to.first(to.size() - 1);
+    NodeId position = number(0);
+    for (int64_t axis = 0; axis < std::ssize(to); ++axis)
+      position = apply(Fn::fma, {position, length(to[axis]), positions(to[axis].at(capacity_), axis, to.size())});
+    Factors factors;
+    for (const Size& size : from) factors.push_back({size});
+    const int64_t count = out_[position].size();
+    const NodeId value = without_gaps(source);
+    const NodeId lines = out_.add_reshape(value, {outer, count, out_[value].size() / outer / count});
+    const NodeId indices = out_.add_reshape(place_among(position, factors), {1, count, 1});
+    return out_.add_reshape(out_.add(Gather{1}, {lines, indices}, label_), shape_of(old));
   }
 
   // A rule gives the replacement, or adjusts the node and gives no_node.
@@ -339,20 +365,39 @@ class Padder {
     return picked(source, op.axis, apply(Fn::fma, {steps, number(op.step), length(start)}));
   }
 
+  /// As i64 from 0 up. One that is out of range for the length becomes `outside`, so that it still is an error.
+  NodeId checked(NodeId indices, const Size& size, int64_t outside) {
+    NodeId index = out_.add_cast(indices, DType::i64, label_);
+    if (is_signed_integer(out_[indices].dtype))
+      index = apply(Fn::where, {apply(Fn::less, {index, number(0)}), apply(Fn::add, {index, length(size)}), index});
+    const NodeId is_inside =
+        apply(Fn::logical_and, {apply(Fn::less, {number(-1), index}), apply(Fn::less, {index, length(size)})});
+    return apply(Fn::where, {is_inside, index, number(outside)});
+  }
+
   NodeId rule(Gather& op, Node& node, NodeId old) {
-    NodeId& indices = node.operands[1];
-    if (const Size& size = sizes_of(graph_[old].operands[0])[op.axis]; size.varies()) {
-      // An index that is out of range for the length must be so for the capacity.
-      const bool is_signed = is_signed_integer(out_[indices].dtype);
-      NodeId index = out_.add_cast(indices, DType::i64, label_);
-      if (is_signed)
-        index = apply(Fn::where, {apply(Fn::less, {index, number(0)}), apply(Fn::add, {index, length(size)}), index});
-      const NodeId is_inside =
-          apply(Fn::logical_and, {apply(Fn::less, {number(-1), index}), apply(Fn::less, {index, length(size)})});
-      indices = apply(Fn::where, {is_inside, index, number(size.at(capacity_))});
-    }
+    if (const Size& size = sizes_of(graph_[old].operands[0])[op.axis]; size.varies())
+      node.operands[1] = checked(node.operands[1], size, size.at(capacity_));
     hide(node, old, 1, row_major_order(node.shape.size()));
     return no_node;
+  }
+
+  /// Each update of the tail goes to a spare place of its own after the data: a GPU works through repeats in turn.
+  NodeId rule(Scatter& op, Node& node, NodeId old) {
+    const Size& size = sizes_of(old)[op.axis];
+    const Size& count = sizes_of(graph_[old].operands[1])[op.axis];
+    const int64_t end = size.at(capacity_);
+    const size_t rank = node.shape.size();
+    Pad spare{Shape(rank), Shape(rank)};
+    spare.after[op.axis] = count.varies() ? count.at(capacity_) : 0;
+    NodeId& indices = node.operands[1];
+    if (size.varies() || count.varies()) indices = checked(indices, size, end + spare.after[op.axis]);
+    hide(node, old, 1, row_major_order(rank));
+    if (!count.varies()) return no_node;
+    indices =
+        hidden(indices, op.axis, count, apply(Fn::add, {positions(count.at(capacity_), op.axis, rank), number(end)}));
+    node.operands[0] = out_.add(spare, {node.operands[0], out_.add_literal({}, node.dtype)}, label_);
+    return out_.add(Slice{op.axis, 0, end}, {out_.add(op, node.operands, label_)});
   }
 
   NodeId rule(Concat& op, Node& node, NodeId old) {

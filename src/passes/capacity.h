@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "graph/sized_graph.h"
-#include "rabbet/error.h"
 
 namespace rabbet::detail {
 
@@ -24,11 +23,6 @@ struct PaddedGraph {
   /// It takes the arguments and then the `lengths`, one i64 each. A cache has its result's shape, and is appended to.
   Graph graph;
   Sizes lengths;  ///< None may be larger in magnitude than it is at the capacity.
-};
-
-/// There is no graph for a range of these lengths.
-struct NoCapacityRule : Error {
-  using Error::Error;
 };
 
 /// `capacity` comes from Symbols::evaluate.

@@ -95,17 +95,27 @@ class ActivationMatcher {
   DType dtype_;
 };
 
-/// Exporters spell atan2(y, x) as where(x < 0, ..., atan(y / x)), which is NaN at the origin. This gives y and x.
+/// Exporters spell atan2(y, x) as where(x < 0, where(y > 0, a + pi, a - pi), a), with a = atan(y / x). That is NaN at
+/// the origin and -pi on the negative axis, where the model that they were given has 0 and pi. This gives y and x.
 std::optional<std::vector<NodeId>> spelled_atan2(const Graph& graph, const Node& node) {
-  if (!node.is(Fn::where) || !graph.operand(node, 0).is(Fn::less) || !graph.operand(node, 2).is(Fn::atan))
+  if (!node.is(Fn::where) || !graph.operand(node, 1).is(Fn::where) || !graph.operand(node, 2).is(Fn::atan))
     return std::nullopt;
-  const Node& is_left = graph.operand(node, 0);
+  const Node& left = graph.operand(node, 1);
   const Node& slope = graph.operand(graph.operand(node, 2), 0);
+  const auto applies = [&](NodeId id, Fn fn, NodeId value, double number) {
+    return graph[id].is(fn) && graph[id].operands[0] == value &&
+           std::abs(graph.literal_value(graph[id].operands[1]).value_or(NAN) - number) <=
+               (is_16bit_float(node.dtype) ? 4e-4 : 1e-7) * number;
+  };
   const auto is_alike = [&](NodeId id) { return graph[id].dtype == node.dtype; };
-  if (!slope.is(Fn::divide) || slope.operands[1] != is_left.operands[0] ||
-      graph.literal_value(is_left.operands[1]) != 0.0 || !std::ranges::all_of(slope.operands, is_alike))
-    return std::nullopt;
-  return slope.operands;
+  if (!slope.is(Fn::divide) || !std::ranges::all_of(slope.operands, is_alike)) return std::nullopt;
+  const NodeId y = slope.operands[0];
+  const bool matches =
+      applies(node.operands[0], Fn::less, slope.operands[1], 0) &&
+      (applies(left.operands[0], Fn::greater, y, 0) || applies(left.operands[0], Fn::greater_equal, y, 0)) &&
+      applies(left.operands[1], Fn::add, node.operands[2], std::numbers::pi) &&
+      applies(left.operands[2], Fn::subtract, node.operands[2], std::numbers::pi);
+  return matches && slope.shape == node.shape ? std::optional(slope.operands) : std::nullopt;
 }
 
 }  // namespace
@@ -116,9 +126,7 @@ Graph recognize_activations(Graph graph) {
       const auto found = ActivationMatcher(out, node.dtype).activation(node);
       if (found && out[found->second].spec() == node.spec()) return out.add(found->first, {found->second}, node.label);
     }
-    // The left half stays as it is spelled, since exporters differ on which side of the cut a zero lies.
-    if (const auto point = spelled_atan2(out, node))
-      node.operands[2] = out.add(Fn::atan2, {(*point)[0], out.add(Fn::abs, {(*point)[1]}, node.label)}, node.label);
+    if (const auto point = spelled_atan2(out, node)) return out.add(Fn::atan2, *point, node.label);
     return out.append(std::move(node));
   });
 }

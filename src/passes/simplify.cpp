@@ -66,22 +66,36 @@ std::optional<Value> host_element(const Node& node, int64_t offset) {
 }
 
 /// Where a view or a gather finds its one element, if that is known.
-std::optional<int64_t> offset_picked(const Graph& out, const Node& node) {
+std::optional<int64_t> offset_picked(const Graph& out, const Node& node, const Strides& strides) {
   const Node& source = out.operand(node, 0);
-  if (!node.is<Gather>()) return view_layout(node.op, source.shape, source.strides).value_or(ViewLayout{}).offset;
+  if (!node.is<Gather>()) return view_layout(node.op, source.shape, strides).value_or(ViewLayout{}).offset;
   const int64_t axis = node.as<Gather>().axis;
   const Node& given = out[out.root_of(node.operands[1])];
   if (given.size() != 1) return std::nullopt;
   const auto index = given.is<Literal>() ? given.as<Literal>().word.value(given.dtype) : host_element(given, 0);
   if (!index || index->whole < 0 || index->whole >= source.shape[axis]) return std::nullopt;
-  return index->whole * source.strides[axis];
+  return index->whole * strides[axis];
+}
+
+/// onnxruntime's optimiser turns the shape of a transposed value into a gather from the shape before it.
+std::optional<Value> gathered_element(const Graph& out, const Node& list, int64_t position) {
+  const Node& table = out.operand(list, 0);
+  const Node& indices = out.operand(list, 1);
+  if (!table.is<Constant>() || !indices.is<Constant>()) return std::nullopt;
+  const std::optional<Value> index = host_element(indices, position * indices.strides[0]);
+  if (!index || index->whole < 0 || index->whole >= table.size()) return std::nullopt;
+  return host_element(table, index->whole * table.strides[0]);
 }
 
 /// One element of a constant in host memory, such as one size of a shape, is as good as a literal.
 NodeId as_element(Graph& out, const Node& node) {
-  if (node.size() != 1 || !out.operand(node, 0).is<Constant>()) return no_node;
-  const std::optional<int64_t> offset = offset_picked(out, node);
-  const std::optional<Value> value = offset ? host_element(out.operand(node, 0), *offset) : std::nullopt;
+  const Node& source = out.operand(node, 0);
+  const bool is_gathered = source.is<Gather>() && source.shape.size() == 1;
+  if (node.size() != 1 || (!source.is<Constant>() && !is_gathered)) return no_node;
+  const std::optional<int64_t> offset = offset_picked(out, node, is_gathered ? Strides{1} : source.strides);
+  if (!offset) return no_node;
+  const std::optional<Value> value =
+      is_gathered ? gathered_element(out, source, *offset) : host_element(source, *offset);
   return value ? out.add_reshape(out.add_literal(*value, node.dtype), node.shape) : no_node;
 }
 

@@ -141,6 +141,25 @@ class Program : Dice {
     return noted("table", take(whole_weights({19}), cast(clip(x, -9, 9), DType::i64)));
   }
 
+  /// The indices repeat, and some count from the end.
+  Tensor scattered(const Tensor& x) {
+    const int64_t axis = axis_of(x);
+    const Tensor updates = one_in(2) ? flip(x, axis) : slice(x, axis, 0, 1);
+    const Tensor places = count_to(followed_dim(updates, axis)) * 3 % tensor_of({followed_dim(x, axis)}) - 1;
+    Sizes along(x.rank(), 1);
+    along[axis] = -1;
+    const ScatterMode mode = one_of({ScatterMode::replace, ScatterMode::add, ScatterMode::maximum});
+    return noted("scatter", scatter(x, reshape_to(places, along), updates + 1, axis, mode));
+  }
+
+  /// Two neighbouring axes trade their sizes, but no element moves.
+  Tensor recut(const Tensor& x) {
+    Sizes shape = followed_shape(x);
+    const int64_t axis = between(0, x.rank() - 2);
+    std::swap(shape[axis], shape[axis + 1]);
+    return noted("recut", reshape_to(x, shape));
+  }
+
   Tensor attended(const Tensor& x, const Tensor& y) {
     const Tensor rows = as_signal(x);
     const Tensor keys = matmul(reshape_to(rows, {1, -1, 1}), whole_weights({1, 8}));
@@ -150,7 +169,9 @@ class Program : Dice {
   }
 
   Tensor any_step(const Tensor& x, const Tensor& y) {
-    switch (between(0, 15)) {
+    switch (between(-2, 15)) {
+      case -2: return scattered(x);
+      case -1: return recut(x);
       case 0: return noted("map", relu(x) - flip(x, axis_of(x)));
       case 1:
       case 2: return reduced(x);

@@ -94,3 +94,56 @@ def test_the_cpu_plans_large_convolutions_exactly():
     for size in (9, 10):
         layer(random(1, 32, size, size))
     assert [capacities(layer, random(1, 32, size, size)) for size in (11, 99)] == [[12], []]
+
+
+def follows(proto, save, shapes, *others):
+    """Checks each shape against onnxruntime, and gives the last one's explanation."""
+    loaded = rb.load(save("model.onnx", proto), device=DEVICE, tune="off")
+    for shape in shapes:
+        x = random(*shape)
+        assert relative_error(np.asarray(loaded(x, *others).to("cpu")), reference(proto, x, *others)[0]) < 1e-6
+    plan = loaded.explain(x, *others)
+    assert [axis.pinned_by for axis in plan.free_axes if "reads" in axis.pinned_by] == []
+    return [axis.capacity for axis in plan.free_axes if not axis.pinned_by]
+
+
+def test_relative_positions_are_skewed_at_any_length(save):
+    """As in Transformer-XL and VITS: a pad by the length, and a reshape that moves each row on by one."""
+    nodes = [integers("zero", 0), integers("one", 1), integers("rest", -1), node("Shape", "x", "n", end=1)]
+    nodes += [node("Reshape", "x rest", "flat"), node("Concat", "zero n", "pads", axis=0)]
+    nodes += [node("Pad", "flat pads", "longer"), node("Add", "n one", "more")]
+    nodes += [node("Concat", "n more", "shape", axis=0), node("Reshape", "longer shape", "skewed")]
+    proto = model([*nodes, node("Softmax", "skewed")], [port("x", ["n", "n"])])
+    assert follows(proto, save, [(n, n) for n in (5, 9, 19, 17, 18)]) == [20]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{}, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}],
+)
+@pytest.mark.parametrize("by_sizes", [False, True])
+def test_a_nearest_resize_by_a_whole_factor_keeps_its_axes_free(save, attributes, by_sizes):
+    nodes = [node("Shape", "x", "shape"), node("Mul", "shape factors", "sizes")]
+    nodes += [node("Resize", "x   sizes" if by_sizes else "x  scales", "large", **attributes), node("Softmax", "large")]
+    weights = {"factors": np.int64([1, 1, 2, 3]), "scales": np.float32([1, 1, 2, 3])}
+    proto = model(nodes, [port("x", [1, 2, "height", "width"])], weights=weights)
+    assert follows(proto, save, [(1, 2, 4, 5), (1, 2, 9, 11), (1, 2, 19, 13), (1, 2, 17, 14)]) == [20, 14]
+
+
+def test_a_size_stays_free_from_one_segment_to_the_next(save):
+    """It doubles the positive elements through their indices, and then needs the shape from before the cut."""
+    nodes = [node("Shape", "x", "shape"), node("Greater", "x zero", "chosen"), node("NonZero", "chosen", "found")]
+    nodes += [node("Transpose", "found", "at"), node("GatherND", "x at", "old"), node("Add", "old old", "new")]
+    nodes += [node("ScatterND", "x at new", "all"), node("Expand", "half shape", "halves"), node("Mul", "all halves")]
+    proto = model(nodes, [port("x", [2, "length"])], weights={"zero": np.float32(0), "half": np.float32(0.5)})
+    assert follows(proto, save, [(2, length) for length in (30, 41, 52, 70, 67, 73)]).count(80) >= 2
+
+
+def test_a_size_that_is_spelled_in_two_ways_may_divide(save):
+    """The convolution gives (n - 10) / 5 + 1, and the model says n / 5 - 1."""
+    nodes = [integers(name, value) for name, value in {"one": 1, "five": 5, "rest": -1}.items()]
+    nodes += [node("Conv", "x w", "frames", strides=[5]), node("Transpose", "frames", "rows", perm=[0, 2, 1])]
+    nodes += [node("Shape", "x", "n", start=2), node("Div", "n five", "fifth"), node("Sub", "fifth one", "count")]
+    nodes += [node("Concat", "count rest", "shape", axis=0), node("Reshape", "rows shape")]
+    proto = model(nodes, [port("x", [1, 1, "n"])], weights={"w": random(4, 1, 10)})
+    assert follows(proto, save, [(1, 1, n) for n in (40, 90, 150, 141)]) == [160]

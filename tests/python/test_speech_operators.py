@@ -138,7 +138,7 @@ def test_one_plan_takes_the_stft_of_a_range_of_lengths(save):
     assert "Axis 1 of argument 0 may be up to 3072" in str(loaded.explain(x))
 
 
-def test_the_exporters_atan2_is_zero_at_the_origin(save):
+def test_the_exporters_atan2_is_numpys(save):
     nodes = [
         node("Div", "im re", "slope"),
         node("Atan", "slope", "angle"),
@@ -151,7 +151,7 @@ def test_the_exporters_atan2_is_zero_at_the_origin(save):
     ]
     proto = model(nodes, [port("im"), port("re")], weights={"pi": np.float32(np.pi), "zero": np.float32(0)})
     im, re = np.meshgrid(*[np.float32([-2, -1e-30, 0, 0.5, np.nan])] * 2)
-    expected = np.where((im == 0) & (re == 0), 0, reference(proto, im, re)[0])
+    expected = np.arctan2(im, re)
     np.testing.assert_allclose(results_of(rb.load(save("model.onnx", proto), device=DEVICE), im, re)[0], expected, 1e-6)
 
 

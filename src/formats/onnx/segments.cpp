@@ -1,16 +1,20 @@
 #include "formats/onnx/segments.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <random>
 #include <span>
 
 #include "formats/onnx/registry.h"
+#include "rabbet/creation.h"
 
 namespace rabbet::detail::onnx {
 namespace {
 
 /// A value that has had more contents than this, such as a loop's counter, leaves the key again.
 constexpr std::size_t most_variants = 16;
+constexpr std::int64_t longest_carried = std::int64_t{1} << 40;
 
 /// A value that a segment leaves to those after it.
 struct Handover {
@@ -18,6 +22,8 @@ struct Handover {
   Value known;              ///< If it needs none of the plan's results: a list of sizes, say, or an empty optional.
   std::size_t results = 0;  ///< How many of them it takes.
   bool is_sequence = false;
+  /// The elements of `known` that follow a length. Each is the first size of one of those results, which are empty.
+  std::vector<std::size_t> lengths;
 };
 
 /// What tracing a segment finds out besides its plan.
@@ -45,6 +51,26 @@ bool is_short_constant(const Value& value) {
   return value.constant && value.tensor.defined() && product_of(followed_shape(value.tensor)) <= longest_shape_list;
 }
 
+/// A size travels between traces as that of an empty tensor, so that each can follow it.
+Tensor carrier_of(const Size& length) { return expand_to(zeros({}, DType::u8), {length, 0}); }
+
+/// Of a short list of integers.
+Handover hand_over_sizes(ValueId id, const Tensor& list, std::vector<Tensor>& results) {
+  if (list.dtype() != DType::i64 || !holds_lengths(list)) return {id, {holding(contents_of(list), list.spec()), true}};
+  const Sizes sizes = sizes_in(list);
+  Handover handover{id, {from_host(examples_of(sizes), list.shape()), true}};
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i].varies() && sizes[i] > 0 && sizes[i] < longest_carried) {
+      handover.lengths.push_back(i);
+      results.push_back(carrier_of(sizes[i]));
+    } else {
+      sizes[i].pinned();
+    }
+  }
+  handover.results = handover.lengths.size();
+  return handover;
+}
+
 /// Adds what the plan has to compute of a traced value to `results`.
 Handover hand_over(ValueId id, const Value& value, std::vector<Tensor>& results) {
   if (value.sequence) {
@@ -52,8 +78,7 @@ Handover hand_over(ValueId id, const Value& value, std::vector<Tensor>& results)
     return {id, {}, value.sequence->size(), true};
   }
   if (!value.tensor.defined()) return {id, value};
-  if (is_short_constant(value) && !is_floating(value.tensor.dtype()))
-    return {id, {holding(contents_of(value.tensor), value.tensor.spec()), true}};
+  if (is_short_constant(value) && !is_floating(value.tensor.dtype())) return hand_over_sizes(id, value.tensor, results);
   results.push_back(value.tensor);
   return {id, {}, 1};
 }
@@ -77,6 +102,17 @@ bool Site::key_on(const std::vector<ValueId>& ids) {
 void Site::count(ValueId id, const std::string& contents) {
   const std::scoped_lock lock(mutex_);
   seen_[id].insert(contents);
+}
+
+std::vector<std::size_t> Site::changing_elements(ValueId id, const Integers& sizes) {
+  const std::scoped_lock lock(mutex_);
+  auto& first = first_sizes_.try_emplace({id, sizes.size()}, sizes.begin(), sizes.end()).first->second;
+  std::vector<std::size_t> changing;
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    if (first[i] != sizes[i]) first[i].reset();
+    if (!first[i] && sizes[i] > 0 && sizes[i] < longest_carried) changing.push_back(i);
+  }
+  return changing;
 }
 
 Sites::InGraph::InGraph(const ModelImpl& model, const Graph& graph) {
@@ -125,6 +161,8 @@ struct SegmentWalker::Inputs {
     TensorSpec spec;
     std::string contents;
     bool was_read;  ///< From data, as opposed to decided by shapes.
+    /// The elements that are 0 in `contents`, and come as carriers after all other arguments.
+    std::vector<std::size_t> lengths;
   };
 
   std::string key;
@@ -134,8 +172,9 @@ struct SegmentWalker::Inputs {
   std::vector<Tensor> arguments;
 };
 
-SegmentWalker::Inputs SegmentWalker::gather_inputs(const Site& site) {
+SegmentWalker::Inputs SegmentWalker::gather_inputs(Site& site) {
   Inputs inputs;
+  std::vector<Tensor> carriers;
   for (const ValueId id : site.live()) {
     const Value& value = get(id);
     const Tensor& tensor = value.tensor;
@@ -143,24 +182,40 @@ SegmentWalker::Inputs SegmentWalker::gather_inputs(const Site& site) {
       inputs.key += value.sequence ? 's' : 'e';
       if (!value.sequence) inputs.empty_optionals.push_back(id);
     } else if (is_short_constant(value) || (tensor.size() <= longest_shape_list && site.is_keyed(id))) {
-      inputs.known.push_back({id, tensor.spec(), contents_of(tensor), !value.constant});
-      inputs.key += fmt::format("k{}{}", to_string(tensor.spec()), inputs.known.back().contents);
+      Inputs::Known& known = inputs.known.emplace_back(id, tensor.spec(), contents_of(tensor), !value.constant);
+      if (value.constant && tensor.dtype() == DType::i64) {
+        const Integers sizes = tensor.to_vector<std::int64_t>();
+        known.lengths = site.changing_elements(id, sizes);
+        for (const std::size_t i : known.lengths) {
+          carriers.push_back(empty({sizes[i], 0}, DType::u8));
+          std::fill_n(&known.contents[i * sizeof sizes[i]], sizeof sizes[i], '\0');
+        }
+      }
+      inputs.key += fmt::format("k{}{}{}", to_string(known.spec), known.contents, fmt::join(known.lengths, ","));
     } else {
       inputs.key += 'a';
       inputs.argument_ids.push_back(id);
       inputs.arguments.push_back(tensor);
     }
   }
+  inputs.arguments.insert(inputs.arguments.end(), carriers.begin(), carriers.end());
   return inputs;
 }
 
 SegmentedCall::Segment SegmentWalker::trace_segment(const Graph& graph, std::size_t start, Site& site,
                                                     const Inputs& inputs, const std::vector<Tensor>& arguments) const {
   Walker tracer(model());
-  for (std::size_t i = 0; i < arguments.size(); ++i) tracer.set(inputs.argument_ids[i], {arguments[i]});
+  for (std::size_t i = 0; i < inputs.argument_ids.size(); ++i) tracer.set(inputs.argument_ids[i], {arguments[i]});
   for (const ValueId id : inputs.empty_optionals) tracer.set(id, {{}, true});
+  auto carrier = arguments.begin() + std::ssize(inputs.argument_ids);
   for (const Inputs::Known& known : inputs.known) {
-    tracer.set(known.id, {holding(known.contents, known.spec), true});
+    Tensor tensor = holding(known.contents, known.spec);
+    if (!known.lengths.empty()) {
+      Sizes sizes = sizes_in(tensor);
+      for (const std::size_t i : known.lengths) sizes[i] = followed_dim(*carrier++, 0);
+      tensor = tensor_of(sizes, known.spec.shape);
+    }
+    tracer.set(known.id, {std::move(tensor), true});
     if (known.was_read) site.count(known.id, known.contents);
   }
 
@@ -212,6 +267,11 @@ std::size_t SegmentWalker::run_segment(const Graph& graph, std::size_t start) {
     const auto first = std::exchange(next, next + static_cast<std::ptrdiff_t>(handover.results));
     if (handover.is_sequence) {
       set(handover.id, sequence_value({first, next}, false));
+    } else if (!handover.lengths.empty()) {
+      Integers sizes = handover.known.tensor.to_vector<std::int64_t>();
+      auto carrier = first;
+      for (const std::size_t i : handover.lengths) sizes[i] = carrier++->dim(0);
+      set(handover.id, {from_host(sizes, handover.known.tensor.shape()), true});
     } else {
       set(handover.id, first == next ? handover.known : Value{*first});
     }

@@ -5,6 +5,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -27,11 +28,15 @@ class Site {
   bool key_on(const std::vector<ValueId>& ids);
   /// Notes that a plan is being built for these contents of a keyed value.
   void count(ValueId id, const std::string& contents);
+  /// Notes a list of sizes from an earlier segment. Those that have ever differed enter a trace as lengths.
+  std::vector<std::size_t> changing_elements(ValueId id, const Integers& sizes);
 
  private:
   std::vector<ValueId> live_;
   mutable std::mutex mutex_;
   std::map<ValueId, std::set<std::string>> seen_;
+  /// By the value and its count of elements. One that has changed is empty.
+  std::map<std::pair<ValueId, std::size_t>, std::vector<std::optional<std::int64_t>>> first_sizes_;
 };
 
 /// A compiled model's sites, by their graph and their first node.
@@ -72,7 +77,7 @@ class SegmentWalker : public Walker {
   /// Where it ended, which may be where it started.
   std::size_t run_segment(const Graph& graph, std::size_t start);
   void run_alone(const Node& node);
-  Inputs gather_inputs(const Site& site);
+  Inputs gather_inputs(Site& site);
   SegmentedCall::Segment trace_segment(const Graph& graph, std::size_t start, Site& site, const Inputs& inputs,
                                        const std::vector<Tensor>& arguments) const;
 

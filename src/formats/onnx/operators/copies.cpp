@@ -24,26 +24,44 @@ PadOptions pad_options(Call& call) {
   return options;
 }
 
+/// For counts that follow a length, none of which crops.
+Tensor pad_by_joining(Tensor x, const Axes& axes, const Sizes& pads, const PadOptions& options) {
+  const Tensor fill = pad(zeros({0}, x.dtype()), {0}, {1}, options);
+  for (std::size_t i = 0; i < pads.size(); ++i) {
+    if (pads[i] == 0) continue;
+    const std::int64_t axis = normal_axis(axes[i % axes.size()], x.rank());
+    Sizes shape = followed_shape(x);
+    shape[axis] = pads[i];
+    const Tensor margin = expand_to(fill, shape);
+    x = concat(i < axes.size() ? std::vector{margin, x} : std::vector{x, margin}, axis);
+  }
+  return x;
+}
+
 Outputs trace_pad(Call& call) {
   const Tensor& x = call.input(0);
-  const Integers pads = call.list("pads", 11, 1).value_or(Integers{});
+  const Sizes pads = call.size_list("pads", 11, 1).value_or(Sizes{});
   const Axes axes = call.has_input(3) ? call.input_integers(3) : axis_range(0, x.rank());
   if (pads.size() != 2 * axes.size())
     fail("{} axes need {} pads, but it has {}", axes.size(), 2 * axes.size(), pads.size());
   axis_mask(axes, x.rank());
+  const PadOptions options = pad_options(call);
+  if (any_varies(pads) && options.mode == PadMode::constant &&
+      std::ranges::all_of(pads, [](const Size& count) { return count >= 0; }))
+    return pad_by_joining(x, axes, pads, options);
   Integers before(x.rank());
   Integers after(x.rank());
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    before[normal_axis(axes[i], x.rank())] = pads[i];
-    after[normal_axis(axes[i], x.rank())] = pads[axes.size() + i];
+    before[normal_axis(axes[i], x.rank())] = pads[i].pinned();
+    after[normal_axis(axes[i], x.rank())] = pads[axes.size() + i].pinned();
   }
-  const PadOptions options = pad_options(call);
   if (options.mode != PadMode::constant) return pad(x, before, after, options);
 
   // A crop at one end may go on into the padding at the other.
   for (std::int64_t axis = 0; axis < x.rank(); ++axis) {
     for (auto [crop, other] : {std::pair(&before[axis], &after[axis]), std::pair(&after[axis], &before[axis])}) {
       if (*crop >= 0) continue;
+      if (-*crop <= followed_dim(x, axis)) continue;
       const std::int64_t excess = std::min(-*crop - x.dim(axis), *other);
       if (excess <= 0) continue;
       *crop += excess;

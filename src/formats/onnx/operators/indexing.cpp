@@ -49,6 +49,8 @@ Tensor flat_positions(const Tensor& tuples, const Sizes& sizes) {
   return where(valid, flat, tensor_of({product_of(sizes)}));
 }
 
+Sizes followed_by(Sizes front, const Sizes& back) { return front.insert(front.end(), back.begin(), back.end()), front; }
+
 Outputs trace_gather_nd(Call& call) {
   const Tensor& x = call.input(0);
   const Tensor& tuples = call.input(1);
@@ -59,13 +61,10 @@ Outputs trace_gather_nd(Call& call) {
   const Sizes indexed = part_of_shape(x, first, first + tuples.dim(-1));
   const Sizes item = part_of_shape(x, first + tuples.dim(-1));
   const Sizes picks = part_of_shape(tuples, first, tuples.rank() - 1);
-  const auto join = [](Sizes front, const Sizes& back) {
-    return front.insert(front.end(), back.begin(), back.end()), front;
-  };
-  const Tensor places =
-      reshape_to(flat_positions(tuples, indexed), join({product_of(batch), product_of(picks)}, Sizes(item.size(), 1)));
-  const Tensor y = gather(reshape_to(x, join({product_of(batch), product_of(indexed)}, item)), places, 1);
-  return reshape_to(y, join(batch, join(picks, item)));
+  const Tensor places = reshape_to(flat_positions(tuples, indexed),
+                                   followed_by({product_of(batch), product_of(picks)}, Sizes(item.size(), 1)));
+  const Tensor y = gather(reshape_to(x, followed_by({product_of(batch), product_of(indexed)}, item)), places, 1);
+  return reshape_to(y, followed_by(batch, followed_by(picks, item)));
 }
 
 Tensor scatter_reducing(Call& call, const Tensor& x, const Tensor& indices, const Tensor& updates, std::int64_t axis) {
@@ -89,7 +88,7 @@ Tensor scatter_into_front(Call& call, const Tensor& x) {
   const std::int64_t axis = call.integer("axis", 0);
   const Axes partial = partly_covered(x, indices, axis);
   if (partial.empty())
-    return scatter_reducing(call, x, indices, with_shape(call.input(2), indices.shape(), "updates"), axis);
+    return scatter_reducing(call, x, indices, with_sizes(call.input(2), followed_shape(indices), "updates"), axis);
   const std::int64_t other = partial.front();
   const std::int64_t covered = indices.dim(other);
   return concat({scatter_into_front(call, slice(x, other, 0, covered)), slice(x, other, covered, {})}, other);
@@ -100,14 +99,14 @@ Outputs trace_scatter_elements(Call& call) { return scatter_into_front(call, cal
 Outputs trace_scatter_nd(Call& call) {
   const Tensor& x = call.input(0);
   const Tensor& tuples = call.input(1);
-  const Shape indexed = sizes_of(x, 0, tuples.dim(-1));
-  const Shape item = sizes_of(x, tuples.dim(-1));
-  const Shape picks = sizes_of(tuples, 0, tuples.rank() - 1);
+  const Sizes indexed = part_of_shape(x, 0, tuples.dim(-1));
+  const Sizes item = part_of_shape(x, tuples.dim(-1));
+  const Sizes picks = part_of_shape(tuples, 0, tuples.rank() - 1);
   const Tensor updates =
-      reshape(with_shape(call.input(2), joined(picks, item), "updates"), {product(picks), product(item)});
-  const Tensor rows = reshape(x, {product(indexed), product(item)});
-  return reshape(scatter_reducing(call, rows, along(flat_positions(tuples, as_sizes(indexed)), 0, 2), updates, 0),
-                 x.shape());
+      reshape_to(with_sizes(call.input(2), followed_by(picks, item), "updates"), {product_of(picks), product_of(item)});
+  const Tensor rows = reshape_to(x, {product_of(indexed), product_of(item)});
+  const Tensor places = reshape_to(flat_positions(tuples, indexed), {product_of(picks), 1});
+  return reshape_to(scatter_reducing(call, rows, places, updates, 0), followed_shape(x));
 }
 
 Outputs trace_tensor_scatter(Call& call) {

@@ -98,12 +98,11 @@ Tensor filtered(const Tensor& x, const Stretch& axis, const std::vector<double>&
   return y;
 }
 
-Tensor resample(Call& call, const std::vector<Stretch>& axes, const Method& method) {
-  const Tensor& x = call.input(0);
-  Shape shape = x.shape();
+Tensor resample(Call& call, const Tensor& x, const std::vector<Stretch>& axes, const Method& method) {
+  Sizes shape = followed_shape(x);
   for (const Stretch& axis : axes) shape[axis.axis] = axis.output;
-  if (product(shape) == 0) return zeros(shape, x.dtype());
-  expect_within_limit(call, shape, x.dtype(), "result");  // before the tables are built
+  if (std::ranges::find(shape, 0) != shape.end()) return expand_to(zeros({}, x.dtype()), shape);
+  expect_within_limit(call, examples_of(shape), x.dtype(), "result");  // before the tables are built
 
   Tensor y = x;
   Tensor outside;
@@ -149,11 +148,11 @@ std::vector<Stretch> by_scales(const Tensor& x, const Axes& axes, const std::vec
   return stretches;
 }
 
-std::vector<Stretch> by_sizes(const Tensor& x, const Axes& axes, const Integers& sizes, std::string_view policy) {
+std::vector<Stretch> by_sizes(const Tensor& x, const Axes& axes, const Sizes& sizes, std::string_view policy) {
   if (sizes.size() != axes.size()) fail("it has {} sizes for {} axes", sizes.size(), axes.size());
   std::vector<Stretch> stretches;
   for (std::size_t i = 0; i < axes.size(); ++i) {
-    const auto size = static_cast<double>(sizes[i]);
+    const auto size = static_cast<double>(sizes[i].pinned());
     stretches.push_back(stretch_of(x, axes[i], size, size));
   }
   if (policy == "stretch" || x.size() == 0 || axes.empty()) return stretches;
@@ -166,11 +165,48 @@ std::vector<Stretch> by_sizes(const Tensor& x, const Axes& axes, const Integers&
   return stretches;
 }
 
+/// Whether enlarging by a whole factor repeats each cell.
+bool repeats_cells(const Method& method) {
+  if (method.mode != "nearest") return false;
+  if (method.coordinates == "asymmetric") return method.rounding.empty() || method.rounding == "floor";
+  return method.coordinates.ends_with("half_pixel") && method.rounding.starts_with("round");
+}
+
+/// Takes the axes that stay, or whose cells only repeat, out of `axes` and `targets`, so that their sizes stay free.
+/// `factor_of(target, size)` gives a whole factor, or 0.
+template <class Target, class F>
+Tensor repeated_axes(Tensor x, Axes& axes, std::vector<Target>& targets, const Method& method, const F& factor_of) {
+  if (method.crops() || axes.size() != targets.size()) return x;
+  for (std::int64_t i = std::ssize(axes); i-- > 0;) {
+    const Size size = followed_dim(x, axes[i]);
+    if (!size.varies()) continue;
+    const std::int64_t factor = factor_of(targets[i], size);
+    if (factor != 1 && !(factor > 1 && repeats_cells(method) && size * factor <= 1 << 24)) continue;
+    if (factor > 1) x = take(x, floor_divide(count_to(size * factor), factor), axes[i]);
+    axes.erase(axes.begin() + i);
+    targets.erase(targets.begin() + i);
+  }
+  return x;
+}
+
+std::int64_t whole_scale(double scale, const Size& size) {
+  // Past that, f32 rounds even the size itself.
+  return scale >= 1 && scale < 0x1p24 && scale == std::floor(scale) && size <= 1 << 24 ? std::llround(scale) : 0;
+}
+
+std::int64_t whole_ratio(const Size& target, const Size& size) {
+  const std::int64_t factor = target.example() / size.example();
+  return factor >= 1 && target == size * factor ? factor : 0;
+}
+
 Outputs trace_upsample(Call& call) {
   const Tensor& x = call.input(0);
   const auto stated = call.opset() < 9 ? call.require<std::vector<float>>("scales") : std::vector<float>{};
-  const auto scales = call.opset() < 9 ? std::vector<double>(stated.begin(), stated.end()) : call.input_reals(1);
-  return resample(call, by_scales(x, axis_range(0, x.rank()), scales), {call.choice("mode", {"nearest", "linear"})});
+  auto scales = call.opset() < 9 ? std::vector<double>(stated.begin(), stated.end()) : call.input_reals(1);
+  const Method method{call.choice("mode", {"nearest", "linear"})};
+  Axes axes = axis_range(0, x.rank());
+  const Tensor rest = repeated_axes(x, axes, scales, method, whole_scale);
+  return resample(call, rest, by_scales(rest, axes, scales), method);
 }
 
 Outputs trace_resize(Call& call) {
@@ -185,15 +221,23 @@ Outputs trace_resize(Call& call) {
       call.flag("exclude_outside"),
       call.real("extrapolation_value", 0),
   };
-  const Tensor& x = call.input(0);
-  const Axes axes = call.find<Integers>("axes").value_or(axis_range(0, x.rank()));
+  Tensor x = call.input(0);
+  Axes axes = call.find<Integers>("axes").value_or(axis_range(0, x.rank()));
   axis_mask(axes, x.rank());
   const std::string_view policy = call.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   // Before opset 13, an input was left out by making it empty.
   const auto given = [&](std::size_t index) { return call.has_input(index) && call.input(index).size() > 0; };
   if (given(2) == given(3)) fail("it needs scales or sizes, but not both");
-  auto stretches =
-      given(2) ? by_scales(x, axes, call.input_reals(2)) : by_sizes(x, axes, call.input_integers(3), policy);
+  std::vector<Stretch> stretches;
+  if (given(2)) {
+    std::vector<double> scales = call.input_reals(2);
+    x = repeated_axes(x, axes, scales, method, whole_scale);
+    stretches = by_scales(x, axes, scales);
+  } else {
+    Sizes sizes = call.input_sizes(3);
+    if (policy == "stretch") x = repeated_axes(x, axes, sizes, method, whole_ratio);
+    stretches = by_sizes(x, axes, sizes, policy);
+  }
   if (given(1) && method.crops()) {
     const std::vector<double> region = call.input_reals(1);
     if (region.size() != 2 * axes.size()) fail("its roi has {} numbers for {} axes", region.size(), axes.size());
@@ -202,7 +246,7 @@ Outputs trace_resize(Call& call) {
       stretches[i].end = region[axes.size() + i];
     }
   }
-  return resample(call, stretches, method);
+  return resample(call, x, stretches, method);
 }
 
 constexpr Operator resize_table[] = {

@@ -12,7 +12,7 @@ namespace {
 
 /// The row-major positions of the values that are not 0. Only their count comes to the host.
 Tensor true_positions(const Tensor& x) {
-  const Tensor mask = reshape(cast(x, DType::boolean), {x.size()});
+  const Tensor mask = reshape_to(cast(x, DType::boolean), {product_of(followed_shape(x))});
   const auto count = sum(mask).item<std::int64_t>();
   return slice(argsort(cast(mask, DType::u8), {.descending = true}), 0, 0, count);
 }
