@@ -5,6 +5,7 @@
 
 #include "api/recurrence.h"
 #include "formats/onnx/operators/common.h"
+#include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -117,6 +118,10 @@ Outputs trace_recurrence(Call& call, const Kind& kind) {
   const Tensor x = transpose(with_rank(call.input(0), 3, "input"), 0, batch_first ? 1 : 0);
   if (!is_floating(x.dtype())) fail("its input must hold floats, but is {}", to_string(x.spec()));
   const Size steps = followed_dim(x, 0);
+  // Each step may be a launch of its own.
+  if (const std::size_t most = call.walker().model().limits.max_nodes;
+      steps > static_cast<std::int64_t>(std::min<std::size_t>(most, INT32_MAX)))
+    call.walker().expect_unrolled(steps.pinned(), 1);
   const Size batch = followed_dim(x, 1);
   const std::int64_t size = call.input(2).dim(-1);
   if (call.integer("hidden_size", size) != size)
