@@ -681,13 +681,19 @@ def outer(a: rabbet._arrays.ArrayLike, b: rabbet._arrays.ArrayLike) -> Tensor: .
 def svd(x: rabbet._arrays.ArrayLike) -> tuple[Tensor, Tensor, Tensor]:
     """The thin decomposition: u, s and vt."""
 
-def fft(x: rabbet._arrays.ArrayLike) -> Tensor: ...
+def fft(x: rabbet._arrays.ArrayLike) -> Tensor:
+    """Of [..., n, 2], whose last axis holds the real and imaginary parts."""
 
-def ifft(x: rabbet._arrays.ArrayLike) -> Tensor: ...
+def ifft(x: rabbet._arrays.ArrayLike) -> Tensor:
+    """Of [..., n, 2], whose last axis holds the real and imaginary parts."""
 
-def rfft(x: rabbet._arrays.ArrayLike) -> Tensor: ...
+def rfft(x: rabbet._arrays.ArrayLike) -> Tensor:
+    """Real [..., n] gives the bins [..., n // 2 + 1, 2]."""
 
-def irfft(x: rabbet._arrays.ArrayLike, n: int | None = None) -> Tensor: ...
+def irfft(x: rabbet._arrays.ArrayLike, n: int | None = None) -> Tensor:
+    """
+    Bins [..., m, 2] give real [..., n], where n is 2 * (m - 1) by default.
+    """
 
 def conv(x: rabbet._arrays.ArrayLike, weight: rabbet._arrays.ArrayLike, *, stride: int | Sequence[int] = 1, padding: int | Sequence[int] = 0, dilation: int | Sequence[int] = 1, groups: int = 1, flip: bool = False, transposed: bool = False, output_padding: int | Sequence[int] = 0) -> Tensor: ...
 

@@ -128,9 +128,11 @@ void bind_linear_algebra(nb::module_& module) {
                return std::tuple(parts.u, parts.s, parts.vt);
              }),
              "x"_a, "The thin decomposition: u, s and vt.");
-  define(module, Table<In>{OP(fft), OP(ifft), OP(rfft)}, "x"_a);
+  define(module, Table<In>{OP(fft), OP(ifft)}, "x"_a,
+         "Of [..., n, 2], whose last axis holds the real and imaginary parts.");
+  define(module, Table<In>{OP(rfft)}, "x"_a, "Real [..., n] gives the bins [..., n // 2 + 1, 2].");
   module.def("irfft", converting(+[](In x, std::optional<std::int64_t> n) { return irfft(x, n); }), "x"_a,
-             "n"_a = nb::none());
+             "n"_a = nb::none(), "Bins [..., m, 2] give real [..., n], where n is 2 * (m - 1) by default.");
 }
 
 /// Defines `function`, whose last parameter is a ConvOptions.

@@ -22,6 +22,16 @@ using Body = std::function<std::vector<Tensor>(Trace&, Operands)>;
 
 enum class KeyKind : std::uint8_t { primitive, fused };
 
+/// Such as an FFT's tables.
+size_t held_bytes(const Plan& plan) {
+  size_t bytes = 0;
+  for (const Plan::Holding& holding : plan.holdings()) bytes += holding.bytes;
+  return bytes;
+}
+
+constexpr size_t most_held_bytes = size_t{64} << 20;
+constexpr size_t recent_plans = 256;
+
 class EagerPlans {
  public:
   std::shared_ptr<const Plan> find(const std::string& key) {
@@ -32,7 +42,12 @@ class EagerPlans {
 
   void put(const std::string& key, std::shared_ptr<const Plan> plan) {
     const std::scoped_lock lock(mutex_);
-    plans_.put(key, std::move(plan));
+    if (held_bytes(*plans_.put(key, std::move(plan))) == 0) return;
+    size_t total = 0;
+    plans_.erase_if([&](const auto& known) {
+      const size_t before = std::exchange(total, total + held_bytes(*known));
+      return before > 0 && total > before && total > most_held_bytes;
+    });
   }
 
  private:
@@ -46,7 +61,7 @@ struct RecentPlan {
   std::shared_ptr<const Plan> plan;
 
   static std::unique_ptr<RecentPlan>& bucket_for(const Key& key) {
-    return per_thread<std::array<std::unique_ptr<RecentPlan>, 256>, RecentPlan>()[key.hash() % 256];
+    return per_thread<std::array<std::unique_ptr<RecentPlan>, recent_plans>, RecentPlan>()[key.hash() % recent_plans];
   }
 };
 
@@ -117,7 +132,7 @@ Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceIm
   } else {
     results = call(*recent->plan, operands);
   }
-  bucket = std::move(recent);
+  if (held_bytes(*recent->plan) <= most_held_bytes / recent_plans) bucket = std::move(recent);
   return results;
 }
 

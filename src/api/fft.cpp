@@ -52,7 +52,7 @@ Tensor rfft(const Tensor& x) {
 Tensor irfft(const Tensor& x, std::optional<int64_t> n) {
   check_complex("irfft", x);
   const int64_t length = n.value_or(2 * (x.dim(-2) - 1));
-  if (length < 1) fail("irfft: n must be positive, but is ", length);
+  if (length < 1 || length > int64_t{1} << 56) fail("irfft: n must be positive and at most 2^56, but is ", length);
   return dispatch(Fused{"irfft", Key().add(length)}, {x}, [&](Operands in) {
     // The real part of the inverse, with each bin also standing for its mirror image.
     const Tensor bins = resized(resized(widened(in[0]), -2, length / 2 + 1), -2, length);

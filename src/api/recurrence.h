@@ -8,7 +8,7 @@
 
 namespace rabbet::detail {
 
-/// One unit's new states, from elementwise operations on single numbers.
+/// One unit's new states, from elementwise operations on single numbers. Each is computed, or is that same state.
 using Cell = std::function<std::vector<Tensor>(std::span<const Tensor> inputs, std::span<const Tensor> sums,
                                                std::span<const Tensor> states)>;
 

@@ -34,7 +34,8 @@ class Picker final : public Provider {
     return inner_.accepts_merged(group, target);
   }
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {
-    if (!name_.empty()) return {name_};
+    // The steps that only move data have no such candidate.
+    if (!name_.empty() && group.anchor() != nullptr && group.anchor()->role() > Role::fetch) return {name_};
     const std::vector<std::string> names = inner_.candidates(group, device, Tune::full);
     return {names.at(place_ % names.size())};
   }
@@ -125,7 +126,9 @@ std::string check_kernels(const KernelCase& item, Device device, Dice& dice) {
   const size_t first = dice.between(0, 1 << 20);
   for (size_t place = first; place < first + item.candidates; ++place) {
     PlanSettings settings{.providers = providers_for(device.kind())};
-    std::erase_if(settings.providers, [](const Provider* provider) { return provider->is_library(); });
+    std::erase_if(settings.providers, [&](const Provider* provider) {
+      return provider->is_library() && provider->name() != item.provider;
+    });
     const Provider*& chosen = *std::ranges::find(settings.providers, item.provider, &Provider::name);
     const Picker picker(*chosen, place, item.candidate);
     chosen = &picker;

@@ -225,7 +225,31 @@ def test_unpooling_counts_its_indices_in_the_stated_shape(check):
 def test_what_is_not_implemented_is_refused_by_name(check):
     with pytest.raises(rb.Error, match="do_rotary"):
         check("Attention", (2, 3, 8), (8, 24), (24,), num_heads=2, do_rotary=1)
-    with pytest.raises(rb.Error, match="ScaledTanh"):
-        check("FusedGemm", (3, 4), (4, 5), activation="ScaledTanh")
+    with pytest.raises(rb.Error, match="Mish"):
+        check("FusedGemm", (3, 4), (4, 5), activation="Mish")
     with pytest.raises(rb.Error, match="activation_params"):
         check("FusedConv", (1, 1, 2, 2), (1, 1, 1, 1), activation="Clip")
+
+
+@pytest.mark.parametrize("fill", [-1e4, -3.4e38])
+def test_a_row_that_f16_attention_masks_whole_stays_finite(save, fill):
+    x, mask = random(2, 3, 16).astype(np.float16), np.int32([[0, 1, 1], [0, 0, 0]])
+    layer = microsoft("MultiHeadAttention", "x x x  mask", num_heads=2, mask_filter_value=fill)
+    ports = [port("x", x.shape, np.float16), port("mask", mask.shape, np.int32)]
+    proto = with_microsoft(model([layer], ports, [port("y", None, np.float16)]))
+    loaded = rb.load(save("model.onnx", proto), device=os.environ.get("RABBET_TEST_DEVICE", "cpu"), tune="off")
+    assert relative_error(np.asarray(loaded(x, mask).to("cpu")), reference(proto, x, mask)[0]) < 5e-3
+
+
+def test_a_skip_norm_gives_its_statistics(check):
+    def expected(x, skip, gain):
+        mean = (x + skip).mean(-1, keepdims=True)
+        scale = ((x + skip).var(-1, keepdims=True) + 1e-12) ** -0.5
+        return [(x + skip - mean) * scale * gain, mean, scale]
+
+    check("SkipLayerNormalization", (2, 3, 8), (2, 3, 8), (8,), outputs="y mean scale", expected=expected)
+
+
+@pytest.mark.parametrize("activation", ["ScaledTanh", "ParametricSoftplus"])
+def test_a_fused_gemm_takes_the_old_activations(check, activation):
+    check("FusedGemm", (3, 4), (4, 5), activation=activation, activation_alpha=0.7, activation_beta=1.3)

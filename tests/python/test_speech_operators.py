@@ -112,7 +112,7 @@ def test_a_nan_stays_in_its_row(length):
     [
         (lambda: rb.fft(random(4, 3)), r"fft: expects \[..., n, 2\]"),
         (lambda: rb.rfft(random(4, 0)), "at least one sample"),
-        (lambda: rb.irfft(random(1, 2)), "n must be positive, but is 0"),
+        (lambda: rb.irfft(random(1, 2)), "n must be positive .* but is 0"),
     ],
 )
 def test_a_transform_names_what_it_expects(call, cause):
@@ -186,3 +186,13 @@ def test_a_loop_does_not_plan_each_trip(save, name):
     given = np.array(600), random(600, 4), random(1, 4)
     assert len(loaded.explain(*given).steps) < 300  # a growing state gets a plan for each bucket
     assert relative_error(results_of(loaded, *given)[0], reference(LOOPS[name], *given)[0]) < 1e-5
+
+
+def test_eager_transforms_of_many_lengths_keep_few_tables(python):
+    script = """
+import resource, numpy as np, rabbet as rb
+for n in range(100_000, 100_060):
+    rb.rfft(np.ones(n, np.float32))
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+"""
+    assert int(python(script)) < 300  # each length's tables take 10 MB

@@ -110,12 +110,12 @@ TEST_P(Stress, WeightsThatStreamThroughSharedMemoryGiveTheSameBits) {
     return cast(normal({rows, columns}, seed) / std::sqrt(static_cast<double>(rows)), DType::f16);
   };
   const auto layers = [gate = weights(width, 4 * width, 1), up = weights(width, 4 * width, 2),
-                       down = weights(4 * width, width, 3)](Tensor x) {
+                       down = weights(4 * width, width, 3), head = weights(width, 32 * width, 5)](Tensor x) {
     for (int layer = 0; layer < 16; ++layer) {
       const Tensor row = rms_norm(x);
       x = x + matmul(silu(matmul(row, gate)) * matmul(row, up), down);
     }
-    return x;
+    return matmul(rms_norm(x), head);
   };
   const Function step = compile(layers, {.tune = Tune::off});
   const std::vector arguments{cast(normal({1, width}, 4), DType::f16).to(device)};

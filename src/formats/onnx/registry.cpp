@@ -33,8 +33,8 @@ std::vector<Family> operator_families() {
           {"Activations", activation_operators()},
           {"Fused layers", fused_layer_operators()},
           {"Elementwise", elementwise_operators()},
-          {"Along axes", reduction_operators()},
-          {"Along axes", scan_operators()},
+          {"Along axes, global pools", reduction_operators()},
+          {"Along axes, global pools", scan_operators()},
           {"Views", view_operators()},
           {"Copies", copy_operators()},
           {"Indexing", indexing_operators()},
@@ -46,7 +46,7 @@ std::vector<Family> operator_families() {
           {"Constants", constant_operators()},
           {"Data decides the size", selection_operators()},
           {"Control flow", control_operators()},
-          {"Sequences, optionals", sequence_operators()}};
+          {"Sequences, optionals, any value", sequence_operators()}};
 }
 
 const Operator* find_operator(const Node& node, std::int64_t opset) {

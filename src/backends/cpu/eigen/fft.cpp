@@ -13,11 +13,13 @@
 namespace rabbet::detail::cpu {
 namespace {
 
-bool has_large_factor(int64_t length) {
-  for (int64_t factor = 2; factor < 32; ++factor) {
-    while (length % factor == 0) length /= factor;
+/// Eigen takes a step for each unit of a prime factor above 5, and Bluestein's way is worth about 40 of those.
+bool has_large_factors(int64_t length) {
+  int64_t steps = 0;
+  for (int64_t factor = 2; factor <= 40; ++factor) {
+    for (; length % factor == 0; length /= factor) steps += factor > 5 ? factor : 0;
   }
-  return length > 1;
+  return length > 1 || steps > 40;
 }
 
 /// The tables and the room for one thread's transforms of one length.
@@ -29,7 +31,7 @@ class Transformer {
   Transformer(int64_t length, bool inverse) : length_(length), inverse_(inverse) {
     fft_.SetFlag(Eigen::FFT<T>::Unscaled);
     fft_.SetFlag(Eigen::FFT<T>::HalfSpectrum);
-    if (!has_large_factor(length)) return;
+    if (!has_large_factors(length)) return;
     // Since 2jk = j^2 + k^2 - (k - j)^2, the transform is a convolution with a chirp, which may be padded.
     const size_t padded = std::bit_ceil(static_cast<size_t>(2 * length - 1));
     const double step = (inverse ? 1 : -1) * std::numbers::pi / static_cast<double>(length);
@@ -85,7 +87,8 @@ class FftKernel final : public Kernel {
         is_real_(group.input(0).shape.back() == 1),
         inverse_(group.anchor()->as<Fft>().inverse) {
     if (length_ > 1 << 29) fail("fft: the length ", length_, " is past the limit of ", 1 << 29);
-    host_bytes = (has_large_factor(length_) ? 24 : 2) * length_ * sizeof(Complex);
+    host_bytes =
+        (has_large_factors(length_) ? 24 : 2) * length_ * sizeof(Complex) * std::min<int64_t>(rows_, thread_count());
   }
 
   void launch(const Launch& launch) const override {

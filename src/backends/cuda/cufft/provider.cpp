@@ -61,6 +61,7 @@ class CufftKernel final : public Kernel {
     RABBET_FFT(cufftSetAutoAllocation, plan_.get(), 0);
     RABBET_FFT(cufftMakePlanMany64, plan_.get(), 1, &length, nullptr, 1, 0, nullptr, 1, 0, type,
                x.size() / x.shape.back() / length, &workspace_bytes);
+    host_bytes = (1 << 20) + 16 * length * size_of(x.dtype);  // cuFFT does not say what its tables and its code take
   }
 
   void launch(const Launch& launch) const override {

@@ -11,15 +11,17 @@ namespace {
 /// `parameter(i)` gives the activation's own attributes, in ONNX's order.
 template <class Parameter>
 Tensor activated(Call& call, const Tensor& x, const Parameter& parameter) {
-  const std::string_view name =
-      call.choice("activation", {"", "Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Selu", "Sigmoid",
-                                 "Softplus", "Softsign", "Tanh", "ThresholdedRelu"});
+  const std::string_view name = call.choice(
+      "activation", {"", "Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "ParametricSoftplus", "Relu",
+                     "ScaledTanh", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"});
   if (name == "Clip") return clip(x, parameter(0), parameter(1));
   if (name == "Elu") return elu(x, parameter(0));
   if (name == "HardSigmoid") return clip(x * parameter(0) + parameter(1), 0, 1);
   if (name == "HardSwish") return hard_swish(x);
   if (name == "LeakyRelu") return leaky_relu(x, parameter(0));
+  if (name == "ParametricSoftplus") return softplus(x * parameter(1)) * parameter(0);
   if (name == "Relu") return relu(x);
+  if (name == "ScaledTanh") return tanh(x * parameter(1)) * parameter(0);
   if (name == "Selu") return elu(x, parameter(0)) * parameter(2);
   if (name == "Sigmoid") return sigmoid(x);
   if (name == "Softplus") return softplus(x);

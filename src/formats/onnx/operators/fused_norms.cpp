@@ -7,13 +7,17 @@ namespace {
 /// Of the input plus a residual and a bias. The sum is a result too.
 template <bool centres>
 Outputs trace_skip_norm(Call& call) {
-  if (call.wants_output(1) || call.wants_output(2)) fail("its statistics are not supported as outputs");
   // The bias first, so that it can join the GEMM before it.
   const Tensor bias = call.optional_input(centres ? 4 : 3);
   const Tensor sum = (bias.defined() ? call.input(0) + bias : call.input(0)) + call.input(1);
   with_sizes(call.input(0), followed_shape(sum), "input");
   const NormOptions options{call.input(2), centres ? call.optional_input(3) : Tensor(), call.real("epsilon", 1e-12F)};
-  return std::vector{centres ? layer_norm(sum, options) : rms_norm(sum, options), Tensor(), Tensor(), sum};
+  std::vector outputs{centres ? layer_norm(sum, options) : rms_norm(sum, options), Tensor(), Tensor(), sum};
+  if (!call.wants_output(1) && !call.wants_output(2)) return outputs;
+  const auto mean_of = [](const Tensor& x) { return mean(to_compute(x), {-1}, {.keep_dims = true}); };
+  outputs[1] = centres ? mean_of(sum) : zeros({}, DType::f32) * mean_of(sum);
+  outputs[2] = rsqrt(mean_of(square(sum - outputs[1])) + options.epsilon);
+  return outputs;
 }
 
 Outputs trace_embed_layer_norm(Call& call) {

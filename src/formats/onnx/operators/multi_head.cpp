@@ -39,7 +39,6 @@ Tensor attended(Call& call, const Attending& in) {
     const Tensor is_behind = positions(keys, 3, 4) <= positions(queries, 2, 4) + tensor_of({past});
     bias = where(is_behind, bias.defined() ? bias : zeros({}, DType::f32), -infinity);
   }
-  if (bias.defined()) bias = cast(bias, q.dtype());
   if (given_bias.defined()) bias = bias.defined() ? bias + with_rank(given_bias, 4, "attention_bias") : given_bias;
   const double scale = call.real("scale", 0);
   return merge_heads(attention(q, k, v, bias, scale != 0 ? scale : 1 / std::sqrt(static_cast<double>(q.dim(3)))));

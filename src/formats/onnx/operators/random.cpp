@@ -34,12 +34,21 @@ Outputs trace_bernoulli(Call& call) {
               type_attribute(call, "dtype", chances.dtype()));
 }
 
-/// With Gumbel noise added, the largest logit is a draw from their softmax.
+/// Each draw is looked up among the running sums of the chances, by bisection.
 Outputs trace_multinomial(Call& call) {
-  const Tensor logits = with_rank(call.input(0), 2, "input");
-  const std::int64_t count = positive(call.integer("sample_size", 1), "sample_size");
-  const Tensor noise = drawn(call, uniform, {logits.dim(0), count, logits.dim(1)}, DType::f32) + 0x1p-26;
-  return cast(argmax(unsqueeze(logits, 1) - log(-log(noise)), {2}), type_attribute(call, "dtype", DType::i32));
+  const Tensor logits = cast(with_rank(call.input(0), 2, "input"), DType::f64);
+  const Shape shape{logits.dim(0), positive(call.integer("sample_size", 1), "sample_size")};
+  const DType dtype = type_attribute(call, "dtype", DType::i32);
+  if (!is_integer(dtype)) fail("it draws integers, and no {}", to_string(dtype));
+  const Tensor sums = cumsum(exp(logits - max(logits, {1}, {.keep_dims = true})), 1);
+  const Tensor draws = drawn(call, uniform, shape, DType::f64) * slice(sums, 1, -1, {});
+  Tensor found = zeros(shape, DType::i64);
+  const std::int64_t last = logits.dim(1) - 1;
+  for (auto step = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(last)); step > 0; step /= 2) {
+    const Tensor further = minimum(found + step, last);
+    found = where(gather(sums, further - 1, 1) <= draws, further, found);
+  }
+  return cast(found, dtype);
 }
 
 constexpr Operator random_table[] = {

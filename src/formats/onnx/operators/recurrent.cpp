@@ -106,6 +106,8 @@ std::pair<Tensor, Tensor> solve(const Kind& kind, const Activations& activations
 
 Tensor lengths_of(Call& call, const Size& steps, const Size& batch) {
   if (!call.has_input(4)) return expand_to(tensor_of({steps}), {batch});
+  if (!is_integer(call.input(4).dtype()))
+    fail("its sequence_lens must be integers, but are {}", to_string(call.input(4).dtype()));
   // Looking them up refuses any that are out of range.
   const Tensor given = cast(with_sizes(call.input(4), {batch}, "sequence_lens"), DType::i64);
   return take(count_to(steps + 1), where(given < 0, given - tensor_of({steps + 1}), given), 0);
@@ -205,6 +207,7 @@ Outputs trace_gru(Call& call) {
   kind.cell = [=](const Activations& activate, Numbers inputs, Numbers sums, Numbers states) {
     const Tensor hidden = where(states[3] > 0, blend(states[2], activate(1, inputs[2] + sums[2]), states[1]),
                                 activate(0, inputs[1] + sums[1]) * states[0]);
+    // A new state may not be another state itself, since they are replaced in turn.
     return States{hidden, clone(states[0]), activate(0, inputs[0] + sums[0]), 1 - states[3]};
   };
   return trace_recurrence(call, kind);
