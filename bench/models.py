@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 Inputs = dict[str, Tensor]
+BATCH_NORMS = nn.BatchNorm2d | nn.BatchNorm3d
 
 
 @dataclass(frozen=True)
@@ -99,14 +100,14 @@ RECIPES = {
 def imitate_training(model: nn.Module, inputs: Inputs) -> None:
     """Draws random gains and biases, and gives each batch norm the true statistics of its input."""
     for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm):
+        if isinstance(layer, BATCH_NORMS | nn.LayerNorm | nn.GroupNorm):
             # A zero gain marks the end of a residual branch. Trained ones stay small; at 1, rounding errors explode.
             gain = 1.0 if layer.weight.any() else 0.2
             layer.weight.uniform_(0.5 * gain, 1.5 * gain)
             layer.bias.normal_(layer.bias.mean().item(), 0.2 * gain)
         elif isinstance(bias := getattr(layer, "bias", None), nn.Parameter) and not bias.any():
             bias.normal_(std=0.02)  # an exporter drops a bias of zeros
-    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    norms = [layer for layer in model.modules() if isinstance(layer, BATCH_NORMS)]
     for norm in norms:
         norm.momentum = 1.0
     if norms:
@@ -114,11 +115,15 @@ def imitate_training(model: nn.Module, inputs: Inputs) -> None:
     model.eval()
 
 
-def create(name: str) -> nn.Module:
+def from_recipe(recipe: Recipe, training_batch: int = 8) -> nn.Module:
     torch.manual_seed(0)
-    model = RECIPES[name].create().requires_grad_(False)
-    imitate_training(model, RECIPES[name].random_inputs(8))
+    model = recipe.create().requires_grad_(False)
+    imitate_training(model, recipe.random_inputs(training_batch))
     return model
+
+
+def create(name: str) -> nn.Module:
+    return from_recipe(RECIPES[name])
 
 
 def export(model: nn.Module, inputs: Inputs, path: Path, dynamo: bool = False) -> None:

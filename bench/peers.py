@@ -8,15 +8,18 @@ import onnxruntime
 import torch
 import torch._inductor.config
 from torch import Tensor, nn
+from torch._dynamo import OptimizedModule
+from torch._inductor.compile_fx import compile_fx
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.models import ResNet
 
 from case import Case, Measurement
 from models import Bert
-from timing import cuda_clock, host_clock, median_ms
+from timing import cuda_clock, host_clock, median_ms, take_gpu
 
 DTYPES = {"f32": torch.float32, "tf32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by rank
 
 
 class FusedConv(nn.Module):
@@ -95,7 +98,13 @@ def fused_by_hand(model: nn.Module) -> nn.Module:
 def compiled_with_freezing(model: nn.Module) -> nn.Module:
     torch.compiler.reset()
     torch._inductor.config.freezing = True
-    return torch.compile(model, dynamic=False, fullgraph=True)
+
+    def backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> object:
+        compiled = compile_fx(graph, inputs)
+        take_gpu()  # its kernels tune in their first run
+        return compiled
+
+    return torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
 
 
 def compiled_if_transformer(model: nn.Module) -> nn.Module:
@@ -123,7 +132,7 @@ def capture(call: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
 def place(tensor: Tensor, case: Case) -> Tensor:
     """A peer's input is ready in its own type and layout, while Rabbet's time includes converting it."""
     tensor = tensor.to(case.device, DTYPES[case.precision] if tensor.is_floating_point() else tensor.dtype)
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+    return tensor.contiguous(memory_format=CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format))
 
 
 @torch.no_grad()
@@ -136,7 +145,10 @@ def measure_torch(
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision != "f32"
     model = before_cast(torch.load(case.torch_model, weights_only=False))
-    model = after_cast(model.to(case.device, DTYPES[case.precision], memory_format=torch.channels_last))
+    layout = CHANNELS_LAST[5 if any(weight.dim() == 5 for weight in model.parameters()) else 4]
+    model = after_cast(model.to(case.device, DTYPES[case.precision], memory_format=layout))
+    if not isinstance(model, OptimizedModule):
+        take_gpu()
     call = partial(model, *(place(torch.from_numpy(np.load(path)), case) for path in case.inputs.values()))
     if case.device == "cuda":
         graph, output = capture(call)

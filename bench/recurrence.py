@@ -4,7 +4,6 @@ import argparse
 import copy
 import json
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from torch import nn
 
 import rabbet as rb
 from peers import capture
-from timing import Call, cuda_clock, median_ms
+from timing import cuda_clock, median_ms, synchronized_clock
 
 # The layer, its inputs and units, the batch and the steps. Each has two bidirectional layers.
 CASES = ["LSTM,128,256,32,128", "GRU,128,256,32,128", "LSTM,128,128,1,512", "LSTM,256,512,32,128"]
@@ -33,13 +32,7 @@ def measure(case: str, dtype: torch.dtype) -> dict[str, float]:
     given = rb.from_dlpack(x)
     expected = copy.deepcopy(layer).double()(x.double())[0]
 
-    def rabbets_clock(call: Call, count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        model.device.synchronize()
-        return 1000 * (time.perf_counter() - start)
-
+    rabbets_clock = synchronized_clock(model.device.synchronize)
     row = {"error": float((torch.from_dlpack(model(given)[0]) - expected).norm() / expected.norm())}
     graph, _ = capture(lambda: layer(x)[0])
     row |= {"cudnn_ms": median_ms(graph.replay, cuda_clock), "ms": median_ms(lambda: model(given), rabbets_clock)}

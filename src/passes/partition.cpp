@@ -181,7 +181,7 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
   Grouping grouping(graph_, target_);
   for (NodeId id = 0; id < graph_.size(); ++id) {
     const Node& node = graph_[id];
-    if (node.is<Concat>() && slices_.contains(node.operands[0])) {
+    if (slices_.eliminated.contains(id)) {
       for (const NodeId part : node.operands) grouping.close(part);
       continue;
     }

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "core/device.h"
@@ -74,7 +75,7 @@ Graph fold_scales(const Graph& graph, Precision precision);
 Graph merge_matmuls(Graph graph, const std::vector<std::string>& kept);
 
 /// Pads the input channels of 16-bit convolutions with zeros, to a count that tensor cores can load.
-Graph pad_channels(Graph graph, Precision precision);
+Graph pad_channels(Graph graph, Precision precision, const Target& target);
 
 /// Stores f32 weights, and the activations that come from them, as `storage`, except under the labels in `kept`.
 Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::string>& kept, const PassHooks& hooks);
@@ -83,6 +84,14 @@ Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::
 bool is_patch_embedding(const Graph& graph, const Node& node);
 /// Turns each 16-bit one into a copy and a matmul.
 Graph im2col_patches(Graph graph);
+
+/// A three-dimensional convolution of a few channels.
+bool has_taps_to_fold(const Graph& graph, const Node& node);
+/// Turns the taps of each 16-bit one along two axes into channels.
+Graph fold_taps(Graph graph);
+
+/// Turns 16-bit transposed convolutions into plain ones.
+Graph split_phases(Graph graph);
 
 /// Gives each scatter the sorted order of its indices.
 Graph sort_scatters(Graph graph);
@@ -95,15 +104,22 @@ Graph sink_views(Graph graph);
 Graph assign_layouts(const Graph& graph, const Target& target, Precision precision, const PassHooks& hooks,
                      const std::vector<Destination>& destinations);
 
-/// Where an operand of a concat lies within the result.
+/// Where a value lies within a concat's result.
 struct ConcatSlice {
   NodeId whole = no_node;
   int64_t byte_offset = 0;
 };
-using ConcatSlices = std::map<NodeId, ConcatSlice>;
 
-/// Gives the operands of a concat its strides, where their kernels can then write straight into it. Such a concat has
-/// no work left. It runs after all the others.
+struct ConcatSlices {
+  std::map<NodeId, ConcatSlice> places;
+  std::set<NodeId> eliminated;  ///< The concats that have no work left. None of their operands is such a concat.
+
+  /// The value whose memory this one is, or is a part of.
+  NodeId owner_of(NodeId id) const { return places.contains(id) ? places.at(id).whole : id; }
+};
+
+/// Gives the operands of a concat its strides, where their kernels can then write straight into it and their other
+/// readers can find them there. A concat of some of the same values becomes a part of it. It runs after all the others.
 ConcatSlices eliminate_concats(Graph& graph, const PassHooks& hooks);
 
 }  // namespace rabbet::detail

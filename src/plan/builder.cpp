@@ -133,7 +133,8 @@ class Assembler {
   void place_activations(size_t start) {
     std::vector<size_t> last_reader(graph_.nodes.size());
     for (size_t step = 0; step < assignments_.size(); ++step) {
-      for (const NodeId input : assignments_[step].piece.inputs) last_reader[graph_.root_of(input)] = step;
+      for (const NodeId input : assignments_[step].piece.inputs)
+        last_reader[slices_.owner_of(graph_.root_of(input))] = step;
     }
     std::vector<Lifetime> lifetimes;
     std::map<NodeId, size_t> lifetime_of;
@@ -141,7 +142,7 @@ class Assembler {
     for (size_t step = 0; step < assignments_.size(); ++step) {
       const Assignment& assignment = assignments_[step];
       for (const NodeId written : assignment.piece.outputs) {
-        const NodeId output = slices_.contains(written) ? slices_.at(written).whole : written;
+        const NodeId output = slices_.owner_of(written);
         if (places_.contains(output) || lifetime_of.contains(output)) continue;
         const auto can_be_overwritten = [&](NodeId root) {
           return lifetime_of.contains(root) && last_reader[root] == step;
@@ -160,7 +161,7 @@ class Assembler {
       parts_.explanation.steps[first_writer[id]].placements.push_back(
           {start + layout.offsets[lifetime], byte_count(graph_[id].spec()), last_reader[id] - first_writer[id] + 1});
     }
-    for (const auto& [part, slice] : slices_) {
+    for (const auto& [part, slice] : slices_.places) {
       places_[part] = places_.at(slice.whole);
       places_[part].offset += slice.byte_offset;
     }
@@ -176,7 +177,8 @@ class Assembler {
     for (const size_t i : assignment.kernel->overwritable) {
       const Node& input = graph_[piece.inputs[i]];
       const NodeId root = graph_.root_of(piece.inputs[i]);
-      const auto readers = std::ranges::count(piece.inputs, root, [&](NodeId id) { return graph_.root_of(id); });
+      const auto readers =
+          std::ranges::count(piece.inputs, root, [&](NodeId id) { return slices_.owner_of(graph_.root_of(id)); });
       if (can_be_overwritten(root) && readers == 1 && offsets_[piece.inputs[i]] == 0 && input.shape == output.shape &&
           size_of(input.dtype) == size_of(output.dtype) && same_layout(output.shape, input.strides, output.strides)) {
         return root;

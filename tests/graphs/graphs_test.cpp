@@ -74,12 +74,14 @@ TEST(RandomSamples, SetOffEveryPass) {
     note("sink_views", sink_views(graph));
     note("fold_scales", fold_scales(graph, precision));
     note("merge_matmuls", merge_matmuls(graph, {}));
-    note("pad_channels", pad_channels(graph, precision));
+    note("pad_channels", pad_channels(graph, precision, h100));
     note("sort_scatters", sort_scatters(graph));
     if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}, hooks));
     note("im2col_patches", im2col_patches(graph));
+    note("split_phases", split_phases(graph));
+    note("fold_taps", fold_taps(graph));
     graph = optimize(sample.graph, h100, {precision}, hooks, {});
-    changed["eliminate_concats"] += static_cast<int>(!eliminate_concats(graph, hooks).empty());
+    changed["eliminate_concats"] += static_cast<int>(!eliminate_concats(graph, hooks).eliminated.empty());
   }
   for (const auto& [pass, count] : changed) EXPECT_GT(count, 0) << pass;
 }

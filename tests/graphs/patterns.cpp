@@ -121,10 +121,11 @@ Tensor Author::convolution() {
     image.push_back(image.size() > 3 ? between(2, 3) : between(strays() ? 1 : 3, 7));
   const int64_t kind = between(0, 9);
   if (kind == 0) options.groups = channels = image[1];
-  if (kind == 1) options.groups = 2;
+  if (kind == 1) options.groups = one_of({2, 2, 4, 8});
   options.transposed = kind == 2 || strays();
   options.flip = strays();
   if (strays()) options.padding = Shape{0, 1, 2, 0};
+  if (image.size() == 5 && options.groups == 1 && chance(0.5)) image[1] = between(1, 4);
   Tensor x = operand(image);
   if (strays()) x = slice(operand({1, 32, 5, 4}), 1, one_of({4, 8, 16}), 24);
   if (strays()) x = pad(x, {0, 0, 1, 1}, {0, 0, 1, 0}, {static_cast<PadMode>(between(0, 1))});
@@ -136,7 +137,13 @@ Tensor Author::convolution() {
 
 Tensor Author::block() {
   const int64_t batch = between(1, 2);
-  switch (between(0, 5)) {
+  switch (between(-1, 5)) {
+    case -1: {  // a decoder's upsampling
+      const int64_t taps = between(2, 4);
+      const Tensor image = operand({batch, one_of({8, 16}), between(2, 5), between(2, 5)});
+      return epilogue(convolved(image, one_of({3, 16}), taps, {.stride = 2, .padding = taps / 3, .transposed = true}),
+                      1);
+    }
     case 0: {  // a stem
       const Tensor image = operand({batch, one_of({1, 3, 3, 4}), between(6, 12), one_of({8, 11, 16})});
       const int64_t taps = one_of({3, 7});
@@ -224,6 +231,15 @@ Tensor Author::joined() {
   if (chance(0.25)) {  // a rotary embedding
     const Tensor y = linear(x, 16);
     return y + concat({-slice(y, -1, 8, {}), slice(y, -1, 0, strays() ? 16 : 8, 1)}, -1) * operand({16});
+  }
+  if (x.rank() == 4 && chance(0.4)) {  // a dense block
+    Tensors features{kept(chance(0.5) ? convolved(x, 16, 1, {}) : concat({x, x}, 1))};
+    for (int64_t layers = between(1, 3); layers > 0; --layers) {
+      const Tensor seen = kept(concat(features, 1));
+      features.push_back(
+          kept(relu(convolved(chance(0.3) ? activation(seen) : seen, one_of({16, 16, 20}), 3, {.padding = 1}))));
+    }
+    return convolved(concat(features, 1), 16, 1, {}) + features[0];
   }
   Tensors parts(between(2, 3));
   for (Tensor& part : parts) {

@@ -5,6 +5,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/generated/generate.h"
+#include "backends/cuda/generated/slab_layout.h"
 #include "backends/cuda/recurrence/stepwise.h"
 #include "core/text.h"
 
@@ -23,6 +24,9 @@ constexpr std::array variants{Variant{"default"},
                               Variant{"persistent2", 2, true},
                               Variant{"persistent8", 8, true},
                               Variant{"persistent4-large-cache", 4}};
+
+constexpr std::string_view wide_slabs = "slabs";
+constexpr std::string_view narrow_slabs = "narrow-slabs";
 
 class GeneratedProvider final : public OwnProvider {
  public:
@@ -44,17 +48,29 @@ class GeneratedProvider final : public OwnProvider {
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {
     const bool has_16bit_floats = std::ranges::any_of(group.graph.nodes, is_16bit_float, &Node::dtype);
-    if (!has_16bit_floats || !device.target().has_pdl) return {"default"};
-    const bool persists = can_persist(group);
-    std::vector<std::string> names;
-    for (const Variant& variant : variants) {
-      if (variant.persistent_blocks == 0 || persists) names.emplace_back(variant.name);
+    std::vector<std::string> names{"default"};
+    const bool persists = has_16bit_floats && can_persist(group);
+    for (const Variant& variant : std::span(variants).subspan(1)) {
+      if (has_16bit_floats && device.target().has_pdl && (variant.persistent_blocks == 0 || persists))
+        names.emplace_back(variant.name);
+    }
+    for (const std::string_view name : {narrow_slabs, wide_slabs}) {
+      const std::optional<SlabLayout> slabs = SlabLayout::of(group, device.target(), name == narrow_slabs);
+      // The other kernels are slowest where they pass over short runs of channels several times.
+      if (slabs) names.emplace(std::ranges::max(group.reduction_levels()) > 1 ? names.begin() : names.end(), name);
     }
     return names;
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
     if (group.anchored_by<Recurrence>()) return build_stepwise(group, device, *this);
+    if (candidate == wide_slabs || candidate == narrow_slabs) {
+      const std::optional<SlabLayout> slabs = SlabLayout::of(group, device.target(), candidate == narrow_slabs);
+      if (!slabs) fail("these sizes have no such slabs");
+      KernelSpec spec = generate_slabs(group, *slabs);
+      spec.takes_most_shared_memory = device.target().has_pdl;
+      return load(std::move(spec), device);
+    }
     const auto* variant = std::ranges::find(variants, candidate, &Variant::name);
     if (variant == variants.end() || (variant->persistent_blocks > 0 && !can_persist(group)))
       fail("it has no such kernel");

@@ -1,4 +1,4 @@
-// Generates the kernels of device/reduce.cuh and device/persistent_reduce.cuh.
+// Generates the kernels of device/reduce.cuh, device/persistent_reduce.cuh and device/slab_reduce.cuh.
 // A reduction that needs another's result takes a later pass over the row.
 #include <algorithm>
 #include <array>
@@ -6,6 +6,7 @@
 #include <set>
 
 #include "backends/cuda/generated/reduction_layout.h"
+#include "backends/cuda/generated/slab_layout.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -40,6 +41,30 @@ class ReductionGenerator {
     write_row();
 
     return writer_.finish({"generated/device/reduce.cuh"}, {layout_.thread_limit()}, layout_.launches());
+  }
+
+  KernelSpec generate_slabs(const SlabLayout& slabs) {
+    slabs_ = &slabs;
+    layout_.operands = slabs.operands;
+    layout_.resident = slabs.turns > 0;
+    layout_.parts = 1;
+    for (const auto& [id, operand] : slabs.operands) fields_[id] = writer_.operand(id, operand.strides);
+    writer_.line(
+        "using Reducer = ", instance("SlabReducer", slabs.group_size, slabs.slab_size, slabs.ctas, slabs.turns), ';');
+    writer_.line("const Reducer reducer({", writer_.divmod(slabs.slabs()), ", ", writer_.integer(slabs.pixels), "});");
+    writer_.define_immediates();
+    for (const bool constants : {true, false}) {
+      if (!constants) writer_.line("griddepcontrol_wait();");
+      for (NodeId id = 0; id < graph_.size(); ++id) {
+        if (is_held(id) && graph_[id].as<Input>().constant == constants)
+          writer_.line("const auto held", id, " = ", hold(id));
+      }
+    }
+    write_row();
+    KernelSpec spec = writer_.finish({"generated/device/slab_reduce.cuh"}, {slab_threads, 0, true},
+                                     {{slabs.images * slabs.slabs() * slabs.ctas, 1, slab_threads}});
+    spec.cluster = slabs.ctas;
+    return spec;
   }
 
   bool can_persist() const {
@@ -147,9 +172,11 @@ class ReductionGenerator {
   }
 
   bool is_held(NodeId id) const {
+    if (slabs_ != nullptr && is_loaded(id) && layout_.operands.at(id).strides.back() == 0)
+      return std::ranges::any_of(passes_, [&](const Pass& pass) { return pass.nodes.contains(id); });
     return layout_.resident && is_loaded(id) && std::ranges::count_if(passes_, [&](const Pass& pass) {
                                                   return pass.nodes.contains(id);
-                                                }) > (persists_ ? 0 : 1);
+                                                }) > (persists_ || slabs_ != nullptr ? 0 : 1);
   }
 
   std::vector<Pass> all_passes() const {
@@ -178,10 +205,12 @@ class ReductionGenerator {
   }
 
   std::string access(const OperandLayout& operand) const {
+    if (slabs_ != nullptr) return slabs_->access(operand);
     return operand.access(layout_.kept.size() - 1 + (layout_.across_rows ? 0 : layout_.reduced.size()),
                           layout_.vector_width);
   }
   std::string row_access(NodeId id) const {
+    if (slabs_ != nullptr) return access(layout_.operands.at(id));
     return layout_.operands.at(id).access(layout_.kept.size() - 1, layout_.across_rows ? layout_.vector_width : 1);
   }
 
@@ -264,12 +293,17 @@ class ReductionGenerator {
   ReductionLayout layout_;
   std::map<NodeId, std::string> fields_;
   bool persists_ = false;
+  const SlabLayout* slabs_ = nullptr;
 };
 
 }  // namespace
 
 KernelSpec generate_reduction(const Group& group, int processors) {
   return ReductionGenerator(group, processors).generate();
+}
+
+KernelSpec generate_slabs(const Group& group, const SlabLayout& slabs) {
+  return ReductionGenerator(group, 1).generate_slabs(slabs);
 }
 
 bool can_persist(const Group& group) {

@@ -2,13 +2,10 @@
 
 #include <algorithm>
 
+#include "backends/cuda/hopper/operands.h"
+
 namespace rabbet::detail::cuda::hopper {
 namespace {
-
-TensorMapSpec with_box(TensorMapSpec spec, int64_t rows) {
-  spec.box_rows = rows;
-  return spec;
-}
 
 class GemmWriter {
  public:
@@ -20,7 +17,8 @@ class GemmWriter {
     gemm.inputs.size() == 1 ? declare_mainloop<1>() : declare_mainloop<2>();
     writer_.line("using Config = ",
                  instance("GemmConfig", problem_.dtype, tiling_.warpgroups, tiling_.m_tiles, tiling_.n,
-                          tiling_.ping_pong, tiling_.multicast, gemm.inputs[0].b_mn_major),
+                          tiling_.ping_pong, tiling_.multicast, gemm.inputs[0].b_mn_major,
+                          std::ranges::any_of(gemm.inputs, &GemmInputs::has_depth), name_of(gemm.inputs[0].groups)),
                  ';');
     writer_.define_immediates();
     std::string arguments = "p.mainloop, " + declare_epilogue(gemm, schedule_.store.mode);
@@ -40,10 +38,7 @@ class GemmWriter {
                                      {{schedule_.ctas, 1, threads, schedule_.shared_bytes}});
     spec.cluster = tiling_.multicast ? 2 : std::max<int64_t>(tiling_.splits, 1);
     spec.takes_most_shared_memory = true;
-    // Each element of a residual is read once, by the warp that then writes it.
-    const NodeId residual = (gemm.stored ? gemm : *problem_.gemm1).epilogue.residual;
-    if (residual != no_node && group_.graph.use_counts()[residual] == 1)
-      spec.overwritable = {group_.input_index(residual)};
+    spec.overwritable = overwritable_of(group_, gemm.stored ? gemm : *problem_.gemm1);
     return spec;
   }
 
@@ -55,8 +50,10 @@ class GemmWriter {
     for (int i = 0; i < Count; ++i) set(params.gemms[i], gemm.inputs[i]);
     params.tiles_m = fast_divmod(schedule_.tiles_m);
     params.tiles_n = fast_divmod(schedule_.tiles_n);
-    params.height = fast_divmod(gemm.image[0]);
-    params.width = fast_divmod(gemm.image[1]);
+    params.depth = fast_divmod(gemm.image[0]);
+    params.height = fast_divmod(gemm.image[1]);
+    params.width = fast_divmod(gemm.image[2]);
+    bind_groups(writer_, params.groups, group_.graph, gemm.inputs[0]);
     params.tiles = schedule_.tiles;
     params.k_tiles = gemm.k_tiles();
     params.stages = schedule_.stages;
@@ -70,35 +67,21 @@ class GemmWriter {
     writer_.bind(to.b, from.b, with_box(from.b_map, b_rows));
     to.k_tiles = from.k_tiles();
     to.tap_k_tiles = fast_divmod(from.tap_k_tiles());
-    to.filter_width = fast_divmod(from.filter[1]);
+    to.filter_height = fast_divmod(from.filter[1]);
+    to.filter_width = fast_divmod(from.filter[2]);
     to.is_im2col = from.a_map.im2col.has_value();
-    std::tie(to.stride_h, to.dilation_h, to.pad_h) = std::tie(from.stride[0], from.dilation[0], from.padding[0]);
-    std::tie(to.stride_w, to.dilation_w, to.pad_w) = std::tie(from.stride[1], from.dilation[1], from.padding[1]);
+    std::tie(to.z, to.y, to.x) = std::tuple(from.axis(0), from.axis(1), from.axis(2));
     to.a_is_batched = problem_.gemm.batch > 1 && from.a_map.sizes[2] > 1;
     to.b_is_batched = problem_.gemm.batch > 1 && from.b_map.sizes[2] > 1;
   }
 
   /// Returns the parameters and the operation, as arguments.
   std::string declare_epilogue(const GemmProblem& gemm, StoreMode mode) {
-    const Epilogue& epilogue = gemm.epilogue;
-    const std::string name = cat("params", epilogue.result);
-    auto& params =
-        writer_.param<EpilogueParams<>>(cat("GemmEpilogue<", problem_.dtype, ", ", group_.graph[epilogue.result].dtype,
-                                            ", ", epilogue.bias_type(), ", ", epilogue.residual != no_node, ", ",
-                                            epilogue.has_loads(), ", StoreMode(", static_cast<int>(mode), ")>"),
-                                        name);
-    const auto bind = [&](auto& rows, TensorMap& map, NodeId id, bool uses_tma) {
-      const int64_t stride = epilogue.row_stride(id).value_or(0);
-      writer_.bind(rows, id, {stride});
-      if (uses_tma) writer_.bind(map, id, {{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows});
+    const auto map_of = [&](int64_t stride) {
+      return TensorMapSpec{{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows};
     };
-    if (gemm.stored) bind(params.result, params.result_map, epilogue.result, mode == StoreMode::tma);
-    if (epilogue.residual != no_node)
-      bind(params.residual, params.residual_map, epilogue.residual, tiling_.splits == 0);
-    writer_.bind(params.bias, epilogue.bias);
-    params.m = gemm.m;
-    params.n = gemm.n();
-    return cat("p.", name, ", ", epilogue.write(writer_, tiling_.splits > 0 ? 4 : 2));
+    const bool is_split = tiling_.splits > 0;
+    return hopper::declare_epilogue(writer_, group_.graph, gemm, {mode, is_split ? 4 : 2, !is_split, map_of});
   }
 
   const Group& group_;

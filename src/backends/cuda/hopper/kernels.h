@@ -9,6 +9,23 @@ namespace rabbet::detail::cuda::hopper {
 /// so that one binary serves many layers.
 KernelSpec gemm_kernel(const Group& group, const Problem& problem, const Schedule& schedule);
 
+/// A way to run a convolution on the kernel of device/halo.cuh.
+struct HaloSchedule {
+  int64_t rows;  ///< Of a tile.
+  Shape halo;    ///< [y, x]
+  Shape tiles;   ///< Images, planes, tiles down and tiles across.
+  int64_t items;
+  int64_t stage_bytes;
+  int64_t weight_stages;
+  double predicted_cycles;
+
+  std::string name() const { return cat("halo", halo_tile_width, 'x', rows); }
+};
+
+/// The likeliest to be fastest first.
+std::vector<HaloSchedule> halo_schedules(const Group& group, const Problem& problem, const Target& target);
+KernelSpec halo_kernel(const Group& group, const Problem& problem, const HaloSchedule& schedule, const Target& target);
+
 Fit attention_fit(const Group& group);
 /// The likeliest to be fastest first.
 std::vector<std::string> attention_candidates(const Group& group, const Target& target);

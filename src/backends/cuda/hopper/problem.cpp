@@ -20,9 +20,14 @@ TensorMapSpec map_of(const Node& tensor, Shape sizes, Strides strides) {
   return {std::move(sizes), std::move(strides)};
 }
 
-/// A one-dimensional convolution is one of height 1.
-Shape as_2d(std::span<const int64_t> values, int64_t for_height) {
-  return {values.size() == 2 ? values[0] : for_height, values.back()};
+/// The most channels that a block of filters reads, from a multiple of 8 on.
+int64_t widest_span(int64_t filters, int64_t group_filters, int64_t group_channels) {
+  int64_t span = 0;
+  for (int64_t first = 0; first < filters; first += block_filters) {
+    const int64_t end = ceil_div(std::min(first + block_filters, filters), group_filters) * group_channels;
+    span = std::max(span, end - first / group_filters * group_channels / vector_elements * vector_elements);
+  }
+  return round_up(span, vector_elements);
 }
 
 GemmInputs inputs_of(const Gemm& gemm, const Graph& graph, const Node& node) {
@@ -42,7 +47,10 @@ GemmInputs inputs_of_conv(const Graph& graph, const Node& conv) {
   GemmInputs inputs = implicit_gemm_of(graph, conv);
   const Node& w = graph[inputs.b];
   if (!is_channels_last(w.shape, w.strides)) fail("its operands must be channels last");
+  if (inputs.groups == Groups::mixed && !(w.is<Input>() && w.as<Input>().constant && graph.use_counts()[inputs.b] == 1))
+    fail("groups of this width need constant weights");
   const int64_t taps = element_count(inputs.filter);
+  if (w.shape[0] * taps * inputs.channels >= 1 << 30) fail("a tensor has too many elements");
   inputs.b_map = map_of(w, {inputs.channels, w.shape[0], taps}, {taps * inputs.channels, inputs.channels});
   return inputs;
 }
@@ -63,7 +71,7 @@ GemmProblem gemm_of(const Group& group, NodeId result) {
     const Node& node = graph[id];
     if (node.is<Conv>()) {
       problem.inputs.push_back(inputs_of_conv(graph, node));
-      problem.image = as_2d(std::span(node.shape).subspan(2), 1);
+      problem.image = as_3d(std::span(node.shape).subspan(2), 1);
       continue;
     }
     const std::optional<Gemm> gemm = as_gemm(graph.operand(node, 0), graph.operand(node, 1), graph[result]);
@@ -84,43 +92,66 @@ int64_t instructions_for(const Node& node) {
 
 }  // namespace
 
+Shape as_3d(std::span<const int64_t> values, int64_t missing) {
+  Shape all(3, missing);
+  std::ranges::copy_backward(values, all.end());
+  return all;
+}
+
+FilterAxis GemmInputs::axis(size_t i) const {
+  FilterAxis made{};
+  std::tie(made.taps, made.stride, made.dilation, made.padding) =
+      std::tie(filter[i], stride[i], dilation[i], padding[i]);
+  return made;
+}
+
 GemmInputs implicit_gemm_of(const Graph& graph, const Node& node) {
   const auto& conv = node.as<Conv>();
   const Node& x = graph.operand(node, 0);
   const Node& w = graph.operand(node, 1);
-  if (conv.transposed || conv.groups > 1 || x.shape.size() > 4)
-    fail("it has no transposed, grouped or three-dimensional convolution");
+  if (conv.transposed || x.shape.size() > 5) fail("it has no transposed convolution, and none past three dimensions");
+  if (conv.groups > 1 && w.shape[1] == 1) fail("it has no depthwise convolution");
   const int64_t pitch = pixel_stride(x).value_or(0);
   if (pitch == 0) fail("its operands must be channels last");
   const int64_t channels = x.shape[1];
   if (channels % vector_elements != 0) fail("the input's channels must be a multiple of 8");
 
   const Window& window = conv.window;
-  const Shape image = as_2d(std::span(x.shape).subspan(2), 1);
-  const Shape after = as_2d(window.after, 0);
+  const Shape image = as_3d(std::span(x.shape).subspan(2), 1);
+  const Shape after = as_3d(window.after, 0);
   GemmInputs inputs{node.operands[0], node.operands[1]};
-  inputs.channels = channels;
-  inputs.filter = as_2d(std::span(w.shape).subspan(2), 1);
-  inputs.stride = as_2d(window.stride, 1);
-  inputs.dilation = as_2d(window.dilation, 1);
-  inputs.padding = as_2d(window.before, 0);
-  if (element_count(inputs.filter) * element_count(inputs.stride) == 1 && inputs.padding == Shape{0, 0} &&
-      after == Shape{0, 0}) {
+  inputs.channels = w.shape[1];
+  inputs.filter = as_3d(std::span(w.shape).subspan(2), 1);
+  inputs.stride = as_3d(window.stride, 1);
+  inputs.dilation = as_3d(window.dilation, 1);
+  inputs.padding = as_3d(window.before, 0);
+  inputs.group_filters = w.shape[0] / conv.groups;
+  if (conv.groups > 1) {
+    const bool are_apart = inputs.group_filters % block_filters == 0 && inputs.channels % box_columns == 0;
+    inputs.groups = are_apart ? Groups::apart : Groups::mixed;
+    inputs.channels = widest_span(w.shape[0], inputs.group_filters, w.shape[1]);
+  }
+  if (element_count(inputs.filter) * element_count(inputs.stride) == 1 && inputs.padding == Shape(3) &&
+      after == Shape(3)) {
     inputs.a_map = map_of(x, {channels, x.size() / channels, 1}, {pitch, 0});
     return inputs;
   }
 
-  inputs.a_map = {{channels, image[1], image[0], x.shape[0]}, {pitch, image[1] * pitch, element_count(image) * pitch}};
   if (x.alignment < vector_bytes || pitch % vector_elements != 0) fail("its operands need 16-byte alignment");
+  const bool has_depth = x.shape.size() == 5;
+  inputs.a_map = {{channels}, {pitch}};
   TensorMapSpec::Im2col& im2col = inputs.a_map.im2col.emplace();
-  for (const size_t axis : {1, 0}) {
+  for (int axis = 2; axis >= (has_depth ? 0 : 1); --axis) {
     const int64_t reach = (inputs.filter[axis] - 1) * inputs.dilation[axis];
-    if (std::max({reach, inputs.padding[axis], after[axis]}) > 127 || inputs.stride[axis] > 8)
+    if (std::max({reach, inputs.padding[axis], after[axis]}) > (has_depth ? 15 : 127) || inputs.stride[axis] > 8)
       fail("the filter, its padding or its stride is too large for TMA");
+    inputs.a_map.sizes.push_back(image[axis]);
+    inputs.a_map.strides.push_back(inputs.a_map.strides.back() * image[axis]);
     im2col.first.push_back(-inputs.padding[axis]);
     im2col.last.push_back(after[axis] - reach);
     im2col.stride.push_back(inputs.stride[axis]);
   }
+  inputs.a_map.sizes.push_back(x.shape[0]);
   return inputs;
 }
 
@@ -141,8 +172,8 @@ Problem problem_of(const Group& group) {
   if (const GemmInputs& inputs = last.inputs[0]; !graph[inputs.a].is<Input>()) {
     problem.gemm = gemm_of(group, inputs.a);
     problem.gemm1 = last;
-    const bool is_plain = last.inputs.size() == 1 && !inputs.a_map.im2col && !inputs.b_mn_major &&
-                          is_constant(inputs) && last.batch == 1 && problem.gemm.batch == 1 &&
+    const bool is_plain = last.inputs.size() == 1 && inputs.groups == Groups::none && !inputs.a_map.im2col &&
+                          !inputs.b_mn_major && is_constant(inputs) && last.batch == 1 && problem.gemm.batch == 1 &&
                           last.epilogue.column_axis() == problem.gemm.epilogue.column_axis();
     if (!is_plain || last.n() > widest_gemm1 || inputs.channels % box_columns != 0)
       fail("the second GEMM must be pointwise with a small N, with constant weights");
@@ -152,6 +183,7 @@ Problem problem_of(const Group& group) {
   for (const GemmInputs& inputs : all) {
     if (!graph[inputs.a].is<Input>() || !graph[inputs.b].is<Input>()) fail("its operands must be in memory");
     if (inputs.b_mn_major != all[0].b_mn_major) fail("the GEMMs' layouts differ");
+    if (inputs.groups != Groups::none && (all.size() > 1 || problem.gemm1)) fail("a grouped convolution runs alone");
   }
   const auto second_gemms = static_cast<size_t>(problem.gemm1.has_value());
   if (std::ranges::count(graph.nodes, Role::contraction, &Node::role) != all.size() + second_gemms ||

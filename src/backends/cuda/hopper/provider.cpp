@@ -3,6 +3,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/hopper/kernels.h"
+#include "backends/cuda/hopper/operands.h"
 
 namespace rabbet::detail::cuda {
 namespace hopper {
@@ -26,6 +27,16 @@ bool is_one_wave(const Schedule& schedule, int processors) {
 bool pays(const Problem& problem, int64_t processors) {
   const GemmProblem& gemm = problem.gemm;
   return !problem.gemm1 || (gemm.m >= wgmma_m * processors && gemm.n() * gemm.k_tiles() <= 4096);
+}
+
+KernelSpec kernel_named(const std::string& name, const Group& group, const Problem& problem, const Target& target) {
+  for (const Schedule& schedule : schedules_for(problem, group, target)) {
+    if (schedule.tiling.name() == name) return gemm_kernel(group, problem, schedule);
+  }
+  for (const HaloSchedule& schedule : halo_schedules(group, problem, target)) {
+    if (schedule.name() == name) return halo_kernel(group, problem, schedule, target);
+  }
+  fail("that tile does not suit these sizes");
 }
 
 class HopperProvider final : public OwnProvider {
@@ -59,7 +70,9 @@ class HopperProvider final : public OwnProvider {
   bool takes_strided(const Graph& graph, const Node& node, const Target& target) const override {
     if (!target.has_wgmma || !target.has_tma || !node.is<Conv>() || !is_16bit_float(node.dtype)) return false;
     try {
-      const Node& image = graph[implicit_gemm_of(graph, node).a];
+      const GemmInputs inputs = implicit_gemm_of(graph, node);
+      if (inputs.groups == Groups::mixed) return false;  // whether its weights are constant is not known yet
+      const Node& image = graph[inputs.a];
       return std::max(extent_of(image.shape, image.strides).size(), node.size()) < 1 << 30;
     } catch (const Error&) {
       return false;
@@ -69,8 +82,9 @@ class HopperProvider final : public OwnProvider {
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
     const Target target = device.target();
     if (group.anchored_by<Attention>()) return attention_candidates(group, target);
+    const Problem problem = problem_of(group);
     std::vector<Schedule> chosen;
-    for (const Schedule& schedule : schedules_for(problem_of(group), group, target)) {
+    for (const Schedule& schedule : schedules_for(problem, group, target)) {
       if (!is_one_wave(schedule, target.processors)) continue;
       const auto is_alike = [&](const Schedule& other) { return are_alike(schedule, other); };
       const bool is_likely = chosen.empty() || schedule.predicted_cycles < 2.2 * chosen[0].predicted_cycles;
@@ -80,6 +94,17 @@ class HopperProvider final : public OwnProvider {
     if (chosen.empty() && effort != Tune::full) return candidates(group, device, Tune::full);
     std::vector<std::string> names;
     for (const Schedule& schedule : chosen) names.push_back(schedule.tiling.name());
+    std::vector<HaloSchedule> halos = halo_schedules(group, problem, target);
+    if (effort != Tune::full && !halos.empty()) {  // the best tall tile and the best short one
+      const auto other =
+          std::ranges::find_if(halos, [&](const auto& one) { return (one.rows > 16) != (halos[0].rows > 16); });
+      halos = other != halos.end() ? std::vector{halos[0], *other} : std::vector{halos[0]};
+    }
+    for (const HaloSchedule& halo : halos) {
+      const double ratio = chosen.empty() ? 0 : halo.predicted_cycles / chosen[0].predicted_cycles;
+      if (effort == Tune::full || (ratio < 1.4 && halo.predicted_cycles < 1.25 * halos[0].predicted_cycles))
+        names.insert(&halo == halos.data() && ratio < 0.9 ? names.begin() : names.end(), halo.name());
+    }
     return names;
   }
 
@@ -87,10 +112,10 @@ class HopperProvider final : public OwnProvider {
     const Target target = device.target();
     if (group.anchored_by<Attention>()) return load(attention_kernel(group, target, candidate), device);
     const Problem problem = problem_of(group);
-    for (const Schedule& schedule : schedules_for(problem, group, target)) {
-      if (schedule.tiling.name() == candidate) return load(gemm_kernel(group, problem, schedule), device);
-    }
-    fail("that tile does not suit these sizes");
+    std::unique_ptr<Kernel> kernel = load(kernel_named(candidate, group, problem, target), device);
+    if (const GemmInputs& inputs = problem.gemm.inputs[0]; inputs.groups == Groups::mixed)
+      kernel->packings = {block_diagonal(group, inputs, device)};
+    return kernel;
   }
 };
 

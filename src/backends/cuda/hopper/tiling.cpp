@@ -111,6 +111,9 @@ bool suits(const Tiling& tiling, const Problem& problem) {
   const bool mn_major = gemm.inputs[0].b_mn_major;
   if (mn_major && (tiling.multicast || tiling.n < box_columns)) return false;
   if (tiling.splits > gemm.k_tiles() || (tiling.multicast && (gemm.k_tiles() < 4 || gemm.m <= 1024))) return false;
+  const GemmInputs& first = gemm.inputs[0];
+  if (first.groups == Groups::mixed) return tiling.n == block_filters && tiling.splits == 0;
+  if (first.groups == Groups::apart) return first.group_filters % tiling.n == 0;
   if (problem.gemm1) return gemm.n() % tiling.n == 0;
   return tiling.n < gemm.n() + box_columns;
 }

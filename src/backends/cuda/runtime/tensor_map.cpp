@@ -31,12 +31,13 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map
   constexpr auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   constexpr auto zeros = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
   if (spec.im2col) {
-    const auto steps = listed<cuuint32_t>({1, spec.im2col->stride[0], spec.im2col->stride[1]});
+    auto steps = listed<cuuint32_t>({});
+    std::ranges::copy(spec.im2col->stride, steps.begin() + 1);
     RABBET_CU(cuTensorMapEncodeIm2col, out, type, rank, first, sizes.data(), strides.data(),
               listed<int>(spec.im2col->first).data(), listed<int>(spec.im2col->last).data(), box_columns, spec.box_rows,
               steps.data(), plain, swizzle, promotion, zeros);
   } else {
-    const auto box = listed<cuuint32_t>({box_columns, spec.box_rows});
+    const auto box = listed<cuuint32_t>({box_columns, spec.box_rows, spec.box_lines});
     RABBET_CU(cuTensorMapEncodeTiled, out, type, rank, first, sizes.data(), strides.data(), box.data(),
               listed<cuuint32_t>({}).data(), plain, swizzle, promotion, zeros);
   }

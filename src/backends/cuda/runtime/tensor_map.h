@@ -10,7 +10,7 @@ namespace rabbet::detail::cuda {
 /// All of a map but the address. Elements have 16 bits, and those outside the tensor read as zero. Lists start at the
 /// innermost axis, whose stride is 1.
 struct TensorMapSpec {
-  /// For an image [channels, width, height, batch] whose boxes are rows of its im2col matrix. Each list is [x, y].
+  /// For an image [channels, width, height, maybe depth, batch] whose boxes are rows of its im2col matrix.
   struct Im2col {
     Shape first;  ///< Where the filter's first position lies.
     Shape last;   ///< And its last, counted from the image's last pixel.
@@ -21,6 +21,7 @@ struct TensorMapSpec {
   Strides strides;  ///< In elements, for the axes after the first.
   int64_t box_rows = 1;
   std::optional<Im2col> im2col;
+  int64_t box_lines = 1;  ///< Along the third axis.
 };
 
 void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map);

@@ -12,7 +12,7 @@ struct TileCoord {
 /// Where the filter lies on the image for a box's first pixel.
 struct Im2colCoord {
   u32 image;
-  int y, x;
+  int z, y, x;
 };
 
 #define TMA_LOAD(rank, mode) "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
@@ -60,11 +60,29 @@ RABBET_INLINE void cp_async_bulk_tensor_im2col(u32 to, const TensorMap& map, Im2
                : "memory");
 }
 
+/// The same in three dimensions.
+RABBET_INLINE void cp_async_bulk_tensor_im2col(u32 to, const TensorMap& map, Im2colCoord at, u32 channel, u32 dz,
+                                               u32 dy, u32 dx, Mbarrier full) {
+  asm volatile(TMA_LOAD("5d", ".im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+               :
+               : "r"(to), "l"(&map), "r"(full.address), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.image),
+                 "h"(u16(dx)), "h"(u16(dy)), "h"(u16(dz))
+               : "memory");
+}
+
 /// What lies outside the tensor is dropped.
 RABBET_INLINE void cp_async_bulk_tensor_store(const TensorMap& map, TileCoord at, u32 from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
                :
                : "l"(&map), "r"(from), "r"(at.column), "r"(at.row), "r"(at.batch)
+               : "memory");
+}
+
+RABBET_INLINE void cp_async_bulk_tensor_store(const TensorMap& map, const Array<u32, 3>& batch, u32 row, u32 column,
+                                              u32 from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];"
+               :
+               : "l"(&map), "r"(from), "r"(column), "r"(row), "r"(batch[2]), "r"(batch[1]), "r"(batch[0])
                : "memory");
 }
 
@@ -102,8 +120,13 @@ RABBET_INLINE u32 matrix_row(u32 box, u32 part) {
   return box + lane % 16 * box_row_bytes + ((2 * part + lane / 16) ^ lane % 8) * 16;
 }
 
+template <bool Transposed = false>
 RABBET_INLINE void stmatrix_x4(u32 row, const Array<u32, 4>& m) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]), "r"(m[1]),
-               "r"(m[2]), "r"(m[3])
-               : "memory");
+#define STMATRIX(how)                                                                                           \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m[0]), \
+               "r"(m[1]), "r"(m[2]), "r"(m[3])                                                                  \
+               : "memory")
+  if constexpr (Transposed) STMATRIX(".trans");
+  if constexpr (!Transposed) STMATRIX("");
+#undef STMATRIX
 }

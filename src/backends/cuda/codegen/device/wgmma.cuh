@@ -24,15 +24,16 @@ RABBET_INLINE u32 adjacent_column() { return (lane_index() & 1) * 8 + (lane_inde
 /// An operand in boxes that TMA wrote. It is K-major, unless it is `MnMajor`.
 template <bool MnMajor>
 struct SmemDescriptor {
-  u32 start;  ///< In units of 16 bytes.
+  u32 start;                                ///< In units of 16 bytes.
+  u32 eight_rows = 8 * box_row_bytes / 16;  ///< From one run of eight to the next, likewise.
 
   RABBET_INLINE static SmemDescriptor at(u32 address) { return {address % (1 << 18) / 16}; }  // less the CTA's rank
-  RABBET_INLINE SmemDescriptor after(u32 bytes) const { return {start + bytes / 16}; }
+  RABBET_INLINE SmemDescriptor after(u32 bytes) const { return {start + bytes / 16, eight_rows}; }
   RABBET_INLINE SmemDescriptor at_k(u32 i) const { return after(i * mma_k * (MnMajor ? box_row_bytes : 2)); }
 
   RABBET_INLINE u64 descriptor() const {
-    constexpr u64 swizzle_128 = 1, eight_rows = 8 * box_row_bytes / 16, next_box = 8 * eight_rows;
-    return swizzle_128 << 62 | eight_rows << 32 | (MnMajor ? next_box << 16 : 0) | start;
+    constexpr u64 swizzle_128 = 1, next_box = box_columns * box_row_bytes / 16;
+    return swizzle_128 << 62 | u64(eight_rows) << 32 | (MnMajor ? next_box << 16 : 0) | start;
   }
 };
 
@@ -53,6 +54,7 @@ struct Wgmma;
 #define ACC_112(i) ACC_64(i), ACC_32(i + 32), ACC_16(i + 48)
 #define ACC_128(i) ACC_64(i), ACC_64(i + 32)
 #define ACC_192(i) ACC_128(i), ACC_64(i + 64)
+#define ACC_224(i) ACC_192(i), ACC_32(i + 96)
 #define ACC_256(i) ACC_128(i), ACC_128(i + 64)
 #define OPCODE(T, N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T
 
@@ -77,6 +79,7 @@ struct Wgmma;
   WGMMA(T, 112, THIRTY TEN(3) TEN(4) ",%50,%51,%52,%53,%54,%55", 56, 57, 58, 59, 60, 61)                               \
   WGMMA(T, 128, SIXTY ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69)                                                      \
   WGMMA(T, 192, NINETY ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101)                                           \
+  WGMMA(T, 224, NINETY TEN(9) TEN(10) ",%110,%111", 112, 113, 114, 115, 116, 117)                                      \
   WGMMA(T, 256, NINETY TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133)
 EVERY_WIDTH(f16)
 EVERY_WIDTH(bf16)

@@ -16,6 +16,13 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   RABBET_INLINE bool holds(TileCoord at) const { return at.row < m && at.column < n; }
   RABBET_INLINE Index flat_row(TileCoord at) const { return at.batch * m + at.row; }
 
+  RABBET_INLINE f32 bias_at(u32 column) const {
+    if constexpr (is_same<Bias, void>)
+      return 0;
+    else
+      return to_compute(bias[min(column, n - 1)]);
+  }
+
   /// Starting the accumulators at the bias takes its load off the epilogue's critical path. Columns past the end repeat
   /// the last, since a test for each would keep the loads from going out together.
   template <int Values, int MTiles>

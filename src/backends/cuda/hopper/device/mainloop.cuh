@@ -4,16 +4,19 @@
 // persistent.cuh, split_k.cuh and back_to_back.cuh hold the kernels that run it.
 #pragma once
 
+#include "backends/cuda/hopper/device/groups.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
 
 /// A CTA's tile is `Warpgroups` x `MTiles` x 64 rows by `N`. In a `PingPong`, two sets of such warpgroups take tiles in
 /// turn, so that one's epilogue hides under the other's mainloop. With `Multicast`, two CTAs have the same columns, and
 /// each loads half of B for both. hopper/tiling.h is the host's side of this.
-template <class Element, int Warpgroups, int MTiles, int N, bool PingPong, bool Multicast, bool BMnMajor>
+template <class Element, int Warpgroups, int MTiles, int N, bool PingPong, bool Multicast, bool BMnMajor, bool HasDepth,
+          Groups Grouping>
 struct GemmConfig {
   using T = Element;
   using Tile = Array<Accumulators<N>, MTiles>;
-  static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor;
+  static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor, has_depth = HasDepth;
+  static constexpr Groups groups = Grouping;
   static constexpr u32 m_tiles = MTiles, m = Warpgroups * MTiles * wgmma_m, n = N;
   static constexpr u32 tile_warps = Warpgroups * warpgroup_warps, warps = (PingPong ? 2 : 1) * tile_warps;
   static constexpr u32 a_bytes = m * box_row_bytes, stage_bytes = a_bytes + N * box_row_bytes;
@@ -21,6 +24,15 @@ struct GemmConfig {
   RABBET_INLINE static u32 first_m_tile(u32 warp) { return warp / warpgroup_warps % Warpgroups * MTiles; }
   RABBET_INLINE static u32 first_row(u32 warp) {
     return first_m_tile(warp) * wgmma_m + warp % warpgroup_warps * warp_rows;
+  }
+
+  /// Of a convolution's result.
+  template <int Count>
+  RABBET_INLINE static Im2colCoord pixel_at(const MainloopParams<Count>& params, u32 row) {
+    const u32 line = params.width.divide(row), plane = params.height.divide(line);
+    const u32 image = HasDepth ? params.depth.divide(plane) : plane;
+    return {image, HasDepth ? int(plane - image * u32(params.depth.value)) : 0,
+            int(line - plane * u32(params.height.value)), int(row - line * u32(params.width.value))};
   }
 
   /// The tile scheduler. Columns vary fastest, so that CTAs which read the same rows run together.
@@ -90,21 +102,27 @@ class Producer {
   }
 
   RABBET_INLINE void load(TileCoord tile) {
-    const u32 line = params_.width.divide(tile.row), image = params_.height.divide(line);
-    const u32 y = line - image * u32(params_.height.value), x = tile.row - line * u32(params_.width.value);
+    const Im2colCoord pixel = Config::pixel_at(params_, tile.row);
+    const u32 channel = Config::groups != Groups::none ? first_channel(params_.groups, tile.column) : 0;
     u32 first = 0;
     UNROLL for (const GemmOperands& gemm : params_.gemms) {
       const u32 begin = max(begin_, first), end = min(end_, first + gemm.k_tiles);
       KIterator at(gemm, begin - first);
-      const Im2colCoord origin{image, int(y * gemm.stride_h - gemm.pad_h), int(x * gemm.stride_w - gemm.pad_w)};
+      const auto corner = [](const FilterAxis& axis, int place) { return int(place * axis.stride - axis.padding); };
+      const Im2colCoord origin{pixel.image, corner(gemm.z, pixel.z), corner(gemm.y, pixel.y), corner(gemm.x, pixel.x)};
       if (gemm.is_im2col) {
         load_k_tiles(gemm, at, tile, int(end - begin), [&] {
-          cp_async_bulk_tensor_im2col(pipeline_.stage(), gemm.a, origin, at.channel, at.dy, at.dx, pipeline_.full());
+          const u32 to = pipeline_.stage();
+          if constexpr (Config::has_depth)
+            cp_async_bulk_tensor_im2col(to, gemm.a, origin, channel + at.channel, at.dz, at.dy, at.dx,
+                                        pipeline_.full());
+          else
+            cp_async_bulk_tensor_im2col(to, gemm.a, origin, channel + at.channel, at.dy, at.dx, pipeline_.full());
         });
       } else {
         const u32 batch = tile.batch * gemm.a_is_batched;
         load_k_tiles(gemm, at, tile, int(end - begin), [&] {
-          cp_async_bulk_tensor(pipeline_.stage(), gemm.a, {batch, tile.row, at.channel}, pipeline_.full());
+          cp_async_bulk_tensor(pipeline_.stage(), gemm.a, {batch, tile.row, channel + at.channel}, pipeline_.full());
         });
       }
       first += gemm.k_tiles;
@@ -119,19 +137,22 @@ class Producer {
 
  private:
   struct KIterator {
-    u32 tap, channel, dy, dx;
+    u32 tap, channel, dz, dy, dx;
 
     RABBET_INLINE KIterator(const GemmOperands& gemm, u32 k_tile) : tap(gemm.tap_k_tiles.divide(k_tile)) {
       const u32 filter_row = gemm.filter_width.divide(tap);
       channel = (k_tile - tap * u32(gemm.tap_k_tiles.value)) * box_columns;
-      dy = filter_row * gemm.dilation_h;
-      dx = (tap - filter_row * u32(gemm.filter_width.value)) * gemm.dilation_w;
+      const u32 filter_plane = Config::has_depth ? gemm.filter_height.divide(filter_row) : 0;
+      dz = filter_plane * gemm.z.dilation;
+      dy = (filter_row - filter_plane * gemm.y.taps) * gemm.y.dilation;
+      dx = (tap - filter_row * gemm.x.taps) * gemm.x.dilation;
     }
 
     RABBET_INLINE void advance(const GemmOperands& gemm) {
       channel += box_columns;
-      if (channel == u32(gemm.tap_k_tiles.value) * box_columns) channel = 0, ++tap, dx += gemm.dilation_w;
-      if (dx == u32(gemm.filter_width.value) * gemm.dilation_w) dx = 0, dy += gemm.dilation_h;
+      if (channel == u32(gemm.tap_k_tiles.value) * box_columns) channel = 0, ++tap, dx += gemm.x.dilation;
+      if (dx == gemm.x.taps * gemm.x.dilation) dx = 0, dy += gemm.y.dilation;
+      if (Config::has_depth && dy == gemm.y.taps * gemm.y.dilation) dy = 0, dz += gemm.z.dilation;
     }
   };
 

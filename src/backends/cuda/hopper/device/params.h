@@ -13,21 +13,45 @@ constexpr int subtile_bytes = warp_rows * box_row_bytes;
 constexpr int unit_elements = 4 * warp_size;
 constexpr int unit_bytes = 4 * unit_elements;
 
+/// How a filter slides along one axis.
+struct FilterAxis {
+  unsigned taps, stride, dilation, padding;
+};
+
 /// One GEMM's A and B. Its K tiles are 64 channels each, tap after tap.
 struct GemmOperands {
   TensorMap a, b;
-  FastDivmod tap_k_tiles, filter_width;
+  FastDivmod tap_k_tiles, filter_width, filter_height;
   unsigned k_tiles, is_im2col;
-  unsigned stride_h, stride_w, dilation_h, dilation_w, pad_h, pad_w;
+  FilterAxis z, y, x;
   unsigned a_is_batched, b_is_batched;  ///< 0 for one matrix that serves the whole batch.
 };
+
+/// A convolution with groups: see groups.cuh.
+struct GroupParams {
+  FastDivmod filters;  ///< Of a group, as are the channels.
+  unsigned channels;
+  unsigned span;  ///< The channels that a block of filters reads.
+  const void *image, *weights;
+  unsigned depth, height, width, pitch;  ///< Of the image.
+};
+
+enum class Groups : unsigned char {
+  none,
+  apart,  ///< A tile lies within one group, and reads only its channels.
+  mixed,  ///< A tile reads other groups' channels too, and multiplies them by zeros.
+};
+
+/// The filters of a block, where groups are mixed.
+constexpr int block_filters = 64;
 
 /// The sum of `Count` GEMMs, such as a residual block's last convolution and its shortcut.
 template <int Count>
 struct MainloopParams {
   GemmOperands gemms[Count];
-  FastDivmod tiles_m, tiles_n;  ///< Those of a multicast cluster count as one.
-  FastDivmod width, height;     ///< Of a convolution's result.
+  FastDivmod tiles_m, tiles_n;      ///< Those of a multicast cluster count as one.
+  FastDivmod width, height, depth;  ///< Of a convolution's result.
+  GroupParams groups;
   unsigned tiles, k_tiles, stages;
   bool b_is_constant, backward;
 };
@@ -48,6 +72,22 @@ struct EpilogueParams {
   Operand<const T, 1> residual;
   const Bias* bias;
   unsigned m, n;
+};
+
+/// See halo.cuh.
+constexpr int halo_tile_width = 8;
+constexpr int halo_warps = 2 * warpgroup_warps + 3;
+constexpr int tap_bytes = block_filters * box_row_bytes;
+
+struct HaloParams {
+  TensorMap image, weights;
+  FilterAxis z, y, x;
+  IndexSpace<4> tiles;  ///< Images, planes, tiles down and tiles across.
+  FastDivmod blocks;    ///< Of filters.
+  GroupParams groups;
+  unsigned items, height, width, channels;
+  unsigned halo_width, halo_bytes, stage_bytes, weight_stages;
+  bool weights_are_constant, backward;
 };
 
 /// Q, K or V: three leading axes, and then rows and columns.

@@ -4,6 +4,21 @@
 #include "backends/cuda/hopper/device/epilogue.cuh"
 #include "backends/cuda/hopper/device/mainloop.cuh"
 
+template <class Config, class Epilogue>
+RABBET_INLINE void keep_groups_apart(const MainloopParams<1>& params, const Epilogue& epilogue,
+                                     typename Config::Tile& acc, TileCoord first) {
+  const GemmOperands& gemm = params.gemms[0];
+  UNROLL for (u32 m_tile = 0; m_tile < Config::m_tiles; ++m_tile) {
+    redo_unless_finite(acc[m_tile], [&](u32 i) -> f32 {
+      const TileCoord at{0, first.row + m_tile * wgmma_m + i / 2 % 2 * 8 + lane_index() / 4,
+                         first.column + i / 4 * 8 + lane_index() % 4 * 2 + i % 2};
+      if (!epilogue.holds(at)) return 0;
+      return epilogue.bias_at(at.column) + plain_sum<typename Config::T>(params.groups, gemm.z, gemm.y, gemm.x,
+                                                                         Config::pixel_at(params, at.row), at.column);
+    });
+  }
+}
+
 template <class Config, u32 Buffers, int Count, class Epilogue, class Op>
 RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op) {
   constexpr u32 cluster = Config::multicast ? 2 : 1, sides = Config::ping_pong ? 2 : 1;
@@ -39,6 +54,7 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
       if (Config::ping_pong && lane_index() == 0) pipeline.order(side ^ 1).arrive();
     });
     if (Config::ping_pong) pipeline.advance(k_tiles);
+    if constexpr (Config::groups == Groups::mixed) keep_groups_apart<Config>(params, epilogue, acc, first);
     store.run(op, acc, first);
   }
 }

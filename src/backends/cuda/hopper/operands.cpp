@@ -1,0 +1,84 @@
+#include "backends/cuda/hopper/operands.h"
+
+#include "graph/contraction.h"
+
+namespace rabbet::detail::cuda::hopper {
+namespace {
+
+void set_widths(GroupParams& params, const Graph& graph, const GemmInputs& inputs) {
+  params.filters = fast_divmod(inputs.group_filters);
+  params.channels = graph[inputs.b].shape[1];
+  params.span = inputs.channels;
+}
+
+}  // namespace
+
+TensorMapSpec with_box(TensorMapSpec spec, int64_t rows, int64_t lines) {
+  spec.box_rows = rows;
+  spec.box_lines = lines;
+  return spec;
+}
+
+std::string declare_epilogue(Writer& writer, const Graph& graph, const GemmProblem& gemm, const EpilogueForm& form) {
+  const Epilogue& epilogue = gemm.epilogue;
+  const std::string name = cat("params", epilogue.result);
+  auto& params = writer.param<EpilogueParams<>>(
+      instance("GemmEpilogue", graph[epilogue.gemms[0]].dtype, graph[epilogue.result].dtype, epilogue.bias_type(),
+               epilogue.residual != no_node, epilogue.has_loads(), cat("StoreMode(", static_cast<int>(form.mode), ')')),
+      name);
+  const auto bind = [&](auto& rows, TensorMap& map, NodeId id, bool uses_tma) {
+    const int64_t stride = epilogue.row_stride(id).value_or(0);
+    writer.bind(rows, id, {stride});
+    if (uses_tma) writer.bind(map, id, form.map_of(stride));
+  };
+  if (gemm.stored) bind(params.result, params.result_map, epilogue.result, form.mode == StoreMode::tma);
+  if (epilogue.residual != no_node) bind(params.residual, params.residual_map, epilogue.residual, form.maps_residual);
+  writer.bind(params.bias, epilogue.bias);
+  params.m = gemm.m;
+  params.n = gemm.n();
+  return cat("p.", name, ", ", epilogue.write(writer, form.vector_width));
+}
+
+/// Each element of a residual is read once, before its result is written.
+std::vector<size_t> overwritable_of(const Group& group, const GemmProblem& gemm) {
+  const NodeId residual = gemm.epilogue.residual;
+  if (residual == no_node || group.graph.use_counts()[residual] > 1) return {};
+  return {group.input_index(residual)};
+}
+
+std::string name_of(Groups groups) { return cat("Groups(", static_cast<int>(groups), ')'); }
+
+void bind_groups(Writer& writer, GroupParams& params, const Graph& graph, const GemmInputs& inputs) {
+  if (inputs.groups == Groups::none) return;
+  set_widths(params, graph, inputs);
+  writer.bind(params.image, inputs.a);
+  writer.bind(params.weights, inputs.b);
+  const Shape image = as_3d(std::span(graph[inputs.a].shape).subspan(2), 1);
+  std::tie(params.depth, params.height, params.width) = std::tie(image[0], image[1], image[2]);
+  params.pitch = pixel_stride(graph[inputs.a]).value_or(0);
+}
+
+Packing block_diagonal(const Group& group, const GemmInputs& inputs, DeviceImpl& device) {
+  constexpr int64_t threads = 256;
+  const Node& weights = group.graph[inputs.b];
+  const int64_t taps = element_count(inputs.filter);
+  const int64_t count = weights.shape[0] * taps * inputs.channels;
+  Group copy;
+  const NodeId from = copy.graph.append({Input{}, {}, DType::u16, {count}, {1}});
+  copy.graph.outputs = {copy.graph.add_copy(from, {1})};
+  Writer writer(copy);
+  auto& params = writer.param<GroupParams>("GroupParams", "groups");
+  set_widths(params, group.graph, inputs);
+  writer.bind(params.weights, from);
+  const std::array arguments{writer.operand(copy.graph.outputs[0], {1}) + ".data", writer.integer(taps),
+                             writer.integer(count)};
+  writer.line("spread_weights(p.groups, ", join(arguments, ", "), ");");
+  const std::shared_ptr kernel =
+      load(writer.finish({"hopper/device/groups.cuh"}, {threads}, {{ceil_div(count, threads), 1, threads}}), device);
+  return {group.input_index(inputs.b), cat("block-diagonal/", inputs.group_filters), count * size_of(weights.dtype),
+          [kernel](const void* source, void* to, StreamImpl& stream) {
+            kernel->launch({{&source, 1}, {&to, 1}, nullptr, stream});
+          }};
+}
+
+}  // namespace rabbet::detail::cuda::hopper
