@@ -71,7 +71,9 @@ std::optional<double> Graph::literal_value(NodeId id) const {
 }
 
 bool Graph::takes_indices() const {
-  return std::ranges::any_of(nodes, [](const Node& node) { return node.is<Gather>() || node.is<Scatter>(); });
+  return std::ranges::any_of(nodes, [](const Node& node) {
+    return node.is<Gather>() || node.is<Scatter>() || (node.is<Attention>() && node.spans() != no_node);
+  });
 }
 
 std::vector<int> Graph::use_counts() const {

@@ -38,6 +38,7 @@ struct Node {
   int64_t size() const { return element_count(shape); }
   /// Of attention: those operands, or no_node.
   NodeId bias() const { return as<Attention>().has_bias(operands.size()) ? operands[3] : no_node; }
+  NodeId spans() const { return as<Attention>().has_spans ? operands[4] : no_node; }
   NodeId key_count() const { return as<Attention>().has_count ? operands.back() : no_node; }
   /// Whether kernels take it by value.
   bool is_immediate() const { return is<Literal>() || (is<Input>() && as<Input>().on_host); }
@@ -77,7 +78,7 @@ struct Graph {
   std::vector<int> use_counts() const;
   /// For each node, whether it depends on no input.
   std::vector<bool> constant_nodes() const;
-  /// Whether it holds a gather or a scatter.
+  /// Whether it holds a gather, a scatter or attention's spans.
   bool takes_indices() const;
 };
 

@@ -250,8 +250,13 @@ struct Attention {
   bool zero_for_nan = false;  ///< A row whose softmax is NaN, as it is when every key is masked, gives zeros.
   bool bias_fills = false;    ///< A bias that hides a key takes the place of its score, which may be NaN or infinite.
   bool has_count = false;     ///< A last operand, one i64, counts the keys. What lies past them plays no part.
+  /// After the bias come i32 spans, which a kernel may ignore. They have the bias's leading axes, a row for each block
+  /// of queries or one for all, and two columns: how many of the first keys have a bias of 0, and of the last are
+  /// hidden.
+  bool has_spans = false;
+  static constexpr int64_t span_queries = 64;
   bool has_bias(size_t operands) const { return operands > (has_count ? 4 : 3); }
-  RABBET_PRIMITIVE("attention", composite, scale, zero_for_nan, bias_fills, has_count)
+  RABBET_PRIMITIVE("attention", composite, scale, zero_for_nan, bias_fills, has_count, has_spans)
 };
 
 // The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.

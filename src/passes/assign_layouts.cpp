@@ -140,11 +140,14 @@ class Layouts {
     return dense_strides(node.shape, memory_order(out.operand(node, 0).shape, out.operand(node, 0).strides));
   }
 
-  /// Shuffled rows would make a batch of small products. The step that computes them can write them in order instead.
+  /// Shuffled rows would make a batch of small products, and columns are a library's. The step that computes them can
+  /// write them in order instead.
   NodeId as_one_matrix(Graph& out, NodeId rows, const std::string& label) {
     const NodeId source = out[rows].is<Permute>() ? out[rows].operands[0] : rows;
     const bool is_free = out[source].is<Elementwise>() && !products_.contains(source);
-    return is_free && has_shuffled_rows(out[rows]) ? row_major(out, rows, label) : rows;
+    const bool is_transposed = target_.has_wgmma && is_16bit_float(out[rows].dtype) && source == rows &&
+                               out[rows].strides.back() != 1 && out[rows].shape.back() % 8 == 0;
+    return is_free && (is_transposed || has_shuffled_rows(out[rows])) ? row_major(out, rows, label) : rows;
   }
 
   /// The originals may then never need to be stored.

@@ -1,5 +1,6 @@
 // A K tile holds 64 channels of one tap, so the first layer of a video network would multiply mostly zeros. Its taps in
 // depth and across become channels, in a copy of the image that a convolution over the rows alone then reads.
+// A waveform is an image of one plane and one row.
 #include <algorithm>
 
 #include "passes/passes.h"
@@ -59,21 +60,38 @@ NodeId folded_conv(Graph& out, const Node& node) {
   return out.add(conv, {folded_image(out, node, filter, channels), filled}, node.label);
 }
 
+NodeId folded_line(Graph& out, Node line) {
+  Conv conv = line.as<Conv>();
+  for (Shape* sizes : {&conv.window.stride, &conv.window.dilation}) sizes->insert(sizes->begin(), 2, 1);
+  for (Shape* sizes : {&conv.window.before, &conv.window.after}) sizes->insert(sizes->begin(), 2, 0);
+  conv.output_padding = Shape(3);
+  for (NodeId& id : line.operands) {
+    const Shape shape = out[id].shape;
+    id = out.add_reshape(id, {shape[0], shape[1], 1, 1, shape[2]});
+  }
+  const Node volume = out[out.add(conv, line.operands, line.label)];
+  return out.add_reshape(folded_conv(out, volume), line.shape);
+}
+
 }  // namespace
 
 bool has_taps_to_fold(const Graph& graph, const Node& node) {
   const auto* conv = std::get_if<Conv>(&node.op);
-  if (conv == nullptr || conv->groups > 1 || conv->transposed || node.shape.size() != 5) return false;
+  const bool is_line = node.shape.size() == 3;
+  if (conv == nullptr || conv->groups > 1 || conv->transposed || (node.shape.size() != 5 && !is_line)) return false;
   const Shape& filter = graph.operand(node, 1).shape;
-  return filter[1] <= most_channels && filter[2] * filter[4] > 1 && filter[1] * filter[2] * filter[4] <= most_folded &&
+  const int64_t taps = filter[2] * (is_line ? 1 : filter[4]);
+  // The copy must not outgrow the result, as it would for a single long filter.
+  return filter[1] <= most_channels && taps > 1 &&
+         filter[1] * taps <= std::min(most_folded, filter[0] * (is_line ? 1 : 8)) &&
          graph.operand(node, 0).size() < 1 << 28 && !is_patch_embedding(graph, node);
 }
 
 Graph fold_taps(Graph graph) {
   if (std::ranges::none_of(graph.nodes, [&](const Node& node) { return has_taps_to_fold(graph, node); })) return graph;
   return rewrite(std::move(graph), [](Graph& out, Node& node, NodeId /*old*/) {
-    return is_16bit_float(node.dtype) && has_taps_to_fold(out, node) ? folded_conv(out, node)
-                                                                     : out.append(std::move(node));
+    if (!is_16bit_float(node.dtype) || !has_taps_to_fold(out, node)) return out.append(std::move(node));
+    return node.shape.size() == 3 ? folded_line(out, node) : folded_conv(out, node);
   });
 }
 

@@ -56,6 +56,9 @@ Graph shrink_masks(Graph graph);
 /// Replaces attention by one node where a provider keeps that. Other attention stays two GEMMs and a softmax.
 Graph recognize_attention(Graph graph, const CompileOptions& options, const PassHooks& hooks);
 
+/// Tells long attention which keys its mask leaves alone, and which it hides.
+Graph add_mask_spans(Graph graph);
+
 /// Whether a node, whose operands are in `graph`, stays one node. A primitive does.
 bool is_kept(const Graph& graph, const Node& node, const PassHooks& hooks, const CompileOptions& options);
 /// Adds a composite's decomposition in its place. The composites within that are inlined too, unless they are kept.
@@ -75,7 +78,10 @@ Graph fold_scales(const Graph& graph, Precision precision);
 Graph merge_matmuls(Graph graph, const std::vector<std::string>& kept);
 
 /// Pads the input channels of 16-bit convolutions with zeros, to a count that tensor cores can load.
-Graph pad_channels(Graph graph, Precision precision, const Target& target);
+Graph pad_channels(const Graph& graph, Precision precision, const Target& target);
+
+/// Pads the inner axis of 16-bit products with constant matrices likewise.
+Graph pad_products(Graph graph);
 
 /// Stores f32 weights, and the activations that come from them, as `storage`, except under the labels in `kept`.
 Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::string>& kept, const PassHooks& hooks);
@@ -85,10 +91,13 @@ bool is_patch_embedding(const Graph& graph, const Node& node);
 /// Turns each 16-bit one into a copy and a matmul.
 Graph im2col_patches(Graph graph);
 
-/// A three-dimensional convolution of a few channels.
+/// A convolution of a few channels, in one dimension or in three.
 bool has_taps_to_fold(const Graph& graph, const Node& node);
 /// Turns the taps of each 16-bit one along two axes into channels.
 Graph fold_taps(Graph graph);
+
+/// Turns nearest upsampling, and the 16-bit convolution that reads it, into a transposed convolution.
+Graph fold_upsampling(Graph graph, Precision precision);
 
 /// Turns 16-bit transposed convolutions into plain ones.
 Graph split_phases(Graph graph);

@@ -1,10 +1,7 @@
 // Exporters look a padding mask up at every position in turn, spread it over every query before they work on it, and
 // join it to a causal mask that hides nothing. Left small, it is one step, and costs attention a few loads a tile.
-#include <algorithm>
-#include <set>
-
-#include "graph/evaluator.h"
 #include "passes/capacity.h"
+#include "passes/constant_indices.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -52,39 +49,6 @@ NodeId broadcast_last(Graph& out, const Node& node) {
   return spread(out, out.append({node.op, operands, node.dtype, shape, {}, vector_bytes, node.label}), node.shape);
 }
 
-/// The evaluator recurses, and many gathers may share one formula.
-bool is_short_formula(const Graph& out, NodeId value) {
-  constexpr size_t most_nodes = 64;
-  std::set<NodeId> pending{value};
-  for (size_t count = 0; count < most_nodes && !pending.empty(); ++count) {
-    const Node& node = out[pending.extract(std::prev(pending.end())).value()];
-    pending.insert(node.operands.begin(), node.operands.end());
-  }
-  return pending.empty();
-}
-
-/// Whether a gather with constant indices takes the elements in their order.
-bool moves_nothing(const Graph& out, const Node& gather) {
-  constexpr int64_t most_indices = 1 << 14;  // with more, one step is lost among the work on that many tokens
-  const Node& indices = out.operand(gather, 1);
-  const int64_t count = indices.size();
-  if (indices.dtype != DType::i64 || count > most_indices || !is_shaped_like_a_reshape(out, gather) ||
-      !is_short_formula(out, gather.operands[1])) {
-    return false;
-  }
-  const Group formula{ancestry(out, gather.operands[1])};
-  const auto is_arithmetic = [](const Node& node) {
-    return !is_floating(node.dtype) && (node.is<Literal>() || node.is<Iota>() || node.is<Elementwise>() ||
-                                        node.is<Concat>() || node.role() == Role::view);
-  };
-  if (!std::ranges::all_of(formula.graph.nodes, is_arithmetic)) return false;
-  Evaluator evaluator(formula, {});
-  for (int64_t i = 0; i < count; ++i) {
-    if (evaluator.at(formula.graph.outputs[0], Evaluator::index_at(i, indices.shape)).whole != i) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 bool is_shaped_like_a_reshape(const Graph& graph, const Node& gather) {
@@ -102,7 +66,8 @@ bool is_shaped_like_a_reshape(const Graph& graph, const Node& gather) {
 Graph shrink_masks(Graph graph) {
   const std::vector<bool> constant = graph.constant_nodes();
   return rewrite(graph, [&](Graph& out, Node& node, NodeId old) {
-    if (node.is<Gather>() && constant[graph[old].operands[1]] && moves_nothing(out, node))
+    if (node.is<Gather>() && constant[graph[old].operands[1]] && is_shaped_like_a_reshape(out, node) &&
+        counts_up(out, node.operands[1], 1))
       return out.add_reshape(node.operands[0], node.shape);
     if (node.is<Elementwise>() && node.strides.empty() && node.size() > 0 && !as_hidden_tail(graph, old)) {
       if (const NodeId result = without_truisms(out, node); result != no_node) return result;

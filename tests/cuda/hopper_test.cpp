@@ -174,6 +174,75 @@ TEST_F(CudaOwnKernelsHopper, AVideosFirstLayerFoldsItsTapsIntoChannels) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, SoDoesAWaveforms) {
+  for_seeds(shape_count(3), [&](TensorDice& dice, DType dtype) {
+    const Shape w{48, dice.between(1, 4), dice.between(2, 11)};
+    const ConvOptions options{dice.between(1, 5), dice.between(0, 3), dice.between(1, 2)};
+    const auto body = [&](const Tensors& in) { return Tensors{relu(conv(in[0], in[1], options))}; };
+    check_kernels({"hopper", body, {with_nan(dice.normal({2, w[1], 203}, dtype), dice)}, {weights(dice, w, dtype, 20)}},
+                  device, dice);
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, NearestUpsamplingFoldsIntoItsConvolution) {
+  for_seeds(shape_count(4), [&](TensorDice& dice, DType dtype) {
+    const Shape x{dice.between(1, 2), 8 * dice.between(1, 5), dice.between(2, 7), dice.between(3, 7)};
+    const Shape w{dice.one_of({3, 24}), x[1], 3, dice.one_of({3, 5})};
+    const Shape sizes{x[2] * dice.between(1, 2), x[3] * dice.between(1, w[3] / 2) * 2};
+    const ConvOptions options{.padding = {1, dice.between(0, 2), dice.between(1, 2), dice.between(0, 2)}};
+    const auto body = [&](const Tensors& in) {
+      return Tensors{leaky_relu(conv(resize(in[0], sizes, {Interpolation::nearest}), in[1], options))};
+    };
+    KernelCase item{"hopper", body, {image(dice, x, dtype)}, {weights(dice, w, dtype, 9 * x[1])}};
+    item.has_f32_reference = true;
+    EXPECT_THAT(check_kernels(item, device, dice), testing::StartsWith("conv"));
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, WorkOnTheRowsIsTheProductsPrologue) {
+  for_seeds(shape_count(8), [&](TensorDice& dice, DType dtype) {
+    const Shape x{dice.between(1, 3), 8 * dice.between(1, 40), dice.between(9, 14), dice.between(8, 14)};
+    const Shape w{8 * dice.between(2, 24), x[1], 1, 1};
+    const int64_t kind = dice.between(0, 2);
+    const auto body = [&](const Tensors& in) {
+      // The last is infinite at 0, with which the tails are filled.
+      const Tensor rows = kind == 0 ? relu(in[0] * in[3] + in[4]) : kind == 1 ? in[0] * in[1] : log(abs(in[0]));
+      return Tensors{relu(conv(rows, in[2]))};
+    };
+    const Tensor pixels = image(dice, x, dtype);
+    const KernelCase item{
+        "hopper",
+        body,
+        {channels_last(where(pixels == 0, 1, pixels)), dice.normal({x[0], x[1], 1, 1}, dtype)},
+        {weights(dice, w, dtype, x[1]), dice.normal({x[1], 1, 1}, dtype), dice.normal({x[1], 1, 1}, dtype)}};
+    EXPECT_THAT(check_kernels(item, device, dice), testing::Not(HasSubstr(",")));
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, AnOddCountOfChannelsBetweenTwoConvolutionsCostsNoCopy) {
+  TensorDice dice(1);
+  const auto body = [](const Tensors& in) {
+    return Tensors{conv(sigmoid(conv(in[0], in[1]) + in[2]), in[3], {.padding = 1})};
+  };
+  const Tensor pixels = dice.normal({2, 16, 9, 11}, DType::f16);
+  const KernelCase item{"hopper",
+                        body,
+                        {channels_last(where(pixels > 3, std::numeric_limits<double>::infinity(), pixels))},
+                        {weights(dice, {45, 16, 1, 1}, DType::f16, 16), dice.normal({45, 1, 1}, DType::f16),
+                         weights(dice, {24, 45, 3, 3}, DType::f16, 400)}};
+  EXPECT_EQ(check_kernels(item, device, dice), "conv+add+sigmoid+where, conv");
+}
+
+TEST_F(CudaOwnKernelsHopper, AProductOfOddDepthIsPadded) {
+  TensorDice dice(1);
+  const auto body = [](const Tensors& in) { return Tensors{relu(matmul(transpose(in[0]), in[1]))}; };
+  check_kernels({"hopper",
+                 body,
+                 {with_nan(dice.normal({2, 13, 520}, DType::f16), dice)},
+                 {weights(dice, {13, 256}, DType::f16, 13)}},
+                device, dice);
+}
+
 TEST_F(CudaOwnKernelsHopper, ADenseBlockCopiesNothing) {
   TensorDice dice(7);
   const auto body = [](const Tensors& in) {
@@ -335,7 +404,7 @@ TEST_F(CudaOwnKernelsHopper, Attention) {
     const int64_t sharers = dice.between(1, 2);
     const int64_t queries = length();
     const int64_t keys = std::max<int64_t>(length(), 2);
-    const int64_t size = dice.one_in(2) ? 64 : 8 * dice.between(4, 16);
+    const int64_t size = dice.one_in(3) ? 64 : 8 * dice.between(4, 32);
     const int64_t masking = dice.between(0, 3);  // none, by key, a random bias, or that with rows that see no key
     Tensor mask = dice.normal({batch, 1, 1, masking == 1 ? 1 : queries, keys}, DType::f32);
     const double masked =
@@ -356,6 +425,28 @@ TEST_F(CudaOwnKernelsHopper, Attention) {
     item.precision = dtype == DType::f16 ? Precision::f16 : Precision::bf16;
     item.has_f32_reference = true;
     EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("attention"));
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, LongAttentionSkipsWhatItsMaskHides) {
+  int64_t masking = 0;
+  for_seeds(shape_count(4), [&](TensorDice& dice, DType /*dtype*/) {
+    const int64_t queries = dice.between(128, 200);
+    const int64_t keys = dice.between(384, 420);
+    const int64_t size = dice.one_of({16, 32, 136});
+    const Tensor query = reshape(arange(0, queries), {queries, 1});
+    const Tensor key = arange(0, keys);
+    // Causal, padded, with a window, and causal with queries that see no key.
+    const std::array shown{key <= 2 * query, reshape(key < dice.between(1, 300), {1, keys}), abs(key - 2 * query) < 70,
+                           (key <= query) & (key > 20)};
+    const Tensor mask = cast(where(shown.at(masking++ % 4), 0.0, std::numeric_limits<float>::lowest()), DType::f32);
+    const auto body = [&](const Tensors& in) {
+      return Tensors{matmul(softmax(matmul(in[0], transpose(in[1])) * 0.1 + in[3]), in[2])};
+    };
+    const auto values = [&](int64_t rows) { return cast(dice.normal({2, 2, rows, size}, DType::f16), DType::f32); };
+    KernelCase item{"hopper", body, {values(queries), values(keys), values(keys), mask}, {}, Precision::f16};
+    item.has_f32_reference = true;
+    EXPECT_THAT(check_kernels(item, device, dice), testing::ContainsRegex("min.*attention"));
   });
 }
 

@@ -137,7 +137,21 @@ Tensor Author::convolution() {
 
 Tensor Author::block() {
   const int64_t batch = between(1, 2);
-  switch (between(-1, 5)) {
+  switch (between(-4, 5)) {
+    case -4: {  // channels that are padded between two convolutions
+      const Tensor image = operand({batch, one_of({3, 8}), between(2, 5), between(2, 5)});
+      return convolved(kept(epilogue(convolved(image, one_of({2, 5, 18}), 1, {}), 1)), 16, 3, {.padding = 1});
+    }
+    case -3: {  // a prologue
+      const Tensor image = channels_last(operand({batch, one_of({8, 24, 72}), 9, 8}));
+      return convolved(kept(activation(epilogue(image, 1))), 16, 1, {strays() ? 2 : 1});
+    }
+    case -2: {  // nearest upsampling, whose summed taps would keep an infinity from meeting its opposite
+      const Tensor image = argument({{batch, 8, between(2, 4), 3}, real_}, {-2, 2, false});
+      const Shape sizes{image.dim(2) * one_of({1, 2, 2, 3}), strays() ? 7 : 6};
+      const Tensor enlarged = kept(resize(image, sizes, {Interpolation::nearest, strays()}));
+      return epilogue(convolved(enlarged, one_of({3, 16}), 3, {.padding = between(1, 3)}), 1);
+    }
     case -1: {  // a decoder's upsampling
       const int64_t taps = between(2, 4);
       const Tensor image = operand({batch, one_of({8, 16}), between(2, 5), between(2, 5)});
@@ -288,7 +302,7 @@ Tensor Author::masked(Tensor scores) {
 Tensor Author::attention() {
   const int64_t batch = between(1, 2);
   const int64_t heads = one_of({1, 2, 2, 4});
-  const int64_t size = strays() ? one_of({4, 12}) : one_of({8, 8, 16});
+  const int64_t size = strays() ? one_of({4, 12, 136}) : one_of({8, 8, 16});
   const int64_t queries = batch * heads <= 2 && strays() ? 65 : length();
   const int64_t keys = batch * heads <= 2 && chance(0.25) ? one_of({17, 64, 70}) : one_of({queries, length()});
   const bool is_guarded = chance(0.2);

@@ -11,7 +11,7 @@ std::vector<NodeId> attention_operands(const Group& group) {
 bool suits_tensor_cores(std::span<const TensorSpec> operands) {
   return std::ranges::all_of(operands.first(3), [&](const TensorSpec& one) {
     return one.dtype == operands[0].dtype && is_16bit_float(one.dtype) && one.shape.back() % 8 == 0 &&
-           one.shape.back() <= 128;
+           one.shape.back() <= 256;
   });
 }
 

@@ -61,6 +61,24 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
   return std::nullopt;
 }
 
+std::optional<Epilogue> Epilogue::before(const Group& group, NodeId gemm) {
+  const Graph& graph = group.graph;
+  Epilogue prologue(graph, graph[gemm].operands[0]);
+  const Node& result = graph[prologue.result];
+  if (!result.is<Elementwise>() || graph.use_counts()[prologue.result] > 1) return std::nullopt;
+  prologue.gemms = {gemm};
+  for (const NodeId id : elementwise_leading_to(graph, prologue.result)) {
+    const Node& node = graph[id];
+    prologue.nodes_.push_back(id);
+    if (node.is<Elementwise>() && node.shape == result.shape) continue;
+    if (!node.is<Input>()) return std::nullopt;
+    const bool is_source = prologue.sum_ == no_node && node.spec() == result.spec();
+    if (!is_source && 16 * node.size() > result.size()) return std::nullopt;
+    (is_source ? prologue.sum_ : prologue.loads_.emplace_back()) = id;
+  }
+  return prologue.sum_ != no_node ? std::optional(prologue) : std::nullopt;
+}
+
 bool Epilogue::gather_sum(NodeId id, const std::vector<bool>& is_free) {
   const Node& node = (*graph_)[id];
   if (node.is<Input>()) {

@@ -16,6 +16,9 @@ class Epilogue {
   /// The work that leads to `result`. Nothing unless it is all elementwise, starts from one sum of GEMMs, and has no
   /// other reader. With `takes_residual`, the kernel fetches the residual itself and passes it in.
   static std::optional<Epilogue> of(const Group& group, NodeId result, bool takes_residual = false);
+  /// The same for a GEMM's prologue, whose result is its A. That starts from one `source()` of its own shape and type,
+  /// which takes the place of the accumulators, and all else that it reads is far smaller.
+  static std::optional<Epilogue> before(const Group& group, NodeId gemm);
 
   /// The convolutions or matmuls that the kernel adds up. Only a merged group has more than one.
   std::vector<NodeId> gemms;
@@ -26,6 +29,7 @@ class Epilogue {
   NodeId residual = no_node;
   NodeId result = no_node;
 
+  NodeId source() const { return sum_; }
   size_t column_axis() const;
   int64_t columns() const { return (*graph_)[result].shape[column_axis()]; }
   int64_t rows() const { return (*graph_)[result].size() / columns(); }

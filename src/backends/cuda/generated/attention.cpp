@@ -3,6 +3,21 @@
 #include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
+namespace {
+
+int64_t two_stages(int64_t key_size, int64_t value_size) {
+  const int64_t row_bytes =
+      attention_row_bytes(static_cast<int>(key_size)) + attention_row_bytes(static_cast<int>(value_size));
+  return row_bytes * 2 * attention_rows;
+}
+
+}  // namespace
+
+bool suits_attention(std::span<const TensorSpec> operands, const Target& target) {
+  return target.has_mma_sync && suits_tensor_cores(operands) &&
+         two_stages(operands[1].shape.back(), operands[2].shape.back()) <
+             target.shared_bytes_per_sm - reserved_shared_bytes;
+}
 
 KernelSpec generate_attention(const Group& group) {
   const Graph& graph = group.graph;
@@ -34,10 +49,9 @@ KernelSpec generate_attention(const Group& group) {
                                     op.zero_for_nan, bias_arguments(group));
   writer.line(writer.object(type, "attention", members), "();");
 
-  const size_t row_bytes =
-      attention_row_bytes(static_cast<int>(key_size)) + attention_row_bytes(static_cast<int>(node.shape.back()));
+  const size_t shared_bytes = two_stages(key_size, node.shape.back());
   return writer.finish({"generated/device/flash_attention.cuh"}, {attention_threads},
-                       {{element_count(blocks), 1, attention_threads, row_bytes * 2 * attention_rows}});
+                       {{element_count(blocks), 1, attention_threads, shared_bytes}});
 }
 
 }  // namespace rabbet::detail::cuda

@@ -3,7 +3,6 @@
 #include <array>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/generated/generate.h"
 #include "backends/cuda/generated/slab_layout.h"
 #include "backends/cuda/recurrence/stepwise.h"
@@ -33,13 +32,14 @@ class GeneratedProvider final : public OwnProvider {
   std::string_view name() const override { return "generated"; }
 
   bool keeps(const Op& composite, std::span<const TensorSpec> operands, const Target& target) const override {
-    return std::holds_alternative<Attention>(composite) && target.has_mma_sync && suits_tensor_cores(operands);
+    return std::holds_alternative<Attention>(composite) && suits_attention(operands, target);
   }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
     if (group.has_several_results()) return Fit::declined();
-    if (group.anchored_by<Attention>() && !(target.has_mma_sync && suits_tensor_cores(group))) return Fit::declined();
+    if (group.anchored_by<Attention>() && !suits_attention(group.graph.specs_of(anchor->operands), target))
+      return Fit::declined();
     if (anchor != nullptr && anchor->role() == Role::contraction) return {Fit::last_resort};
     if (group.anchored_by<Recurrence>() || (group.anchored_by<Fft>() && !is_short_transform(group)))
       return {Fit::last_resort};

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t usual_keys = 64;
 constexpr size_t head_axes = 3;
+static_assert(Attention::span_queries == wgmma_m);
 
 struct TileShape {
   int64_t warpgroups;
@@ -19,9 +20,10 @@ struct TileShape {
   std::string name() const { return cat(warpgroups * wgmma_m, 'x', keys, "-ctas", ctas_per_sm); }
 };
 
-/// The operands with exactly three leading axes: q, k, v, the result, and the bias.
+/// The operands with exactly three leading axes: q, k, v, the result, the bias, and any spans.
 struct Layout {
   explicit Layout(const Group& group) : node(*group.anchor()), ids(attention_operands(group)) {
+    if (node.spans() != no_node) ids.push_back(node.spans());
     const size_t rank = node.shape.size();
     std::vector<Strides> all;
     for (const NodeId id : ids) all.push_back(broadcast_strides(group.graph[id].shape, group.graph[id].strides, rank));
@@ -42,6 +44,16 @@ struct Layout {
     return element_count(heads) * ceil_div(queries, wgmma_m * tile.warpgroups);
   }
 
+  int64_t widest_head() const { return std::max(key_size, node.shape.back()); }
+
+  int64_t section_heads() const {
+    constexpr int64_t cached_bytes = 24 << 20;
+    int64_t count =
+        std::clamp<int64_t>(cached_bytes / (2 * keys * (key_size + node.shape.back())), 1, element_count(heads));
+    while (element_count(heads) % count != 0) --count;
+    return count;
+  }
+
   const Node& node;
   std::vector<NodeId> ids;
   Shape heads;
@@ -51,8 +63,9 @@ struct Layout {
 
 std::vector<TileShape> tile_shapes(const Layout& layout, int processors) {
   std::vector<TileShape> list{{2, 2}, {4, 1}, {1, 3}, {2, 1, 128}, {1, 2, 128}, {2, 1}, {1, 2}};
+  if (layout.widest_head() > widest_held_head) list = {{2, 1}, {1, 1}};
   // The warpgroups on an SM share its registers, of which wide heads need the most.
-  const bool is_wide = std::max(layout.key_size, layout.node.shape.back()) > box_columns;
+  const bool is_wide = layout.widest_head() > box_columns;
   std::erase_if(list, [&](const TileShape& one) {
     return is_wide ? one.warpgroups * one.ctas_per_sm > 2 || one.keys > usual_keys
                    : one.keys > usual_keys && one.keys >= 2 * layout.keys;
@@ -103,7 +116,8 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
   if (tile == list.end()) fail("that tile does not suit these sizes");
   const auto& op = layout.node.as<Attention>();
   const int64_t value_size = layout.node.shape.back();
-  const int64_t ctas = std::min(layout.tiles(*tile), target.processors * tile->ctas_per_sm);
+  const bool persists = !op.has_spans && layout.widest_head() <= widest_held_head;
+  const int64_t ctas = std::min(layout.tiles(*tile), persists ? target.processors * tile->ctas_per_sm : INT64_MAX);
   const int64_t stage_bytes =
       (ceil_div(layout.key_size, box_columns) + ceil_div(value_size, box_columns)) * tile->keys * box_row_bytes;
   const int64_t other_bytes =
@@ -115,7 +129,7 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
   Writer writer(group);
   auto& params = writer.param<AttentionParams<>>(
       instance("FlashAttention", layout.node.dtype, tile->warpgroups, tile->keys, layout.key_size, value_size,
-               op.zero_for_nan, op.has_count, bias_arguments(group)),
+               op.zero_for_nan, op.has_count, op.has_spans, bias_arguments(group)),
       "kernel");
   bind_heads(writer, params.q, layout, 0, layout.queries, layout.key_size, warp_rows);
   bind_heads(writer, params.k, layout, 1, layout.keys, layout.key_size, tile->keys);
@@ -125,6 +139,8 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
   params.tiles = index_space<4>(tiles);
   writer.bind(params.out, layout.ids[3], layout.strides[3]);
   writer.bind(params.bias, layout.ids[4], layout.strides[4]);
+  if (op.has_spans) writer.bind(params.spans, layout.ids[5], layout.strides[5]);
+  params.section_heads = layout.section_heads();
   writer.bind(params.count, layout.node.key_count());
   std::tie(params.queries, params.capacity, params.stages, params.scale) =
       std::tie(layout.queries, layout.keys, stages, op.scale);

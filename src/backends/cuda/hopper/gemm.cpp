@@ -29,6 +29,10 @@ class GemmWriter {
       arguments += ", p.b1, " + declare_epilogue(*problem_.gemm1, schedule_.store1.mode);
       settings = {tiling_.consumer_registers(), schedule_.n1, schedule_.store.buffers, schedule_.store1.buffers};
     }
+    if (gemm.prologue) {
+      arguments += cat(", prologue_of(", gemm.prologue->write(writer_, 2), ", ", writer_.integer(gemm.m), ", ",
+                       writer_.integer(gemm.inputs[0].channels), ')');
+    }
     const std::string kernel = problem_.gemm1 ? "back_to_back" : tiling_.splits > 0 ? "split_k" : "persistent";
     writer_.line(kernel, "_gemm<Config, ", join(settings, ", "), ">(", arguments, ");");
 

@@ -68,7 +68,11 @@ GemmProblem gemm_of(const Group& group, NodeId result) {
   problem.m = epilogue->rows();
   problem.stored = contains(graph.outputs, result);
   for (const NodeId id : epilogue->gemms) {
-    const Node& node = graph[id];
+    Node node = graph[id];
+    if (const std::optional<Epilogue> prologue = Epilogue::before(group, id)) {
+      problem.prologue = prologue;
+      node.operands[0] = prologue->source();
+    }
     if (node.is<Conv>()) {
       problem.inputs.push_back(inputs_of_conv(graph, node));
       problem.image = as_3d(std::span(node.shape).subspan(2), 1);
@@ -185,6 +189,9 @@ Problem problem_of(const Group& group) {
     if (inputs.b_mn_major != all[0].b_mn_major) fail("the GEMMs' layouts differ");
     if (inputs.groups != Groups::none && (all.size() > 1 || problem.gemm1)) fail("a grouped convolution runs alone");
   }
+  if (problem.gemm.prologue && (all.size() > 1 || problem.gemm1 || problem.gemm.batch > 1 || all[0].a_map.im2col ||
+                                all[0].groups != Groups::none))
+    fail("only a plain GEMM has a prologue");
   const auto second_gemms = static_cast<size_t>(problem.gemm1.has_value());
   if (std::ranges::count(graph.nodes, Role::contraction, &Node::role) != all.size() + second_gemms ||
       graph.outputs.size() != static_cast<size_t>(problem.gemm.stored) + second_gemms) {

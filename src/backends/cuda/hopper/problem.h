@@ -34,6 +34,7 @@ struct GemmInputs {
 struct GemmProblem {
   Epilogue epilogue;
   std::vector<GemmInputs> inputs;
+  std::optional<Epilogue> prologue;  ///< In a merged group. A is then its source.
   int64_t batch = 1;
   int64_t m = 1;
   Shape image{1, 1, 1};  ///< Of a convolution's result.

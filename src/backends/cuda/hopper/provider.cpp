@@ -24,8 +24,10 @@ bool is_one_wave(const Schedule& schedule, int processors) {
 }
 
 /// A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
+/// A prologue is repeated for each tile across, and with few rows a step of its own costs little.
 bool pays(const Problem& problem, int64_t processors) {
   const GemmProblem& gemm = problem.gemm;
+  if (gemm.prologue) return gemm.n() <= 384 && gemm.m > wgmma_m;
   return !problem.gemm1 || (gemm.m >= wgmma_m * processors && gemm.n() * gemm.k_tiles() <= 4096);
 }
 

@@ -106,11 +106,18 @@ double predicted_cycles(const Problem& problem, const Schedule& schedule, int pr
                          : count * (mainloop + finishing));
 }
 
+/// It takes about 64 registers, of the 512 that the warps of a scheduler share.
+bool suits_prologue(const Tiling& tiling) {
+  const int64_t warps = ceil_div(tiling.ctas_per_sm * (tiling.warps() + 1), 4);
+  return tiling.m_tiles == 1 && !tiling.multicast && warps * (tiling.n / 2 + 64) <= 512;
+}
+
 bool suits(const Tiling& tiling, const Problem& problem) {
   const GemmProblem& gemm = problem.gemm;
   const bool mn_major = gemm.inputs[0].b_mn_major;
   if (mn_major && (tiling.multicast || tiling.n < box_columns)) return false;
   if (tiling.splits > gemm.k_tiles() || (tiling.multicast && (gemm.k_tiles() < 4 || gemm.m <= 1024))) return false;
+  if (gemm.prologue && !suits_prologue(tiling)) return false;
   const GemmInputs& first = gemm.inputs[0];
   if (first.groups == Groups::mixed) return tiling.n == block_filters && tiling.splits == 0;
   if (first.groups == Groups::apart) return first.group_filters % tiling.n == 0;

@@ -90,6 +90,9 @@ struct HaloParams {
   bool weights_are_constant, backward;
 };
 
+/// The queries of a wider head would leave no registers for its output.
+constexpr int widest_held_head = 128;
+
 /// Q, K or V: three leading axes, and then rows and columns.
 struct AttentionOperand {
   TensorMap map;
@@ -102,8 +105,10 @@ struct AttentionParams {
   IndexSpace<4> tiles;
   Operand<T, 5> out;
   Operand<const Bias, 5> bias;
-  const int64_t* count;  ///< Of the keys, if there may be fewer than `capacity`.
+  Operand<const int, 5> spans;  ///< See Attention in graph/ops.h.
+  const int64_t* count;         ///< Of the keys, if there may be fewer than `capacity`.
   unsigned queries, capacity, stages;
+  unsigned section_heads;  ///< Whose keys and values fit in the L2 cache together.
   float scale;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/hopper/device/epilogue.cuh"
-#include "backends/cuda/hopper/device/mainloop.cuh"
+#include "backends/cuda/hopper/device/prologue.cuh"
 
 template <class Config, class Epilogue>
 RABBET_INLINE void keep_groups_apart(const MainloopParams<1>& params, const Epilogue& epilogue,
@@ -19,8 +19,9 @@ RABBET_INLINE void keep_groups_apart(const MainloopParams<1>& params, const Epil
   }
 }
 
-template <class Config, u32 Buffers, int Count, class Epilogue, class Op>
-RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op) {
+template <class Config, u32 Buffers, int Count, class Epilogue, class Op, class Before = NoPrologue>
+RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op,
+                                   Before prologue = {}) {
   constexpr u32 cluster = Config::multicast ? 2 : 1, sides = Config::ping_pong ? 2 : 1;
   const u32 warp = uniform(warp_index()), k_tiles = params.k_tiles, tiles = params.tiles;
   const u32 first_tile = blockIdx.x / cluster, tile_step = gridDim.x / cluster;
@@ -46,11 +47,14 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
     first.row += Config::first_row(warp);
     typename Config::Tile acc;
     epilogue.init(acc, first.column);
-    if (tile < sides * tile_step) griddepcontrol_wait();
+    if (tile < sides * tile_step) {
+      griddepcontrol_wait();
+      prologue.template warm<Config>(first.row, 0, k_tiles);
+    }
     store.load_residual(first);
     // The order is needed to be right, too: a wait for a stage that is two phases ahead would pass at once.
     if (Config::ping_pong) pipeline.order(side).wait(phase);
-    mma_mainloop(pipeline, acc, warp, k_tiles, [&] {
+    prologue.mainloop(pipeline, acc, warp, first.row, 0, k_tiles, [&] {
       if (Config::ping_pong && lane_index() == 0) pipeline.order(side ^ 1).arrive();
     });
     if (Config::ping_pong) pipeline.advance(k_tiles);

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "backends/cuda/hopper/device/epilogue.cuh"
-#include "backends/cuda/hopper/device/mainloop.cuh"
+#include "backends/cuda/hopper/device/prologue.cuh"
 
 template <class Config, u32 Splits>
 struct Units {
@@ -32,8 +32,9 @@ struct Units {
   }
 };
 
-template <class Config, u32 Splits, int Count, class Epilogue, class Op>
-RABBET_INLINE void split_k_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op) {
+template <class Config, u32 Splits, int Count, class Epilogue, class Op, class Before = NoPrologue>
+RABBET_INLINE void split_k_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op,
+                                Before prologue = {}) {
   using Unit = Units<Config, Splits>;
   static_assert(Config::m_tiles == 1 && !Config::ping_pong && !Config::multicast);
   const u32 warp = uniform(warp_index()), rank = blockIdx.x % Splits;
@@ -75,7 +76,9 @@ RABBET_INLINE void split_k_gemm(const MainloopParams<Count>& params, const Epilo
     const auto* residual = epilogue.residual.data + epilogue.flat_row(at) * epilogue.residual.stride(0) + at.column;
     if (epilogue.holds(at)) residuals[round] = *reinterpret_cast<const uint2*>(residual);
   }
-  mma_mainloop(pipeline, acc, warp, end - begin, [] {});
+  const u32 row = tile.row + Config::first_row(warp);
+  prologue.template warm<Config>(row, begin, end);
+  prologue.mainloop(pipeline, acc, warp, row, begin, end, [] {});
 
   if constexpr (Splits > 1) {
     UNROLL for (u32 i = 0; i < Unit::of_warp; ++i) {
