@@ -70,13 +70,16 @@ def efficientnet_b0() -> nn.Module:
     return model
 
 
-def googlenet() -> nn.Module:
+def with_positive_biases(model: nn.Module) -> nn.Module:
     """With no shortcuts and no training, each norm and ReLU around zero would amplify rounding errors."""
-    model = torchvision.models.googlenet(aux_logits=False, init_weights=False)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             nn.init.constant_(layer.bias, 0.5)
     return model
+
+
+def googlenet() -> nn.Module:
+    return with_positive_biases(torchvision.models.googlenet(aux_logits=False, init_weights=False))
 
 
 RECIPES = {
@@ -104,7 +107,8 @@ def imitate_training(model: nn.Module, inputs: Inputs) -> None:
             # A zero gain marks the end of a residual branch. Trained ones stay small; at 1, rounding errors explode.
             gain = 1.0 if layer.weight.any() else 0.2
             layer.weight.uniform_(0.5 * gain, 1.5 * gain)
-            layer.bias.normal_(layer.bias.mean().item(), 0.2 * gain)
+            if layer.bias is not None:
+                layer.bias.normal_(layer.bias.mean().item(), 0.2 * gain)
         elif isinstance(bias := getattr(layer, "bias", None), nn.Parameter) and not bias.any():
             bias.normal_(std=0.02)  # an exporter drops a bias of zeros
     norms = [layer for layer in model.modules() if isinstance(layer, BATCH_NORMS)]

@@ -1,7 +1,7 @@
 """Times many kinds of network in f16 beside their best PyTorch peer, and lists the steps furthest from their floor.
 
 Exports and torch.compile run side by side, and take turns on the GPU. Rabbet then runs alone.
-The table goes to standard output, and all else to standard error.
+The table goes to standard output, and all else to standard error. The status is 1 if a network fails or is wrong.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from torchvision.models import ResNet
 import models
 import rabbet as rb
 from architectures import SURVEY
-from case import Case
+from case import TOLERANCES, Case
 from floors import Ceilings, measure_ceilings
 from peers import PEERS
 from timing import gpu_turn, median_ms, synchronized_clock, take_gpu
@@ -111,6 +111,7 @@ def main() -> None:
                     (root / name / "peers.json").write_text(json.dumps(job.result()))
                     print(name, job.result(), file=sys.stderr, flush=True)
 
+        right = 0
         ceilings = measure_ceilings()
         print(torch.cuda.get_device_name(), asdict(ceilings), end="\n\n")
         print("| Network | Batch | Best peer, ms | Rabbet, ms | Speed-up | Error | Build, s |\n" + "|---" * 7 + "|")
@@ -126,6 +127,8 @@ def main() -> None:
             )
             print(f"| {name} | {SURVEY[name][1]} | {figures} |", flush=True)
             print(*(f"  {step}" for step in steps), sep="\n", file=sys.stderr, flush=True)
+            right += row["error"] <= TOLERANCES["f16"]
+    sys.exit(right < len(flags.networks))
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ class Layouts {
                                });
     if (node.strides.empty()) node.strides = choose(out, node);
     if (joins_product) read_existing_copies(node);
+    if (node.is<Elementwise>() && target_.is_gpu() && !constant_[old]) turn_tables(out, node, old);
     if ((node.is<MatMul>() || joins_product) && uses_[old] == 1) products_.insert(out.size());
     return out.append(std::move(node));
   }
@@ -140,14 +141,29 @@ class Layouts {
     return dense_strides(node.shape, memory_order(out.operand(node, 0).shape, out.operand(node, 0).strides));
   }
 
-  /// Shuffled rows would make a batch of small products, and columns are a library's. The step that computes them can
-  /// write them in order instead.
+  /// Shuffled rows would make a batch of small products. The step that computes them can write them in order instead.
   NodeId as_one_matrix(Graph& out, NodeId rows, const std::string& label) {
     const NodeId source = out[rows].is<Permute>() ? out[rows].operands[0] : rows;
     const bool is_free = out[source].is<Elementwise>() && !products_.contains(source);
-    const bool is_transposed = target_.has_wgmma && is_16bit_float(out[rows].dtype) && source == rows &&
-                               out[rows].strides.back() != 1 && out[rows].shape.back() % 8 == 0;
-    return is_free && (is_transposed || has_shuffled_rows(out[rows])) ? row_major(out, rows, label) : rows;
+    return is_free && has_shuffled_rows(out[rows]) ? row_major(out, rows, label) : rows;
+  }
+
+  /// A table that runs across the node's order, as an exported rotary embedding's does, is turned once for all readers.
+  void turn_tables(Graph& out, Node& node, NodeId old) {
+    const auto minor_axis = [](const Node& of) {
+      int64_t axis = std::ssize(of.shape) - 1;
+      while (axis >= 0 && (of.shape[axis] == 1 || of.strides[axis] != 1)) --axis;
+      return axis;
+    };
+    const int64_t axis = minor_axis(node);
+    for (size_t i = 0; axis >= 0 && i < node.operands.size(); ++i) {
+      const Node& table = out.operand(node, i);
+      if (table.shape.size() != node.shape.size() || table.shape[axis] == 1 || table.strides[axis] <= 1) continue;
+      const bool is_cheap = constant_[graph_[old].operands[i]] || 4 * table.size() <= node.size();
+      if (is_cheap && table.size() >= 4096 && !may_overlap_itself(table.shape, table.strides))
+        node.operands[i] =
+            copy(out, node.operands[i], dense_strides(table.shape, memory_order(node.shape, node.strides)), node.label);
+    }
   }
 
   /// The originals may then never need to be stored.

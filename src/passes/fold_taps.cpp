@@ -50,8 +50,7 @@ NodeId folded_conv(Graph& out, const Node& node) {
   const int64_t channels = round_up(taps, 8);
   const NodeId weights =
       out.add_reshape(out.add(Permute{{0, 2, 1, 4, 3}}, {node.operands[1]}), {filter[0], taps, 1, filter[3], 1});
-  const NodeId filled =
-      out.add(Pad{Shape(5), {0, channels - taps, 0, 0, 0}}, {weights, out.add_literal({}, node.dtype)}, node.label);
+  const NodeId filled = padded_to(out, weights, 1, channels, node.label);
   Conv conv = node.as<Conv>();
   for (const size_t axis : {0, 2}) {
     conv.window.stride[axis] = conv.window.dilation[axis] = 1;

@@ -45,10 +45,7 @@ NodeId patches_of(Graph& out, NodeId image, const Node& conv, const Shape& filte
 
 /// The tensor cores load 8 elements at a time.
 NodeId with_whole_vectors(Graph& out, NodeId rows, const std::string& label) {
-  const Shape shape = out[rows].shape;
-  Pad pad{Shape(shape.size(), 0), Shape(shape.size(), 0)};
-  pad.after.back() = round_up(shape.back(), 8) - shape.back();
-  return pad.after.back() > 0 ? out.add(pad, {rows, out.add_literal({}, out[rows].dtype)}, label) : rows;
+  return padded_to(out, rows, out[rows].shape.size() - 1, round_up(out[rows].shape.back(), 8), label);
 }
 
 }  // namespace

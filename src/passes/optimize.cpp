@@ -18,9 +18,10 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (target.is_gpu()) graph = sort_scatters(pad_channels(graph, precision, target));
   if (will_be_16bit(DType::f32, precision))
     graph = lower_precision(graph, stored_type(DType::f32, precision), options.keep_f32, hooks);
-  if (target.is_gpu()) graph = pad_products(im2col_patches(std::move(graph)));
+  if (target.is_gpu()) graph = im2col_patches(std::move(graph));
   if (target.has_wgmma) graph = add_mask_spans(fold_taps(split_phases(std::move(graph))));
-  graph = simplify(sink_views(simplify(std::move(graph))));
+  graph = simplify(sink_views(simplify(std::move(graph)), target.has_wgmma));
+  if (target.is_gpu()) graph = pad_products(std::move(graph));
   return assign_layouts(graph, target, precision, hooks, destinations);
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "passes/passes.h"
@@ -7,14 +8,8 @@
 namespace rabbet::detail {
 namespace {
 
-/// Zeros after an axis, up to this size.
-NodeId padded_to(Graph& out, NodeId value, size_t axis, int64_t size, const std::string& label) {
-  const Shape shape = out[value].shape;
-  Pad pad{Shape(shape.size()), Shape(shape.size())};
-  pad.after[axis] = size - shape[axis];
-  return pad.after[axis] > 0 ? out.add(pad, {value, out.add_literal({}, out[value].dtype)}, label) : value;
-}
-
+/// A convolution with an odd count of filters takes more of them, if its result reaches another convolution. The work
+/// in between then has the same channels, and no copy pads them. Any other reader gets a slice.
 class ChannelPadder {
  public:
   ChannelPadder(const Graph& graph, Precision precision, const Target& target)
@@ -22,58 +17,92 @@ class ChannelPadder {
         precision_(precision),
         target_(target),
         constant_(graph.constant_nodes()),
-        uses_(graph.use_counts()),
-        is_widened_(graph.nodes.size()) {
-    for (const Node& node : graph.nodes) {
-      if (takes_vectors(node) && graph.operand(node, 0).shape[1] % 8 != 0) widen_from(node.operands[0]);
+        uses_(graph.nodes.size(), Use::narrow),
+        wide_(graph.nodes.size(), no_node) {
+    for (NodeId id = 0; id < graph.size(); ++id) {
+      if (!constant_[id] && can_be_wide(graph[id])) uses_[id] = Use::unwanted;
+    }
+    for (NodeId id = graph.size(); id-- > 0;) {
+      const bool is_summed = takes_vectors(graph[id]);
+      if (!is_summed && uses_[id] < Use::passed_on) continue;
+      for (const NodeId operand : images_of(graph[id])) {
+        if (uses_[operand] != Use::narrow)
+          uses_[operand] = std::max(uses_[operand], is_summed ? Use::summed : Use::passed_on);
+      }
     }
   }
 
-  NodeId operator()(Graph& out, Node& node, NodeId old) const {
+  NodeId operator()(Graph& out, Node& node, NodeId old) {
     const Node& original = graph_[old];
-    if (takes_vectors(original)) {
+    const bool is_summed = takes_vectors(original);
+    if (!is_summed && uses_[old] < Use::passed_on) return out.append(std::move(node));
+    for (size_t i = 0; i < images_of(original).size(); ++i) {
+      if (wide_[original.operands[i]] != no_node) node.operands[i] = wide_[original.operands[i]];
+    }
+    if (is_summed) {
       // Tensor-core kernels load 8 channels at a time; those for a network's first layer load 4.
       const int64_t given = out.operand(node, 0).shape[1];
-      const int64_t channels = given <= 4 ? 4 : round_up(given, 8);
-      if (is_widened_[original.operands[0]])
-        node.operands[0] = zeroed(out, node.operands[0], graph_.operand(original, 0).shape[1], node.label);
-      for (NodeId& operand : node.operands) operand = padded_to(out, operand, 1, channels, node.label);
+      for (NodeId& operand : node.operands)
+        operand = padded_to(out, operand, 1, given <= 4 ? 4 : round_up(given, 8), node.label);
     }
-    if (is_widened_[old]) {
-      const int64_t channels = std::exchange(node.shape[1], round_up(node.shape[1], 8));
-      if (node.is<Conv>()) node.operands[1] = padded_to(out, node.operands[1], 0, node.shape[1], node.label);
-      for (NodeId& id : node.operands) {
-        const int64_t axis = std::ssize(out[id].shape) + 1 - std::ssize(node.shape);
-        if (!node.is<Conv>() && axis >= 0 && out[id].shape[axis] == channels)
-          id = padded_to(out, id, axis, node.shape[1], node.label);
-      }
-    }
-    return out.append(std::move(node));
+    if (uses_[old] < Use::passed_on) return out.append(std::move(node));
+    const NodeId wide = widened(out, std::move(node), is_summed);
+    wide_[old] = uses_[old] == Use::summed ? zeroed(out, wide, original.shape[1], original.label) : wide;
+    return out.add(Slice{1, 0, original.shape[1]}, {wide_[old]});
   }
 
  private:
+  /// What becomes of a value's added channels.
+  enum class Use : std::uint8_t { narrow, unwanted, passed_on, summed };
+
+  static std::span<const NodeId> images_of(const Node& node) {
+    return std::span(node.operands).first(node.is<Elementwise>() ? node.operands.size() : 1);
+  }
+
   bool takes_vectors(const Node& node) const {
     const auto* conv = std::get_if<Conv>(&node.op);
     return conv != nullptr && will_be_16bit(node.dtype, precision_) && conv->groups == 1 && !conv->transposed &&
            !is_patch_embedding(graph_, node) && !(target_.has_wgmma && has_taps_to_fold(graph_, node));
   }
 
-  /// A convolution whose result and epilogue have no other reader takes more filters, which spares the copy.
-  void widen_from(NodeId id) {
-    std::vector<NodeId> chain;
-    while (uses_[id] == 1 && !constant_[id] && graph_[id].shape[1] > 1 && graph_[id].strides.empty()) {
-      const Node& node = graph_[id];
-      chain.push_back(id);
-      if (takes_vectors(node) && constant_[node.operands[1]]) {
-        for (const NodeId link : chain) is_widened_[link] = true;
-        return;
-      }
-      const auto varies = [&](NodeId operand) { return !constant_[operand]; };
-      if (!node.is<Elementwise>() || !is_floating(node.dtype) || std::ranges::count_if(node.operands, varies) != 1)
-        return;
-      id = *std::ranges::find_if(node.operands, varies);
-      if (graph_[id].shape != node.shape) return;
+  bool can_be_wide(const Node& node) const {
+    if (node.shape.size() < 3 || node.shape[1] == 1 || node.shape[1] % 8 == 0 || !is_floating(node.dtype) ||
+        !node.strides.empty() || node.operands.empty()) {
+      return false;
     }
+    const auto is_wide = [&](NodeId id) {
+      return uses_[id] != Use::narrow && graph_[id].shape.size() == node.shape.size() &&
+             graph_[id].shape[1] == node.shape[1];
+    };
+    if (const auto* conv = std::get_if<Conv>(&node.op)) {
+      const bool is_depthwise = !conv->transposed && conv->groups == node.shape[1] && is_wide(node.operands[0]);
+      return constant_[node.operands[1]] && (is_depthwise || takes_vectors(node));
+    }
+    const auto can_follow = [&](NodeId id) {
+      const int64_t axis = std::ssize(graph_[id].shape) + 1 - std::ssize(node.shape);
+      return constant_[id] || axis < 0 || graph_[id].shape[axis] == 1;
+    };
+    if (node.is<Elementwise>()) {
+      return std::ranges::any_of(node.operands, is_wide) &&
+             std::ranges::all_of(node.operands, [&](NodeId id) { return is_wide(id) || can_follow(id); });
+    }
+    const bool moves_pixels =
+        node.is<Pool>() || (node.is<Gather>() && node.as<Gather>().axis > 1 && graph_.operand(node, 1).shape[1] == 1);
+    return moves_pixels && is_wide(node.operands[0]);
+  }
+
+  static NodeId widened(Graph& out, Node node, bool is_summed) {
+    const int64_t channels = std::exchange(node.shape[1], round_up(node.shape[1], 8));
+    if (auto* conv = std::get_if<Conv>(&node.op)) {
+      node.operands[1] = padded_to(out, node.operands[1], 0, node.shape[1], node.label);
+      if (!is_summed) conv->groups = node.shape[1];
+    }
+    for (NodeId& id : node.operands) {
+      const int64_t axis = std::ssize(out[id].shape) + 1 - std::ssize(node.shape);
+      if (node.is<Elementwise>() && axis >= 0 && out[id].shape[axis] == channels)
+        id = padded_to(out, id, axis, node.shape[1], node.label);
+    }
+    return out.append(std::move(node));
   }
 
   /// Zero filters make NaN of an infinity, and so may the epilogue of a zero.
@@ -89,8 +118,8 @@ class ChannelPadder {
   Precision precision_;
   const Target& target_;
   std::vector<bool> constant_;
-  std::vector<int> uses_;
-  std::vector<bool> is_widened_;
+  std::vector<Use> uses_;
+  std::vector<NodeId> wide_;
 };
 
 }  // namespace

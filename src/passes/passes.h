@@ -106,7 +106,8 @@ Graph split_phases(Graph graph);
 Graph sort_scatters(Graph graph);
 
 /// Moves reshapes and permutations below elementwise work, so that it can fuse with what they stood between.
-Graph sink_views(Graph graph);
+/// With `turns_products`, a transposition also moves below a 16-bit product with constant weights.
+Graph sink_views(const Graph& graph, bool turns_products = false);
 
 /// Gives every value strides, and adds a copy wherever a reader needs others. Each output ends up as the whole of a
 /// computed value of its own.

@@ -88,13 +88,15 @@ class AttentionMatcher {
   NodeId in_place_of(const Node& node, Attention op, std::vector<NodeId> operands) {
     for (NodeId& id : std::span(operands).first(2)) id = unscaled(id, op.scale, in_f32_);
     const auto is_alike = [&](NodeId id) { return graph_[id].dtype == graph_[operands[0]].dtype; };
-    if (!std::isfinite(op.scale) || !is_alike(operands[1]) || !is_alike(operands[2]) ||
-        !is_kept(graph_, {.op = op, .operands = operands, .label = node.label}, hooks_, options_)) {
-      return no_node;
-    }
+    if (!std::isfinite(op.scale) || !is_alike(operands[1]) || !is_alike(operands[2])) return no_node;
+    const int64_t value_size = graph_[operands[2]].shape.back();
     share_heads(std::span(operands).first(operands.size() - (op.has_count ? 1 : 0)));
-    return graph_.add_reshape(graph_.add_cast(graph_.add(op, operands, node.label), node.dtype, node.label),
-                              node.shape);
+    pad_heads(std::span(operands).first(3), node.label);
+    if (!is_kept(graph_, {.op = op, .operands = operands, .label = node.label}, hooks_, options_)) return no_node;
+    NodeId result = graph_.add_cast(graph_.add(op, operands, node.label), node.dtype, node.label);
+    if (const Shape shape = graph_[result].shape; shape.back() > value_size)
+      result = graph_.add(Slice{std::ssize(shape) - 1, 0, value_size}, {result});
+    return graph_.add_reshape(result, node.shape);
   }
 
  private:
@@ -280,6 +282,14 @@ class AttentionMatcher {
     if (spread.size() != 5 || node.shape != Shape{spread[0], spread[1] * spread[2], spread[3], spread[4]})
       return std::nullopt;
     return spread;
+  }
+
+  /// Tensor cores load 8 elements at a time. With many scores, copies of q, k and v cost less than storing those.
+  void pad_heads(std::span<NodeId> qkv, const std::string& label) {
+    const auto rows = [&](size_t i) { return graph_[qkv[i]].shape.end()[-2]; };
+    if (!will_be_16bit(graph_[qkv[0]].dtype, options_.precision) || std::min(rows(0), rows(1)) < 64) return;
+    for (NodeId& id : qkv)
+      id = padded_to(graph_, id, graph_[id].shape.size() - 1, round_up(graph_[id].shape.back(), 8), label);
   }
 
   /// Splits the heads of all operands into groups, so that keys and values need not be copied for each head.

@@ -75,6 +75,13 @@ Graph ancestry(const Graph& graph, NodeId value) {
   return out;
 }
 
+NodeId padded_to(Graph& out, NodeId value, size_t axis, int64_t size, const std::string& label) {
+  const Shape shape = out[value].shape;
+  Pad pad{Shape(shape.size()), Shape(shape.size())};
+  pad.after[axis] = size - shape[axis];
+  return pad.after[axis] > 0 ? out.add(pad, {value, out.add_literal({}, out[value].dtype)}, label) : value;
+}
+
 NodeId reshape_broadcast(Graph& graph, NodeId value, const Shape& from, Shape to) {
   const Shape& own = graph[value].shape;
   const auto strides = reshape_strides(from, broadcast_strides(own, row_major_strides(own), from.size()), to);

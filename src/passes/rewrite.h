@@ -24,6 +24,9 @@ Graph moved_first(const Graph& graph, const std::vector<bool>& chosen);
 /// A graph of just what one value depends on, with that value as its output. The cost is that of the result.
 Graph ancestry(const Graph& graph, NodeId value);
 
+/// Zeros after an axis, up to this size.
+NodeId padded_to(Graph& out, NodeId value, size_t axis, int64_t size, const std::string& label);
+
 /// For a value that broadcasts to `from`: the reshape of it that broadcasts to `to` with the same elements in the same
 /// order, or no_node if there is none.
 NodeId reshape_broadcast(Graph& graph, NodeId value, const Shape& from, Shape to);

@@ -145,6 +145,26 @@ bool is_round_trip(const Graph& out, const Node& node) {
   return wide.is(Fn::cast) && wide.dtype == DType::f32 && out.operand(wide, 0).spec() == node.spec();
 }
 
+/// Zeros around an image become its convolution's own padding, where overlapping windows reach past them.
+void absorb_padding(const Graph& out, Node& node) {
+  const Node& image = out.operand(node, 0);
+  const auto* pad = std::get_if<Pad>(&image.op);
+  if (pad == nullptr || pad->mode != PadMode::constant || out.literal_value(image.operands[1]) != 0.0 ||
+      node.as<Conv>().transposed || pad->before[0] + pad->after[0] + pad->before[1] + pad->after[1] > 0) {
+    return;
+  }
+  Window window = node.as<Conv>().window;
+  for (size_t i = 0; i < window.stride.size(); ++i) {
+    if (pad->before[i + 2] + pad->after[i + 2] == 0) continue;
+    const int64_t reach = (out.operand(node, 1).shape[i + 2] - 1) * window.dilation[i];
+    window.before[i] += pad->before[i + 2];
+    window.after[i] += pad->after[i + 2];
+    if (reach < std::max({window.stride[i], window.before[i], window.after[i]})) return;
+  }
+  std::get<Conv>(node.op).window = std::move(window);
+  node.operands[0] = image.operands[0];
+}
+
 /// An equal value that costs less, or no_node.
 NodeId cheaper(Graph& out, Node& node) {
   if (const NodeId result = without_empty_operands(out, node); result != no_node) return result;
@@ -154,6 +174,7 @@ NodeId cheaper(Graph& out, Node& node) {
   if (node.role() == Role::view) merge_views(out, node);
   if (does_nothing(out, node)) return node.operands[0];
   if (is_round_trip(out, node)) return out.operand(node, 0).operands[0];
+  if (node.is<Conv>()) absorb_padding(out, node);
   if (node.is<Concat>()) return with_signs_last(out, node);
   if (node.is<Elementwise>() && node.strides.empty()) {
     if (const NodeId result = as_literal(out, node); result != no_node) return result;

@@ -18,13 +18,45 @@ NodeId seen_from_above(Graph& out, NodeId other, const Node& view) {
   return out.add(Permute{inverse_order(view.as<Permute>().order)}, {out.add_reshape(other, aligned)});
 }
 
+/// Whether a value comes from a product or a norm of rows, and so will most likely lie row-major.
+bool is_made_by_rows(const Graph& out, NodeId id, int depth = 6) {
+  const Node& node = out[id];
+  if (node.is<Reduce>()) return node.as<Reduce>().axes == Axes{std::ssize(node.shape) - 1};
+  return node.is<MatMul>() ||
+         (node.is<Elementwise>() && depth > 0 &&
+          std::ranges::any_of(node.operands, [&](NodeId operand) { return is_made_by_rows(out, operand, depth - 1); }));
+}
+
+/// transpose(x) @ w is transpose(transpose(w) @ x), in which wgmma reads x as it lies. Else no_node.
+NodeId turned_product(Graph& out, const Node& node) {
+  const Node view = out.operand(node, 0);
+  const Shape weights = out.operand(node, 1).shape;
+  const size_t rank = view.shape.size();
+  Axes swapped = row_major_order(rank);
+  std::swap(swapped[rank - 2], swapped[rank - 1]);
+  if (!view.is<Permute>() || view.as<Permute>().order != swapped || weights.size() != 2 ||
+      view.shape[rank - 2] % 64 != 0 || !is_made_by_rows(out, view.operands[0])) {
+    return no_node;
+  }
+  // The weights' rows must be whole vectors apart.
+  const NodeId padded =
+      padded_to(out, out.add(Permute{{1, 0}}, {node.operands[1]}), 1, round_up(weights[0], 8), node.label);
+  const NodeId rows =
+      out.add(Slice{1, 0, weights[0]}, {out.add_copy(padded, row_major_strides(out[padded].shape), node.label)});
+  return out.add(view.op, {out.add(MatMul{}, {rows, view.operands[0]}, node.label)});
+}
+
 class Sinker {
  public:
-  explicit Sinker(const Graph& graph) : uses_(graph.use_counts()), constant_(graph.constant_nodes()) {}
+  Sinker(const Graph& graph, bool turns_products)
+      : graph_(graph), turns_products_(turns_products), uses_(graph.use_counts()), constant_(graph.constant_nodes()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
     const bool movable = node.is<Elementwise>() && node.strides.empty() && !constant_[old];
-    const NodeId result = movable ? sink(out, node) : out.append(std::move(node));
+    const bool may_turn = turns_products_ && node.is<MatMul>() && is_16bit_float(node.dtype) && !constant_[old] &&
+                          constant_[graph_[old].operands[1]];
+    NodeId result = may_turn ? turned_product(out, node) : no_node;
+    if (result == no_node) result = movable ? sink(out, node) : out.append(std::move(node));
     fixed_.resize(out.nodes.size());
     fixed_[result] = uses_[old] > 1 || constant_[old];
     return result;
@@ -62,6 +94,8 @@ class Sinker {
     return result;
   }
 
+  const Graph& graph_;
+  bool turns_products_;
   std::vector<int> uses_;
   std::vector<bool> constant_;
   std::vector<bool> fixed_;  ///< By new node: constant, or with several readers.
@@ -69,9 +103,6 @@ class Sinker {
 
 }  // namespace
 
-Graph sink_views(Graph graph) {
-  const Rule rule = Sinker(graph);
-  return rewrite(std::move(graph), rule);
-}
+Graph sink_views(const Graph& graph, bool turns_products) { return rewrite(graph, Sinker(graph, turns_products)); }
 
 }  // namespace rabbet::detail

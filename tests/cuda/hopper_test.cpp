@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <numbers>
 
 #include "api/backends.h"
 #include "backends/cuda/backend.h"
@@ -84,7 +85,10 @@ void check_convolution(const ConvDraw& draw, DType dtype, Device device, TensorD
     options.dilation.values.push_back(dice.one_in(4) && (draw.halo.empty() || draw.halo.starts_with("halo8x1")) ? 2
                                                                                                                 : 1);
     for (int end = 0; end < 2; ++end) options.padding.values.push_back(draw.pointwise ? 0 : dice.between(0, 2));
-    const int64_t most = draw.rank == 3 ? 4 : slides_by_one && axis == 1 ? 36 : 12;
+    const int64_t most = draw.rank == 3                    ? 4
+                         : slides_by_one && draw.rank == 1 ? 500
+                         : slides_by_one && axis == 1      ? 36
+                                                           : 12;
     x.push_back((w.back() - 1) * options.dilation.values.back() + dice.between(1, most));
   }
   const Shape y = conv_shape(x, w, options);
@@ -137,8 +141,8 @@ TEST_F(CudaOwnKernelsHopper, ConvolutionsWithAHalo) {
   for_seeds(shape_count(9), [&](TensorDice& dice, DType dtype) {
     ConvDraw draw =
         dice.one_in(3) ? draw_groups(dice) : ConvDraw{8 * dice.between(1, 18), dice.one_of({3, 32, 40, 64, 136})};
-    draw.rank = dice.one_of({2, 2, 3});
-    draw.halo = cat("halo8x", dice.one_of({32, 28, 24, 16, 14}));
+    draw.rank = dice.one_of({1, 2, 2, 3});
+    draw.halo = cat("halo8x", dice.one_of({draw.rank > 1 ? 32 : 8, 28, 24, 16, 14}));
     check_convolution(draw, dtype, device, dice);
   });
 }
@@ -222,15 +226,17 @@ TEST_F(CudaOwnKernelsHopper, WorkOnTheRowsIsTheProductsPrologue) {
 TEST_F(CudaOwnKernelsHopper, AnOddCountOfChannelsBetweenTwoConvolutionsCostsNoCopy) {
   TensorDice dice(1);
   const auto body = [](const Tensors& in) {
-    return Tensors{conv(sigmoid(conv(in[0], in[1]) + in[2]), in[3], {.padding = 1})};
+    const Tensor first = sigmoid(conv(in[0], in[1]) + in[2]);
+    const Tensor second = conv(max_pool(first, 3, {1, 1}) + first, in[4], {.padding = 1, .groups = 45});
+    return Tensors{conv(second, in[3], {.padding = 1}), sum(first, {1})};
   };
   const Tensor pixels = dice.normal({2, 16, 9, 11}, DType::f16);
   const KernelCase item{"hopper",
                         body,
                         {channels_last(where(pixels > 3, std::numeric_limits<double>::infinity(), pixels))},
                         {weights(dice, {45, 16, 1, 1}, DType::f16, 16), dice.normal({45, 1, 1}, DType::f16),
-                         weights(dice, {24, 45, 3, 3}, DType::f16, 400)}};
-  EXPECT_EQ(check_kernels(item, device, dice), "conv+add+sigmoid+where, conv");
+                         weights(dice, {24, 45, 3, 3}, DType::f16, 400), weights(dice, {45, 1, 3, 3}, DType::f16, 9)}};
+  EXPECT_THAT(check_kernels(item, device, dice), testing::Not(HasSubstr("pad")));
 }
 
 TEST_F(CudaOwnKernelsHopper, AProductOfOddDepthIsPadded) {
@@ -241,6 +247,37 @@ TEST_F(CudaOwnKernelsHopper, AProductOfOddDepthIsPadded) {
                  {with_nan(dice.normal({2, 13, 520}, DType::f16), dice)},
                  {weights(dice, {13, 256}, DType::f16, 13)}},
                 device, dice);
+}
+
+TEST_F(CudaOwnKernelsHopper, MixingTokensTransposesNothing) {
+  for_seeds(shape_count(2), [&](TensorDice& dice, DType dtype) {
+    const int64_t tokens = dice.between(9, 90);
+    const auto body = [](const Tensors& in) {
+      const Tensor hidden = relu(matmul(transpose(rms_norm(in[0])), in[1]) + in[2]);
+      return Tensors{in[0] + transpose(matmul(hidden, in[3]))};
+    };
+    const KernelCase item{
+        "hopper",
+        body,
+        {with_nan(dice.normal({3, tokens, 128}, dtype), dice)},
+        {weights(dice, {tokens, 40}, dtype, tokens), dice.normal({40}, dtype), weights(dice, {40, tokens}, dtype, 40)}};
+    EXPECT_THAT(check_kernels(item, device, dice), testing::MatchesRegex("[a-z+]*, matmul.add.relu, matmul.add"));
+  });
+}
+
+TEST_F(CudaOwnKernelsHopper, GeluIsAsCloseAsItsRoundingAtEveryF16) {
+  std::vector<double> values{std::numeric_limits<double>::infinity()};
+  for (int exponent = -14; exponent < 16; ++exponent) {
+    for (int i = 0; i < 2048; ++i)
+      values.push_back(std::ldexp((i % 2 == 0 ? 1 : -1) * (2048 + i / 2 * 2), exponent - 11));
+  }
+  const Tensor x = cast(from_host(values, {std::ssize(values)}), DType::f16).to(device);
+  const std::vector<double> got = cast(gelu(x), DType::f64).to_vector<double>();
+  EXPECT_EQ(got[0], values[0]);
+  for (size_t i = 1; i < values.size(); ++i) {
+    const double exact = values[i] * std::erfc(-values[i] / std::numbers::sqrt2) / 2;
+    ASSERT_NEAR(got[i], exact, 0x1.08p-11 * std::abs(exact) + 0x1p-22 * std::abs(values[i]) + 0x1p-25) << values[i];
+  }
 }
 
 TEST_F(CudaOwnKernelsHopper, ADenseBlockCopiesNothing) {
@@ -411,10 +448,11 @@ TEST_F(CudaOwnKernelsHopper, Attention) {
         dice.one_in(2) ? std::numeric_limits<float>::lowest() : -std::numeric_limits<double>::infinity();
     mask = where(mask > 1, masked, mask);
     if (masking == 3) mask = where(dice.normal({queries, 1}, DType::f32) > 1, masked, mask);
+    const double scale = dice.one_of({1, 1, 12, -12}) / std::sqrt(size);  // steep scores outgrow their first tile
     const auto body = [&](const Tensors& in) {
       const Tensor q = permute(in[0], {0, 2, 3, 1, 4});
       const Tensor kv = permute(in[1], {2, 0, 3, 4, 1, 5});
-      const Tensor scores = matmul(q, transpose(select(kv, 0, 0))) / std::sqrt(size);
+      const Tensor scores = matmul(q, transpose(select(kv, 0, 0))) * scale;
       return Tensors{matmul(softmax(masking > 0 ? scores + in[2] : scores), select(kv, 0, 1))};
     };
     // Values that the narrow type holds exactly, so that the reference can stay in f32.
@@ -426,6 +464,19 @@ TEST_F(CudaOwnKernelsHopper, Attention) {
     item.has_f32_reference = true;
     EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("attention"));
   });
+}
+
+TEST_F(CudaOwnKernelsHopper, HeadsOfAnOddSizeArePadded) {
+  TensorDice dice(1);
+  const auto body = [](const Tensors& in) {
+    return Tensors{matmul(softmax(matmul(in[0], transpose(in[1])) / 6), in[2])};
+  };
+  const auto values = [&](int64_t rows, int64_t size) {
+    return cast(dice.normal({3, rows, size}, DType::f16), DType::f32);
+  };
+  KernelCase item{"hopper", body, {with_nan(values(70, 36), dice), values(90, 36), values(90, 21)}, {}, Precision::f16};
+  item.has_f32_reference = true;
+  EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("attention"));
 }
 
 TEST_F(CudaOwnKernelsHopper, LongAttentionSkipsWhatItsMaskHides) {

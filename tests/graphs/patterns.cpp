@@ -128,7 +128,7 @@ Tensor Author::convolution() {
   if (image.size() == 5 && options.groups == 1 && chance(0.5)) image[1] = between(1, 4);
   Tensor x = operand(image);
   if (strays()) x = slice(operand({1, 32, 5, 4}), 1, one_of({4, 8, 16}), 24);
-  if (strays()) x = pad(x, {0, 0, 1, 1}, {0, 0, 1, 0}, {static_cast<PadMode>(between(0, 1))});
+  if (x.rank() == 4 && chance(0.2)) x = pad(x, {0, 0, 1, 1}, {0, 0, 1, 0}, {static_cast<PadMode>(between(0, 1))});
   Tensor y = epilogue(convolved(x, channels, taps, options), 1);
   if (!chance(0.2)) return y;
   const Tensor branch = convolved(x, channels, taps, options);
@@ -137,10 +137,19 @@ Tensor Author::convolution() {
 
 Tensor Author::block() {
   const int64_t batch = between(1, 2);
-  switch (between(-4, 5)) {
+  switch (between(-5, 5)) {
+    case -5: {  // a product over the tokens
+      const Tensor x = kept(linear(operand({batch, between(2, 9), 8}), strays() ? 32 : 64));
+      return transpose(epilogue(linear(kept(transpose(x)), width()), 2));
+    }
     case -4: {  // channels that are padded between two convolutions
       const Tensor image = operand({batch, one_of({3, 8}), between(2, 5), between(2, 5)});
-      return convolved(kept(epilogue(convolved(image, one_of({2, 5, 18}), 1, {}), 1)), 16, 3, {.padding = 1});
+      const int64_t channels = one_of({2, 5, 18});
+      Tensor x = kept(epilogue(convolved(image, channels, 1, {}), 1));
+      if (chance(0.3)) x = kept(x + convolved(x, strays() ? 1 : channels, 1, {}));
+      if (chance(0.3)) x = kept(convolved(x, channels, 3, {.padding = 1, .groups = channels}));
+      if (chance(0.3)) x = kept(chance(0.5) ? max_pool(x, 3, {1, 1}) : resize(x, 4, {Interpolation::nearest}));
+      return convolved(x, 16, 3, {.padding = 1});
     }
     case -3: {  // a prologue
       const Tensor image = channels_last(operand({batch, one_of({8, 24, 72}), 9, 8}));

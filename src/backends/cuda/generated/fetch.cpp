@@ -38,12 +38,19 @@ class FetchWriter {
   }
 
   std::string write(const Gather& op) {
-    vector_operand("data", 0);
-    uniform_operand("indices", 1);
-    varies_along(op.axis);
+    const bool are_many =
+        OperandLayout{&operand(1), strides_of(1)}.is_vector(order_.back(), vector_width_) && vector_width_ > 1;
+    if (are_many) {
+      set_operand("data", 0, strides_of(0));
+      set_operand("indices", 1, strides_of(1));
+    } else {
+      vector_operand("data", 0);
+      uniform_operand("indices", 1);
+      varies_along(op.axis);
+    }
     set("size", operand(0).shape[op.axis]);
     set("fault", writer_.patched("int*", ParamPatch::fault));
-    return type("Gather", operand(1).dtype, rank_, place_[op.axis]);
+    return type(are_many ? "GatherEach" : "Gather", operand(1).dtype, rank_, place_[op.axis]);
   }
 
   std::string write(const Scatter& op) {

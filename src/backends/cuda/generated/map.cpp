@@ -76,6 +76,13 @@ class MapGenerator {
     if (group_.anchor() != nullptr) {
       if (std::ranges::any_of(graph_.nodes, [&](const Node& node) { return wants_one_element(node, order_.back()); }))
         vector_width_ = 1;
+      // A wider vector of i64 indices would spread each load over too many cache lines.
+      for (const Node& node : graph_.nodes) {
+        if (!node.is<Gather>() || order_.empty()) continue;
+        const Node& indices = graph_.operand(node, 1);
+        if (indices.dtype == DType::i64 && indices.shape[order_.back()] > 1)
+          vector_width_ = std::min<int64_t>(vector_width_, 4);
+      }
       return;
     }
     for (const OperandLayout& operand : operands_) {

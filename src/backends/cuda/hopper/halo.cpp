@@ -9,6 +9,7 @@ namespace rabbet::detail::cuda::hopper {
 namespace {
 
 constexpr int64_t fewest_weight_stages = 4;
+constexpr int64_t longest_box = 256;
 
 /// [channels, width, height, depth, batch].
 TensorMapSpec image_map(const Shape& shape, int64_t pitch) {
@@ -39,11 +40,15 @@ std::vector<HaloSchedule> halo_schedules(const Group& group, const Problem& prob
   }
   std::vector<HaloSchedule> schedules;
   for (const int64_t rows : {32, 28, 24, 16, 14, 8}) {
+    const bool in_line = gemm.image[1] * inputs.filter[1] == 1;
+    const Shape tile = in_line ? Shape{1, rows * halo_tile_width} : Shape{rows, halo_tile_width};
+    const auto reach = [&](size_t axis) { return (inputs.filter[axis] - 1) * inputs.dilation[axis]; };
     HaloSchedule schedule{rows,
-                          {rows + (inputs.filter[1] - 1) * inputs.dilation[1],
-                           halo_tile_width + (inputs.filter[2] - 1) * inputs.dilation[2]},
-                          {group.graph[inputs.a].shape[0], gemm.image[0], ceil_div(gemm.image[1], rows),
-                           ceil_div(gemm.image[2], halo_tile_width)}};
+                          tile,
+                          {tile[0] + reach(1), tile[1] + reach(2)},
+                          {group.graph[inputs.a].shape[0], gemm.image[0], ceil_div(gemm.image[1], tile[0]),
+                           ceil_div(gemm.image[2], tile[1])}};
+    if (schedule.halo[1] > longest_box) continue;
     schedule.items = ceil_div(element_count(schedule.tiles), 2) * ceil_div(gemm.n(), block_filters);
     schedule.stage_bytes = round_up(element_count(schedule.halo) * box_row_bytes, box_alignment);
     const int64_t room = shared_bytes_for(1, target) - barrier_bytes - 4 * schedule.stage_bytes;
@@ -82,12 +87,12 @@ KernelSpec halo_kernel(const Group& group, const Problem& problem, const HaloSch
   const bool has_boxes = size_of(result.dtype) == 2 && result.alignment == vector_bytes && gemm.n() % 8 == 0 &&
                          gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1) % 8 == 0;
   const auto map_of = [&](int64_t pitch) {
-    return with_box(image_map(result.shape, pitch), halo_tile_width, schedule.rows);
+    return with_box(image_map(result.shape, pitch), schedule.tile[1], schedule.tile[0]);
   };
   const std::string epilogue =
       declare_epilogue(writer, group.graph, gemm, {has_boxes ? StoreMode::tma : StoreMode::scalar, 1, true, map_of});
-  writer.line(instance("halo_conv", problem.dtype, schedule.rows, (inputs.channels - 1) % box_columns / 16 + 1,
-                       name_of(inputs.groups)),
+  writer.line(instance("halo_conv", problem.dtype, schedule.rows, schedule.tile[0] == 1,
+                       (inputs.channels - 1) % box_columns / 16 + 1, name_of(inputs.groups)),
               "(p.halo, ", epilogue, ");");
 
   constexpr int64_t threads = int64_t{halo_warps} * warp_size;

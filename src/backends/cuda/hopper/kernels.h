@@ -12,8 +12,9 @@ KernelSpec gemm_kernel(const Group& group, const Problem& problem, const Schedul
 /// A way to run a convolution on the kernel of device/halo.cuh.
 struct HaloSchedule {
   int64_t rows;  ///< Of a tile.
-  Shape halo;    ///< [y, x]
-  Shape tiles;   ///< Images, planes, tiles down and tiles across.
+  Shape tile;    ///< [y, x]
+  Shape halo;
+  Shape tiles;  ///< Images, planes, tiles down and tiles across.
   int64_t items;
   int64_t stage_bytes;
   int64_t weight_stages;

@@ -115,15 +115,14 @@ struct fast_gelu_tanh_op {
   }
 };
 
-/// x * Phi(x), for f16. log2 Phi(-t) is fitted on [0, 6]. Phi's relative error is 1e-5, 1/50 of f16's rounding.
+/// x * Phi(x), for f16. A polynomial that falls for ever fits log2 Phi(-t). The error of Phi(-t) is below 2e-7 plus
+/// 5e-6 of itself, which is 1/100 of f16's rounding.
 struct fast_gelu_op {
   RABBET_INLINE static f32 apply(f32 x) {
-    constexpr f32 fit[] = {-1.83474536e-06f, 6.15971235e-05f,  -9.30516685e-04f, 8.50786160e-03f,
-                           -5.39600093e-02f, -4.58464464e-01f, -1.15125100e+00f, -9.99995303e-01f};
-    const f32 t = fminf(fabsf(x), 6);
+    constexpr f32 fit[] = {-4.80652552e-4f, 7.14645701e-3f, -5.20234073e-2f, -0.459712406f, -1.15095728f, -1.0000066f};
     f32 tail = fit[0];
-    UNROLL for (int i = 1; i < 8; ++i) tail = fmaf(tail, t, fit[i]);
-    return fmaf(-t, ex2_approx(tail), x < 0 ? x * 0 : x);  // -inf gives NaN, as the formula does
+    UNROLL for (int i = 1; i < 6; ++i) tail = fmaf(tail, fabsf(x), fit[i]);
+    return x * fabsf(f32(x > 0) - ex2_approx(tail));
   }
 };
 

@@ -1,5 +1,6 @@
 // Flash attention's online softmax, over scores that arrive a tile of keys at a time in a warp with 16 queries.
-// Each row keeps a running maximum and sum, and its output is rescaled when the maximum grows.
+// Each row keeps a sum of weights relative to a large score of its own, and its output is rescaled when that changes.
+// Any score serves for which no weight overflows, so most tiles need no maximum and no rescaling.
 #pragma once
 
 #include "backends/cuda/codegen/device/mma_sync.cuh"
@@ -41,43 +42,66 @@ struct TileBias<Keys, void, How, AlikeForQueries, Fills> {
   RABBET_INLINE void load(const Array<const void*, 2>&, Index, int) {}
 };
 
-template <bool ZeroForNan>
+/// Two accumulator fragments side by side have the layout of an A fragment for 16 keys.
+template <int Keys>
+using Weights = Array<Array<u32, 4>, Keys / 16>;
+
+template <class T, bool ZeroForNan>
 class OnlineSoftmax {
  public:
-  /// Turns the scores of `count` keys into weights, relative to each row's largest score so far. Returns the factor
-  /// for the two rows' earlier output.
-  template <int Keys, class Bias, Access How, bool Alike, bool Fills>
-  RABBET_INLINE Array<f32, 2> update(Scores<Keys>& scores, f32 scale,
-                                     const TileBias<Keys, Bias, How, Alike, Fills>& bias, int count) {
+  /// The weights for the scores of `count` keys. `rescale` may be given a factor for each of the two rows' output.
+  template <int Keys, class Bias, Access How, bool Alike, bool Fills, class Rescale>
+  RABBET_INLINE Weights<Keys> weigh(Scores<Keys>& scores, f32 scale,
+                                    const TileBias<Keys, Bias, How, Alike, Fills>& bias, bool is_first, int count,
+                                    Rescale rescale) {
+    constexpr bool has_bias = !is_same<Bias, void>;
+    if constexpr (has_bias) {
+      for_each_score(scores, count, [&](f32& score, int f, int i) { score = bias.added_to(score * scale, f, i); });
+    }
     // A bias may be the lowest float, which would overflow in base 2.
-    constexpr f32 early = is_same<Bias, void> ? log2_e : 1, late = is_same<Bias, void> ? 1 : log2_e;
-    Array<f32, 2> largest = largest_, shift, decay;
-    UNROLL for (int f = 0; f < Keys / 8; ++f) {
-      if (f / 2 * 16 >= count) break;
-      UNROLL for (int i = 0; i < 4; ++i) {
-        f32& score = scores[f][i];
-        score *= scale * early;
-        if constexpr (!is_same<Bias, void>) score = bias.added_to(score, f, i);
+    const f32 to_base_2 = has_bias ? log2_e : scale * log2_e;
+    Array<f32, 2> factors{to_base_2, to_base_2}, shifts = largest_, sums;
+    Weights<Keys> weights;
+    const auto exponentiate = [&] {
+      Scores<Keys> powers{};
+      sums = {-0.f, -0.f};
+      for_each_score(scores, count, [&](f32 score, int f, int i) {
+        const f32 factor = factors[i / 2], shift = shifts[i / 2];
+        sums[i / 2] += powers[f][i] = ex2_approx(has_bias ? (score - shift) * factor : fmaf(score, factor, -shift));
+      });
+      UNROLL for (int i = 0; i < Keys / 4; ++i) weights[i / 4][i % 4] =
+          cvt_rn_x2<T>(powers[i / 2][i % 2 * 2], powers[i / 2][i % 2 * 2 + 1]);
+    };
+
+    // A row's own scores alone decide its bits: the warp's other rows may be a tail that holds anything.
+    Array<u32, 2> overflows{~0u, ~0u};
+    if (!is_first && count == Keys) {
+      exponentiate();
+      UNROLL for (int row = 0; row < 2; ++row) overflows[row] = __ballot_sync(~0u, !(sums[row] <= most_weight));
+    }
+    if ((overflows[0] | overflows[1]) != 0) {
+      const u32 own_lanes = 15u << (lane_index() & 28);
+      const Array<bool, 2> grows{(overflows[0] & own_lanes) != 0, (overflows[1] & own_lanes) != 0};
+      Array<f32, 2> largest = largest_, decay;
+      for_each_score(scores, count, [&](f32& score, int f, int i) {
+        if (!has_bias) score = __fmul_rn(score, grows[i / 2] ? to_base_2 : 1);  // so that the largest gives exactly 1
         if (count < Keys && key_of(f, i) >= count) score = lowest<f32>();
         largest[i / 2] = greater(largest[i / 2], score);
+      });
+      UNROLL for (int row = 0; row < 2; ++row) {
+        largest[row] = warp_reduce<row_lanes>(largest[row], [](f32 a, f32 b) { return greater(a, b); });
+        if (!grows[row]) largest[row] = largest_[row];
+        if (grows[row] && !has_bias) factors[row] = 1;
+        shifts[row] = largest[row] == lowest<f32>() ? 0 : largest[row];  // all masked so far is not yet NaN
+        decay[row] = ex2_approx((has_bias ? log2_e : 1) * (largest_[row] - shifts[row]));
+        total_[row] = __fmul_rn(total_[row], decay[row]);
       }
+      largest_ = largest;
+      if (!is_first) rescale(decay);
+      exponentiate();
     }
-    UNROLL for (int row = 0; row < 2; ++row) {
-      largest[row] = warp_reduce<row_lanes>(largest[row], [](f32 a, f32 b) { return greater(a, b); });
-      shift[row] = largest[row] == lowest<f32>() ? 0 : largest[row];  // all masked so far is not yet NaN
-      decay[row] = ex2_approx(late * (largest_[row] - shift[row]));
-      total_[row] *= decay[row];
-    }
-    largest_ = largest;
-    UNROLL for (int f = 0; f < Keys / 8; ++f) {
-      if (f / 2 * 16 >= count) {
-        scores[f] = {};
-        continue;
-      }
-      UNROLL for (int i = 0; i < 4; ++i) total_[i / 2] += scores[f][i] =
-          ex2_approx(late * (scores[f][i] - shift[i / 2]));
-    }
-    return decay;
+    UNROLL for (int row = 0; row < 2; ++row) total_[row] += sums[row];
+    return weights;
   }
 
   /// What turns a row's output into its result.
@@ -94,21 +118,20 @@ class OnlineSoftmax {
 
  private:
   static constexpr int row_lanes = 4;
+  static constexpr f32 most_weight = 1024;
+
+  /// In the runs of 16 keys that hold any of the first `count`.
+  template <int Fragments, class Body>
+  RABBET_INLINE static void for_each_score(Array<Fragment, Fragments>& scores, int count, Body body) {
+    UNROLL for (int f = 0; f < Fragments; ++f) {
+      if (f / 2 * 16 >= count) break;
+      UNROLL for (int i = 0; i < 4; ++i) body(scores[f][i], f, i);
+    }
+  }
 
   Array<f32, 2> largest_{lowest<f32>(), lowest<f32>()};
   Array<f32, 2> total_{};  ///< Of this lane's keys.
 };
-
-/// Two accumulator fragments side by side have the layout of an A fragment for 16 keys.
-template <class T, int Fragments>
-RABBET_INLINE Array<u32, 4> as_a_fragment(const Array<Fragment, Fragments>& weights, int part) {
-  Array<u32, 4> a;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const Fragment& from = weights[2 * part + i / 2];
-    a[i] = cvt_rn_x2<T>(from[i % 2 * 2], from[i % 2 * 2 + 1]);
-  }
-  return a;
-}
 
 /// For the rows `row` and `row + 8` of a bias, or the last row where they do not exist.
 template <class Bias, int Rank>

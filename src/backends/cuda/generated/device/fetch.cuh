@@ -29,6 +29,24 @@ struct Gather {
   }
 };
 
+/// The same for a vector of indices, each of which finds one element.
+template <class T, class I, int Rank, int Axis>
+struct GatherEach : Gather<T, I, Rank, Axis> {
+  template <int N>
+  RABBET_INLINE Array<Compute<T>, N> fetch(Coords<Rank> at) const {
+    const Array<I, N> given = load_vector<N>(this->indices.address(at));
+    at[Axis] = 0;
+    const T* first = this->data.address(at);
+    const Index step = Axis == Rank - 1 ? 0 : this->data.stride(Rank - 1);
+    Array<T, N> found;
+    int fault = 0;  // a store between the loads would have each wait for the last
+    UNROLL for (int e = 0; e < N; ++e) found[e] =
+        first[e * step + checked_index(given[e], this->size, &fault) * this->data.stride(Axis)];
+    if (fault != 0) *this->fault = 1;
+    return to_compute(found);
+  }
+};
+
 /// For `replace`.
 struct second_op {
   template <class T>

@@ -41,7 +41,7 @@ struct FlashAttention {
 
   struct Rows {
     Array<Fragment, ValueTile::chunks> output{};
-    OnlineSoftmax<ZeroForNan> softmax;
+    OnlineSoftmax<T, ZeroForNan> softmax;
   };
 
   RABBET_INLINE void operator()() const {
@@ -83,9 +83,10 @@ struct FlashAttention {
         TileBias<attention_rows, Bias, BiasAccess, BiasIsAlike, BiasFills> addends;
         addends.load(bias_lines(bias, bias.offset(at), row, queries, first), bias.stride(Rank + 1), count);
         Scores<attention_rows> scores = multiply_keys(query, key_tile(stage), count);
-        const Array<f32, 2> decay = rows.softmax.update(scores, scale, addends, count);
-        UNROLL for (int i = 0; i < 4 * ValueTile::chunks; ++i) rows.output[i / 4][i % 4] *= decay[i % 4 / 2];
-        multiply_values(rows, scores, value_tile(stage), count);
+        const auto weights = rows.softmax.weigh(scores, scale, addends, first == 0, count, [&](Array<f32, 2> decay) {
+          UNROLL for (int i = 0; i < 4 * ValueTile::chunks; ++i) rows.output[i / 4][i % 4] *= decay[i % 4 / 2];
+        });
+        multiply_values(rows, weights, value_tile(stage), count);
       };
       // Two calls, so that a whole tile knows its count and has no branches.
       if (first + attention_rows <= Index(keys))
@@ -112,16 +113,15 @@ struct FlashAttention {
     return scores;
   }
 
-  RABBET_INLINE static void multiply_values(Rows& rows, const Scores<attention_rows>& weights, ValueTile tile,
+  RABBET_INLINE static void multiply_values(Rows& rows, const Weights<attention_rows>& weights, ValueTile tile,
                                             int count) {
     const int lane = lane_index();
     UNROLL for (int part = 0; part < attention_rows / 16; ++part) {
       if (16 * part >= count) break;
-      const Array<u32, 4> a = as_a_fragment<T>(weights, part);
       UNROLL for (int kt = 0; kt < ValueTile::k_tiles; ++kt) {
         const auto b = ldmatrix_x4<true>(tile.at(16 * part + lane % 16, 2 * kt + lane / 16));
-        mma_m16n8k16<T>(rows.output[2 * kt], a, b[0], b[1]);
-        mma_m16n8k16<T>(rows.output[2 * kt + 1], a, b[2], b[3]);
+        mma_m16n8k16<T>(rows.output[2 * kt], weights[part], b[0], b[1]);
+        mma_m16n8k16<T>(rows.output[2 * kt + 1], weights[part], b[2], b[3]);
       }
     }
   }

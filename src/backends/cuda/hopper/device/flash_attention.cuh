@@ -81,7 +81,7 @@ struct FlashAttention : AttentionParams<T, Bias> {
       __syncwarp();
       load_query(tile + gridDim.x);
 
-      OnlineSoftmax<ZeroForNan> softmax;
+      OnlineSoftmax<T, ZeroForNan> softmax;
       Accumulators<width> output{};
       NO_UNROLL for (u32 key = 0; key < keys; key += Keys, pipeline.advance()) {
         const auto lines = bias_lines(bias, bias.offset(at), row, queries, key);
@@ -91,9 +91,9 @@ struct FlashAttention : AttentionParams<T, Bias> {
         if (Counted && key + Keys > keys) clear_values(pipeline.stage(), keys - key);
         // Two calls, so that a whole tile knows its count and has no branches.
         if (warpgroup_has_rows && key + Keys <= keys)
-          attend(output, softmax, query, pipeline.stage(), lines, is_plain, Keys, has_rows, refill);
+          attend(output, softmax, query, pipeline.stage(), lines, is_plain, key == 0, Keys, has_rows, refill);
         else if (warpgroup_has_rows)
-          attend(output, softmax, query, pipeline.stage(), lines, false, keys - key, has_rows, refill);
+          attend(output, softmax, query, pipeline.stage(), lines, false, key == 0, keys - key, has_rows, refill);
         pipeline.consumer_release(pipeline.empty());
       }
       if (has_rows) store(output, softmax, out.data + out.offset(at), row);
@@ -174,9 +174,9 @@ struct FlashAttention : AttentionParams<T, Bias> {
 
   /// `meanwhile` runs while the tensor cores work out the scores.
   template <class Query, class Callback>
-  RABBET_INLINE void attend(Accumulators<width>& output, OnlineSoftmax<ZeroForNan>& softmax, const Query& query,
-                            u32 stage, const Array<const Bias*, 2>& lines, bool is_plain, int count, bool has_rows,
-                            Callback meanwhile) const {
+  RABBET_INLINE void attend(Accumulators<width>& output, OnlineSoftmax<T, ZeroForNan>& softmax, const Query& query,
+                            u32 stage, const Array<const Bias*, 2>& lines, bool is_plain, bool is_first, int count,
+                            bool has_rows, Callback meanwhile) const {
     Accumulators<Keys> logits{};
     fence_operand(logits);
     wgmma_fence();
@@ -193,12 +193,12 @@ struct FlashAttention : AttentionParams<T, Bias> {
     fence_operand(logits);
     if (!has_room && !is_plain) addends.load(lines, bias.stride(4), count);
 
-    Array<Array<u32, 4>, Keys / mma_k> weights{};
+    Weights<Keys> weights{};
     if (has_rows) {
       auto scores = bits_as<Scores<Keys>>(logits);
-      const Array<f32, 2> decay = softmax.update(scores, scale, addends, count);
-      UNROLL for (u32 i = 0; i < width / 2; ++i) output[i] *= decay[i % 4 / 2];
-      UNROLL for (u32 part = 0; part < Keys / mma_k; ++part) weights[part] = as_a_fragment<T>(scores, part);
+      weights = softmax.weigh(scores, scale, addends, is_first, count, [&](Array<f32, 2> decay) {
+        UNROLL for (u32 i = 0; i < width / 2; ++i) output[i] *= decay[i % 4 / 2];
+      });
     }
     fence_operand(weights), fence_operand(output);
     wgmma_fence();
@@ -209,7 +209,7 @@ struct FlashAttention : AttentionParams<T, Bias> {
     fence_operand(weights), fence_operand(output);
   }
 
-  RABBET_INLINE void store(const Accumulators<width>& output, const OnlineSoftmax<ZeroForNan>& softmax, T* head,
+  RABBET_INLINE void store(const Accumulators<width>& output, const OnlineSoftmax<T, ZeroForNan>& softmax, T* head,
                            u32 row) const {
     UNROLL for (u32 half = 0; half < 2; ++half, row += 8) {
       const auto norm = softmax.norm(half);

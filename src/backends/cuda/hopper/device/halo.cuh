@@ -4,13 +4,14 @@
 // 8 x `Rows` pixels. A tap is only another start in B's descriptor, since the swizzle follows the address. Two
 // warpgroups share the weights, and each has a tile and a producer of its own, so that one's epilogue can hide under
 // the other's mainloop. A tile's results take the place of its residual or its last halo, and leave when that is free.
+// In an image of one line, such as a waveform, the tile's rows are `InLine`: they lie end to end.
 #pragma once
 
 #include "backends/cuda/hopper/device/epilogue.cuh"
 #include "backends/cuda/hopper/device/groups.cuh"
 
 /// `LastKSteps` is how much of the last K tile holds channels, in steps of 16.
-template <class T, u32 Rows, u32 LastKSteps, Groups Grouping, class Epilogue>
+template <class T, u32 Rows, bool InLine, u32 LastKSteps, Groups Grouping, class Epilogue>
 class HaloConv {
  public:
   RABBET_INLINE HaloConv(const HaloParams& params, const Epilogue& epilogue) : p_(params), epilogue_(epilogue) {
@@ -67,7 +68,7 @@ class HaloConv {
     if (p_.backward) item = p_.items - 1 - item;
     const u32 pair = p_.blocks.divide(item);
     const Coords<4> at = p_.tiles.coords(2 * pair + side);
-    return {u32(at[0]), u32(at[1]), at[2] * Rows, u32(at[3]) * halo_tile_width,
+    return {u32(at[0]), u32(at[1]), at[2] * Rows, u32(at[3]) * (InLine ? n : halo_tile_width),
             (item - pair * u32(p_.blocks.value)) * block_filters};
   }
 
@@ -181,7 +182,8 @@ class HaloConv {
       if (tap == 0) full(halos.stage()).wait(halos.phase);
       full(taps.stage()).wait(taps.phase);
       const auto a = SmemDescriptor<false>::at(weights(taps));
-      const SmemDescriptor<false> b{SmemDescriptor<false>::at(pixels(halos) + offset).start, line_bytes / 16};
+      const SmemDescriptor<false> b{SmemDescriptor<false>::at(pixels(halos) + offset).start,
+                                    (InLine ? halo_tile_width * box_row_bytes : line_bytes) / 16};
       // Each count has a whole group of its own, or ptxas would wait for every wgmma.
       if (LastKSteps < k_steps && channel + box_columns >= p_.channels)
         multiply_tap<LastKSteps>(acc, a, b);
@@ -210,7 +212,8 @@ class HaloConv {
   // The place of a lane's accumulator.
   RABBET_INLINE static u32 filter_of(const Tile& tile, u32 i) { return tile.filter + i / 2 % 2 * 8 + lane_index() / 4; }
   RABBET_INLINE static Im2colCoord pixel_of(const Tile& tile, u32 i) {
-    return {tile.image, int(tile.plane), int(tile.y + i / 4), int(tile.x + lane_index() % 4 * 2 + i % 2)};
+    const u32 x = tile.x + lane_index() % 4 * 2 + i % 2, row = i / 4;
+    return {tile.image, int(tile.plane), InLine ? 0 : int(tile.y + row), int(InLine ? x + row * halo_tile_width : x)};
   }
   RABBET_INLINE bool exists(const Im2colCoord& at) const {
     return at.image < u32(p_.tiles.sizes[0].value) && at.y < p_.height && at.x < p_.width;
@@ -249,7 +252,7 @@ class HaloConv {
   u32 base_;
 };
 
-template <class T, u32 Rows, u32 LastKSteps, Groups Grouping, class Epilogue, class Op>
+template <class T, u32 Rows, bool InLine, u32 LastKSteps, Groups Grouping, class Epilogue, class Op>
 RABBET_INLINE void halo_conv(const HaloParams& params, const Epilogue& epilogue, Op op) {
-  HaloConv<T, Rows, LastKSteps, Grouping, Epilogue>(params, epilogue)(op);
+  HaloConv<T, Rows, InLine, LastKSteps, Grouping, Epilogue>(params, epilogue)(op);
 }
