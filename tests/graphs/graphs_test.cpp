@@ -57,7 +57,7 @@ TEST(RandomSamples, SetOffEveryPass) {
   const PlanSettings gpu{.target = h100, .providers = providers_for(DeviceKind::cuda), .decompose = decompose};
   const PassHooks hooks = gpu.hooks();
   if (gpu.providers.empty()) GTEST_SKIP() << "there is no CUDA back end to keep attention";
-  for (std::uint64_t seed = 0; seed < 600; ++seed) {
+  for (std::uint64_t seed = 0; seed < 1500; ++seed) {
     const Sample sample = random_sample(seed);
     const Precision precision = sample.precision;
     Graph graph = sample.graph;
@@ -74,12 +74,15 @@ TEST(RandomSamples, SetOffEveryPass) {
     note("sink_views", sink_views(graph));
     note("fold_scales", fold_scales(graph, precision));
     note("merge_matmuls", merge_matmuls(graph, {}));
+    note("fold_upsampling", fold_upsampling(graph, precision));
     note("pad_channels", pad_channels(graph, precision, h100));
     note("sort_scatters", sort_scatters(graph));
     if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}, hooks));
     note("im2col_patches", im2col_patches(graph));
     note("split_phases", split_phases(graph));
     note("fold_taps", fold_taps(graph));
+    graph = sink_views(simplify(graph));
+    note("turned products", sink_views(graph, true));
     graph = optimize(sample.graph, h100, {precision}, hooks, {});
     changed["eliminate_concats"] += static_cast<int>(!eliminate_concats(graph, hooks).eliminated.empty());
   }

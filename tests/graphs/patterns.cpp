@@ -10,7 +10,7 @@
 namespace rabbet::test::graphs {
 
 Tensor Author::any_pattern() {
-  switch (between(0, 15)) {
+  switch (between(0, 17)) {
     case 0:
     case 1: return product();
     case 2:
@@ -18,7 +18,9 @@ Tensor Author::any_pattern() {
     case 4: return convolution();
     case 5:
     case 11:
-    case 12: return block();
+    case 12:
+    case 13:
+    case 14: return block();
     case 6: return activation(operand(any_shape()));
     case 7: return chance(0.5) ? embedding() : norm(operand({between(1, 2), one_of({4, 6, 8}), length(), length()}));
     case 8: return siblings();

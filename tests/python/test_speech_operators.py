@@ -190,9 +190,9 @@ def test_a_loop_does_not_plan_each_trip(save, name):
 
 def test_eager_transforms_of_many_lengths_keep_few_tables(python):
     script = """
-import resource, numpy as np, rabbet as rb
+import numpy as np, process_memory, rabbet as rb
 for n in range(100_000, 100_060):
     rb.rfft(np.ones(n, np.float32))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+print(round(process_memory.peak()))
 """
     assert int(python(script)) < 300  # each length's tables take 10 MB
