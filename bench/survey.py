@@ -71,9 +71,11 @@ def furthest_steps(plan: rb.Explanation, ceilings: Ceilings, count: int) -> list
         operands = ", ".join("x".join(map(str, spec.shape)) for spec in step.inputs[:2])
         title = f"{'+'.join(step.operations)[:60]} of {operands}, by {step.winner.provider} {step.winner.name}"
         kinds.setdefault(title, []).append((step.microseconds or 0, floor))
-    totals = [(*np.sum(times, 0), len(times), title) for title, times in kinds.items()]
-    totals.sort(key=lambda total: total[1] - total[0])
-    return [f"{runs} x {title}: {taken:.0f} us, floor {floor:.0f}" for taken, floor, runs, title in totals[:count]]
+    worst = sorted(kinds, key=lambda title: sum(floor - taken for taken, floor in kinds[title]))[:count]
+    totals = {title: np.sum(kinds[title], 0) for title in worst}
+    return [
+        f"{len(kinds[title])} x {title}: {taken:.0f} us, floor {floor:.0f}" for title, (taken, floor) in totals.items()
+    ]
 
 
 def measure(folder: Path, ceilings: Ceilings, steps: int) -> tuple[Times, list[str]]:

@@ -10,7 +10,7 @@
 namespace rabbet::detail {
 namespace {
 
-/// A key with the one bias has no weight beside a key with the other, whatever scores f16 holds.
+/// A key with the one bias has no weight beside a key with the other, unless their scores differ by 55,000.
 constexpr double most_hidden = -65504;
 constexpr double least_shown = -1e4;
 

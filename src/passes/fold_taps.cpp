@@ -80,9 +80,9 @@ bool has_taps_to_fold(const Graph& graph, const Node& node) {
   if (conv == nullptr || conv->groups > 1 || conv->transposed || (node.shape.size() != 5 && !is_line)) return false;
   const Shape& filter = graph.operand(node, 1).shape;
   const int64_t taps = filter[2] * (is_line ? 1 : filter[4]);
-  // The copy must not outgrow the result, as it would for a single long filter.
-  return filter[1] <= most_channels && taps > 1 &&
-         filter[1] * taps <= std::min(most_folded, filter[0] * (is_line ? 1 : 8)) &&
+  // With few filters, the copy would cost more than the result does.
+  const int64_t copied = round_up(filter[1] * taps, 8) * (is_line ? 1 : conv->window.stride[1]);
+  return filter[1] <= most_channels && taps > 1 && filter[1] * taps <= most_folded && copied <= 2 * filter[0] &&
          graph.operand(node, 0).size() < 1 << 28 && !is_patch_embedding(graph, node);
 }
 

@@ -53,7 +53,9 @@ NodeId folded_upsampling(Graph& out, const Node& node) {
     if (repeats < 2 || window.stride[axis - 2] > 1 || filter[axis] == 1 || (filter[axis] - 1) % repeats != 0) break;
     window.stride[axis - 2] = repeats;
   }
-  if (window.stride == ones) return no_node;
+  // The summed filter is larger, which does not pay where reading it is the limit.
+  const bool is_bound_by_weights = element_count(filter) > 1 << 20 && out[image].size() / filter[1] < 512;
+  if (window.stride == ones || is_bound_by_weights) return no_node;
   for (size_t i = 0; i < ones.size(); ++i) {
     for (int64_t* padding : {&window.before[i], &window.after[i]}) {
       *padding = filter[i + 2] - 1 - *padding;
@@ -67,9 +69,10 @@ NodeId folded_upsampling(Graph& out, const Node& node) {
 
 }  // namespace
 
-Graph fold_upsampling(Graph graph, Precision precision) {
+Graph fold_upsampling(Graph graph, const CompileOptions& options) {
   const auto may_fold = [&](const Graph& owner, const Node& node) {
-    return node.is<Conv>() && owner.operand(node, 0).is<Gather>() && will_be_16bit(node.dtype, precision);
+    return node.is<Conv>() && owner.operand(node, 0).is<Gather>() && will_be_16bit(node.dtype, options.precision) &&
+           !contains(options.keep_f32, node.label);
   };
   if (std::ranges::none_of(graph.nodes, [&](const Node& node) { return may_fold(graph, node); })) return graph;
   const std::vector<bool> constant = graph.constant_nodes();

@@ -14,7 +14,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (contains(graph.nodes, Role::composite, &Node::role))
     graph = simplify(inline_composites(std::move(graph), hooks, options));
   graph = merge_matmuls(fold_scales(sink_views(hoist_slices(std::move(graph))), precision), options.keep_f32);
-  if (target.has_wgmma) graph = fold_upsampling(std::move(graph), precision);
+  if (target.has_wgmma) graph = fold_upsampling(std::move(graph), options);
   if (target.is_gpu()) graph = sort_scatters(pad_channels(graph, precision, target));
   if (will_be_16bit(DType::f32, precision))
     graph = lower_precision(graph, stored_type(DType::f32, precision), options.keep_f32, hooks);

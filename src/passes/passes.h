@@ -97,7 +97,7 @@ bool has_taps_to_fold(const Graph& graph, const Node& node);
 Graph fold_taps(Graph graph);
 
 /// Turns nearest upsampling, and the 16-bit convolution that reads it, into a transposed convolution.
-Graph fold_upsampling(Graph graph, Precision precision);
+Graph fold_upsampling(Graph graph, const CompileOptions& options);
 
 /// Turns 16-bit transposed convolutions into plain ones.
 Graph split_phases(Graph graph);
@@ -106,7 +106,7 @@ Graph split_phases(Graph graph);
 Graph sort_scatters(Graph graph);
 
 /// Moves reshapes and permutations below elementwise work, so that it can fuse with what they stood between.
-/// With `turns_products`, a transposition also moves below a 16-bit product with constant weights.
+/// With `turns_products`, a transposition also moves below a 16-bit product with constant weights, to meet another.
 Graph sink_views(const Graph& graph, bool turns_products = false);
 
 /// Gives every value strides, and adds a copy wherever a reader needs others. Each output ends up as the whole of a

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <span>
 
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -18,6 +19,25 @@ NodeId seen_from_above(Graph& out, NodeId other, const Node& view) {
   return out.add(Permute{inverse_order(view.as<Permute>().order)}, {out.add_reshape(other, aligned)});
 }
 
+bool is_transposition(const Node& node) {
+  if (!node.is<Permute>() || node.shape.size() < 2) return false;
+  Axes swapped = row_major_order(node.shape.size());
+  std::iter_swap(swapped.end() - 2, swapped.end() - 1);
+  return node.as<Permute>().order == swapped;
+}
+
+/// For each value, whether nothing but a line of products and elementwise work reads it, up to a transposition.
+std::vector<bool> transposed_later(const Graph& graph, const std::vector<int>& uses) {
+  std::vector<bool> marked(graph.nodes.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (!is_transposition(node) && !(marked[id] && (node.is<Elementwise>() || node.is<MatMul>()))) continue;
+    for (const NodeId operand : std::span(node.operands).first(node.is<MatMul>() ? 1 : node.operands.size()))
+      marked[operand] = uses[operand] == 1;
+  }
+  return marked;
+}
+
 /// Whether a value comes from a product or a norm of rows, and so will most likely lie row-major.
 bool is_made_by_rows(const Graph& out, NodeId id, int depth = 6) {
   const Node& node = out[id];
@@ -31,11 +51,8 @@ bool is_made_by_rows(const Graph& out, NodeId id, int depth = 6) {
 NodeId turned_product(Graph& out, const Node& node) {
   const Node view = out.operand(node, 0);
   const Shape weights = out.operand(node, 1).shape;
-  const size_t rank = view.shape.size();
-  Axes swapped = row_major_order(rank);
-  std::swap(swapped[rank - 2], swapped[rank - 1]);
-  if (!view.is<Permute>() || view.as<Permute>().order != swapped || weights.size() != 2 ||
-      view.shape[rank - 2] % 64 != 0 || !is_made_by_rows(out, view.operands[0])) {
+  if (!is_transposition(view) || weights.size() != 2 || view.shape.end()[-2] % 64 != 0 ||
+      !is_made_by_rows(out, view.operands[0])) {
     return no_node;
   }
   // The weights' rows must be whole vectors apart.
@@ -49,11 +66,14 @@ NodeId turned_product(Graph& out, const Node& node) {
 class Sinker {
  public:
   Sinker(const Graph& graph, bool turns_products)
-      : graph_(graph), turns_products_(turns_products), uses_(graph.use_counts()), constant_(graph.constant_nodes()) {}
+      : graph_(graph),
+        uses_(graph.use_counts()),
+        constant_(graph.constant_nodes()),
+        is_turned_back_(turns_products ? transposed_later(graph, uses_) : std::vector<bool>(graph.nodes.size())) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
     const bool movable = node.is<Elementwise>() && node.strides.empty() && !constant_[old];
-    const bool may_turn = turns_products_ && node.is<MatMul>() && is_16bit_float(node.dtype) && !constant_[old] &&
+    const bool may_turn = is_turned_back_[old] && node.is<MatMul>() && is_16bit_float(node.dtype) && !constant_[old] &&
                           constant_[graph_[old].operands[1]];
     NodeId result = may_turn ? turned_product(out, node) : no_node;
     if (result == no_node) result = movable ? sink(out, node) : out.append(std::move(node));
@@ -95,9 +115,9 @@ class Sinker {
   }
 
   const Graph& graph_;
-  bool turns_products_;
   std::vector<int> uses_;
   std::vector<bool> constant_;
+  std::vector<bool> is_turned_back_;
   std::vector<bool> fixed_;  ///< By new node: constant, or with several readers.
 };
 

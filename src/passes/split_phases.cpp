@@ -93,7 +93,8 @@ class PhaseSplitter {
       phase = graph_.add(Fn::fma, {phase, stride, graph_.add(Fn::remainder, {position, stride})});
     }
     last.push_back(node_.shape[1]);
-    const NodeId places = graph_.add(Fn::fma, {pixel, number(phases_), phase});
+    const NodeId places = graph_.add_cast(graph_.add(Fn::fma, {pixel, number(phases_), phase}),
+                                          element_count(counts_) * phases_ <= INT32_MAX ? DType::i32 : DType::i64);
     const Axes order = channels_last_order(image_.size());
     const NodeId rows = graph_.add_reshape(graph_.add(Permute{order}, {side_by_side}),
                                            {image_[0], element_count(counts_) * phases_, node_.shape[1]});

@@ -137,6 +137,17 @@ TEST_F(CudaOwnKernelsHopper, GroupedConvolutionsKeepTheirGroupsApart) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, PointwiseGroupsStayApartInEachPlaneOfEachVideo) {
+  TensorDice dice(1);
+  const auto body = [](const Tensors& in) { return Tensors{conv(in[0], in[1], {.groups = 2})}; };
+  const Tensor x = dice.normal({4, 16, 3, 4, 4}, DType::f16);
+  check_kernels({"hopper",
+                 body,
+                 {channels_last(where(x > 2.5, std::numeric_limits<double>::infinity(), x))},
+                 {weights(dice, {16, 8, 1, 1, 1}, DType::f16, 8)}},
+                device, dice);
+}
+
 TEST_F(CudaOwnKernelsHopper, ConvolutionsWithAHalo) {
   for_seeds(shape_count(9), [&](TensorDice& dice, DType dtype) {
     ConvDraw draw =
@@ -168,7 +179,7 @@ TEST_F(CudaOwnKernelsHopper, TransposedConvolutionsAreTheirPhases) {
 
 TEST_F(CudaOwnKernelsHopper, AVideosFirstLayerFoldsItsTapsIntoChannels) {
   for_seeds(shape_count(3), [&](TensorDice& dice, DType dtype) {
-    const Shape w{24, dice.between(1, 4), dice.between(1, 3), dice.between(1, 5), dice.between(2, 7)};
+    const Shape w{88, dice.between(1, 4), dice.between(1, 3), dice.between(1, 5), dice.between(2, 7)};
     const ConvOptions options{
         {dice.between(1, 2), 2, dice.between(1, 2)}, {1, dice.between(0, 2), 3}, {dice.between(1, 2), 1, 1}};
     const auto body = [&](const Tensors& in) { return Tensors{relu(conv(in[0], in[1], options))}; };

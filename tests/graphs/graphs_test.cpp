@@ -74,7 +74,7 @@ TEST(RandomSamples, SetOffEveryPass) {
     note("sink_views", sink_views(graph));
     note("fold_scales", fold_scales(graph, precision));
     note("merge_matmuls", merge_matmuls(graph, {}));
-    note("fold_upsampling", fold_upsampling(graph, precision));
+    note("fold_upsampling", fold_upsampling(graph, {precision}));
     note("pad_channels", pad_channels(graph, precision, h100));
     note("sort_scatters", sort_scatters(graph));
     if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}, hooks));

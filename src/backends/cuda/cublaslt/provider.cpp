@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/codegen/stepwise_recurrence.h"
 #include "backends/cuda/cublaslt/problem.h"
-#include "backends/cuda/recurrence/stepwise.h"
 
 namespace rabbet::detail::cuda {
 namespace {

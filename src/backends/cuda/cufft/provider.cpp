@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "backends/cuda/backend.h"
-#include "backends/cuda/generated/generate.h"
+#include "backends/cuda/codegen/short_transform.h"
 #include "backends/cuda/runtime/device.h"
 #include "backends/cuda/runtime/toolkit.h"
 

@@ -3,8 +3,6 @@
 
 namespace rabbet::detail::cuda {
 
-bool is_short_transform(const Group& group) { return group.input(0).shape.end()[-2] <= 32; }
-
 KernelSpec generate_dft(const Group& group) {
   constexpr int64_t threads = 128;
   const Node& node = *group.anchor();

@@ -20,7 +20,6 @@ bool suits_attention(std::span<const TensorSpec> operands, const Target& target)
 KernelSpec generate_attention(const Group& group);
 /// Its time grows as the square of the length, so for any but a short one it is a last resort.
 KernelSpec generate_dft(const Group& group);
-bool is_short_transform(const Group& group);
 KernelSpec generate_append(const Group& group);
 
 /// Declares a struct of fetch.cuh, and returns the call that gives a tile of its values.

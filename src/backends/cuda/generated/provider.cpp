@@ -3,9 +3,10 @@
 #include <array>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/codegen/short_transform.h"
+#include "backends/cuda/codegen/stepwise_recurrence.h"
 #include "backends/cuda/generated/generate.h"
 #include "backends/cuda/generated/slab_layout.h"
-#include "backends/cuda/recurrence/stepwise.h"
 #include "core/text.h"
 
 namespace rabbet::detail::cuda {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "backends/cuda/generated/device/sizes.h"
 
@@ -65,11 +66,11 @@ std::optional<SlabLayout> SlabLayout::of(const Group& group, const Target& targe
   std::array<Axes, 4> runs;  // a group's channels, the groups, the pixels and the images
   size_t run = 0;
   const Axes order = memory_order(shape, strides[largest - ids.begin()]);
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    if (shape[*axis] == 1) continue;
-    if ((group.anchor()->shape[*axis] == 1) != (run % 2 == 0)) ++run;
+  for (const int64_t axis : std::views::reverse(order)) {
+    if (shape[axis] == 1) continue;
+    if ((group.anchor()->shape[axis] == 1) != (run % 2 == 0)) ++run;
     if (run == runs.size()) return std::nullopt;
-    runs.at(run).insert(runs.at(run).begin(), *axis);
+    runs.at(run).insert(runs.at(run).begin(), axis);
   }
   SlabLayout layout;
   for (const auto& [axes, size] : {std::pair(&runs[3], &layout.images),

@@ -26,7 +26,8 @@ double halo_cycles(const Problem& problem, const HaloSchedule& schedule, int pro
   const int64_t loads = inputs.channels * std::min<int64_t>(problem.gemm.n(), block_filters) * 2 / 25;
   const int64_t mainloop = element_count(inputs.filter) * std::max(tap, loads);
   const int64_t epilogue = pixels * (3 + problem.epilogue_instructions);
-  return static_cast<double>(1000 + epilogue + ceil_div(schedule.items, processors) * (mainloop + 200 + epilogue / 2));
+  const int64_t item = mainloop + 200 + epilogue / 2;
+  return static_cast<double>(1000 + epilogue + ceil_div(schedule.items, processors) * item);
 }
 
 }  // namespace

@@ -55,6 +55,7 @@ void bind_groups(Writer& writer, GroupParams& params, const Graph& graph, const 
   writer.bind(params.weights, inputs.b);
   const Shape image = as_3d(std::span(graph[inputs.a].shape).subspan(2), 1);
   std::tie(params.depth, params.height, params.width) = std::tie(image[0], image[1], image[2]);
+  if (!inputs.has_depth()) params.depth = 1;  // a pointwise convolution counts each plane as an image
   params.pitch = pixel_stride(graph[inputs.a]).value_or(0);
 }
 

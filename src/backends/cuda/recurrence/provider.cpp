@@ -1,7 +1,7 @@
 // Recurrences whose weights fit into the registers and the shared memory of one cluster.
 #include "backends/cuda/backend.h"
-#include "backends/cuda/recurrence/cell.h"
-#include "backends/cuda/recurrence/device/params.h"
+#include "backends/cuda/codegen/recurrence_cell.h"
+#include "backends/cuda/recurrence/device/sizes.h"
 #include "graph/recurrence.h"
 
 namespace rabbet::detail::cuda {

@@ -35,7 +35,7 @@ RABBET_INLINE f32 plain_sum(const GroupParams& groups, FilterAxis z, FilterAxis 
     return place * axis.stride + tap % axis.taps * axis.dilation - axis.padding;
   };
   f32 sum = 0;
-  NO_UNROLL for (u32 tap = 0; tap < taps; ++tap, weights += groups.span) {
+  NO_UNROLL for (u32 tap = 0; tap < taps && !is_nan(sum); ++tap, weights += groups.span) {
     const u32 plane = source(z, at.z, tap / x.taps / y.taps), row = source(y, at.y, tap / x.taps),
               column = source(x, at.x, tap);
     if (plane >= groups.depth || row >= groups.height || column >= groups.width) continue;

@@ -7,7 +7,8 @@
 
 #include "backends/cuda/codegen/device/mbarrier.cuh"
 #include "backends/cuda/codegen/device/mma_sync.cuh"
-#include "backends/cuda/recurrence/device/params.h"
+#include "backends/cuda/codegen/device/recurrence_params.h"
+#include "backends/cuda/recurrence/device/sizes.h"
 
 template <class T, int Gates, int States, int Size, int Units, int Rows, Access WeightAccess>
 class PersistentRecurrence {

@@ -1,7 +1,7 @@
 // The cells of one step of a recurrence whose products are GEMMs of their own.
 #pragma once
 
-#include "backends/cuda/recurrence/device/params.h"
+#include "backends/cuda/codegen/device/recurrence_params.h"
 
 /// `hidden` and `sums` are the GEMM's, and `states` lie like the initial ones. Step -1 only sets those up.
 template <int Gates, int States, class T, class Cell>

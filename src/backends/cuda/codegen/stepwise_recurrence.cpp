@@ -1,6 +1,6 @@
-#include "backends/cuda/recurrence/stepwise.h"
+#include "backends/cuda/codegen/stepwise_recurrence.h"
 
-#include "backends/cuda/recurrence/cell.h"
+#include "backends/cuda/codegen/recurrence_cell.h"
 #include "graph/recurrence.h"
 
 namespace rabbet::detail::cuda {
@@ -48,7 +48,7 @@ class StepwiseKernel final : public Kernel {
     const std::string step = writer.patched("i64", ParamPatch::host_value, group.graph.inputs.size() - 1);
     writer.line(instance("recurrence_step", sizes.gates, sizes.states, group.anchor()->dtype), "(p.recurrence, ", step,
                 ", ", hidden, ", ", sums, ", ", states, ", cell);");
-    cells_ = load(writer.finish({"recurrence/device/step.cuh"}, {.most_threads = cell_threads},
+    cells_ = load(writer.finish({"codegen/device/recurrence_step.cuh"}, {.most_threads = cell_threads},
                                 {{ceil_div(product.input(0).size(), cell_threads), 1, cell_threads}}),
                   device);
     sums_offset_ = round_up(hidden_bytes, Arena::alignment);

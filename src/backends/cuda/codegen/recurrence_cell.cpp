@@ -1,8 +1,8 @@
-#include "backends/cuda/recurrence/cell.h"
+#include "backends/cuda/codegen/recurrence_cell.h"
 
 #include <limits>
 
-#include "backends/cuda/recurrence/device/params.h"
+#include "backends/cuda/codegen/device/recurrence_params.h"
 #include "graph/recurrence.h"
 
 namespace rabbet::detail::cuda {
