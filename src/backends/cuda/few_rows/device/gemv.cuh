@@ -26,6 +26,15 @@ class Gemv {
       if (stage >= 2) wait(stage - 2, 0);
       fill(stage, stage);
     }
+    // A gated product follows attention and its small projection, under which the memory would idle.
+    if constexpr (!is_resident && Parts > 1) {
+      wait(Stages - 2, 0);
+      NO_UNROLL for (int index = Stages; index < min(Stages + prefetched_stages, units * chunks); ++index) {
+        if (elect_sync())
+          cp_async_bulk_prefetch(weights(index / chunks) + index % chunks * chunk_k, 2 * size_of_chunk(index % chunks));
+        __nanosleep(500);
+      }
+    }
 #else
     UNROLL for (int stage = 0; stage < Stages; ++stage) fill(stage, stage);
 #endif
@@ -103,6 +112,7 @@ class Gemv {
 
  private:
   static constexpr int units = Tiles * Parts, chunks = gemv_chunks(K), chunk_k = gemv_chunk_k(K);
+  static constexpr int prefetched_stages = 4;  ///< Into the L2 cache. More, or faster, hold up the running kernel.
   static constexpr int stage_bytes = 8 * gemv_row_bytes(chunk_k);
   static constexpr int a_offset = gemv_header_bytes + Stages * stage_bytes;
   static constexpr int step_k = gemv_warps * k_tile, steps = (chunk_k - 1) / step_k + 1;
