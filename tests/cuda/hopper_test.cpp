@@ -557,6 +557,13 @@ TEST_F(CudaOwnKernelsHopper, EmbeddingsAreLookedUpByTheirNorm) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, AGatherIgnoresWhatLiesPastItsIndices) {
+  const Tensor table = from_host(std::vector<float>{10, 11, 12}, {3}, device);
+  const Tensor indices = from_host(std::vector<int32_t>{2, 0, -2, 1, 0, 99, 99, 99}, {8}, device);
+  EXPECT_THAT(take(table, slice(indices, 0, 0, 5), 0).to_vector<float>(), testing::ElementsAre(12, 10, 11, 11, 10));
+  EXPECT_THAT(error_of([&] { take(table, indices, 0).to_vector<float>(); }), HasSubstr("out of range"));
+}
+
 TEST_F(CudaOwnKernelsHopper, ANormReportsABadTokenAndTheNextCallWorks) {
   const Tensor table = from_host(std::vector<float>{1, 3, 4, 0}, {2, 2}, device);
   const Function embed =

@@ -38,8 +38,9 @@ class FetchWriter {
   }
 
   std::string write(const Gather& op) {
-    const bool are_many =
-        OperandLayout{&operand(1), strides_of(1)}.is_vector(order_.back(), vector_width_) && vector_width_ > 1;
+    // The last tile of a flat tensor may be short, and what lies past its indices must not be checked.
+    const bool are_many = vector_width_ > 1 && node_.shape[order_.back()] % vector_width_ == 0 &&
+                          OperandLayout{&operand(1), strides_of(1)}.is_vector(order_.back(), vector_width_);
     if (are_many) {
       set_operand("data", 0, strides_of(0));
       set_operand("indices", 1, strides_of(1));
