@@ -43,11 +43,6 @@ NodeId patches_of(Graph& out, NodeId image, const Node& conv, const Shape& filte
   return out.add_reshape(out.add_copy(stored, row_major_strides(out[stored].shape), conv.label), rows);
 }
 
-/// The tensor cores load 8 elements at a time.
-NodeId with_whole_vectors(Graph& out, NodeId rows, const std::string& label) {
-  return padded_to(out, rows, out[rows].shape.size() - 1, round_up(out[rows].shape.back(), 8), label);
-}
-
 }  // namespace
 
 Graph im2col_patches(Graph graph) {

@@ -136,8 +136,8 @@ Graph pad_products(Graph graph) {
     const Shape weights = out.operand(node, 1).shape;
     // The copy of the rows must be small beside the product.
     if (weights.size() == 2 && weights[0] % 8 != 0 && weights[1] >= 128 && node.size() >= 1 << 18) {
-      const int64_t depth = round_up(weights[0], 8);
-      const NodeId rows = padded_to(out, node.operands[0], out.operand(node, 0).shape.size() - 1, depth, node.label);
+      const NodeId rows = with_whole_vectors(out, node.operands[0], node.label);
+      const int64_t depth = out[rows].shape.back();
       node.operands = {out.add_copy(rows, row_major_strides(out[rows].shape), node.label),
                        padded_to(out, node.operands[1], 0, depth, node.label)};
     }

@@ -20,12 +20,6 @@ bool computes_in_f32(const Node& node) { return compute_type(node.dtype) == DTyp
 
 std::span<const int64_t> leading(const Shape& shape) { return std::span(shape).first(shape.size() - 2); }
 
-Permute last_two_swapped(size_t rank) {
-  Axes order = row_major_order(rank);
-  std::swap(order[rank - 2], order[rank - 1]);
-  return {order};
-}
-
 /// Any 16-bit score plus this rounds to it, so adding it does what filling with it does.
 constexpr double deep_fill = -1e30;
 /// A fill from here down, such as -1e9, gives its keys no weight beside any score that f16 can hold, and equal weights
@@ -269,9 +263,8 @@ class AttentionMatcher {
   }
 
   NodeId transposed(NodeId id) {
-    const Permute swap = last_two_swapped(graph_[id].shape.size());
-    return graph_[id].is<Permute>() && graph_[id].as<Permute>().order == swap.order ? graph_[id].operands[0]
-                                                                                    : graph_.add(swap, {id});
+    return is_transposition(graph_[id]) ? graph_[id].operands[0]
+                                        : graph_.add(last_two_swapped(graph_[id].shape.size()), {id});
   }
 
   /// [batch, groups, copies, length, size], if a value merges that broadcast's groups and copies into its heads.
@@ -284,12 +277,11 @@ class AttentionMatcher {
     return spread;
   }
 
-  /// Tensor cores load 8 elements at a time. With many scores, copies of q, k and v cost less than storing those.
+  /// With many scores, copies of q, k and v cost less than storing those.
   void pad_heads(std::span<NodeId> qkv, const std::string& label) {
     const auto rows = [&](size_t i) { return graph_[qkv[i]].shape.end()[-2]; };
     if (!will_be_16bit(graph_[qkv[0]].dtype, options_.precision) || std::min(rows(0), rows(1)) < 64) return;
-    for (NodeId& id : qkv)
-      id = padded_to(graph_, id, graph_[id].shape.size() - 1, round_up(graph_[id].shape.back(), 8), label);
+    for (NodeId& id : qkv) id = with_whole_vectors(graph_, id, label);
   }
 
   /// Splits the heads of all operands into groups, so that keys and values need not be copied for each head.

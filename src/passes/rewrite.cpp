@@ -82,6 +82,21 @@ NodeId padded_to(Graph& out, NodeId value, size_t axis, int64_t size, const std:
   return pad.after[axis] > 0 ? out.add(pad, {value, out.add_literal({}, out[value].dtype)}, label) : value;
 }
 
+NodeId with_whole_vectors(Graph& out, NodeId rows, const std::string& label) {
+  return padded_to(out, rows, out[rows].shape.size() - 1, round_up(out[rows].shape.back(), 8), label);
+}
+
+Permute last_two_swapped(size_t rank) {
+  Axes order = row_major_order(rank);
+  std::swap(order[rank - 2], order[rank - 1]);
+  return {order};
+}
+
+bool is_transposition(const Node& node) {
+  return node.is<Permute>() && node.shape.size() >= 2 &&
+         node.as<Permute>().order == last_two_swapped(node.shape.size()).order;
+}
+
 NodeId reshape_broadcast(Graph& graph, NodeId value, const Shape& from, Shape to) {
   const Shape& own = graph[value].shape;
   const auto strides = reshape_strides(from, broadcast_strides(own, row_major_strides(own), from.size()), to);

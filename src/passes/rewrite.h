@@ -26,6 +26,11 @@ Graph ancestry(const Graph& graph, NodeId value);
 
 /// Zeros after an axis, up to this size.
 NodeId padded_to(Graph& out, NodeId value, size_t axis, int64_t size, const std::string& label);
+/// The same for the last axis, up to a multiple of 8, which is what tensor cores load at a time.
+NodeId with_whole_vectors(Graph& out, NodeId rows, const std::string& label);
+
+Permute last_two_swapped(size_t rank);
+bool is_transposition(const Node& node);
 
 /// For a value that broadcasts to `from`: the reshape of it that broadcasts to `to` with the same elements in the same
 /// order, or no_node if there is none.

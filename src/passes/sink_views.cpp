@@ -19,13 +19,6 @@ NodeId seen_from_above(Graph& out, NodeId other, const Node& view) {
   return out.add(Permute{inverse_order(view.as<Permute>().order)}, {out.add_reshape(other, aligned)});
 }
 
-bool is_transposition(const Node& node) {
-  if (!node.is<Permute>() || node.shape.size() < 2) return false;
-  Axes swapped = row_major_order(node.shape.size());
-  std::iter_swap(swapped.end() - 2, swapped.end() - 1);
-  return node.as<Permute>().order == swapped;
-}
-
 /// For each value, whether nothing but a line of products and elementwise work reads it, up to a transposition.
 std::vector<bool> transposed_later(const Graph& graph, const std::vector<int>& uses) {
   std::vector<bool> marked(graph.nodes.size());
@@ -55,9 +48,7 @@ NodeId turned_product(Graph& out, const Node& node) {
       !is_made_by_rows(out, view.operands[0])) {
     return no_node;
   }
-  // The weights' rows must be whole vectors apart.
-  const NodeId padded =
-      padded_to(out, out.add(Permute{{1, 0}}, {node.operands[1]}), 1, round_up(weights[0], 8), node.label);
+  const NodeId padded = with_whole_vectors(out, out.add(last_two_swapped(2), {node.operands[1]}), node.label);
   const NodeId rows =
       out.add(Slice{1, 0, weights[0]}, {out.add_copy(padded, row_major_strides(out[padded].shape), node.label)});
   return out.add(view.op, {out.add(MatMul{}, {rows, view.operands[0]}, node.label)});
