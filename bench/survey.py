@@ -43,7 +43,9 @@ def prepare(name: str, folder: Path, with_peers: bool) -> Times:
     folder.mkdir(parents=True, exist_ok=True)
     case = case_in(folder, list(inputs))
     models.export(model, recipe.random_inputs(2), case.onnx_model)
-    torch.save(model, case.torch_model)
+    unused = recipe.create().eval()  # transformers leaves hooks on a model that has run, and they cannot be saved
+    unused.load_state_dict(model.state_dict())
+    torch.save(unused, case.torch_model)
     for key, value in inputs.items():
         np.save(case.inputs[key], value.numpy())
     torch.zeros(1, device="cuda")

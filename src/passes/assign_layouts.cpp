@@ -26,10 +26,26 @@ bool has_shuffled_rows(const Node& node) {
          coalesce(node.shape, row_major_order(node.shape.size() - 1), {node.strides}).sizes.size() > 1;
 }
 
+/// The values that only gathers and elementwise work stand between and the outputs, as in a final resize.
+std::vector<bool> leading_only_out(const Graph& graph) {
+  std::vector<bool> found(graph.nodes.size(), true);
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (found[id] && (node.is<Gather>() || node.is<Elementwise>())) continue;
+    for (const NodeId operand : node.operands) found[operand] = false;
+  }
+  return found;
+}
+
 class Layouts {
  public:
   Layouts(const Graph& graph, const Target& target, Precision precision, const PassHooks& hooks)
-      : target_(target), hooks_(hooks), graph_(graph), constant_(graph.constant_nodes()), uses_(graph.use_counts()) {
+      : target_(target),
+        hooks_(hooks),
+        graph_(graph),
+        constant_(graph.constant_nodes()),
+        uses_(graph.use_counts()),
+        leads_only_out_(leading_only_out(graph)) {
     // One convolution in f32 gains less from channels last than transposing its input and its result costs.
     const auto convolutions = std::ranges::count_if(graph.nodes, &Node::is<Conv>);
     prefers_channels_last_ = convolutions > 1 || (target.is_gpu() && precision != Precision::f32);
@@ -57,6 +73,10 @@ class Layouts {
     const bool joins_product = node.is<Elementwise>() && std::ranges::any_of(node.operands, [&](NodeId id) {
                                  return products_.contains(id) && out[id].shape == node.shape;
                                });
+    // An image that grows on its way out takes the caller's layout while it is small.
+    if (node.is<Gather>() && leads_only_out_[old] && node.size() > out.operand(node, 0).size() &&
+        !channels_last_ranks_.contains(node.shape.size()) && is_only_channels_last(out.operand(node, 0)))
+      node.operands[0] = row_major(out, node.operands[0], node.label);
     if (node.strides.empty()) node.strides = choose(out, node);
     if (joins_product) read_existing_copies(node);
     if (node.is<Elementwise>() && target_.is_gpu() && !constant_[old]) turn_tables(out, node, old);
@@ -225,6 +245,7 @@ class Layouts {
   const Graph& graph_;
   std::vector<bool> constant_;
   std::vector<int> uses_;
+  std::vector<bool> leads_only_out_;
   bool prefers_channels_last_;
   std::set<size_t> channels_last_ranks_;  ///< Of the arguments that are.
   std::set<NodeId> products_;             ///< Matmuls, and their epilogues so far, with one reader.

@@ -50,6 +50,14 @@ NodeId summed_powers(const Graph& graph, const Node& node) {
   return is_product || is_one_of(term, {Fn::square, Fn::pow, Fn::exp}) ? id : no_node;
 }
 
+/// A product times a small number, as a bias from relative positions is. It holds no mask, and may be as large as the
+/// scores.
+bool is_scaled_product(const Graph& graph, NodeId id) {
+  const Node& node = graph[graph.root_of(id)];
+  return node.is(Fn::multiply) && graph[graph.root_of(node.operands[0])].is<MatMul>() &&
+         std::abs(graph.literal_value(node.operands[1]).value_or(2)) <= 1;
+}
+
 /// The values that must keep f32's range or precision.
 std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ranges) {
   std::vector<bool> wide = coordinates(graph);
@@ -64,7 +72,8 @@ std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ra
     }
     if (node.is<Reduce>() && node.as<Reduce>().kind == Reduction::max)
       feeds_a_maximum[graph.root_of(node.operands[0])] = true;
-    if (node.is<Attention>() && node.bias() != no_node) feeds_a_maximum[graph.root_of(node.bias())] = true;
+    if (node.is<Attention>() && node.bias() != no_node && !is_scaled_product(graph, node.bias()))
+      feeds_a_maximum[graph.root_of(node.bias())] = true;
     // Scores on their way to a softmax may have a mask added anywhere.
     const bool may_mask = is_one_of(node, {Fn::add, Fn::subtract, Fn::multiply, Fn::divide, Fn::negative, Fn::where,
                                            Fn::maximum, Fn::minimum, Fn::clip});

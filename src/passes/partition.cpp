@@ -191,7 +191,8 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
   }
   std::vector<Piece> result;
   for (const std::vector<NodeId>& nodes : grouping.finish()) result.push_back(piece_of(nodes));
-  if (std::ranges::any_of(graph_.nodes, &Node::is<Append>)) hoist_prelude(graph_, result);
+  const auto attends = [](const Node& node) { return node.is<Append>() || node.is<Attention>(); };
+  if (std::ranges::any_of(graph_.nodes, attends)) hoist_prelude(graph_, result);
   return result;
 }
 

@@ -179,6 +179,10 @@ NodeId cheaper(Graph& out, Node& node) {
   if (node.is<Elementwise>() && node.strides.empty()) {
     if (const NodeId result = as_literal(out, node); result != no_node) return result;
   }
+  if (const auto condition = node.is(Fn::where) ? out.literal_value(node.operands[0]) : std::nullopt) {
+    const NodeId chosen = node.operands[*condition != 0 ? 1 : 2];
+    if (node.strides.empty() && out[chosen].spec() == node.spec()) return chosen;
+  }
   if (node.is<Reduce>() && out.operand(node, 0).shape == node.shape) {
     const Reduction kind = node.as<Reduce>().kind;
     if (kind == Reduction::argmin || kind == Reduction::argmax) return filled(out, node, 0);

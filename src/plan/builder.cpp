@@ -100,7 +100,7 @@ class Assembler {
         const NodeId root = graph_.root_of(input);
         if (const auto packing = std::ranges::find(packings, task.inputs.size(), &Packing::input);
             packing != packings.end()) {
-          task.inputs.push_back(keep(constants.packed(input, offsets_[input], *packing)));
+          task.inputs.push_back(keep(constants.packed(*packing, assignment.piece.inputs, offsets_)));
           continue;
         }
         if (given_[root] && !places_.contains(root)) places_[root] = keep(constants.value(root));

@@ -99,16 +99,26 @@ Stored Constants::value(NodeId root) const {
   return {pooled(expressions_[root], upload), lead, bytes};
 }
 
-Stored Constants::packed(NodeId view, int64_t offset, const Packing& packing) const {
+Stored Constants::packed(const Packing& packing, std::span<const NodeId> inputs,
+                         std::span<const int64_t> offsets) const {
+  std::vector views{inputs[packing.input]};
+  for (const size_t other : packing.others) views.push_back(inputs[other]);
   const auto pack = [&] {
-    const Stored source = value(graph_.root_of(view));
     StreamImpl& stream = settings_.device->current_stream();
+    std::vector<Stored> sources;
+    std::vector<const void*> from;
+    for (const NodeId view : views) {
+      const Stored& source = sources.emplace_back(value(graph_.root_of(view)));
+      source.buffer->read_on(stream);
+      from.push_back(source.buffer->data() + source.offset + offsets[view]);
+    }
     BufferPtr buffer = settings_.device->allocate(packing.bytes);
-    source.buffer->read_on(stream);
-    packing.pack(source.buffer->data() + source.offset + offset, buffer->data(), stream);
+    packing.pack(from, buffer->data(), stream);
     return buffer;
   };
-  return {pooled(expressions_[view] + packing.format, pack), 0, packing.bytes};
+  std::string key = packing.format;
+  for (const NodeId view : views) key += expressions_[view];
+  return {pooled(key, pack), 0, packing.bytes};
 }
 
 BufferPtr Constants::derive(NodeId root) const {

@@ -23,8 +23,8 @@ class Constants {
 
   /// `root` is not a view.
   Stored value(NodeId root) const;
-  /// `view` starts `offset` bytes after the first element of its root.
-  Stored packed(NodeId view, int64_t offset, const Packing& packing) const;
+  /// `inputs` are a step's. By node, `offsets` are the bytes from the first element of its root.
+  Stored packed(const Packing& packing, std::span<const NodeId> inputs, std::span<const int64_t> offsets) const;
 
  private:
   void store_milestones(const std::vector<bool>& is_constant);

@@ -28,7 +28,9 @@ struct Packing {
   size_t input = 0;
   std::string format;  ///< Equal formats of one constant are shared.
   size_t bytes = 0;
-  std::function<void(const void* from, void* to, StreamImpl& stream)> pack;
+  /// `from` are the addresses of the input, and then of the others.
+  std::function<void(std::span<const void* const> from, void* to, StreamImpl& stream)> pack;
+  std::vector<size_t> others = {};  ///< Constant inputs that go into it too.
 };
 
 /// A candidate, built for one group on one device. It keeps no reference to the group, and threads may share it.

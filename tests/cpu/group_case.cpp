@@ -88,7 +88,7 @@ std::vector<GroupCase::Memory> GroupCase::run(const Kernel& kernel, bool in_plac
   };
   for (const Packing& packing : kernel.packings) {
     void* packed = guarded(packing.bytes);
-    packing.pack(inputs[packing.input], packed, stream);
+    packing.pack({&inputs[packing.input], 1}, packed, stream);
     inputs[packing.input] = packed;
   }
   auto* workspace = static_cast<unsigned char*>(guarded(kernel.workspace_bytes));

@@ -114,6 +114,33 @@ TEST_F(CudaOwnKernelsHopper, TwoProductsRunBackToBack) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, ABottlenecksThreeConvolutionsRunBackToBack) {
+  for_seeds(shape_count(48) / 16, [&](TensorDice& dice, DType dtype) {
+    const int64_t images = device.properties().processors / 2 + 1;
+    const int64_t side = dice.between(12, 14);
+    const int64_t stride = dice.between(1, 2);
+    const int64_t channels = 8 * dice.between(1, 9);
+    const int64_t narrow = 64 * dice.between(1, 2);
+    const int64_t wide = 64 * dice.between(1, 4);
+    const int64_t next = 8 * dice.between(1, 16);
+    const auto body = [&](const Tensors& in) {
+      const Tensor inner = relu(conv(in[0], in[2], {.stride = stride, .padding = 1}) + in[3]);
+      const Tensor sum = relu(conv(inner, in[4]) + in[1]);
+      return Tensors{sum, relu(conv(sum, in[5]))};
+    };
+    const KernelCase item{
+        "hopper",
+        body,
+        {image(dice, {images, channels, side * stride, side * stride}, dtype),
+         image(dice, {images, wide, side, side}, dtype)},
+        {weights(dice, {narrow, channels, 3, 3}, dtype, 9 * channels), dice.normal({narrow, 1, 1}, dtype),
+         weights(dice, {wide, narrow, 1, 1}, dtype, narrow), weights(dice, {next, wide, 1, 1}, dtype, wide)},
+        Precision::f32,
+        2};
+    EXPECT_EQ(check_kernels(item, device, dice), "conv+add+relu+conv+add+relu+conv+relu");
+  });
+}
+
 TEST_F(CudaOwnKernelsHopper, DependentLaunchChangesNoBit) {
   TensorDice dice(1);
   const Tensor x = image(dice, {2, 64, 9, 9}, DType::f16).to(device);

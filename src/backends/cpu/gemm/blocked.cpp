@@ -71,7 +71,7 @@ class BlockedProduct final : public Kernel {
     if (group.has_packable_weights() && shape.distinct_rights > 0) {
       packings.push_back({b_input_, cat("panels/", shape.reading, '/', shape.distinct_rights, '/', kernel_.width),
                           static_cast<size_t>(panels_.offset(shape.distinct_rights, 0, 0)),
-                          [panels = panels_](const void* from, void* to, StreamImpl&) { panels.pack_all(from, to); }});
+                          [panels = panels_](auto from, void* to, StreamImpl&) { panels.pack_all(from[0], to); }});
     }
 
     pack_first_ = pack_first && packings.empty() && shape.distinct_rights > 0;

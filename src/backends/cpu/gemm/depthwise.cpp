@@ -52,7 +52,9 @@ class DepthwiseKernel final : public Kernel {
     filter_offset_ = static_cast<int64_t>(workers_.reserve(in_cache_ ? pixels_a_task_ * channels_ * 4 : 0));
     image_offset_ = filter_offset_;
     if (group.has_packable_weights()) {
-      packings.push_back({weight_input_, "depthwise", static_cast<size_t>(filter_.bytes()), filter_});
+      packings.push_back(
+          {weight_input_, "depthwise", static_cast<size_t>(filter_.bytes()),
+           [filter = filter_](auto from, void* to, StreamImpl& stream) { filter(from[0], to, stream); }});
     } else {
       image_offset_ += round_up(filter_.bytes(), 64);
     }

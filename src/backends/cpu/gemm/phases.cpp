@@ -49,8 +49,9 @@ class PhaseKernel final : public Kernel {
     } while (next_index(phase, window.stride));
     if (parts_.empty()) return;
 
-    const auto pack = [parts = parts_](const void* from, void* to, StreamImpl& stream) {
-      for (const Part& part : parts) part.packing.pack(advance(from, part.from), advance(to, part.to), stream);
+    const auto pack = [parts = parts_](auto from, void* to, StreamImpl& stream) {
+      for (const Part& part : parts)
+        part.packing.pack(std::array{advance(from[0], part.from)}, advance(to, part.to), stream);
     };
     packings.push_back({weight_input_, cat("phases/", window.stride, window.before, parts_[0].packing.format),
                         static_cast<size_t>(packed_bytes_), pack});

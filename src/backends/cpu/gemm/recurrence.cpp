@@ -109,7 +109,7 @@ class RecurrenceKernel final : public Kernel {
     packed_offset_ = static_cast<int64_t>(workspace_bytes);
     if (group.has_packable_weights()) {
       packings.push_back({inputs_[1], cat("gates/", kernel_.width), static_cast<size_t>(panels_.bytes()),
-                          [panels = panels_](const void* from, void* to, StreamImpl&) { panels.pack(from, to); }});
+                          [panels = panels_](auto from, void* to, StreamImpl&) { panels.pack(from[0], to); }});
     } else {
       workspace_bytes += panels_.bytes();
     }

@@ -62,8 +62,8 @@ class WinogradKernel final : public Kernel {
     const Node& weights = group.input(weight_input_);
     packings.push_back(
         {weight_input_, cat("winograd/", width_), (points + plain_taps) * image_[1] * result_[1] * sizeof(float),
-         [shape = weights.shape, strides = weights.strides, width = width_](const void* from, void* to, StreamImpl&) {
-           transform_filters(shape, strides, width, static_cast<const float*>(from), static_cast<float*>(to));
+         [shape = weights.shape, strides = weights.strides, width = width_](auto from, void* to, StreamImpl&) {
+           transform_filters(shape, strides, width, static_cast<const float*>(from[0]), static_cast<float*>(to));
          }});
     overwritable = epilogue_.overwritable();
 

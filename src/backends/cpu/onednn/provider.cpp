@@ -161,8 +161,8 @@ class OneDnnKernel final : public Kernel {
     if (weights_ == given) return;
     if (packable) {
       packings.push_back({weight_input_, "onednn/" + layout_name(given) + layout_name(weights_), weights_.get_size(),
-                          [from_layout = given, to_layout = weights_](const void* from, void* to, StreamImpl&) {
-                            guarded([&] { reorder(from_layout, from, to_layout, to); });
+                          [from_layout = given, to_layout = weights_](auto from, void* to, StreamImpl&) {
+                            guarded([&] { reorder(from_layout, from[0], to_layout, to); });
                           }});
     } else {
       unpacked_weights_ = given;

@@ -15,10 +15,9 @@ bool suits_tensor_cores(std::span<const TensorSpec> operands) {
   });
 }
 
-std::string bias_arguments(const Group& group) {
-  const Node& node = *group.anchor();
+std::string bias_arguments(const Graph& graph, const Node& node) {
   if (node.bias() == no_node) return "void, Access::strided, true, false";
-  const Node& bias = group.graph.operand(node, 3);
+  const Node& bias = graph.operand(node, 3);
   const size_t rank = node.shape.size();
   const OperandLayout layout{&bias, broadcast_strides(bias.shape, bias.strides, rank)};
   const bool has_pairs = bias.shape.back() % 2 == 0 && layout.is_vector(rank - 1, 2);

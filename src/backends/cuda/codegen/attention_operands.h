@@ -15,6 +15,6 @@ inline bool suits_tensor_cores(const Group& group) {
 }
 
 /// The template arguments of device/softmax.cuh's TileBias.
-std::string bias_arguments(const Group& group);
+std::string bias_arguments(const Graph& graph, const Node& node);
 
 }  // namespace rabbet::detail::cuda

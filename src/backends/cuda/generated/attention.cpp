@@ -46,7 +46,7 @@ KernelSpec generate_attention(const Group& group) {
   for (size_t i = 0; i < (node.bias() != no_node ? 5 : 4); ++i)
     members.emplace_back(names.at(i), writer.operand(ids[i], strides[i]));
   const std::string type = instance("FlashAttention", node.dtype, rank - 2, key_size, node.shape.back(),
-                                    op.zero_for_nan, bias_arguments(group));
+                                    op.zero_for_nan, bias_arguments(group.graph, *group.anchor()));
   writer.line(writer.object(type, "attention", members), "();");
 
   const size_t shared_bytes = two_stages(key_size, node.shape.back());

@@ -129,7 +129,7 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
   Writer writer(group);
   auto& params = writer.param<AttentionParams<>>(
       instance("FlashAttention", layout.node.dtype, tile->warpgroups, tile->keys, layout.key_size, value_size,
-               op.zero_for_nan, op.has_count, op.has_spans, bias_arguments(group)),
+               op.zero_for_nan, op.has_count, op.has_spans, bias_arguments(group.graph, layout.node)),
       "kernel");
   bind_heads(writer, params.q, layout, 0, layout.queries, layout.key_size, warp_rows);
   bind_heads(writer, params.k, layout, 1, layout.keys, layout.key_size, tile->keys);

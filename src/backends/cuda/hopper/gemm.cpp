@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/hopper/attention_epilogue.h"
+#include "backends/cuda/hopper/deferred_norm.h"
 #include "backends/cuda/hopper/operands.h"
 
 namespace rabbet::detail::cuda::hopper {
@@ -14,42 +16,61 @@ class GemmWriter {
 
   KernelSpec write() {
     const GemmProblem& gemm = problem_.gemm;
-    gemm.inputs.size() == 1 ? declare_mainloop<1>() : declare_mainloop<2>();
+    const std::vector<GemmInputs>& inputs = problem_.first().inputs;
+    inputs.size() == 1 ? declare_mainloop<1>() : declare_mainloop<2>();
     writer_.line("using Config = ",
-                 instance("GemmConfig", problem_.dtype, tiling_.warpgroups, tiling_.m_tiles, tiling_.n,
-                          tiling_.ping_pong, tiling_.multicast, gemm.inputs[0].b_mn_major,
-                          std::ranges::any_of(gemm.inputs, &GemmInputs::has_depth), name_of(gemm.inputs[0].groups)),
+                 instance("GemmConfig", problem_.dtype, tiling_.warpgroups, tiling_.m_tiles, schedule_.mainloop_n,
+                          tiling_.ping_pong, tiling_.multicast, inputs[0].b_mn_major,
+                          std::ranges::any_of(inputs, &GemmInputs::has_depth), name_of(inputs[0].groups),
+                          problem_.attention.has_value()),
                  ';');
     writer_.define_immediates();
-    std::string arguments = "p.mainloop, " + declare_epilogue(gemm, schedule_.store.mode);
+    arguments_ = {"p.mainloop", problem_.attention ? declare_attention(writer_, group_.graph, gemm, *problem_.attention)
+                                                   : declare_epilogue(gemm, schedule_.store.mode)};
     Shape settings{tiling_.splits > 0 ? tiling_.splits : schedule_.store.buffers};
     if (problem_.gemm1) {
-      const GemmInputs& inputs = problem_.gemm1->inputs[0];
-      writer_.bind(writer_.param<TensorMap>("TensorMap", "b1"), inputs.b, with_box(inputs.b_map, schedule_.n1));
-      arguments += ", p.b1, " + declare_epilogue(*problem_.gemm1, schedule_.store1.mode);
-      settings = {tiling_.consumer_registers(), schedule_.n1, schedule_.store.buffers, schedule_.store1.buffers};
+      declare_back_to_back(*problem_.gemm1);
+      settings = {tiling_.consumer_registers(), tiling_.n, schedule_.n1, schedule_.store.buffers,
+                  schedule_.store1.buffers};
     }
     if (gemm.prologue) {
-      arguments += cat(", prologue_of(", gemm.prologue->write(writer_, 2), ", ", writer_.integer(gemm.m), ", ",
-                       writer_.integer(gemm.inputs[0].channels), ')');
+      arguments_.push_back(cat("prologue_of(", gemm.prologue->write(writer_, 2), ", ", writer_.integer(gemm.m), ", ",
+                               writer_.integer(gemm.inputs[0].channels), ')'));
     }
+    if (problem_.norm)
+      arguments_.push_back("NoPrologue{}, " + declare_norm(writer_, group_.graph, gemm, *problem_.norm));
     const std::string kernel = problem_.gemm1 ? "back_to_back" : tiling_.splits > 0 ? "split_k" : "persistent";
-    writer_.line(kernel, "_gemm<Config, ", join(settings, ", "), ">(", arguments, ");");
+    writer_.line(kernel, "_gemm<Config, ", join(settings, ", "), ">(", join(arguments_, ", "), ");");
 
-    const int64_t threads = warp_size * (tiling_.warps() + (problem_.gemm1 ? warpgroup_warps : 1));
-    KernelSpec spec = writer_.finish({cat("hopper/device/", kernel, ".cuh")},
-                                     {threads, tiling_.splits > 0 ? 1 : tiling_.ctas_per_sm, true},
+    const bool has_spare_warps = problem_.gemm1 || (problem_.norm && problem_.norm->is_stored);
+    const int64_t threads = warp_size * (tiling_.warps() + (has_spare_warps ? warpgroup_warps : 1));
+    const std::string header = cat("hopper/device/", problem_.norm ? "deferred_norm" : kernel, ".cuh");
+    std::vector<std::string_view> headers{header};
+    if (problem_.attention) headers.emplace_back("hopper/device/attention_epilogue.cuh");
+    KernelSpec spec = writer_.finish(headers, {threads, tiling_.splits > 0 ? 1 : tiling_.ctas_per_sm, true},
                                      {{schedule_.ctas, 1, threads, schedule_.shared_bytes}});
     spec.cluster = tiling_.multicast ? 2 : std::max<int64_t>(tiling_.splits, 1);
     spec.takes_most_shared_memory = true;
-    spec.overwritable = overwritable_of(group_, gemm.stored ? gemm : *problem_.gemm1);
+    spec.overwritable = overwritable_of(group_, !gemm.stored && problem_.gemm1 ? *problem_.gemm1 : gemm);
     return spec;
   }
 
  private:
+  void declare_back_to_back(const GemmProblem& gemm1) {
+    const auto weights = [&](const GemmProblem& gemm, const std::string& name, int64_t rows) {
+      writer_.bind(writer_.param<TensorMap>("TensorMap", name), gemm.inputs[0].b, with_box(gemm.inputs[0].b_map, rows));
+      return "p." + name;
+    };
+    arguments_.push_back(weights(gemm1, "b1", schedule_.n1));
+    arguments_.push_back(declare_epilogue(gemm1, schedule_.store1.mode));
+    if (!problem_.head) return;
+    const std::string epilogue = declare_epilogue(*problem_.head, StoreMode::none);
+    arguments_.push_back(cat("HeadGemm{", epilogue, ", ", weights(problem_.gemm, "b0", tiling_.n), '}'));
+  }
+
   template <int Count>
   void declare_mainloop() {
-    const GemmProblem& gemm = problem_.gemm;
+    const GemmProblem& gemm = problem_.first();
     auto& params = writer_.param<MainloopParams<Count>>(instance("MainloopParams", Count), "mainloop");
     for (int i = 0; i < Count; ++i) set(params.gemms[i], gemm.inputs[i]);
     params.tiles_m = fast_divmod(schedule_.tiles_m);
@@ -66,7 +87,8 @@ class GemmWriter {
   }
 
   void set(GemmOperands& to, const GemmInputs& from) {
-    const int64_t b_rows = from.b_mn_major ? box_columns : tiling_.n / (tiling_.multicast ? 2 : 1);
+    const int64_t b_rows =
+        from.b_mn_major || problem_.attention ? box_columns : schedule_.mainloop_n / (tiling_.multicast ? 2 : 1);
     writer_.bind(to.a, from.a, with_box(from.a_map, tiling_.m()));
     writer_.bind(to.b, from.b, with_box(from.b_map, b_rows));
     to.k_tiles = from.k_tiles();
@@ -93,6 +115,7 @@ class GemmWriter {
   const Schedule& schedule_;
   const Tiling& tiling_;
   Writer writer_;
+  std::vector<std::string> arguments_;
 };
 
 }  // namespace

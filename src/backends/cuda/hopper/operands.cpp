@@ -77,9 +77,7 @@ Packing block_diagonal(const Group& group, const GemmInputs& inputs, DeviceImpl&
   const std::shared_ptr kernel =
       load(writer.finish({"hopper/device/groups.cuh"}, {threads}, {{ceil_div(count, threads), 1, threads}}), device);
   return {group.input_index(inputs.b), cat("block-diagonal/", inputs.group_filters), count * size_of(weights.dtype),
-          [kernel](const void* source, void* to, StreamImpl& stream) {
-            kernel->launch({{&source, 1}, {&to, 1}, nullptr, stream});
-          }};
+          [kernel](auto source, void* to, StreamImpl& stream) { kernel->launch({source, {&to, 1}, nullptr, stream}); }};
 }
 
 }  // namespace rabbet::detail::cuda::hopper

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/hopper/attention_epilogue.h"
 #include "graph/contraction.h"
 
 namespace rabbet::detail::cuda::hopper {
@@ -9,6 +10,7 @@ namespace {
 
 constexpr int64_t vector_elements = vector_bytes / 2;
 constexpr int64_t widest_gemm1 = 256;
+constexpr int64_t widest_head = 128;
 
 TensorMapSpec map_of(const Node& tensor, Shape sizes, Strides strides) {
   if (tensor.alignment < vector_bytes) fail("its operands need 16-byte alignment");
@@ -86,6 +88,21 @@ GemmProblem gemm_of(const Group& group, NodeId result) {
     problem.m = gemm->m;
   }
   return problem;
+}
+
+bool has_constant_weights(const Graph& graph, const GemmInputs& inputs) {
+  return graph[inputs.b].is<Input>() && graph[inputs.b].as<Input>().constant;
+}
+
+/// The GEMM whose result is another's A, in registers.
+GemmProblem gemm_behind(const Group& group, const GemmProblem& reader) {
+  const GemmInputs& inputs = reader.inputs[0];
+  const GemmProblem gemm = gemm_of(group, inputs.a);
+  if (reader.inputs.size() > 1 || inputs.groups != Groups::none || inputs.a_map.im2col || inputs.b_mn_major ||
+      !has_constant_weights(group.graph, inputs) || reader.batch > 1 || gemm.batch > 1 ||
+      reader.epilogue.column_axis() != gemm.epilogue.column_axis() || inputs.channels % box_columns != 0)
+    fail("a later GEMM must be pointwise, with constant weights");
+  return gemm;
 }
 
 int64_t instructions_for(const Node& node) {
@@ -168,22 +185,21 @@ int64_t GemmProblem::k_tiles() const {
 Problem problem_of(const Group& group) {
   const Graph& graph = group.graph;
   if (!fits_32_bits(group)) fail("a tensor has too many elements");
-  const auto is_constant = [&](const GemmInputs& inputs) {
-    return graph[inputs.b].is<Input>() && graph[inputs.b].as<Input>().constant;
-  };
-  const GemmProblem last = gemm_of(group, graph.outputs.back());
+  const bool attends = graph.outputs.size() == 1 && group.output(0).is<Attention>();
+  const GemmProblem last = gemm_of(group, attends ? graph.root_of(group.output(0).operands[0]) : graph.outputs.back());
   Problem problem{graph[last.epilogue.gemms[0]].dtype, last};
-  if (const GemmInputs& inputs = last.inputs[0]; !graph[inputs.a].is<Input>()) {
-    problem.gemm = gemm_of(group, inputs.a);
+  if (!graph[last.inputs[0].a].is<Input>()) {
+    problem.gemm = gemm_behind(group, last);
     problem.gemm1 = last;
-    const bool is_plain = last.inputs.size() == 1 && inputs.groups == Groups::none && !inputs.a_map.im2col &&
-                          !inputs.b_mn_major && is_constant(inputs) && last.batch == 1 && problem.gemm.batch == 1 &&
-                          last.epilogue.column_axis() == problem.gemm.epilogue.column_axis();
-    if (!is_plain || last.n() > widest_gemm1 || inputs.channels % box_columns != 0)
-      fail("the second GEMM must be pointwise with a small N, with constant weights");
+    if (last.n() > widest_gemm1) fail("the last GEMM must have a small N");
+  }
+  if (!graph[problem.gemm.inputs[0].a].is<Input>()) {
+    const GemmProblem& head = problem.head.emplace(gemm_behind(group, problem.gemm));
+    if (head.n() > widest_head || head.stored || head.prologue || head.epilogue.residual != no_node)
+      fail("the first of three GEMMs must have a small N, and no residual or other reader");
   }
 
-  const std::vector<GemmInputs>& all = problem.gemm.inputs;
+  const std::vector<GemmInputs>& all = problem.first().inputs;
   for (const GemmInputs& inputs : all) {
     if (!graph[inputs.a].is<Input>() || !graph[inputs.b].is<Input>()) fail("its operands must be in memory");
     if (inputs.b_mn_major != all[0].b_mn_major) fail("the GEMMs' layouts differ");
@@ -193,8 +209,9 @@ Problem problem_of(const Group& group) {
                                 all[0].groups != Groups::none))
     fail("only a plain GEMM has a prologue");
   const auto second_gemms = static_cast<size_t>(problem.gemm1.has_value());
-  if (std::ranges::count(graph.nodes, Role::contraction, &Node::role) != all.size() + second_gemms ||
-      graph.outputs.size() != static_cast<size_t>(problem.gemm.stored) + second_gemms) {
+  if (std::ranges::count(graph.nodes, Role::contraction, &Node::role) !=
+          all.size() + second_gemms + problem.head.has_value() ||
+      graph.outputs.size() != static_cast<size_t>(problem.gemm.stored || attends) + second_gemms) {
     fail("its epilogue must be elementwise, with one result");
   }
   for (const Node& node : graph.nodes) {
@@ -202,7 +219,9 @@ Problem problem_of(const Group& group) {
       fail("it multiplies only f16 and bf16");
     problem.epilogue_instructions += instructions_for(node);
   }
-  problem.has_constant_weights = std::ranges::all_of(all, is_constant);
+  problem.has_constant_weights =
+      std::ranges::all_of(all, [&](const GemmInputs& one) { return has_constant_weights(graph, one); });
+  if (attends) add_attention(problem, graph);
   return problem;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/codegen/epilogue.h"
+#include "backends/cuda/codegen/row_norm.h"
 #include "backends/cuda/hopper/device/params.h"
 
 namespace rabbet::detail::cuda::hopper {
@@ -44,13 +45,33 @@ struct GemmProblem {
   int64_t k_tiles() const;
 };
 
+/// Self-attention that follows from a GEMM's result alone: see device/attention_epilogue.cuh.
+struct FusedAttention {
+  NodeId node;
+  Shape thirds;  ///< Of the result, that Q, K and V are.
+};
+
+/// A GEMM's part in a norm: see device/deferred_norm.cuh.
+struct NormPart {
+  bool comes_first;
+  int64_t parts = 0;  ///< The first GEMM's tiles across.
+  RowNorm norm = {};  ///< The rest is for the second. Its last input is the source, and its second output the result.
+  bool is_stored = false;
+};
+
 struct Problem {
   DType dtype;
   GemmProblem gemm;
   /// In a merged group, a back-to-back GEMM of the first one's result with constant weights.
   std::optional<GemmProblem> gemm1;
   bool has_constant_weights = false;
-  int64_t epilogue_instructions = 0;  ///< For each element of the first result, roughly.
+  int64_t epilogue_instructions = 0;             ///< For each element of the first result, roughly.
+  std::optional<FusedAttention> attention = {};  ///< The GEMM's batch is then the sequences.
+  std::optional<NormPart> norm = {};
+  std::optional<GemmProblem> head = {};  ///< Ahead of a back-to-back GEMM.
+
+  /// The one whose A is in memory.
+  const GemmProblem& first() const { return head ? *head : gemm; }
 };
 
 /// The spatial sizes of a convolution with fewer than three of them, after those that it lacks.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/hopper/deferred_norm.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/hopper/operands.h"
 
@@ -21,14 +22,6 @@ bool are_alike(const Schedule& a, const Schedule& b) {
 bool is_one_wave(const Schedule& schedule, int processors) {
   const int64_t splits = schedule.tiling.splits;
   return splits == 0 || schedule.ctas <= (splits > 1 ? processors * 11 / 10 : 2 * processors);
-}
-
-/// A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
-/// A prologue is repeated for each tile across, and with few rows a step of its own costs little.
-bool pays(const Problem& problem, int64_t processors) {
-  const GemmProblem& gemm = problem.gemm;
-  if (gemm.prologue) return gemm.n() <= 384 && gemm.m > wgmma_m;
-  return !problem.gemm1 || (gemm.m >= wgmma_m * processors && gemm.n() * gemm.k_tiles() <= 4096);
 }
 
 KernelSpec kernel_named(const std::string& name, const Group& group, const Problem& problem, const Target& target) {
@@ -61,7 +54,13 @@ class HopperProvider final : public OwnProvider {
   }
 
   Fit accepts_merged(const Group& group, const Target& target) const override {
-    const auto is_foreign = [](const Node& node) {
+    if (!target.has_wgmma || !target.has_tma || group.anchor() == nullptr ||
+        group.anchor()->role() != Role::contraction)
+      return Fit::declined();
+    if (has_deferred_norm(group)) return deferred_norm_fit(group, target);
+    const auto is_foreign = [&](const Node& node) {
+      if (node.role() == Role::view || node.is<Attention>())
+        return !group.output(0).is<Attention>() || (node.is<Attention>() && &node != &group.output(0));
       return node.role() != Role::source && node.role() != Role::elementwise && node.role() != Role::contraction;
     };
     const bool fits = std::ranges::none_of(group.graph.nodes, is_foreign) && accepts(group, target).kind != Fit::no;
@@ -84,6 +83,7 @@ class HopperProvider final : public OwnProvider {
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
     const Target target = device.target();
     if (group.anchored_by<Attention>()) return attention_candidates(group, target);
+    if (has_deferred_norm(group)) return deferred_norm_candidates(group, target, effort);
     const Problem problem = problem_of(group);
     std::vector<Schedule> chosen;
     for (const Schedule& schedule : schedules_for(problem, group, target)) {
@@ -113,6 +113,7 @@ class HopperProvider final : public OwnProvider {
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
     const Target target = device.target();
     if (group.anchored_by<Attention>()) return load(attention_kernel(group, target, candidate), device);
+    if (has_deferred_norm(group)) return deferred_norm_kernel(group, device, candidate);
     const Problem problem = problem_of(group);
     std::unique_ptr<Kernel> kernel = load(kernel_named(candidate, group, problem, target), device);
     if (const GemmInputs& inputs = problem.gemm.inputs[0]; inputs.groups == Groups::mixed)

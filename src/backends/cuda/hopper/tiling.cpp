@@ -62,6 +62,12 @@ const std::vector<Tiling>& back_to_back_tilings() {
   return *list;
 }
 
+/// A tile holds a whole sequence.
+const std::vector<Tiling>& attention_tilings() {
+  static const auto* const list = new std::vector<Tiling>{usual({1, 1, 192, true}), usual({2, 1, 192})};
+  return *list;
+}
+
 Schedule::Store store_for(const GemmProblem& gemm, const Group& group, const Tiling& tiling, int64_t n) {
   const Node& result = group.graph[gemm.epilogue.result];
   const int64_t row_stride = gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1);
@@ -98,12 +104,18 @@ double predicted_cycles(const Problem& problem, const Schedule& schedule, int pr
   const double count = turns(schedule.tiles * (tiling.multicast ? 2 : 1)) *
                        static_cast<double>(problem.gemm1 ? problem.gemm.n() / tiling.n : 1);
   const double mainloop = static_cast<double>(problem.gemm.k_tiles()) * k_tile;
+  const double head =
+      problem.head
+          ? turns(schedule.tiles) *
+                static_cast<double>(problem.head->k_tiles() * box_row_bytes * (tiling.m() + schedule.mainloop_n)) / 50
+          : 0;
   // Boxes whose rows straddle cache lines are several times slower to store.
   const bool straddles = schedule.store.mode == StoreMode::tma && problem.gemm.n() % box_columns != 0;
   const double finishing = epilogue + 400 + (straddles ? area / 8 : 0);
   const bool overlaps = tiling.ping_pong || tiling.ctas_per_sm > 1;
-  return 300 + (overlaps ? count * std::max(mainloop, finishing) + std::min(mainloop, finishing)
-                         : count * (mainloop + finishing));
+  return 300 + head +
+         (overlaps ? count * std::max(mainloop, finishing) + std::min(mainloop, finishing)
+                   : count * (mainloop + finishing));
 }
 
 /// It takes about 64 registers, of the 512 that the warps of a scheduler share.
@@ -114,9 +126,14 @@ bool suits_prologue(const Tiling& tiling) {
 
 bool suits(const Tiling& tiling, const Problem& problem) {
   const GemmProblem& gemm = problem.gemm;
-  const bool mn_major = gemm.inputs[0].b_mn_major;
+  const bool mn_major = problem.first().inputs[0].b_mn_major;
   if (mn_major && (tiling.multicast || tiling.n < box_columns)) return false;
   if (tiling.splits > gemm.k_tiles() || (tiling.multicast && (gemm.k_tiles() < 4 || gemm.m <= 1024))) return false;
+  if (problem.attention) return tiling.m() == round_up(gemm.m, wgmma_m);
+  if (const auto& norm = problem.norm) {
+    if (tiling.splits > 0 || (norm->is_stored && tiling.ctas_per_sm > 1)) return false;
+    if (norm->comes_first && ceil_div(gemm.n(), tiling.n) > most_moment_parts) return false;
+  }
   if (gemm.prologue && !suits_prologue(tiling)) return false;
   const GemmInputs& first = gemm.inputs[0];
   if (first.groups == Groups::mixed) return tiling.n == block_filters && tiling.splits == 0;
@@ -125,10 +142,10 @@ bool suits(const Tiling& tiling, const Problem& problem) {
   return tiling.n < gemm.n() + box_columns;
 }
 
-/// The accumulators of both GEMMs and the first one's results are live at once.
-bool has_registers_for_gemm1(const Tiling& tiling, int64_t n1) {
+/// The accumulators of both GEMMs, the first one's results and those of a head are live at once.
+bool has_registers_for_gemm1(const Tiling& tiling, int64_t n1, int64_t head_n) {
   constexpr int64_t other_registers = 56;
-  return (tiling.n + n1) / 2 + other_registers <= tiling.consumer_registers();
+  return (tiling.n + n1) / 2 + head_n / 4 + other_registers <= tiling.consumer_registers();
 }
 
 std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem, const Group& group,
@@ -137,6 +154,8 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
   if (!suits(tiling, problem)) return std::nullopt;
   const GemmProblem& gemm = problem.gemm;
   Schedule schedule{tiling, store_for(gemm, group, tiling, tiling.n)};
+  schedule.mainloop_n = problem.head ? problem.head->n() : tiling.n;
+  if (problem.attention) schedule.store.buffers = 2;  // keys and values
   const int64_t cluster = tiling.multicast ? 2 : 1;
   schedule.tiles_m = ceil_div(gemm.m, tiling.m() * cluster);
   schedule.tiles_n = problem.gemm1 ? 1 : ceil_div(gemm.n(), tiling.n);
@@ -156,12 +175,14 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
   }
   if (problem.gemm1) {
     schedule.n1 = round_up(problem.gemm1->n(), box_columns);
-    if (schedule.n1 > tiling.m() + tiling.n || !has_registers_for_gemm1(tiling, schedule.n1)) return std::nullopt;
+    if (std::max(schedule.n1, tiling.n) > tiling.m() + schedule.mainloop_n ||
+        !has_registers_for_gemm1(tiling, schedule.n1, problem.head ? schedule.mainloop_n : 0))
+      return std::nullopt;
     schedule.store1 = store_for(*problem.gemm1, group, tiling, schedule.n1);
     fewest_stages = std::max(fewest_stages, tiling.n / box_columns);
   }
 
-  const int64_t stage_bytes = (tiling.m() + tiling.n) * box_row_bytes;
+  const int64_t stage_bytes = (tiling.m() + schedule.mainloop_n) * box_row_bytes;
   const int64_t other_bytes = barrier_bytes + partials_bytes +
                               tiling.warps() * (schedule.store.buffers + schedule.store1.buffers) * subtile_bytes;
   const int64_t room = (shared_bytes_for(tiling.ctas_per_sm, target) - other_bytes) / stage_bytes;
@@ -186,9 +207,22 @@ int64_t Tiling::consumer_registers() const {
   return (at_launch * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8;
 }
 
+// A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
+// A prologue is repeated for each tile across, and with few rows a step of its own costs little.
+// Attention fixes the tiles, which must be well filled, and enough for most SMs.
+bool pays(const Problem& problem, int64_t processors) {
+  const GemmProblem& gemm = problem.gemm;
+  if (gemm.prologue) return gemm.n() <= 384 && gemm.m > wgmma_m;
+  if (problem.attention)
+    return 3 * gemm.m > 2 * round_up(gemm.m, wgmma_m) && 2 * gemm.batch * gemm.n() / (3 * box_columns) >= processors;
+  return !problem.gemm1 || (gemm.m >= wgmma_m * processors && gemm.n() * gemm.k_tiles() <= 4096);
+}
+
 std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, const Target& target) {
   std::vector<Schedule> schedules;
-  for (const Tiling& tiling : problem.gemm1 ? back_to_back_tilings() : plain_tilings()) {
+  for (const Tiling& tiling : problem.gemm1       ? back_to_back_tilings()
+                              : problem.attention ? attention_tilings()
+                                                  : plain_tilings()) {
     if (const auto schedule = schedule_of(tiling, problem, group, target)) schedules.push_back(*schedule);
   }
   std::ranges::stable_sort(schedules, {}, &Schedule::predicted_cycles);

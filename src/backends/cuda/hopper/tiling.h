@@ -42,6 +42,7 @@ struct Schedule {
   Tiling tiling;
   Store store;
   Store store1;
+  int64_t mainloop_n = 0;  ///< The tile's, or the head GEMM's.
   int64_t n1 = 0;
   int64_t tiles_m = 0;  ///< Those of a multicast cluster count as one.
   int64_t tiles_n = 0;
@@ -51,6 +52,9 @@ struct Schedule {
   size_t shared_bytes = 0;
   double predicted_cycles = 0;
 };
+
+/// Whether a merged group is likely to beat its parts.
+bool pays(const Problem& problem, int64_t processors);
 
 /// All that can run the problem, the likeliest to be fastest first.
 std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, const Target& target);

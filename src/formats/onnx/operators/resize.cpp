@@ -1,6 +1,7 @@
 // Resizing is separable. For each axis the host works out which cells a result reads, and with what weights.
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "formats/onnx/operators/sampling.h"
 
@@ -106,8 +107,10 @@ Tensor resample(Call& call, const Tensor& x, const std::vector<Stretch>& axes, c
 
   Tensor y = x;
   Tensor outside;
-  for (const Stretch& axis : axes) {
+  // The first axis comes last: the largest gather then moves whole rows.
+  for (const Stretch& axis : std::views::reverse(axes)) {
     if (axis.length == axis.input && axis.start == 0 && axis.end == 1) continue;
+    if (axis.input == 1 && !method.crops() && !method.exclude_outside) continue;  // it is repeated at the end
     std::vector<double> sources(axis.output);
     for (std::int64_t i = 0; i < axis.output; ++i)
       sources[i] = source_of(static_cast<double>(i), axis, method.coordinates);
@@ -125,7 +128,7 @@ Tensor resample(Call& call, const Tensor& x, const std::vector<Stretch>& axes, c
     }
   }
   if (outside.defined()) y = where(outside, method.outside_value, y);
-  return cast(is_floating(x.dtype()) || y.dtype() == x.dtype() ? y : round(y), x.dtype());
+  return expand_to(cast(is_floating(x.dtype()) || y.dtype() == x.dtype() ? y : round(y), x.dtype()), shape);
 }
 
 /// The tables are built on the host, and are many times the size of an axis.

@@ -1,20 +1,72 @@
 // Back-to-back GEMM, where memory is the limit. A CTA takes all columns of its rows, a tile at a time. Each finished
-// tile of GEMM 0 is a slice of GEMM 1's A, and goes into it straight from the registers.
+// tile of GEMM 0 is a slice of GEMM 1's A, and goes into it straight from the registers. A narrow GEMM ahead of both,
+// such as a bottleneck's 3x3 convolution, can give GEMM 0 its A likewise: its arithmetic then overlaps their traffic.
 #pragma once
 
 #include "backends/cuda/hopper/device/epilogue.cuh"
 #include "backends/cuda/hopper/device/mainloop.cuh"
 
-/// GEMM 1 is at most `N1` wide. Its constant `b1` passes through the same pipeline, a K tile a stage. GEMM 0's
-/// `tiles_n` is 1, and its width is a whole number of tiles. The producer warpgroup gives up its registers.
-template <class Config, u32 Registers, u32 N1, u32 Buffers0, u32 Buffers1, int Count, class Epilogue0, class Op0,
-          class Epilogue1, class Op1>
+/// For an A in registers, constant weights pass through the pipeline alone, a K tile a stage.
+template <u32 N, u32 KTiles, class Config>
+RABBET_INLINE void load_weights(Pipeline<Config>& pipeline, const TensorMap& b, u32 column, u32 k) {
+  static_assert(N * box_row_bytes <= Config::stage_bytes);
+  NO_UNROLL for (u32 i = 0; i < KTiles; ++i, pipeline.advance()) {
+    pipeline.producer_acquire();
+    pipeline.full().arrive_expect_tx(N * box_row_bytes);
+    cp_async_bulk_tensor(pipeline.stage(), b, {0, column, k + i * box_columns}, pipeline.full());
+  }
+}
+
+template <class Config, int Values, class Subtile, int KTiles>
+RABBET_INLINE void mma_from_registers(Pipeline<Config>& pipeline, Array<Array<f32, Values>, 1>& acc,
+                                      Array<Subtile, KTiles>& a) {
+  Mbarrier used[KTiles];
+  fence_operand(a), fence_operand(acc);
+  UNROLL for (u32 i = 0; i < KTiles; ++i, pipeline.advance()) {
+    pipeline.consumer_wait();
+    wgmma_fence();
+    UNROLL for (u32 k = 0; k < box_columns / mma_k; ++k) Wgmma<typename Config::T, 2 * Values>::mma_async(
+        acc[0], a[i][k], SmemDescriptor<false>::at(pipeline.stage()).at_k(k));
+    wgmma_commit_group();
+    used[i] = pipeline.empty();
+  }
+  wgmma_wait_group<0>();
+  fence_operand(a), fence_operand(acc);
+  UNROLL for (const Mbarrier stage : used) pipeline.consumer_release(stage);
+}
+
+/// The GEMM ahead, which is one tile wide. The mainloop is then its own, and `b0` are GEMM 0's weights.
+template <class Epilogue, class Op>
+struct HeadGemm {
+  const Epilogue& epilogue;
+  Op op;
+  const TensorMap& b0;
+
+  template <class Config>
+  RABBET_INLINE auto run(Pipeline<Config>& pipeline, u32 warp, u32 k_tiles, TileCoord first) const {
+    typename Config::Tile acc;
+    epilogue.init(acc, 0);
+    mma_mainloop(pipeline, acc, warp, k_tiles, [] {});
+    return typename Epilogue::template Store<Config, 0>(epilogue, 0, {}).run(op, acc, first);
+  }
+};
+
+struct NoHead {
+  template <class Config>
+  RABBET_INLINE bool run(Pipeline<Config>&, u32, u32, TileCoord) const {
+    return false;
+  }
+};
+
+/// GEMM 0's width is a whole number of tiles of `N0`, and GEMM 1 is at most `N1` wide. `tiles_n` is 1.
+/// The producer warpgroup gives up its registers.
+template <class Config, u32 Registers, u32 N0, u32 N1, u32 Buffers0, u32 Buffers1, int Count, class Epilogue0,
+          class Op0, class Epilogue1, class Op1, class Head = NoHead>
 RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const Epilogue0& epilogue0, Op0 op0,
-                                     const TensorMap& b1, const Epilogue1& epilogue1, Op1 op1) {
+                                     const TensorMap& b1, const Epilogue1& epilogue1, Op1 op1, Head head = {}) {
   using T = typename Config::T;
-  constexpr u32 k_tiles1 = Config::n / box_columns;
-  static_assert(Config::m_tiles == 1 && !Config::ping_pong && !Config::multicast &&
-                N1 * box_row_bytes <= Config::stage_bytes);
+  constexpr bool has_head = !is_same<Head, NoHead>;
+  static_assert(Config::m_tiles == 1 && !Config::ping_pong && !Config::multicast);
   const u32 warp = uniform(warp_index()), k_tiles = params.k_tiles, tiles = params.tiles, n0 = epilogue0.n;
   if (warp == Config::warps && elect_sync()) prefetch_tensormap(params.gemms[0].b);
   Pipeline<Config> pipeline(params.stages);
@@ -27,20 +79,17 @@ RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const 
     Producer<Config, Count> producer(params, pipeline, Config::tile_at(params, blockIdx.x), 0, k_tiles);
     prefetch_tensormap(b1);
     for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-      for (TileCoord at = Config::tile_at(params, tile); at.column < n0; at.column += Config::n) {
-        producer.load(at);
-        NO_UNROLL for (u32 i = 0; i < k_tiles1; ++i, pipeline.advance()) {
-          pipeline.producer_acquire();
-          pipeline.full().arrive_expect_tx(N1 * box_row_bytes);
-          cp_async_bulk_tensor(pipeline.stage(), b1, {0, 0, at.column + i * box_columns}, pipeline.full());
-        }
+      for (TileCoord at = Config::tile_at(params, tile); at.column < n0; at.column += N0) {
+        if (!has_head || at.column == 0) producer.load(at);
+        if constexpr (has_head) load_weights<N0, Config::n / box_columns>(pipeline, head.b0, at.column, 0);
+        load_weights<N1, N0 / box_columns>(pipeline, b1, 0, at.column);
       }
     }
     return;
   }
 
   setmaxnreg_inc<Registers>();
-  using Store0 = EpilogueStore<T, Epilogue0, 1, Config::n, Buffers0>;
+  using Store0 = EpilogueStore<T, Epilogue0, 1, N0, Buffers0>;
   using Store1 = EpilogueStore<T, Epilogue1, 1, N1, Buffers1>;
   const u32 buffers = pipeline.buffers() + warp * (Store0::bytes + Store1::bytes);
   Store0 store0(epilogue0, buffers, pipeline.spare(warp, 0));
@@ -53,34 +102,32 @@ RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const 
   griddepcontrol_wait();
   for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const TileCoord first = first_of(tile);
+    if (has_head) {
+      store0.load_residual(first);
+      // Memory would idle while the head multiplies.
+      NO_UNROLL for (u32 column = N0; column < n0; column += N0)
+          store0.prefetch_residual({first.batch, first.row, column});
+    }
+    auto a0 = head.run(pipeline, warp, k_tiles, first);
     Array<Accumulators<N1>, 1> acc1;
     epilogue1.init(acc1, 0);
     store1.load_residual(first);
-    NO_UNROLL for (TileCoord at = first; at.column < n0; at.column += Config::n) {
-      typename Config::Tile acc0;
+    NO_UNROLL for (TileCoord at = first; at.column < n0; at.column += N0) {
+      Array<Accumulators<N0>, 1> acc0;
       epilogue0.init(acc0, at.column);
-      store0.load_residual(at);
-      // So few K tiles cannot hide a trip to memory, so each residual comes into the L2 cache a tile ahead.
-      if (at.column + Config::n < n0)
-        store0.prefetch_residual({at.batch, at.row, at.column + Config::n});
-      else if (tile + gridDim.x < tiles)
-        store0.prefetch_residual(first_of(tile + gridDim.x));
-      mma_mainloop(pipeline, acc0, warp, k_tiles, [] {});
-      auto a1 = store0.run(op0, acc0, at);
-
-      Mbarrier used[k_tiles1];
-      fence_operand(a1), fence_operand(acc1);
-      UNROLL for (u32 i = 0; i < k_tiles1; ++i, pipeline.advance()) {
-        pipeline.consumer_wait();
-        wgmma_fence();
-        UNROLL for (u32 k = 0; k < box_columns / mma_k; ++k)
-            Wgmma<T, N1>::mma_async(acc1[0], a1[i][k], SmemDescriptor<false>::at(pipeline.stage()).at_k(k));
-        wgmma_commit_group();
-        used[i] = pipeline.empty();
+      if (!has_head || at.column > 0) store0.load_residual(at);
+      if constexpr (has_head) {
+        mma_from_registers(pipeline, acc0, a0);
+      } else {
+        // So few K tiles cannot hide a trip to memory, so each residual comes into the L2 cache a tile ahead.
+        if (at.column + N0 < n0)
+          store0.prefetch_residual({at.batch, at.row, at.column + N0});
+        else if (tile + gridDim.x < tiles)
+          store0.prefetch_residual(first_of(tile + gridDim.x));
+        mma_mainloop(pipeline, acc0, warp, k_tiles, [] {});
       }
-      wgmma_wait_group<0>();
-      fence_operand(a1), fence_operand(acc1);
-      UNROLL for (const Mbarrier stage : used) pipeline.consumer_release(stage);
+      auto a1 = store0.run(op0, acc0, at);
+      mma_from_registers(pipeline, acc1, a1);
     }
     store1.run(op1, acc1, first);
   }

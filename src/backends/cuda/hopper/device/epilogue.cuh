@@ -5,6 +5,9 @@
 #include "backends/cuda/codegen/device/mma_sync.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
 
+template <class T, class Epilogue, u32 MTiles, u32 N, u32 Buffers>
+class EpilogueStore;
+
 /// `Bias` is void if there is none. If the operation `Loads` anything else, it is asked only about places that exist.
 template <class T, class Result, class Bias, bool HasResidual, bool Loads, StoreMode Mode>
 struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
@@ -12,6 +15,8 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   using Params::result, Params::bias, Params::m, Params::n;
   static constexpr bool has_residual = HasResidual;
   static constexpr StoreMode mode = Mode;
+  template <class Config, u32 Buffers>
+  using Store = EpilogueStore<T, GemmEpilogue, Config::m_tiles, Config::n, Buffers>;
 
   RABBET_INLINE bool holds(TileCoord at) const { return at.row < m && at.column < n; }
   RABBET_INLINE Index flat_row(TileCoord at) const { return at.batch * m + at.row; }

@@ -7,7 +7,7 @@
 // tile.
 #pragma once
 
-#include "backends/cuda/codegen/device/softmax.cuh"
+#include "backends/cuda/hopper/device/attention_output.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
 
 template <u32 Boxes>
@@ -96,7 +96,7 @@ struct FlashAttention : AttentionParams<T, Bias> {
           attend(output, softmax, query, pipeline.stage(), lines, false, key == 0, keys - key, has_rows, refill);
         pipeline.consumer_release(pipeline.empty());
       }
-      if (has_rows) store(output, softmax, out.data + out.offset(at), row);
+      if (has_rows) store_head<ValueSize>(&output[0], softmax, out.data + out.offset(at), out.stride(3), row, queries);
     }
   }
 
@@ -207,20 +207,5 @@ struct FlashAttention : AttentionParams<T, Bias> {
     wgmma_commit_group();
     wgmma_wait_group<0>();
     fence_operand(weights), fence_operand(output);
-  }
-
-  RABBET_INLINE void store(const Accumulators<width>& output, const OnlineSoftmax<T, ZeroForNan>& softmax, T* head,
-                           u32 row) const {
-    UNROLL for (u32 half = 0; half < 2; ++half, row += 8) {
-      const auto norm = softmax.norm(half);
-      UNROLL for (u32 first = 0; first < ValueSize; first += 16) {
-        const f32* acc = &output[first / 2 + 2 * half];
-        const u32 low = cvt_rn_x2<T>(norm(acc[0]), norm(acc[1])), high = cvt_rn_x2<T>(norm(acc[4]), norm(acc[5]));
-        const Array<u32, 2> four = made_adjacent(low, high);
-        const u32 column = first + adjacent_column();
-        if (row < queries && (ValueSize % 16 == 0 || column < ValueSize))
-          store_vector(reinterpret_cast<u32*>(head + row * out.stride(3) + column), four);
-      }
-    }
   }
 };

@@ -9,13 +9,15 @@
 
 /// A CTA's tile is `Warpgroups` x `MTiles` x 64 rows by `N`. In a `PingPong`, two sets of such warpgroups take tiles in
 /// turn, so that one's epilogue hides under the other's mainloop. With `Multicast`, two CTAs have the same columns, and
-/// each loads half of B for both. hopper/tiling.h is the host's side of this.
+/// each loads half of B for both. With `Thirds`, a tile has the same 64 columns of each third of B. hopper/tiling.h is
+/// the host's side of this.
 template <class Element, int Warpgroups, int MTiles, int N, bool PingPong, bool Multicast, bool BMnMajor, bool HasDepth,
-          Groups Grouping>
+          Groups Grouping, bool Thirds>
 struct GemmConfig {
   using T = Element;
   using Tile = Array<Accumulators<N>, MTiles>;
-  static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor, has_depth = HasDepth;
+  static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor, has_depth = HasDepth,
+                        thirds = Thirds;
   static constexpr Groups groups = Grouping;
   static constexpr u32 m_tiles = MTiles, m = Warpgroups * MTiles * wgmma_m, n = N;
   static constexpr u32 tile_warps = Warpgroups * warpgroup_warps, warps = (PingPong ? 2 : 1) * tile_warps;
@@ -41,7 +43,8 @@ struct GemmConfig {
     if (params.backward) tile = params.tiles - 1 - tile;
     const u32 line = params.tiles_n.divide(tile), batch = params.tiles_m.divide(line);
     const u32 row = line - batch * u32(params.tiles_m.value);
-    return {batch, (Multicast ? 2 * row + blockIdx.x % 2 : row) * m, (tile - line * u32(params.tiles_n.value)) * N};
+    const u32 column = (tile - line * u32(params.tiles_n.value)) * (Thirds ? box_columns : N);
+    return {batch, (Multicast ? 2 * row + blockIdx.x % 2 : row) * m, column};
   }
 };
 
@@ -94,7 +97,7 @@ class Producer {
     }
     UNROLL for (const GemmOperands& gemm : params.gemms) prefetch_tensormap(gemm.a);
     if (!params.b_is_constant) griddepcontrol_wait();
-    if (!params.b_is_constant || Config::b_mn_major) return;
+    if (!params.b_is_constant || Config::b_mn_major || Config::thirds) return;
     const u32 tile_m = first.row / Config::m / (Config::multicast ? 2 : 1);
     NO_UNROLL for (u32 k = begin + primed_ + tile_m; k < end; k += u32(params.tiles_m.value)) {
       at_k_tile(k, [&](auto& gemm, auto& at) { cp_async_bulk_prefetch_tensor(gemm.b, b_coord(gemm, at, first)); });
@@ -188,13 +191,18 @@ class Producer {
     return {at.tap + tile.batch * gemm.b_is_batched, tile.column + half, at.channel};
   }
 
-  RABBET_INLINE static void load_b(const Pipeline<Config>& pipeline, const GemmOperands& gemm, const KIterator& at,
-                                   TileCoord tile) {
+  RABBET_INLINE void load_b(const Pipeline<Config>& pipeline, const GemmOperands& gemm, const KIterator& at,
+                            TileCoord tile) const {
     const TileCoord from = b_coord(gemm, at, tile);
     const u32 to = pipeline.stage() + Config::a_bytes;
     if constexpr (Config::b_mn_major) {
       UNROLL for (u32 n = 0; n < Config::n; n += box_columns) {
         cp_async_bulk_tensor(to + n * box_row_bytes, gemm.b, {from.batch, from.column, from.row + n}, pipeline.full());
+      }
+    } else if constexpr (Config::thirds) {
+      UNROLL for (u32 n = 0; n < Config::n; n += box_columns) {
+        const u32 row = from.row + n * u32(params_.tiles_n.value);
+        cp_async_bulk_tensor(to + n * box_row_bytes, gemm.b, {from.batch, row, from.column}, pipeline.full());
       }
     } else if constexpr (Config::multicast) {
       cp_async_bulk_tensor_multicast(to + (from.row - tile.column) * box_row_bytes, gemm.b, from, pipeline.full());

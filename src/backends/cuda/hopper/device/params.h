@@ -74,6 +74,27 @@ struct EpilogueParams {
   unsigned m, n;
 };
 
+/// Over the columns of a row that one tile holds. See deferred_norm.cuh for these three.
+struct alignas(8) RowMoments {
+  float sum, squares;
+};
+
+/// After the folded weights, for each column. Then come the scale of those weights, and room to find it.
+struct alignas(8) ColumnTerms {
+  float sum, shift;
+};
+
+template <class T = void, class Gain = void, class Shift = void>
+struct NormParams {
+  const T *source, *weights;
+  const Gain* gain;
+  const Shift* shift;
+  unsigned rows, width, columns, parts;
+  float epsilon, share;  ///< The reciprocal of the width.
+};
+constexpr int norm_warps = 3;
+constexpr int most_moment_parts = 8;
+
 /// See halo.cuh.
 constexpr int halo_tile_width = 8;
 constexpr int halo_warps = 2 * warpgroup_warps + 3;
@@ -109,6 +130,17 @@ struct AttentionParams {
   const int64_t* count;         ///< Of the keys, if there may be fewer than `capacity`.
   unsigned queries, capacity, stages;
   unsigned section_heads;  ///< Whose keys and values fit in the L2 cache together.
+  float scale;
+};
+
+/// See attention_epilogue.cuh. Strides are over sequences, heads, queries and the last axis.
+template <class T = void, class Bias = void, class Mask = void>
+struct AttentionEpilogueParams {
+  Operand<T, 4> out;
+  Operand<const Mask, 4> mask;
+  const Bias* bias;
+  const int64_t* count;
+  unsigned m, width;  ///< The tokens of a sequence, and the columns of each projection.
   float scale;
 };
 

@@ -4,6 +4,20 @@
 #include "backends/cuda/hopper/device/epilogue.cuh"
 #include "backends/cuda/hopper/device/prologue.cuh"
 
+/// What a GEMM does for a norm beside it: see deferred_norm.cuh. Tiles are given with their flat rows.
+struct NoNorm {
+  static constexpr u32 warps = 0;
+  RABBET_INLINE void run_spare_warp(u32) const {}
+  template <class Config>
+  RABBET_INLINE bool fetch(TileCoord) const {
+    return false;
+  }
+  template <class Config>
+  RABBET_INLINE void apply(typename Config::Tile&, TileCoord, bool) const {}
+  template <class Config, class Results>
+  RABBET_INLINE void measure(const Results&, TileCoord, u32) const {}
+};
+
 template <class Config, class Epilogue>
 RABBET_INLINE void keep_groups_apart(const MainloopParams<1>& params, const Epilogue& epilogue,
                                      typename Config::Tile& acc, TileCoord first) {
@@ -19,9 +33,10 @@ RABBET_INLINE void keep_groups_apart(const MainloopParams<1>& params, const Epil
   }
 }
 
-template <class Config, u32 Buffers, int Count, class Epilogue, class Op, class Before = NoPrologue>
+template <class Config, u32 Buffers, int Count, class Epilogue, class Op, class Before = NoPrologue,
+          class Norm = NoNorm>
 RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op,
-                                   Before prologue = {}) {
+                                   Before prologue = {}, Norm norm = {}) {
   constexpr u32 cluster = Config::multicast ? 2 : 1, sides = Config::ping_pong ? 2 : 1;
   const u32 warp = uniform(warp_index()), k_tiles = params.k_tiles, tiles = params.tiles;
   const u32 first_tile = blockIdx.x / cluster, tile_step = gridDim.x / cluster;
@@ -37,7 +52,9 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
     return producer.tail();
   }
 
-  using Store = EpilogueStore<typename Config::T, Epilogue, Config::m_tiles, Config::n, Buffers>;
+  if (Norm::warps > 0 && warp > Config::warps) return norm.run_spare_warp(warp - Config::warps - 1);
+
+  using Store = Epilogue::template Store<Config, Buffers>;
   Store store(epilogue, pipeline.buffers() + warp * Store::bytes, pipeline.spare(warp, 0));
   const u32 side = Config::ping_pong ? warp / Config::tile_warps : 0;
   if (side > 0) pipeline.advance(k_tiles);
@@ -52,6 +69,8 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
       prologue.template warm<Config>(first.row, 0, k_tiles);
     }
     store.load_residual(first);
+    const TileCoord flat{0, first.batch * epilogue.m + first.row, first.column};
+    const auto fetched = norm.template fetch<Config>(flat);
     // The order is needed to be right, too: a wait for a stage that is two phases ahead would pass at once.
     if (Config::ping_pong) pipeline.order(side).wait(phase);
     prologue.mainloop(pipeline, acc, warp, first.row, 0, k_tiles, [&] {
@@ -59,6 +78,7 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
     });
     if (Config::ping_pong) pipeline.advance(k_tiles);
     if constexpr (Config::groups == Groups::mixed) keep_groups_apart<Config>(params, epilogue, acc, first);
-    store.run(op, acc, first);
+    norm.template apply<Config>(acc, flat, fetched);
+    norm.template measure<Config>(store.run(op, acc, first), flat, (first.batch + 1) * epilogue.m);
   }
 }
