@@ -26,11 +26,11 @@ Providers cpu_providers() {
 
 #ifdef RABBET_WITH_CUDA
 Providers gpu_providers() {
-  return {&cuda::stem_provider(),       &cuda::few_rows_provider(),  &cuda::flash_decoding_provider(),
-          &cuda::hopper_provider(),     &cuda::depthwise_provider(), &cuda::direct_provider(),
-          &cuda::recurrence_provider(), &cuda::cudnn_provider(),     &cuda::cublaslt_provider(),
-          &cuda::cufft_provider(),      &cuda::cusolver_provider(),  &cuda::generated_provider(),
-          &cuda::custom_provider()};
+  return {&cuda::stem_provider(),      &cuda::few_rows_provider(),   &cuda::flash_decoding_provider(),
+          &cuda::hopper_provider(),    &cuda::ampere_provider(),     &cuda::depthwise_provider(),
+          &cuda::direct_provider(),    &cuda::recurrence_provider(), &cuda::cudnn_provider(),
+          &cuda::cublaslt_provider(),  &cuda::cufft_provider(),      &cuda::cusolver_provider(),
+          &cuda::generated_provider(), &cuda::custom_provider()};
 }
 std::string driver_version() { return cuda::driver_version(); }
 #else

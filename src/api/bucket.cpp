@@ -34,9 +34,6 @@ Bucket::Bucket(std::shared_ptr<const RangedTrace> trace, RangedTrace::Lengths ca
   PaddedGraph padded = pad_to_capacity(*trace_->graph(), trace_->caches(), values_);
   graph_ = std::move(padded.graph);
   lengths_ = std::move(padded.lengths);
-  has_groups_ = std::ranges::any_of(graph_.nodes, [&](const Node& node) {
-    return node.is<Conv>() && node.as<Conv>().groups > 1 && graph_.operand(node, 1).shape[1] > 1;
-  });
   const std::vector<int> uses = graph_.use_counts();
   const size_t arguments = graph_.inputs.size() - lengths_.size();
   for (size_t i = 0; i < graph_.inputs.size(); ++i) {
@@ -183,9 +180,8 @@ class Bucket::Call {
       const auto& [padded, strides] = bucket_.inputs_[index];
       const Boxes::Place to{block + plan_.staged_offset(index), strides};
       copies_in_.copy(to, {source.first, source.strides}, *shape, size_of(padded.dtype));
-      // What was there might be subnormal, which slows a CPU down, or NaN, which slows grouped convolutions down.
-      if (plan_.device().is_cpu() || bucket_.has_groups_ || tail_byte() != 0)
-        copies_in_.fill_tail(to, *shape, padded.shape, size_of(padded.dtype), tail_byte());
+      // What was there might be subnormal, which slows a CPU down, or not finite, which some GPU kernels redo plainly.
+      copies_in_.fill_tail(to, *shape, padded.shape, size_of(padded.dtype), tail_byte());
     }
     const size_t first = bucket_.inputs_.size() - bucket_.lengths_.size();
     for (size_t i = 0; i < bucket_.lengths_.size(); ++i) {

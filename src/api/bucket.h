@@ -39,7 +39,6 @@ class Bucket : Immovable {
   std::vector<ValueLayout> inputs_;
   std::vector<bool> is_read_;
   std::vector<Passing> passing_;
-  bool has_groups_ = false;
   mutable std::atomic<bool> was_used_ = false;
 };
 

@@ -41,6 +41,7 @@ class Layouts {
  public:
   Layouts(const Graph& graph, const Target& target, Precision precision, const PassHooks& hooks)
       : target_(target),
+        rounds_f32_(precision == Precision::tf32),
         hooks_(hooks),
         graph_(graph),
         constant_(graph.constant_nodes()),
@@ -66,7 +67,8 @@ class Layouts {
       if (!takes_immediates && out[out.root_of(node.operands[i])].is_immediate())
         node.operands[i] = copy(out, node.operands[i], row_major_strides(out.operand(node, i).shape), node.label);
     }
-    if (node.is<MatMul>() && target_.is_gpu() && is_16bit_float(node.dtype) && constant_[graph_[old].operands[1]])
+    const bool reads_weights_whole = is_16bit_float(node.dtype) || (node.dtype == DType::f32 && rounds_f32_);
+    if (node.is<MatMul>() && target_.is_gpu() && reads_weights_whole && constant_[graph_[old].operands[1]])
       node.operands[1] = k_major(out, node.operands[1], node.label);
     if (node.is<MatMul>() && out.operand(node, 1).shape.size() == 2)
       node.operands[0] = as_one_matrix(out, node.operands[0], node.label);
@@ -241,6 +243,7 @@ class Layouts {
   }
 
   Target target_;
+  bool rounds_f32_;
   const PassHooks& hooks_;
   const Graph& graph_;
   std::vector<bool> constant_;

@@ -14,13 +14,14 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (contains(graph.nodes, Role::composite, &Node::role))
     graph = simplify(inline_composites(std::move(graph), hooks, options));
   graph = merge_matmuls(fold_scales(sink_views(hoist_slices(std::move(graph))), precision), options.keep_f32);
-  if (target.has_wgmma) graph = fold_upsampling(std::move(graph), options);
+  if (target.has_mma_sync) graph = fold_upsampling(std::move(graph), options);
   if (target.is_gpu()) graph = sort_scatters(pad_channels(graph, precision, target));
   if (will_be_16bit(DType::f32, precision))
     graph = lower_precision(graph, stored_type(DType::f32, precision), options.keep_f32, hooks);
-  if (target.is_gpu()) graph = im2col_patches(std::move(graph));
-  if (target.has_wgmma) graph = add_mask_spans(fold_taps(split_phases(std::move(graph))));
-  graph = simplify(sink_views(simplify(std::move(graph)), target.has_wgmma));
+  if (target.is_gpu()) graph = im2col_patches(std::move(graph), target);
+  if (target.has_mma_sync) graph = fold_taps(split_phases(std::move(graph)));
+  if (target.has_wgmma) graph = add_mask_spans(std::move(graph));
+  graph = simplify(sink_views(simplify(std::move(graph)), target.has_mma_sync));
   if (target.is_gpu()) graph = pad_products(std::move(graph));
   return assign_layouts(graph, target, precision, hooks, destinations);
 }

@@ -16,6 +16,7 @@ class ChannelPadder {
       : graph_(graph),
         precision_(precision),
         target_(target),
+        is_network_(std::ranges::count_if(graph.nodes, &Node::is<Conv>) > 1),
         constant_(graph.constant_nodes()),
         uses_(graph.nodes.size(), Use::narrow),
         wide_(graph.nodes.size(), no_node) {
@@ -61,8 +62,12 @@ class ChannelPadder {
 
   bool takes_vectors(const Node& node) const {
     const auto* conv = std::get_if<Conv>(&node.op);
-    return conv != nullptr && will_be_16bit(node.dtype, precision_) && conv->groups == 1 && !conv->transposed &&
-           !is_patch_embedding(graph_, node) && !(target_.has_wgmma && has_taps_to_fold(graph_, node));
+    if (conv == nullptr || conv->groups > 1 || conv->transposed || is_patch_embedding(graph_, node)) return false;
+    if (will_be_16bit(node.dtype, precision_)) return !(target_.has_mma_sync && has_taps_to_fold(graph_, node));
+    // In f32, a small or a single convolution is better off with `direct`, and no copy.
+    const Node& weights = graph_.operand(node, 1);
+    return node.dtype == DType::f32 && target_.has_mma_sync && is_network_ && weights.shape[1] % 4 != 0 &&
+           weights.shape[1] > 1 && weights.size() >= 4096 && node.size() >= 1 << 20;
   }
 
   bool can_be_wide(const Node& node) const {
@@ -117,6 +122,7 @@ class ChannelPadder {
   const Graph& graph_;
   Precision precision_;
   const Target& target_;
+  bool is_network_;
   std::vector<bool> constant_;
   std::vector<Use> uses_;
   std::vector<NodeId> wide_;

@@ -77,7 +77,8 @@ Graph fold_scales(const Graph& graph, Precision precision);
 /// Turns the products of one value with several constant matrices, such as Q, K and V, into slices of one product.
 Graph merge_matmuls(Graph graph, const std::vector<std::string>& kept);
 
-/// Pads the input channels of 16-bit convolutions with zeros, to a count that tensor cores can load.
+/// Pads the input channels of 16-bit convolutions, and of large ones in an f32 network, with zeros, to a count that
+/// tensor cores can load.
 Graph pad_channels(const Graph& graph, Precision precision, const Target& target);
 
 /// Pads the inner axis of 16-bit products with constant matrices likewise.
@@ -88,8 +89,8 @@ Graph lower_precision(const Graph& graph, DType storage, const std::vector<std::
 
 /// A convolution that cuts an image of a few channels into large patches, as a vision transformer's first does.
 bool is_patch_embedding(const Graph& graph, const Node& node);
-/// Turns each 16-bit one into a copy and a matmul.
-Graph im2col_patches(Graph graph);
+/// Turns each that tensor cores can take into a copy and a matmul.
+Graph im2col_patches(Graph graph, const Target& target);
 
 /// A convolution of a few channels, in one dimension or in three.
 bool has_taps_to_fold(const Graph& graph, const Node& node);

@@ -80,7 +80,9 @@ double tolerance_of(const KernelCase& item) {
   const auto uses = [&](DType dtype, Precision precision) {
     return item.precision == precision || item.arguments[0].dtype() == dtype;
   };
-  return uses(DType::bf16, Precision::bf16) ? 3e-2 : uses(DType::f16, Precision::f16) ? 4e-3 : 3e-5;
+  return uses(DType::bf16, Precision::bf16)                                      ? 3e-2
+         : uses(DType::f16, Precision::f16) || item.precision == Precision::tf32 ? 4e-3
+                                                                                 : 3e-5;
 }
 
 /// Relative to the element and to a typical one.

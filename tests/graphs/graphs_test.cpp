@@ -78,7 +78,7 @@ TEST(RandomSamples, SetOffEveryPass) {
     note("pad_channels", pad_channels(graph, precision, h100));
     note("sort_scatters", sort_scatters(graph));
     if (precision == Precision::f16) note("lower_precision", lower_precision(graph, DType::f16, {}, hooks));
-    note("im2col_patches", im2col_patches(graph));
+    note("im2col_patches", im2col_patches(graph, h100));
     note("split_phases", split_phases(graph));
     note("fold_taps", fold_taps(graph));
     graph = sink_views(simplify(graph));

@@ -209,6 +209,7 @@ Handler compare(Statement& s) {
 
 Handler convert(Statement& s) {
   const Type to = s.types[0], from = s.types.at(1);
+  if (to.kind == 'T') return s.take("rna") ? INTEGER(rounded_to_tf32(a)) : Handler();
   if (!to.is_float() && !from.is_float()) return INTEGER(to.extend(from.extend(a)));
   if (to.is_float() && to.bits == 32 && from.is_float() && from.bits == 16)
     return INTEGER(bits_of(widen(a, from.kind == 'B')));

@@ -1,5 +1,6 @@
 // The tensor memory accelerator: cp.async.bulk, with and without a tensor map.
 #include <algorithm>
+#include <span>
 
 #include "machine.h"
 #include "tensor_map.h"
@@ -18,6 +19,7 @@ struct Transfer {
   std::vector<Chunk> chunks;
   u32 swizzle_span = 16;
   u8 fill = 0;
+  bool rounds_to_tf32 = false;
 
   u32 offset_of(u32 start, u32 chunk) const { return swizzle(start + 16 * chunk, swizzle_span); }
 };
@@ -86,7 +88,9 @@ Transfer tensor_transfer(Warp& w, const Operand& tensor, const Operand& taps, bo
     fault("the innermost coordinate, ", at[0], ", is not at a multiple of 16 bytes");
   if (map.swizzle_span != 16 && map.box[0] * map.element_bytes != map.swizzle_span)
     fault("the layout of rows that are narrower than their swizzle is not documented, and not simulated");
-  Transfer transfer{.swizzle_span = map.swizzle_span, .fill = map.fills_with_nan ? poison : u8{0}};
+  Transfer transfer{.swizzle_span = map.swizzle_span,
+                    .fill = map.fills_with_nan ? poison : u8{0},
+                    .rounds_to_tf32 = map.rounds_to_tf32};
   im2col ? add_pixels(transfer, *w.block, map, at, tap) : add_box(transfer, *w.block, map, at, access);
   return transfer;
 }
@@ -109,6 +113,8 @@ void start_load(const Transfer& transfer, SharedAddress to, SharedAddress barrie
       u8* place = to.block->shared_at(transfer.offset_of(to.offset, i), 16, Access::write);
       std::memset(place, transfer.fill, 16);
       std::copy_n(transfer.chunks[i].global, transfer.chunks[i].bytes, place);
+      for (u32& word : std::span(reinterpret_cast<u32*>(place), transfer.rounds_to_tf32 ? 4 : 0))
+        word = rounded_to_tf32(word);
     }
   });
 }

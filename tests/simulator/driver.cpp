@@ -86,6 +86,12 @@ CUresult fill(CUdeviceptr to, T value, size_t count, CUstream stream) {
 
 }  // namespace
 
+u32 most_shared_bytes() {
+  // From the CUDA programming guide's table of compute capabilities.
+  const int major = architecture() / 10;
+  return (major < 8 ? 64 : architecture() == 80 ? 163 : major == 9 || major == 10 ? 227 : 99) << 10;
+}
+
 CUresult call(const char* name, const std::function<void()>& body, CUresult refusal) {
   if (current_context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
   const std::scoped_lock lock(mutex);
@@ -149,9 +155,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: return give(value, INT32_MAX);
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y:
     case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z: return give(value, 65535);
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return give(value, most_shared_bytes);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return give(value, most_shared_bytes());
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR:
-      return give(value, most_shared_bytes + first_shared_address);
+      return give(value, most_shared_bytes() + first_shared_address);
     case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return give(value, 50 << 20);
     default: return CUDA_ERROR_INVALID_VALUE;
   }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 
 #include "driver.h"
 #include "machine.h"
@@ -45,7 +46,7 @@ Launch checked_launch(const CUlaunchConfig& config, const Kernel& kernel) {
 int blocks_per_processor(const Kernel& kernel, u32 threads, size_t dynamic_shared_bytes) {
   if (threads == 0 || dynamic_shared_bytes > kernel.most_dynamic_shared_bytes) return 0;
   const size_t shared = first_shared_address + kernel.static_shared_bytes + dynamic_shared_bytes;
-  return std::min<size_t>({32, 64 / ((threads + 31) / 32), (most_shared_bytes + first_shared_address) / shared});
+  return std::min<size_t>({32, 64 / ((threads + 31) / 32), (most_shared_bytes() + first_shared_address) / shared});
 }
 
 /// What tiled and im2col maps have in common. `row` is the box's innermost size.
@@ -61,7 +62,8 @@ TensorMap checked_map(CUtensorMapDataType type, u32 rank, void* address, const c
                 .element_bytes = std::array<u8, 13>{1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4}[type],
                 .swizzle_span = u8(16 << swizzle),
                 .address = reinterpret_cast<u64>(address),
-                .fills_with_nan = fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE};
+                .fills_with_nan = fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                .rounds_to_tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32};
   REQUIRE(map.address % 16 == 0);
   for (u32 axis = 0; axis < rank; ++axis) {
     REQUIRE(sizes[axis] >= 1 && sizes[axis] <= 1ULL << 32);
@@ -90,7 +92,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     const std::string_view ptx = static_cast<const char*>(image);
     if (ptx.find(".version") == std::string_view::npos)
       fault("this is not PTX; is RABBET_CACHE_DIR shared with a GPU, or RABBET_CUDA_ROOTS set?");
-    *module = reinterpret_cast<CUmodule>(new Module(ptx));
+    auto* const made = new Module(ptx);
+    std::istringstream(std::string(ptx.substr(2, 32))) >> made->used_registers >> made->spilled_bytes;
+    *module = reinterpret_cast<CUmodule>(made);
   };
   return call(__func__, load, CUDA_ERROR_INVALID_IMAGE);
 }
@@ -115,7 +119,7 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     Kernel& kernel = kernel_of(function);
     if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) kernel.allows_large_clusters = value != 0;
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return;
-    REQUIRE(value >= 0 && value + kernel.static_shared_bytes <= most_shared_bytes);
+    REQUIRE(value >= 0 && value + kernel.static_shared_bytes <= most_shared_bytes());
     kernel.most_dynamic_shared_bytes = value;
   });
 }
@@ -164,12 +168,15 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
   });
   if (result != CUDA_SUCCESS) return result;
   return enqueue(config->hStream, [launch] {
-    const u64 instructions = run(launch);
+    const u64 instructions = std::getenv("RABBET_SIMULATOR_IDLE") == nullptr ? run(launch) : 0;
     ticks += instructions;
     if (std::getenv("RABBET_SIMULATOR_TRACE") == nullptr) return;
-    std::fprintf(stderr, "simulator: %s, %u blocks of %u threads in clusters of %u: %lu instructions\n",
+    std::fprintf(stderr,
+                 "simulator: %s, %u blocks of %u threads in clusters of %u, %u shared bytes, %u registers, %u bytes "
+                 "spilled: %lu instructions\n",
                  launch.kernel->name.c_str(), volume(launch.grid), volume(launch.block), volume(launch.cluster),
-                 instructions);
+                 u32(launch.dynamic_shared_bytes + launch.kernel->static_shared_bytes),
+                 launch.kernel->module->used_registers, launch.kernel->module->spilled_bytes, instructions);
   });
 }
 

@@ -9,7 +9,12 @@
 
 namespace simulator {
 
-constexpr u32 most_shared_bytes = 227 << 10;
+/// For a block, on the architecture that is simulated.
+u32 most_shared_bytes();
+
+constexpr u32 tf32_bits = 0xffffe000;
+inline u32 rounded_to_tf32(u32 bits) { return bits << 1 > 0xff000000 ? 0x7fffe000 : (bits + 0x1000) & tf32_bits; }
+
 constexpr u32 first_shared_address = 1024;  // as on Hopper, where the system owns what lies below
 constexpr int rank_shift = 24;              // a shared address has its block's rank in the cluster above this bit
 constexpr u8 poison = 0xff;                 // NaN in every floating-point type

@@ -55,15 +55,21 @@ Handler move_tiles(Statement& s) {
 struct Product {
   std::array<std::array<float, 16>, 16> a;
   std::array<std::array<float, 256>, 16> b;
-  bool bfloat;
+  char kind;  ///< Of the operands' type.
 
+  /// A TF32 takes the place of two halves, of which the second counts as zero. Its low bits are ignored.
+  float value_in(const Tile& tile, int at) const {
+    const u16* halves = &tile[at / 8][at % 8];
+    if (kind != 'T') return widen(halves[0], kind == 'B');
+    return at % 2 == 0 ? as_f32((u32{halves[1]} << 16 | halves[0]) & tf32_bits) : 0;
+  }
   /// Tiles go down the rows first, as A's registers do.
   void set_a(int i, const Tile& tile) {
-    for (int at = 0; at < 64; ++at) a[i % 2 * 8 + at / 8][i / 2 * 8 + at % 8] = widen(tile[at / 8][at % 8], bfloat);
+    for (int at = 0; at < 64; ++at) a[i % 2 * 8 + at / 8][i / 2 * 8 + at % 8] = value_in(tile, at);
   }
   /// The tile's rows are B's columns.
   void set_b(int column, int depth, const Tile& tile) {
-    for (int at = 0; at < 64; ++at) b[depth + at % 8][column + at / 8] = widen(tile[at / 8][at % 8], bfloat);
+    for (int at = 0; at < 64; ++at) b[depth + at % 8][column + at / 8] = value_in(tile, at);
   }
   /// The sums for 8 columns, in the order of the accumulators: four registers of 32 lanes.
   std::array<std::array<float, 32>, 4> sums(int column, int depth) const {
@@ -82,18 +88,19 @@ struct Product {
   }
 };
 
-bool multiplies_halves_into_f32(const Statement& s) {
-  return s.types.size() >= 3 && s.types[0].bits == 32 && s.types[1].bits == 16 && s.types[1].is_float();
+bool multiplies_into_f32(const Statement& s) {
+  return s.types.size() >= 3 && s.types[0].bits == 32 &&
+         (s.types[1].kind == 'T' || (s.types[1].bits == 16 && s.types[1].is_float()));
 }
 
 Handler mma(Statement& s) {
   s.ignore({"row", "col"});
-  if (!multiplies_halves_into_f32(s) || s.choose({"m16n8k8", "m16n8k16"}) < 0) return {};
-  return [bfloat = s.types[1].kind == 'B', d = s.operands[0].regs, a = s.operands[1].regs, b = s.operands[2].regs,
+  if (!multiplies_into_f32(s) || s.choose({"m16n8k8", "m16n8k16"}) < 0) return {};
+  return [kind = s.types[1].kind, d = s.operands[0].regs, a = s.operands[1].regs, b = s.operands[2].regs,
           c = s.operands[3].regs](Warp& w, Mask lanes) {
     require_whole_warp(lanes);
     Product product;
-    product.bfloat = bfloat;
+    product.kind = kind;
     for (int i = 0; i < a.size(); ++i) product.set_a(i, tile_in(w.registers[a[i]]));
     for (int i = 0; i < b.size(); ++i) product.set_b(0, 8 * i, tile_in(w.registers[b[i]]));
     auto sums = product.sums(0, 8 * b.size());
@@ -134,39 +141,44 @@ u64 uniform(Warp& w, Reg reg, u64 mask) {
 
 Handler wgmma(Statement& s) {
   const std::vector<Reg> d = s.operands.at(0).regs, a = s.operands.at(1).regs;
-  if (!multiplies_halves_into_f32(s) || !s.take("m64n" + to_text(2 * d.size()) + "k16")) return {};
-  return [=, bfloat = s.types[1].kind == 'B', b = s.reg(2), adds = s.reg(3), a_sign = s.reg(4), b_sign = s.reg(5),
-          a_transposed = s.reg(6), b_transposed = s.reg(s.operands.size() - 1)](Warp& w, Mask lanes) {
-    require_whole_warp(lanes);
-    if (!w.fenced_products) fault("no wgmma.fence came before it");
-    Product product;
-    product.bfloat = bfloat;
-    std::vector<u32> held;
-    held.reserve(32 + 4 * d.size());
-    const u64 a_descriptor = a.size() == 1 ? uniform(w, a[0], ~0ULL) : 0, b_descriptor = uniform(w, b, ~0ULL);
-    for (u32 i = 0; i < 4; ++i) {
-      const u32 row = w.index % 4 * 16 + i % 2 * 8;
-      product.set_a(i, a.size() == 4 ? tile_in(w.registers[a[i]])
-                                     : shared_tile(*w.block, a_descriptor, w[a_transposed] != 0, row, i / 2 * 8, held));
-    }
-    const bool accumulates = uniform(w, adds, 1) != 0;
-    const float sign = w[a_sign] == w[b_sign] ? 1 : -1;
-    const u32 tag = in_flight | u16(w.products.committed);
-    for (u32 column = 0; column < 2 * d.size(); column += 8) {
-      for (const u32 k : {0, 8})
-        product.set_b(column, k, shared_tile(*w.block, b_descriptor, w[b_transposed] != 0, column, k, held));
-      const auto sums = product.sums(column, 16);
-      for (int i = 0; i < 4; ++i) {
-        Lanes& accumulator = w.registers[d[column / 2 + i]];
-        const int shift = is_in_flight(accumulator[0]) ? 32 : 0;
-        for (int lane = 0; lane < 32; ++lane) {
-          const float before = accumulates ? as_f32(accumulator[lane] >> shift) : 0;
-          accumulator[lane] = bits_of(before + sign * sums[i][lane]) << 32 | tag;
+  if (!multiplies_into_f32(s) || !s.take("m64n" + to_text(2 * d.size()) + (s.types[1].kind == 'T' ? "k8" : "k16")))
+    return {};
+  const bool can_transpose = s.types[1].kind != 'T';
+  return
+      [=, kind = s.types[1].kind, b = s.reg(2), adds = s.reg(3), a_sign = s.reg(4), b_sign = s.reg(5),
+       a_transposed = s.reg(can_transpose ? 6 : 5), b_transposed = s.reg(s.operands.size() - 1)](Warp& w, Mask lanes) {
+        require_whole_warp(lanes);
+        if (!w.fenced_products) fault("no wgmma.fence came before it");
+        Product product;
+        product.kind = kind;
+        std::vector<u32> held;
+        held.reserve(32 + 4 * d.size());
+        const u64 a_descriptor = a.size() == 1 ? uniform(w, a[0], ~0ULL) : 0, b_descriptor = uniform(w, b, ~0ULL);
+        for (u32 i = 0; i < 4; ++i) {
+          const u32 row = w.index % 4 * 16 + i % 2 * 8;
+          product.set_a(i, a.size() == 4 ? tile_in(w.registers[a[i]])
+                                         : shared_tile(*w.block, a_descriptor, can_transpose && w[a_transposed] != 0,
+                                                       row, i / 2 * 8, held));
         }
-      }
-    }
-    w.products.add([block = w.block, held = std::move(held)] { block->release(held); });
-  };
+        const bool accumulates = uniform(w, adds, 1) != 0;
+        const float sign = w[a_sign] == w[b_sign] ? 1 : -1;
+        const u32 tag = in_flight | u16(w.products.committed);
+        for (u32 column = 0; column < 2 * d.size(); column += 8) {
+          for (const u32 k : {0, 8})
+            product.set_b(column, k,
+                          shared_tile(*w.block, b_descriptor, can_transpose && w[b_transposed] != 0, column, k, held));
+          const auto sums = product.sums(column, 16);
+          for (int i = 0; i < 4; ++i) {
+            Lanes& accumulator = w.registers[d[column / 2 + i]];
+            const int shift = is_in_flight(accumulator[0]) ? 32 : 0;
+            for (int lane = 0; lane < 32; ++lane) {
+              const float before = accumulates ? as_f32(accumulator[lane] >> shift) : 0;
+              accumulator[lane] = bits_of(before + sign * sums[i][lane]) << 32 | tag;
+            }
+          }
+        }
+        w.products.add([block = w.block, held = std::move(held)] { block->release(held); });
+      };
 }
 
 /// A group is the whole warpgroup's: it is complete only when all four warps have issued it.

@@ -1,6 +1,12 @@
 // A stand-in for NVRTC that has the real one compile and assemble, and hands out the PTX as the cubin.
+// A comment ahead of it gives the registers that ptxas used, and the bytes that it spilled.
 #include <dlfcn.h>
 #include <nvrtc.h>
+
+#include <cstring>
+#include <regex>
+#include <string>
+#include <vector>
 
 namespace {
 
@@ -16,6 +22,22 @@ void* real_symbol(const char* name) {
 
 #define REAL(function) reinterpret_cast<decltype(&function)>(real_symbol(#function))
 
+namespace {
+
+std::string usage_of(nvrtcProgram program) {
+  size_t size = 0;
+  REAL(nvrtcGetProgramLogSize)(program, &size);
+  std::string log(size, ' ');
+  REAL(nvrtcGetProgramLog)(program, log.data());
+  const auto number = [&](const char* pattern) {
+    std::smatch found;
+    return std::regex_search(log, found, std::regex(pattern)) ? found.str(1) : "0";
+  };
+  return "// " + number("Used (\\d+) registers") + ' ' + number("(\\d+) bytes spill stores") + '\n';
+}
+
+}  // namespace
+
 // NOLINTBEGIN(readability-identifier-naming): nvrtc.h chose these names
 nvrtcResult nvrtcVersion(int* major, int* minor) { return REAL(nvrtcVersion)(major, minor); }
 nvrtcResult nvrtcGetNumSupportedArchs(int* count) { return REAL(nvrtcGetNumSupportedArchs)(count); }
@@ -28,8 +50,16 @@ nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t* size) {
 }
 nvrtcResult nvrtcGetPTX(nvrtcProgram program, char* ptx) { return REAL(nvrtcGetPTX)(program, ptx); }
 nvrtcResult nvrtcGetPTXSize(nvrtcProgram program, size_t* size) { return REAL(nvrtcGetPTXSize)(program, size); }
-nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) { return REAL(nvrtcGetPTX)(program, cubin); }
-nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) { return REAL(nvrtcGetPTXSize)(program, size); }
+
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* cubin) {
+  return REAL(nvrtcGetPTX)(program, stpcpy(cubin, usage_of(program).c_str()));
+}
+
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) {
+  const nvrtcResult result = REAL(nvrtcGetPTXSize)(program, size);
+  *size += usage_of(program).size();
+  return result;
+}
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char* name, int count,
                                const char* const* headers, const char* const* header_names) {
@@ -37,6 +67,8 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
-  return REAL(nvrtcCompileProgram)(program, count, options);
+  std::vector<const char*> all(options, options + count);
+  all.push_back("--ptxas-options=-v");
+  return REAL(nvrtcCompileProgram)(program, count + 1, all.data());
 }
 // NOLINTEND(readability-identifier-naming)

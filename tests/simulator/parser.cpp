@@ -40,6 +40,7 @@ std::optional<Type> parse_type(std::string_view name) {
   if (name == "pred") return Type{'p', 1};
   const int count = name.ends_with("16x2") ? 2 : 1;
   if (count == 2) name.remove_suffix(2);
+  if (name == "tf32") return Type{'T', 32};
   if (name == "bf16") return Type{'B', 16, count};
   for (const int bits : {8, 16, 32, 64}) {
     if (name.size() > 1 && std::strchr("busf", name[0]) != nullptr && name.substr(1) == to_text(bits))

@@ -139,6 +139,7 @@ struct Module {
   u32 local_bytes = 0;            ///< Nothing recurses, so every function's frame has a fixed place.
   u32 dynamic_shared_alignment = 16;
   std::vector<std::shared_ptr<u8>> variables;
+  u32 used_registers = 0, spilled_bytes = 0;  ///< By the first kernel, as ptxas assembled it.
 };
 
 }  // namespace simulator

@@ -18,7 +18,7 @@ struct TensorMap {
   std::array<u16, 5> box{};      ///< for im2col: channels, then pixels
   std::array<int16_t, 3> lower{}, upper{};
   std::array<u8, 5> steps{};
-  bool fills_with_nan = false;
+  bool fills_with_nan = false, rounds_to_tf32 = false;
 };
 static_assert(sizeof(TensorMap) <= 128);
 

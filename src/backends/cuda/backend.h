@@ -24,6 +24,7 @@ const Provider& stem_provider();
 const Provider& few_rows_provider();
 const Provider& flash_decoding_provider();
 const Provider& hopper_provider();
+const Provider& ampere_provider();
 const Provider& depthwise_provider();
 const Provider& direct_provider();
 const Provider& recurrence_provider();

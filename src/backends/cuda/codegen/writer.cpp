@@ -152,12 +152,11 @@ bool fits_32_bits(const Group& group) {
 }
 
 KernelSpec Writer::finish(const std::vector<std::string_view>& headers, Entry entry,
-                          std::vector<KernelSpec::Grid> launches) {
+                          std::vector<KernelSpec::Grid> launches, std::string_view name) {
   spec_.params.assign(params_.begin(), params_.begin() + round_up(params_bytes_, params_alignment_));
-  // Named after its work, for profilers.
-  spec_.name = "rabbet";
+  spec_.name = name.empty() ? "rabbet" : cat("rabbet_", name);
   for (const Node& node : group_.graph.nodes) {
-    if (node.role() != Role::source && node.role() != Role::view && spec_.name.size() < 48)
+    if (name.empty() && node.role() != Role::source && node.role() != Role::view && spec_.name.size() < 48)
       spec_.name += cat('_', name_of(node.op));
   }
   std::string& source = spec_.source = cat("using Index = ", fits_32_bits(group_) ? "int" : "long long", ";\n");

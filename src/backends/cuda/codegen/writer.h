@@ -41,6 +41,9 @@ class Writer {
     std::ranges::copy(strides, operand.strides);
   }
   void bind(TensorMap& map, NodeId id, TensorMapSpec spec) { bind_node(&map, id, std::move(spec)); }
+  void bind_first_output(void*& address) {
+    patch({.kind = ParamPatch::output, .bytes = sizeof address}, static_cast<void*>(&address));
+  }
   void bind_backward(bool& flag) { patch({.kind = ParamPatch::backward, .bytes = sizeof flag}, &flag); }
 
   // A struct whose layout depends on ranks is put together in the kernel, from parameters that these declare.
@@ -83,8 +86,9 @@ class Writer {
     bool waits_by_itself = false;
   };
 
-  /// Headers are named from backends/cuda.
-  KernelSpec finish(const std::vector<std::string_view>& headers, Entry entry, std::vector<KernelSpec::Grid> launches);
+  /// Headers are named from backends/cuda. Without a name, the kernel is named after its group's work.
+  KernelSpec finish(const std::vector<std::string_view>& headers, Entry entry, std::vector<KernelSpec::Grid> launches,
+                    std::string_view name = {});
 
  private:
   void add_line(const std::string& text);

@@ -151,7 +151,7 @@ std::shared_ptr<ModuleImpl> load_module(DeviceImpl& device, CodeKind kind, const
                                         const std::vector<std::string>& options) {
   if (kind == CodeKind::cubin) check_cubin(code);
   return std::make_shared<CudaModule>(
-      device, kind == CodeKind::source ? compile_cubin(code, device.properties().compute_capability, options) : code);
+      device, kind == CodeKind::source ? compile_cubin(code, architecture_of(device), options) : code);
 }
 
 }  // namespace rabbet::detail::cuda

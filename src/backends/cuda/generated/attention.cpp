@@ -1,25 +1,32 @@
-// Sets up the kernel of device/flash_attention.cuh.
+// Sets up the kernels of device/flash_attention.cuh and device/split_attention.cuh.
 #include "backends/cuda/codegen/attention_operands.h"
+#include "backends/cuda/codegen/device/gemm_params.h"
 #include "backends/cuda/generated/generate.h"
 
 namespace rabbet::detail::cuda {
 namespace {
 
-int64_t two_stages(int64_t key_size, int64_t value_size) {
-  const int64_t row_bytes =
-      attention_row_bytes(static_cast<int>(key_size)) + attention_row_bytes(static_cast<int>(value_size));
-  return row_bytes * 2 * attention_rows;
+int64_t row_bytes(int64_t key_size, int64_t value_size) {
+  return attention_row_bytes(static_cast<int>(key_size)) + attention_row_bytes(static_cast<int>(value_size));
+}
+
+/// The parts of a wider head's queries would leave no registers for its output.
+bool suits_split_attention(std::span<const TensorSpec> operands) {
+  return std::ranges::all_of(operands.first(3), [](const TensorSpec& one) {
+    return one.dtype == DType::f32 && one.shape.back() % 8 == 0 && one.shape.back() <= 128;
+  });
 }
 
 }  // namespace
 
 bool suits_attention(std::span<const TensorSpec> operands, const Target& target) {
-  return target.has_mma_sync && suits_tensor_cores(operands) &&
-         two_stages(operands[1].shape.back(), operands[2].shape.back()) <
-             target.shared_bytes_per_sm - reserved_shared_bytes;
+  const int64_t two_stages = 2 * row_bytes(operands[1].shape.back(), operands[2].shape.back()) * attention_rows;
+  return target.has_mma_sync &&
+         (suits_split_attention(operands) ||
+          (suits_tensor_cores(operands) && two_stages < target.shared_bytes_per_sm - reserved_shared_bytes));
 }
 
-KernelSpec generate_attention(const Group& group) {
+KernelSpec generate_attention(const Group& group, int64_t processors) {
   const Graph& graph = group.graph;
   const Node& node = *group.anchor();
   const auto& op = node.as<Attention>();
@@ -33,7 +40,14 @@ KernelSpec generate_attention(const Group& group) {
   const int64_t key_size = graph[ids[1]].shape.back();
   // The leading axes are not merged, so that one kernel serves every batch size.
   Shape blocks(node.shape.begin(), node.shape.end() - 1);
-  blocks.back() = ceil_div(queries, attention_rows);
+  const bool is_f32 = node.dtype == DType::f32;
+  // In f32 the warps share the work of splitting the keys, so more of them pay, as long as there are blocks for every
+  // SM.
+  const int64_t rows = is_f32 && queries > attention_rows && element_count(blocks) >= 2 * processors * attention_rows
+                           ? 2 * attention_rows
+                           : attention_rows;
+  const int64_t threads = rows / warp_rows * warp_size;
+  blocks.back() = ceil_div(queries, rows);
 
   Writer writer(group);
   writer.param<float>("f32", "scale") = static_cast<float>(op.scale);
@@ -45,13 +59,17 @@ KernelSpec generate_attention(const Group& group) {
   constexpr std::array names{"q", "k", "v", "out", "bias"};
   for (size_t i = 0; i < (node.bias() != no_node ? 5 : 4); ++i)
     members.emplace_back(names.at(i), writer.operand(ids[i], strides[i]));
-  const std::string type = instance("FlashAttention", node.dtype, rank - 2, key_size, node.shape.back(),
-                                    op.zero_for_nan, bias_arguments(group.graph, *group.anchor()));
+  const int64_t parts = group.allow_tf32 ? 2 : f32_parts;
+  const int64_t keys = is_f32 ? split_k_tile : attention_rows;
+  const std::string type =
+      instance(is_f32 ? "SplitAttention" : "FlashAttention",
+               is_f32 ? cat(parts, ", ", threads / warp_size, ", ", keys) : cat(node.dtype), rank - 2, key_size,
+               node.shape.back(), op.zero_for_nan, bias_arguments(graph, node));
   writer.line(writer.object(type, "attention", members), "();");
 
-  const size_t shared_bytes = two_stages(key_size, node.shape.back());
-  return writer.finish({"generated/device/flash_attention.cuh"}, {attention_threads},
-                       {{element_count(blocks), 1, attention_threads, shared_bytes}});
+  const size_t shared_bytes = (is_f32 ? parts : 2) * keys * row_bytes(key_size, node.shape.back());
+  return writer.finish({is_f32 ? "generated/device/split_attention.cuh" : "generated/device/flash_attention.cuh"},
+                       {threads}, {{element_count(blocks), 1, threads, shared_bytes}});
 }
 
 }  // namespace rabbet::detail::cuda

@@ -17,7 +17,7 @@ KernelSpec generate_persistent(const Group& group, int64_t most_blocks);
 KernelSpec generate_scan(const Group& group, int processors);
 KernelSpec generate_sort(const Group& group);
 bool suits_attention(std::span<const TensorSpec> operands, const Target& target);
-KernelSpec generate_attention(const Group& group);
+KernelSpec generate_attention(const Group& group, int64_t processors);
 /// Its time grows as the square of the length, so for any but a short one it is a last resort.
 KernelSpec generate_dft(const Group& group);
 KernelSpec generate_append(const Group& group);

@@ -90,7 +90,7 @@ KernelSpec generate(const Group& group, int processors) {
   if (group.anchored_by<Reduce>()) return generate_reduction(group, processors);
   if (group.anchored_by<Scan>()) return generate_scan(group, processors);
   if (group.anchored_by<ArgSort>()) return generate_sort(group);
-  if (group.anchored_by<Attention>()) return generate_attention(group);
+  if (group.anchored_by<Attention>()) return generate_attention(group, processors);
   if (group.anchored_by<Append>()) return generate_append(group);
   if (group.anchored_by<Fft>()) return generate_dft(group);
   return generate_map(group);

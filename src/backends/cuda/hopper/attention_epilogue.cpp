@@ -28,7 +28,8 @@ void add_attention(Problem& problem, const Graph& graph) {
   const Node& projected = graph[gemm.epilogue.result];
   if (gemm.inputs.size() > 1 || problem.gemm1 || gemm.prologue || gemm.batch > 1 || inputs.b_mn_major ||
       !graph[gemm.epilogue.gemms[0]].is<MatMul>() || gemm.epilogue.source() != gemm.epilogue.result ||
-      projected.dtype != problem.dtype || !is_row_major(projected.shape, projected.strides))
+      projected.dtype != problem.dtype || !is_16bit_float(problem.dtype) ||
+      !is_row_major(projected.shape, projected.strides))
     fail("attention can follow only a plain GEMM and its bias");
   if (node.shape.size() != 4 || node.shape[2] > 2 * wgmma_m) fail("attention follows a GEMM for up to 128 tokens");
   const auto [sequences, heads, tokens, size] = std::tuple(node.shape[0], node.shape[1], node.shape[2], node.shape[3]);

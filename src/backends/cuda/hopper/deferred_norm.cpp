@@ -60,7 +60,8 @@ struct Pair : Immovable {
     normal = graph.root_of(a);
     const auto is_dense = [&](NodeId id) {
       const Node& node = graph[id];
-      return node.dtype == product.dtype && is_row_major(node.shape, node.strides) && node.alignment == vector_bytes;
+      return node.dtype == product.dtype && is_16bit_float(node.dtype) && is_row_major(node.shape, node.strides) &&
+             node.alignment == vector_bytes;
     };
     const auto is_expected = [&](NodeId id) { return id == norm.source || id == normal || id == graph.outputs.back(); };
     if (!is_dense(norm.source) || !is_dense(normal) || !is_dense(a) ||
@@ -128,8 +129,8 @@ Packing folded_weights(const Pair& pair, DeviceImpl& device) {
   const auto pass = [&](int64_t is_first) {
     return KernelSpec::Grid{gemm.n() / warps, 1, warps * warp_size, 0, {is_first}};
   };
-  const std::shared_ptr kernel =
-      load(writer.finish({"hopper/device/deferred_norm.cuh"}, {warps * warp_size}, {pass(1), pass(0)}), device);
+  const std::shared_ptr kernel = load(
+      writer.finish({"hopper/device/deferred_norm.cuh"}, {warps * warp_size}, {pass(1), pass(0)}, "fold_norm"), device);
   packing.pack = [kernel](auto from, void* to, StreamImpl& stream) {
     kernel->launch({from, {&to, 1}, nullptr, stream});
   };

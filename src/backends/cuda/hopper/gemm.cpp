@@ -9,6 +9,15 @@
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
+/// A filter's taps are its batch.
+TensorMapSpec split_map(const GemmInputs& inputs) {
+  const KLayout layout(inputs, true);
+  const int64_t columns = inputs.b_map.sizes[1];
+  const int64_t stride = f32_parts * layout.column_k;
+  return {{f32_parts * layout.tap_k, columns, inputs.b_map.sizes[2]},
+          {stride, inputs.b_strides[0] != 0 ? columns * stride : f32_parts * layout.tap_k}};
+}
+
 class GemmWriter {
  public:
   GemmWriter(const Group& group, const Problem& problem, const Schedule& schedule)
@@ -22,12 +31,18 @@ class GemmWriter {
                  instance("GemmConfig", problem_.dtype, tiling_.warpgroups, tiling_.m_tiles, schedule_.mainloop_n,
                           tiling_.ping_pong, tiling_.multicast, inputs[0].b_mn_major,
                           std::ranges::any_of(inputs, &GemmInputs::has_depth), name_of(inputs[0].groups),
-                          problem_.attention.has_value()),
+                          problem_.attention.has_value(), problem_.splits_f32),
                  ';');
     writer_.define_immediates();
     arguments_ = {"p.mainloop", problem_.attention ? declare_attention(writer_, group_.graph, gemm, *problem_.attention)
                                                    : declare_epilogue(gemm, schedule_.store.mode)};
-    Shape settings{tiling_.splits > 0 ? tiling_.splits : schedule_.store.buffers};
+    // Split f32 holds two sets of accumulators.
+    const bool moves_registers = problem_.gemm1 || (problem_.splits_f32 && tiling_.splits == 0);
+    Shape settings{schedule_.store.buffers, moves_registers ? tiling_.consumer_registers() : 0};
+    if (tiling_.splits > 0) settings = {tiling_.splits};
+    if (problem_.splits_f32)
+      arguments_.push_back(
+          cat("SplitMainloop{", declare_sources(writer_, problem_, true), ", p.params", gemm.epilogue.result, '}'));
     if (problem_.gemm1) {
       declare_back_to_back(*problem_.gemm1);
       settings = {tiling_.consumer_registers(), tiling_.n, schedule_.n1, schedule_.store.buffers,
@@ -42,11 +57,12 @@ class GemmWriter {
     const std::string kernel = problem_.gemm1 ? "back_to_back" : tiling_.splits > 0 ? "split_k" : "persistent";
     writer_.line(kernel, "_gemm<Config, ", join(settings, ", "), ">(", join(arguments_, ", "), ");");
 
-    const bool has_spare_warps = problem_.gemm1 || (problem_.norm && problem_.norm->is_stored);
+    const bool has_spare_warps = moves_registers || (problem_.norm && problem_.norm->is_stored);
     const int64_t threads = warp_size * (tiling_.warps() + (has_spare_warps ? warpgroup_warps : 1));
     const std::string header = cat("hopper/device/", problem_.norm ? "deferred_norm" : kernel, ".cuh");
     std::vector<std::string_view> headers{header};
     if (problem_.attention) headers.emplace_back("hopper/device/attention_epilogue.cuh");
+    if (problem_.splits_f32) headers.emplace_back("hopper/device/split_mainloop.cuh");
     KernelSpec spec = writer_.finish(headers, {threads, tiling_.splits > 0 ? 1 : tiling_.ctas_per_sm, true},
                                      {{schedule_.ctas, 1, threads, schedule_.shared_bytes}});
     spec.cluster = tiling_.multicast ? 2 : std::max<int64_t>(tiling_.splits, 1);
@@ -90,7 +106,7 @@ class GemmWriter {
     const int64_t b_rows =
         from.b_mn_major || problem_.attention ? box_columns : schedule_.mainloop_n / (tiling_.multicast ? 2 : 1);
     writer_.bind(to.a, from.a, with_box(from.a_map, tiling_.m()));
-    writer_.bind(to.b, from.b, with_box(from.b_map, b_rows));
+    writer_.bind(to.b, from.b, with_box(problem_.splits_f32 ? split_map(from) : from.b_map, b_rows));
     to.k_tiles = from.k_tiles();
     to.tap_k_tiles = fast_divmod(from.tap_k_tiles());
     to.filter_height = fast_divmod(from.filter[1]);
@@ -106,8 +122,8 @@ class GemmWriter {
     const auto map_of = [&](int64_t stride) {
       return TensorMapSpec{{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows};
     };
-    const bool is_split = tiling_.splits > 0;
-    return hopper::declare_epilogue(writer_, group_.graph, gemm, {mode, is_split ? 4 : 2, !is_split, map_of});
+    const bool is_direct = tiling_.splits > 0 || problem_.dtype == DType::f32;
+    return cuda::declare_epilogue(writer_, group_.graph, gemm, {mode, is_direct ? 4 : 2, !is_direct, map_of});
   }
 
   const Group& group_;

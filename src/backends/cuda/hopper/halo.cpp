@@ -35,8 +35,8 @@ double halo_cycles(const Problem& problem, const HaloSchedule& schedule, int pro
 std::vector<HaloSchedule> halo_schedules(const Group& group, const Problem& problem, const Target& target) {
   const GemmProblem& gemm = problem.gemm;
   const GemmInputs& inputs = gemm.inputs[0];
-  if (problem.gemm1 || gemm.inputs.size() > 1 || inputs.filter[1] * inputs.filter[2] == 1 ||
-      inputs.stride[1] * inputs.stride[2] > 1) {
+  if (problem.dtype == DType::f32 || problem.gemm1 || gemm.inputs.size() > 1 ||
+      inputs.filter[1] * inputs.filter[2] == 1 || inputs.stride[1] * inputs.stride[2] > 1) {
     return {};
   }
   std::vector<HaloSchedule> schedules;

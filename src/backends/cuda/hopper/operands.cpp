@@ -19,33 +19,6 @@ TensorMapSpec with_box(TensorMapSpec spec, int64_t rows, int64_t lines) {
   return spec;
 }
 
-std::string declare_epilogue(Writer& writer, const Graph& graph, const GemmProblem& gemm, const EpilogueForm& form) {
-  const Epilogue& epilogue = gemm.epilogue;
-  const std::string name = cat("params", epilogue.result);
-  auto& params = writer.param<EpilogueParams<>>(
-      instance("GemmEpilogue", graph[epilogue.gemms[0]].dtype, graph[epilogue.result].dtype, epilogue.bias_type(),
-               epilogue.residual != no_node, epilogue.has_loads(), cat("StoreMode(", static_cast<int>(form.mode), ')')),
-      name);
-  const auto bind = [&](auto& rows, TensorMap& map, NodeId id, bool uses_tma) {
-    const int64_t stride = epilogue.row_stride(id).value_or(0);
-    writer.bind(rows, id, {stride});
-    if (uses_tma) writer.bind(map, id, form.map_of(stride));
-  };
-  if (gemm.stored) bind(params.result, params.result_map, epilogue.result, form.mode == StoreMode::tma);
-  if (epilogue.residual != no_node) bind(params.residual, params.residual_map, epilogue.residual, form.maps_residual);
-  writer.bind(params.bias, epilogue.bias);
-  params.m = gemm.m;
-  params.n = gemm.n();
-  return cat("p.", name, ", ", epilogue.write(writer, form.vector_width));
-}
-
-/// Each element of a residual is read once, before its result is written.
-std::vector<size_t> overwritable_of(const Group& group, const GemmProblem& gemm) {
-  const NodeId residual = gemm.epilogue.residual;
-  if (residual == no_node || group.graph.use_counts()[residual] > 1) return {};
-  return {group.input_index(residual)};
-}
-
 std::string name_of(Groups groups) { return cat("Groups(", static_cast<int>(groups), ')'); }
 
 void bind_groups(Writer& writer, GroupParams& params, const Graph& graph, const GemmInputs& inputs) {

@@ -43,11 +43,13 @@ class HopperProvider final : public OwnProvider {
     if (anchor == nullptr || (anchor->role() != Role::contraction && !anchor->is<Attention>())) return Fit::declined();
     if (!target.has_wgmma || !target.has_tma) return Fit::declined("it runs only on sm_90");
     if (anchor->is<Attention>()) return attention_fit(group);
-    if (!is_16bit_float(anchor->dtype)) return Fit::declined("it multiplies only f16 and bf16");
+    if (!suits_tensor_cores(anchor->dtype)) return Fit::declined("it multiplies only f32, f16 and bf16");
     try {
       const Problem problem = problem_of(group);
       if (!pays(problem, target.processors)) return Fit::declined();
-      return schedules_for(problem, group, target).empty() ? Fit::declined("no tile fits") : Fit{};
+      if (schedules_for(problem, group, target).empty()) return Fit::declined("no tile fits");
+      const bool is_thin = problem.dtype == DType::f32 && has_thin_taps(problem);
+      return {is_too_small_for_f32(problem) || is_thin ? Fit::last_resort : Fit::yes};
     } catch (const Error& error) {
       return Fit::declined(error.what());
     }
@@ -57,27 +59,20 @@ class HopperProvider final : public OwnProvider {
     if (!target.has_wgmma || !target.has_tma || group.anchor() == nullptr ||
         group.anchor()->role() != Role::contraction)
       return Fit::declined();
-    if (has_deferred_norm(group)) return deferred_norm_fit(group, target);
+    if (has_deferred_norm(group))
+      return is_16bit_float(group.anchor()->dtype) ? deferred_norm_fit(group, target) : Fit::declined();
     const auto is_foreign = [&](const Node& node) {
       if (node.role() == Role::view || node.is<Attention>())
         return !group.output(0).is<Attention>() || (node.is<Attention>() && &node != &group.output(0));
       return node.role() != Role::source && node.role() != Role::elementwise && node.role() != Role::contraction;
     };
-    const bool fits = std::ranges::none_of(group.graph.nodes, is_foreign) && accepts(group, target).kind != Fit::no;
+    const bool fits = std::ranges::none_of(group.graph.nodes, is_foreign) && accepts(group, target).kind == Fit::yes;
     return fits ? Fit{} : Fit::declined();
   }
 
   /// Unlike the libraries, it takes some of the channels of a wider image where they lie.
   bool takes_strided(const Graph& graph, const Node& node, const Target& target) const override {
-    if (!target.has_wgmma || !target.has_tma || !node.is<Conv>() || !is_16bit_float(node.dtype)) return false;
-    try {
-      const GemmInputs inputs = implicit_gemm_of(graph, node);
-      if (inputs.groups == Groups::mixed) return false;  // whether its weights are constant is not known yet
-      const Node& image = graph[inputs.a];
-      return std::max(extent_of(image.shape, image.strides).size(), node.size()) < 1 << 30;
-    } catch (const Error&) {
-      return false;
-    }
+    return target.has_wgmma && target.has_tma && is_implicit_gemm(graph, node);
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
@@ -115,7 +110,8 @@ class HopperProvider final : public OwnProvider {
     if (group.anchored_by<Attention>()) return load(attention_kernel(group, target, candidate), device);
     if (has_deferred_norm(group)) return deferred_norm_kernel(group, device, candidate);
     const Problem problem = problem_of(group);
-    std::unique_ptr<Kernel> kernel = load(kernel_named(candidate, group, problem, target), device);
+    std::unique_ptr<Kernel> kernel =
+        load_gemm(kernel_named(candidate, group, problem, target), group, problem, true, device);
     if (const GemmInputs& inputs = problem.gemm.inputs[0]; inputs.groups == Groups::mixed)
       kernel->packings = {block_diagonal(group, inputs, device)};
     return kernel;

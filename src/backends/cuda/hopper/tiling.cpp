@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backends/cuda/codegen/gemm_operands.h"
+
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
@@ -62,6 +64,20 @@ const std::vector<Tiling>& back_to_back_tilings() {
   return *list;
 }
 
+const std::vector<Tiling>& split_f32_tilings() {
+  static const auto* const list = [] {
+    auto* tilings = new std::vector<Tiling>{
+        usual({2, 1, 128}),          usual({2, 1, 192}),           usual({3, 1, 128}), usual({3, 1, 64}),
+        usual({1, 1, 64, false, 2}), usual({1, 1, 128, false, 2}), {2, 1, 64}};
+    for (const int64_t warpgroups : {1, 2}) {
+      for (const int64_t splits : {1, 2, 3, 4, 6, 8})
+        tilings->push_back({warpgroups, 1, 64, false, 3 - warpgroups, splits, false, splits != 3 && splits != 6});
+    }
+    return tilings;
+  }();
+  return *list;
+}
+
 /// A tile holds a whole sequence.
 const std::vector<Tiling>& attention_tilings() {
   static const auto* const list = new std::vector<Tiling>{usual({1, 1, 192, true}), usual({2, 1, 192})};
@@ -71,15 +87,12 @@ const std::vector<Tiling>& attention_tilings() {
 Schedule::Store store_for(const GemmProblem& gemm, const Group& group, const Tiling& tiling, int64_t n) {
   const Node& result = group.graph[gemm.epilogue.result];
   const int64_t row_stride = gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1);
-  const auto is_aligned_for = [&](int64_t width) {
-    return gemm.n() % width == 0 && row_stride % width == 0 &&
-           result.alignment >= std::min<size_t>(width * size_of(result.dtype), vector_bytes);
-  };
-  const StoreMode direct = is_aligned_for(tiling.splits > 0 ? 4 : 2) ? StoreMode::vector : StoreMode::scalar;
-  if (tiling.splits > 0) return {direct};
-  const StoreMode mode = !gemm.stored                                      ? StoreMode::none
-                         : size_of(result.dtype) == 2 && is_aligned_for(8) ? StoreMode::tma
-                                                                           : direct;
+  if (tiling.splits > 0 || group.graph[gemm.epilogue.gemms[0]].dtype == DType::f32)
+    return {direct_store_mode(group.graph, gemm, 4)};
+  const bool suits_tma = size_of(result.dtype) == 2 && direct_store_mode(group.graph, gemm, 8) == StoreMode::vector;
+  const StoreMode mode = !gemm.stored ? StoreMode::none
+                         : suits_tma  ? StoreMode::tma
+                                      : direct_store_mode(group.graph, gemm, 2);
   const int64_t subtiles = tiling.m_tiles * n / box_columns;
   if (gemm.epilogue.residual != no_node) return {mode, subtiles};
   const bool is_one_run = gemm.n() <= n && row_stride == gemm.n() && row_stride % 16 == 0;
@@ -91,8 +104,10 @@ Schedule::Store store_for(const GemmProblem& gemm, const Group& group, const Til
 double predicted_cycles(const Problem& problem, const Schedule& schedule, int processors) {
   const Tiling& tiling = schedule.tiling;
   const auto area = static_cast<double>(tiling.m() * tiling.n);
-  const int64_t loaded = box_row_bytes * (tiling.m() + tiling.n / (tiling.multicast ? 2 : 1));
-  const double k_tile = std::max(area / 32, static_cast<double>(loaded) / 50);
+  const int64_t loaded =
+      box_row_bytes * (tiling.m() + (problem.splits_f32 ? 2 : 1) * tiling.n / (tiling.multicast ? 2 : 1));
+  const double k_tile = std::max(problem.splits_f32 ? area / 10 + 1.5 * static_cast<double>(tiling.m()) : area / 32,
+                                 static_cast<double>(loaded) / 50);
   const double epilogue = area * static_cast<double>(3 + problem.epilogue_instructions) / 100;
   const auto turns = [&](int64_t ctas) { return static_cast<double>(ceil_div(ctas, processors)); };
   if (tiling.splits > 0) {
@@ -182,7 +197,7 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
     fewest_stages = std::max(fewest_stages, tiling.n / box_columns);
   }
 
-  const int64_t stage_bytes = (tiling.m() + schedule.mainloop_n) * box_row_bytes;
+  const int64_t stage_bytes = (tiling.m() + (problem.splits_f32 ? 2 : 1) * schedule.mainloop_n) * box_row_bytes;
   const int64_t other_bytes = barrier_bytes + partials_bytes +
                               tiling.warps() * (schedule.store.buffers + schedule.store1.buffers) * subtile_bytes;
   const int64_t room = (shared_bytes_for(tiling.ctas_per_sm, target) - other_bytes) / stage_bytes;
@@ -220,9 +235,10 @@ bool pays(const Problem& problem, int64_t processors) {
 
 std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, const Target& target) {
   std::vector<Schedule> schedules;
-  for (const Tiling& tiling : problem.gemm1       ? back_to_back_tilings()
-                              : problem.attention ? attention_tilings()
-                                                  : plain_tilings()) {
+  for (const Tiling& tiling : problem.gemm1        ? back_to_back_tilings()
+                              : problem.splits_f32 ? split_f32_tilings()
+                              : problem.attention  ? attention_tilings()
+                                                   : plain_tilings()) {
     if (const auto schedule = schedule_of(tiling, problem, group, target)) schedules.push_back(*schedule);
   }
   std::ranges::stable_sort(schedules, {}, &Schedule::predicted_cycles);

@@ -27,7 +27,7 @@ const std::string& device_code_digest() {
 
 std::string compiler_version() { return any_nvrtc().name(); }
 
-void check_compiler(const DeviceImpl& device) { toolchain_for(device.properties().compute_capability); }
+void check_compiler(const DeviceImpl& device) { toolchain_for(architecture_of(device)); }
 
 std::string compile_cubin(const std::string& source, int compute_capability, const std::vector<std::string>& options) {
   const Toolchain toolchain = toolchain_for(compute_capability);
@@ -99,7 +99,10 @@ CUfunction kernel_function(DeviceImpl& device, const std::string& source, const 
 
   const std::scoped_lock compiling(entry.mutex);
   if (entry.function == nullptr) {
-    const std::string cubin = kernel_cubin(source, device.properties().compute_capability);
+    const int passes_for = device.properties().compute_capability;
+    const std::string limit =
+        passes_for < architecture_of(device) ? cat("#define RABBET_ARCH ", 10 * passes_for, '\n') : "";
+    const std::string cubin = kernel_cubin(limit + source, architecture_of(device));
     const ContextScope scope(context_of(device));
     CUmodule module = nullptr;
     RABBET_CU(cuModuleLoadData, &module, cubin.data());

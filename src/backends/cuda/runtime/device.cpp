@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <charconv>
+#include <cstdlib>
 #include <map>
 
 #include "backends/cuda/backend.h"
+#include "core/text.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -41,6 +44,26 @@ DeviceProperties properties_of(CUdevice device) {
   };
 }
 
+/// RABBET_MAX_ARCH makes a card pass for an older one.
+DeviceProperties limited(DeviceProperties properties) {
+  const char* setting = std::getenv("RABBET_MAX_ARCH");
+  if (setting == nullptr || *setting == 0) return properties;
+  const std::string_view text(setting);
+  const char* const end = setting + text.size();
+  int most = 0;
+  if (!text.starts_with("sm_") || std::from_chars(setting + 3, end, most).ptr != end || most < 50)
+    fail("RABBET_MAX_ARCH is '", text, "', but must name an architecture, such as sm_80");
+  if (most >= properties.compute_capability) return properties;
+  if (most == 90) fail("RABBET_MAX_ARCH is sm_90, whose wgmma no later card has");
+  const auto shared_bytes = static_cast<size_t>(Target::gpu(most).shared_bytes_per_sm - (most >= 80 ? 1024 : 0));
+  if (shared_bytes > properties.max_shared_bytes_per_block)
+    fail("RABBET_MAX_ARCH is ", text, ", which has more shared memory than ", properties.model);
+  properties.model += cat(" as ", text);
+  properties.compute_capability = most;
+  properties.max_shared_bytes_per_block = shared_bytes;
+  return properties;
+}
+
 class DeviceMemory final : public MemorySource {
  public:
   explicit DeviceMemory(CudaDevice& device) : device_(device) {}
@@ -66,8 +89,9 @@ class DeviceMemory final : public MemorySource {
 }  // namespace
 
 CudaDevice::CudaDevice(int index, CUdevice handle)
-    : DeviceImpl(DeviceKind::cuda, index, properties_of(handle), std::make_unique<DeviceMemory>(*this)),
-      handle_(handle) {}
+    : DeviceImpl(DeviceKind::cuda, index, limited(properties_of(handle)), std::make_unique<DeviceMemory>(*this)),
+      handle_(handle),
+      architecture_(properties_of(handle).compute_capability) {}
 
 CUcontext CudaDevice::context() {
   std::call_once(context_made_, [this] {

@@ -16,6 +16,8 @@ class CudaDevice final : public DeviceImpl {
 
   /// Made on first use: it takes hundreds of megabytes, and listing the devices needs none.
   CUcontext context();
+  /// What its code is compiled for. Under RABBET_MAX_ARCH, the properties give a lower compute capability.
+  int architecture() const { return architecture_; }
 
   std::shared_ptr<StreamImpl> lease_stream() override;
   std::shared_ptr<StreamImpl> wrap_stream(void* native) override;
@@ -23,6 +25,7 @@ class CudaDevice final : public DeviceImpl {
 
  private:
   CUdevice handle_;
+  int architecture_;
   std::once_flag context_made_;
   CUcontext context_ = nullptr;
 
@@ -34,6 +37,7 @@ class CudaDevice final : public DeviceImpl {
 /// The GPU of this thread's context, or else one that Rabbet has a context on, or else the first.
 DeviceImpl& device_in_use();
 
+inline int architecture_of(const DeviceImpl& device) { return static_cast<const CudaDevice&>(device).architecture(); }
 inline CUcontext context_of(DeviceImpl& device) { return static_cast<CudaDevice&>(device).context(); }
 
 }  // namespace rabbet::detail::cuda

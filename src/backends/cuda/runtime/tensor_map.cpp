@@ -23,9 +23,12 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map
   auto* const out = static_cast<CUtensorMap*>(map);
   auto* const first = const_cast<void*>(address);
   const auto rank = static_cast<cuuint32_t>(spec.sizes.size());
+  const int bytes = spec.element == TensorMapSpec::bits16 ? 2 : 4;
   const auto sizes = listed<cuuint64_t>(spec.sizes);
-  const auto strides = listed<cuuint64_t>(spec.strides, 2);
-  constexpr auto type = CU_TENSOR_MAP_DATA_TYPE_FLOAT16;  // a copy reads only its size
+  const auto strides = listed<cuuint64_t>(spec.strides, bytes);
+  const auto type =
+      std::array{CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32}.at(
+          spec.element);
   constexpr auto plain = CU_TENSOR_MAP_INTERLEAVE_NONE;
   constexpr auto swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
   constexpr auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
@@ -34,10 +37,10 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map
     auto steps = listed<cuuint32_t>({});
     std::ranges::copy(spec.im2col->stride, steps.begin() + 1);
     RABBET_CU(cuTensorMapEncodeIm2col, out, type, rank, first, sizes.data(), strides.data(),
-              listed<int>(spec.im2col->first).data(), listed<int>(spec.im2col->last).data(), box_columns, spec.box_rows,
-              steps.data(), plain, swizzle, promotion, zeros);
+              listed<int>(spec.im2col->first).data(), listed<int>(spec.im2col->last).data(), box_row_bytes / bytes,
+              spec.box_rows, steps.data(), plain, swizzle, promotion, zeros);
   } else {
-    const auto box = listed<cuuint32_t>({box_columns, spec.box_rows, spec.box_lines});
+    const auto box = listed<cuuint32_t>({box_row_bytes / bytes, spec.box_rows, spec.box_lines});
     RABBET_CU(cuTensorMapEncodeTiled, out, type, rank, first, sizes.data(), strides.data(), box.data(),
               listed<cuuint32_t>({}).data(), plain, swizzle, promotion, zeros);
   }

@@ -7,8 +7,8 @@
 
 namespace rabbet::detail::cuda {
 
-/// All of a map but the address. Elements have 16 bits, and those outside the tensor read as zero. Lists start at the
-/// innermost axis, whose stride is 1.
+/// All of a map but the address. Elements outside the tensor read as zero. Lists start at the innermost axis, whose
+/// stride is 1.
 struct TensorMapSpec {
   /// For an image [channels, width, height, maybe depth, batch] whose boxes are rows of its im2col matrix.
   struct Im2col {
@@ -17,11 +17,14 @@ struct TensorMapSpec {
     Shape stride;
   };
 
+  enum Element : std::uint8_t { bits16, f32, tf32 };  ///< The last is f32 that is rounded as it is loaded.
+
   Shape sizes;
   Strides strides;  ///< In elements, for the axes after the first.
   int64_t box_rows = 1;
   std::optional<Im2col> im2col;
   int64_t box_lines = 1;  ///< Along the third axis.
+  Element element = bits16;
 };
 
 void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map);

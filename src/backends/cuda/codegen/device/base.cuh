@@ -8,6 +8,11 @@
 using namespace rabbet::detail::cuda;
 using namespace rabbet::detail::math;
 
+// Under RABBET_MAX_ARCH it is lower than what the code is compiled for.
+#ifndef RABBET_ARCH
+#define RABBET_ARCH __CUDA_ARCH__
+#endif
+
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
@@ -55,7 +60,7 @@ RABBET_INLINE T to_storage(Compute<T> value) {
   if constexpr (is_same<T, f16>) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(stored.bits) : "f"(value));
   } else if constexpr (is_same<T, bf16>) {
-#if __CUDA_ARCH__ >= 800
+#if RABBET_ARCH >= 800
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(stored.bits) : "f"(value));
 #else
     const u32 bits = __float_as_uint(value);
@@ -138,7 +143,7 @@ RABBET_INLINE T* computed_now(T* address) {
 
 /// The next kernel may be set up, and read its constants, once every block has said this.
 RABBET_INLINE void griddepcontrol_launch_dependents() {
-#if __CUDA_ARCH__ >= 900
+#if RABBET_ARCH >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -146,7 +151,7 @@ RABBET_INLINE void griddepcontrol_launch_dependents() {
 /// Until then a kernel may read only constants, and write nothing. Some thread of each block must get here before the
 /// block ends: that is all that orders the next kernel behind the previous one.
 RABBET_INLINE void griddepcontrol_wait() {
-#if __CUDA_ARCH__ >= 900
+#if RABBET_ARCH >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -189,7 +194,7 @@ RABBET_INLINE To bits_as(const From& from) {
 
 template <class T, bool Relu = false, int N>
 RABBET_INLINE Array<T, N> to_storage(const Array<Compute<T>, N>& wide) {
-  if constexpr (__CUDA_ARCH__ >= 800 && !is_same<T, Compute<T>> && N % 2 == 0) {
+  if constexpr (RABBET_ARCH >= 800 && !is_same<T, Compute<T>> && N % 2 == 0) {
     Array<u32, N / 2> pairs;
     UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = cvt_rn_x2<T, Relu>(wide[2 * i], wide[2 * i + 1]);
     return bits_as<Array<T, N>>(pairs);

@@ -60,12 +60,6 @@ RABBET_INLINE void fence_mbarrier_init() {
   if (InCluster) asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// `__syncthreads` for some of a CTA's warps, which have a barrier from 1 up to themselves.
-template <u32 Warps>
-RABBET_INLINE void bar_sync(u32 barrier = 1) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Warps * warp_size) : "memory");
-}
-
 /// Stores into distributed shared memory, and counts the bytes on an mbarrier there. See `mapa` for both addresses.
 RABBET_INLINE void st_async(u32 to, Mbarrier mbarrier, f32 value) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %2, [%1];"

@@ -50,10 +50,10 @@ template <class T, bool ZeroForNan>
 class OnlineSoftmax {
  public:
   /// The weights for the scores of `count` keys. `rescale` may be given a factor for each of the two rows' output.
+  /// In f32 they are laid out as the scores are.
   template <int Keys, class Bias, Access How, bool Alike, bool Fills, class Rescale>
-  RABBET_INLINE Weights<Keys> weigh(Scores<Keys>& scores, f32 scale,
-                                    const TileBias<Keys, Bias, How, Alike, Fills>& bias, bool is_first, int count,
-                                    Rescale rescale) {
+  RABBET_INLINE auto weigh(Scores<Keys>& scores, f32 scale, const TileBias<Keys, Bias, How, Alike, Fills>& bias,
+                           bool is_first, int count, Rescale rescale) {
     constexpr bool has_bias = !is_same<Bias, void>;
     if constexpr (has_bias) {
       for_each_score(scores, count, [&](f32& score, int f, int i) { score = bias.added_to(score * scale, f, i); });
@@ -62,14 +62,15 @@ class OnlineSoftmax {
     const f32 to_base_2 = has_bias ? log2_e : scale * log2_e;
     Array<f32, 2> factors{to_base_2, to_base_2}, shifts = largest_, sums;
     Weights<Keys> weights;
+    Scores<Keys> powers;
     const auto exponentiate = [&] {
-      Scores<Keys> powers{};
+      powers = {};
       sums = {-0.f, -0.f};
       for_each_score(scores, count, [&](f32 score, int f, int i) {
         const f32 factor = factors[i / 2], shift = shifts[i / 2];
         sums[i / 2] += powers[f][i] = ex2_approx(has_bias ? (score - shift) * factor : fmaf(score, factor, -shift));
       });
-      UNROLL for (int i = 0; i < Keys / 4; ++i) weights[i / 4][i % 4] =
+      UNROLL for (int i = 0; i < Keys / 4 && !is_same<T, f32>; ++i) weights[i / 4][i % 4] =
           cvt_rn_x2<T>(powers[i / 2][i % 2 * 2], powers[i / 2][i % 2 * 2 + 1]);
     };
 
@@ -101,7 +102,10 @@ class OnlineSoftmax {
       exponentiate();
     }
     UNROLL for (int row = 0; row < 2; ++row) total_[row] += sums[row];
-    return weights;
+    if constexpr (is_same<T, f32>)
+      return powers;
+    else
+      return weights;
   }
 
   /// What turns a row's output into its result.

@@ -1,13 +1,9 @@
-// The tensor memory accelerator (TMA): one thread asks for a whole box to be copied. A box's rows are 64 elements, in
-// the 128-byte swizzle: in shared memory the 16-byte pieces of row r lie at their index XOR r % 8.
+// The tensor memory accelerator (TMA): one thread asks for a whole box to be copied. A box's rows are 128 bytes, and
+// swizzled: in shared memory the 16-byte pieces of row r lie at their index XOR r % 8.
 #pragma once
 
 #include "backends/cuda/codegen/device/mbarrier.cuh"
-
-/// A box's first element, in a batch of matrices.
-struct TileCoord {
-  u32 batch, row, column;
-};
+#include "backends/cuda/codegen/device/mma_sync.cuh"
 
 /// Where the filter lies on the image for a box's first pixel.
 struct Im2colCoord {
@@ -116,12 +112,6 @@ RABBET_INLINE void cp_async_bulk_commit() { asm volatile("cp.async.bulk.commit_g
 template <int Pending>
 RABBET_INLINE void cp_async_bulk_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
-}
-
-/// The address that a lane gives to move the `part`-th 16 columns of a box of 16 rows, as an A fragment.
-RABBET_INLINE u32 matrix_row(u32 box, u32 part) {
-  const u32 lane = lane_index();
-  return box + lane % 16 * box_row_bytes + ((2 * part + lane / 16) ^ lane % 8) * 16;
 }
 
 template <bool Transposed = false>

@@ -36,3 +36,9 @@ template <int Lanes>
 RABBET_INLINE f32 warp_sum(f32 value) {
   return warp_reduce<Lanes>(value, [](f32 a, f32 b) { return a + b; });
 }
+
+/// `__syncthreads` for some of a CTA's warps, which have a barrier from 1 up to themselves.
+template <u32 Warps>
+RABBET_INLINE void bar_sync(u32 barrier = 1) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Warps * warp_size) : "memory");
+}

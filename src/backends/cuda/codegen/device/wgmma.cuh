@@ -1,4 +1,5 @@
-// Hopper's asynchronous warpgroup MMA: D[64 x N] += A[64 x 16] * B[16 x N].
+// Hopper's asynchronous warpgroup MMA: D[64 x N] += A[64 x 16] * B[16 x N]. In TF32 it is 8 deep, which is as many
+// bytes.
 #pragma once
 
 #include "backends/cuda/codegen/device/tma.cuh"
@@ -8,18 +9,6 @@ constexpr u32 mma_k = 16;
 /// A warp has 16 rows. Of each 8 columns, lane i holds 2 * (i % 4) and the next, in rows i / 4 and then i / 4 + 8.
 template <int N>
 using Accumulators = Array<f32, N / 2>;
-
-/// Of one row's 16 columns, a lane has a `low` and a `high` pair. Neighbouring lanes swap one, so that each has four
-/// adjacent columns and the row fills a whole sector.
-template <class Pair>
-RABBET_INLINE Array<Pair, 2> made_adjacent(Pair low, Pair high) {
-  const bool odd = lane_index() % 2;
-  const Pair other = shfl_xor(odd ? low : high, 1);
-  return {odd ? other : low, odd ? high : other};
-}
-
-/// The first of those four.
-RABBET_INLINE u32 adjacent_column() { return (lane_index() & 1) * 8 + (lane_index() & 2) * 2; }
 
 /// An operand in boxes that TMA wrote. It is K-major, unless it is `MnMajor`.
 template <bool MnMajor>
@@ -72,8 +61,21 @@ struct Wgmma;
                    : ACC_##N(0)                                                                                        \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int(MnMajor)));              \
     }                                                                                                                  \
+    /* D = A * B. */                                                                                                   \
+    RABBET_INLINE static void start_async(Accumulators<N>& d, const Array<u32, 4>& a, SmemDescriptor<false> b) {       \
+      asm volatile(OPCODE(T, N) " {" acc "}, {%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 0, 1, 1, 0;"             \
+                   : ACC_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));                    \
+    }                                                                                                                  \
   };
-#define EVERY_WIDTH(T)                                                                                                 \
+#define WGMMA_TF32(T, N, acc, o1, o2, ...)                                                                             \
+  template <>                                                                                                          \
+  struct Wgmma<T, N> {                                                                                                 \
+    RABBET_INLINE static void mma_async(Accumulators<N>& d, SmemDescriptor<false> a, SmemDescriptor<false> b) {        \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" acc "}, %" #o1 ", %" #o2 ", 1, 1, 1;"   \
+                   : ACC_##N(0) : "l"(a.descriptor()), "l"(b.descriptor()));                                           \
+    }                                                                                                                  \
+  };
+#define EVERY_WIDTH(WGMMA, T)                                                                                          \
   WGMMA(T, 32, EIGHT ",%8,%9,%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21)                                         \
   WGMMA(T, 64, THIRTY ",%30,%31", 32, 33, 34, 35, 36, 37)                                                              \
   WGMMA(T, 112, THIRTY TEN(3) TEN(4) ",%50,%51,%52,%53,%54,%55", 56, 57, 58, 59, 60, 61)                               \
@@ -81,8 +83,9 @@ struct Wgmma;
   WGMMA(T, 192, NINETY ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101)                                           \
   WGMMA(T, 224, NINETY TEN(9) TEN(10) ",%110,%111", 112, 113, 114, 115, 116, 117)                                      \
   WGMMA(T, 256, NINETY TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127", 128, 129, 130, 131, 132, 133)
-EVERY_WIDTH(f16)
-EVERY_WIDTH(bf16)
+EVERY_WIDTH(WGMMA, f16)
+EVERY_WIDTH(WGMMA, bf16)
+EVERY_WIDTH(WGMMA_TF32, f32)
 // clang-format on
 
 /// Between other uses of registers and the MMAs that take them.

@@ -18,7 +18,7 @@ class Gemv {
   RABBET_INLINE explicit Gemv(const GemvParams& params) : p_(params) {}
 
   RABBET_INLINE void start() {
-#if __CUDA_ARCH__ >= 900
+#if RABBET_ARCH >= 900
     if (threadIdx.x < Stages) full(threadIdx.x).init(gemv_warps);
     fence_mbarrier_init<false>();
     UNROLL for (int stage = 0; stage < Stages; ++stage) {
@@ -156,7 +156,7 @@ class Gemv {
     const T* const from = weights(index / chunks) + index % chunks * chunk_k;
     const u32 to = __cvta_generic_to_shared(column_of_b(stage, warp_index()));
     const int bytes = index < units * chunks ? 2 * size_of_chunk(index % chunks) : 0;
-#if __CUDA_ARCH__ >= 900
+#if RABBET_ARCH >= 900
     if (bytes > 0 && elect_sync()) {
       full(stage).arrive_expect_tx(bytes);
       cp_async_bulk_once(to, from, bytes, full(stage));
@@ -169,14 +169,14 @@ class Gemv {
 
   /// A bulk copy could overtake loads of the stage that are still queued, which a barrier alone does not wait for.
   RABBET_INLINE static void release() {
-#if __CUDA_ARCH__ >= 900
+#if RABBET_ARCH >= 900
     fence_proxy_async();
 #endif
     __syncthreads();
   }
 
   RABBET_INLINE static void wait(int stage, int parity) {
-#if __CUDA_ARCH__ >= 900
+#if RABBET_ARCH >= 900
     full(stage).wait(parity);
 #else
     cp_async_wait<is_resident ? 0 : Stages - 1>();

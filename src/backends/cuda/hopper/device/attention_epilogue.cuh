@@ -23,12 +23,11 @@ struct AttentionEpilogue : AttentionEpilogueParams<T, Bias, Mask> {
     }
   }
 
-  template <class Config, u32 Buffers>
+  /// The warps of a tile share their buffers: the keys, and then the values.
+  template <class Config>
   class Store {
    public:
-    static constexpr u32 bytes = 0;  ///< The warps of a tile share their buffers: the keys, and then the values.
-
-    RABBET_INLINE Store(const Params& params, u32 buffers, Mbarrier)
+    RABBET_INLINE Store(const Params& params, u32 buffers)
         : p_(params),
           side_(uniform(warp_index()) / Config::tile_warps),
           keys_(buffers + side_ * 2 * box_bytes),

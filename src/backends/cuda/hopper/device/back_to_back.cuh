@@ -47,7 +47,7 @@ struct HeadGemm {
     typename Config::Tile acc;
     epilogue.init(acc, 0);
     mma_mainloop(pipeline, acc, warp, k_tiles, [] {});
-    return typename Epilogue::template Store<Config, 0>(epilogue, 0, {}).run(op, acc, first);
+    return EpilogueStore<typename Config::T, Epilogue, 1, Config::n, 0>(epilogue, 0, {}).run(op, acc, first);
   }
 };
 

@@ -49,7 +49,6 @@ RABBET_INLINE Array<f32, N> vector_or(const U* values, u32 first, f32 identity) 
 /// For the second GEMM. If the norm's result `IsStored` for other readers, spare warps write it meanwhile.
 template <class T, class Gain, class Shift, bool Centres, bool IsStored>
 struct DeferredNorm : NoNorm {
-  static constexpr u32 warps = IsStored ? norm_warps : 0;
   const NormParams<T, Gain, Shift>& p;
   const RowMoments* moments;
   T* stored;
@@ -82,7 +81,8 @@ struct DeferredNorm : NoNorm {
   }
 
   RABBET_INLINE void run_spare_warp(u32 warp) const {
-    constexpr u32 vector = 8, step = vector * warp_size, in_flight = 4;
+    constexpr u32 warps = warpgroup_warps - 1, vector = 8, step = vector * warp_size, in_flight = 4;
+    if (!IsStored) return;
     griddepcontrol_wait();
     NO_UNROLL for (u32 at = blockIdx.x * warps + warp; at < p.rows; at += gridDim.x * warps) {
       NO_UNROLL for (u32 begin = 0; begin < p.width; begin += in_flight * step) {

@@ -1,67 +1,8 @@
 // The epilogue: from accumulators to memory. Each warp stores its own rows, so it needs no barrier between warps.
-// `Op` is the fused elementwise work, a lambda that codegen/epilogue.cpp generates for each group.
 #pragma once
 
-#include "backends/cuda/codegen/device/mma_sync.cuh"
+#include "backends/cuda/codegen/device/gemm_epilogue.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
-
-template <class T, class Epilogue, u32 MTiles, u32 N, u32 Buffers>
-class EpilogueStore;
-
-/// `Bias` is void if there is none. If the operation `Loads` anything else, it is asked only about places that exist.
-template <class T, class Result, class Bias, bool HasResidual, bool Loads, StoreMode Mode>
-struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
-  using Params = EpilogueParams<T, Result, Bias>;
-  using Params::result, Params::bias, Params::m, Params::n;
-  static constexpr bool has_residual = HasResidual;
-  static constexpr StoreMode mode = Mode;
-  template <class Config, u32 Buffers>
-  using Store = EpilogueStore<T, GemmEpilogue, Config::m_tiles, Config::n, Buffers>;
-
-  RABBET_INLINE bool holds(TileCoord at) const { return at.row < m && at.column < n; }
-  RABBET_INLINE Index flat_row(TileCoord at) const { return at.batch * m + at.row; }
-
-  RABBET_INLINE f32 bias_at(u32 column) const {
-    if constexpr (is_same<Bias, void>)
-      return 0;
-    else
-      return to_compute(bias[min(column, n - 1)]);
-  }
-
-  /// Starting the accumulators at the bias takes its load off the epilogue's critical path. Columns past the end repeat
-  /// the last, since a test for each would keep the loads from going out together.
-  template <int Values, int MTiles>
-  RABBET_INLINE void init(Array<Array<f32, Values>, MTiles>& acc, u32 first_column, bool at_bias = true) const {
-    acc = {};
-    if constexpr (!is_same<Bias, void>) {
-      if (!at_bias) return;
-      UNROLL for (int i = 0; i < Values; i += 4) {
-        const u32 column = first_column + 2 * i + lane_index() % 4 * 2, last = n - 1;
-        const auto pair = Mode == StoreMode::scalar
-                              ? Array<Bias, 2>{bias[min(column, last)], bias[min(column + 1, last)]}
-                              : load_vector<2>(bias + min(column, last - 1));
-        UNROLL for (int k = 0; k < 4 * MTiles; ++k) acc[k / 4][i + k % 4] = to_compute(pair[k % 2]);
-      }
-    }
-  }
-
-  template <int N, class Op>
-  RABBET_INLINE Array<Result, N> apply(Op op, const Array<f32, N>& acc, TileCoord at,
-                                       const Array<T, N>& residual) const {
-    if (Loads) at.row = min(at.row, m - 1), at.column = min(at.column, n - N);
-    return op(acc, flat_row(at), at.column, residual);
-  }
-
-  template <int N>
-  RABBET_INLINE void store(TileCoord at, const Array<Result, N>& values) const {
-    if (!holds(at)) return;
-    Result* to = result.data + flat_row(at) * result.stride(0) + at.column;
-    if constexpr (Mode == StoreMode::scalar)
-      store_elements<Access::strided>(to, 1, n - at.column, values);
-    else
-      store_vector(to, values);
-  }
-};
 
 /// A warp's stores, in subtiles of 16 rows by 64 columns. Each passes through one of its `Buffers`, where it
 /// takes the place of its residual.
@@ -183,4 +124,40 @@ class EpilogueStore {
   u32 buffers_;
   Mbarrier mbarrier_;
   u32 phase_ = 0;
+};
+
+/// The same for f32 operands, whose results fill whole sectors straight from the registers.
+/// It loads the residuals of so many `Columns` at once, since a load may not pass a store.
+template <class Epilogue, u32 MTiles, u32 N, u32 Columns>
+struct DirectStore {
+  const Epilogue& epilogue;
+
+  /// Into the L2 cache.
+  RABBET_INLINE void load_residual(TileCoord first) const {
+    UNROLL for (u32 i = 0; Epilogue::has_residual && i < MTiles * N / box_columns; ++i) {
+      const TileCoord at{first.batch, first.row + i % MTiles * wgmma_m + lane_index() / 2,
+                         first.column + i / MTiles * box_columns + lane_index() % 2 * 32};
+      const f32* line = epilogue.residual.data + epilogue.flat_row(at) * epilogue.residual.stride(0) + at.column;
+      if (epilogue.holds(at)) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    }
+  }
+
+  template <class Op>
+  RABBET_INLINE bool run(Op op, const Array<Accumulators<N>, MTiles>& acc, TileCoord first) const {
+    constexpr u32 units = Columns / 8;
+    UNROLL for (u32 c = 0; c < MTiles * N / Columns; ++c) {
+      const auto place = [&](u32 i) {
+        return TileCoord{first.batch, first.row + c % MTiles * wgmma_m + i % 2 * 8 + lane_index() / 4,
+                         first.column + c / MTiles * Columns + i / 2 * 16 + adjacent_column()};
+      };
+      Array<Array<f32, 4>, units> residuals;
+      UNROLL for (u32 i = 0; i < units; ++i) residuals[i] = epilogue.template residual_at<4>(place(i));
+      UNROLL for (u32 i = 0; i < units; ++i) {
+        const f32* sums = &acc[c % MTiles][c / MTiles * Columns / 2 + i / 2 * 8 + i % 2 * 2];
+        const auto four = bits_as<Array<f32, 4>>(made_adjacent(float2{sums[0], sums[1]}, float2{sums[4], sums[5]}));
+        epilogue.store(place(i), epilogue.apply(op, four, place(i), residuals[i]));
+      }
+    }
+    return true;
+  }
 };

@@ -1,6 +1,7 @@
 // Convolutions with groups, as block-diagonal GEMMs: a block of filters reads only the channels of its own groups.
 #pragma once
 
+#include "backends/cuda/codegen/device/implicit_gemm.cuh"
 #include "backends/cuda/codegen/device/tma.cuh"
 #include "backends/cuda/hopper/device/params.h"
 
@@ -23,7 +24,8 @@ RABBET_INLINE void spread_weights(const GroupParams& groups, u16* to, u32 taps, 
     to[own] = channel < groups.channels ? static_cast<const u16*>(groups.weights)[row * groups.channels + channel] : 0;
 }
 
-/// One result, from its own group alone. `at` is the result's pixel.
+/// A NaN or an infinity in one group, times a zero, would show in its neighbours.
+/// This gives one result from its own group alone. `at` is the result's pixel.
 template <class T>
 RABBET_INLINE f32 plain_sum(const GroupParams& groups, FilterAxis z, FilterAxis y, FilterAxis x, Im2colCoord at,
                             u32 filter) {
@@ -44,20 +46,4 @@ RABBET_INLINE f32 plain_sum(const GroupParams& groups, FilterAxis z, FilterAxis 
     NO_UNROLL for (u32 i = 0; i < groups.channels; ++i) sum += to_compute(pixel[i]) * to_compute(weights[i]);
   }
   return sum;
-}
-
-/// A NaN or an infinity in one group, times a zero, would show in its neighbours. So each accumulator that is not
-/// finite becomes `plain(its index)`. They take turns at the front, since registers cannot be indexed.
-template <int Values, class Plain>
-RABBET_INLINE void redo_unless_finite(Array<f32, Values>& acc, Plain plain) {
-  Array<f32, 4> probes{};
-  UNROLL for (int i = 0; i < Values; ++i) probes[i % 4] = fmaf(acc[i], 0, probes[i % 4]);
-  if (is_nan(probes[0] + probes[1] + probes[2] + probes[3])) {
-    NO_UNROLL for (u32 turn = 0; turn < Values; ++turn) {
-      const f32 value = is_nan(acc[0] * 0) ? plain(turn) : acc[0];
-      UNROLL for (int i = 1; i < Values; ++i) acc[i - 1] = acc[i];
-      acc[Values - 1] = value;
-    }
-  }
-  __syncwarp();
 }

@@ -1,7 +1,7 @@
 // The warp-specialised GEMM mainloop: a producer thread issues TMA loads, and consumer warpgroups run wgmma on them.
-// A stage holds one K tile of 64: A's rows, and then B's. A convolution is an implicit GEMM: TMA's im2col mode loads
-// one tap of the filter at a time, and fills the padding and every tail with zeros.
-// persistent.cuh, split_k.cuh and back_to_back.cuh hold the kernels that run it.
+// A stage holds one K tile of 128 bytes: A's rows, and then B's. A convolution is an implicit GEMM: TMA's im2col mode
+// loads one tap of the filter at a time, and fills the padding and every tail with zeros. persistent.cuh, split_k.cuh
+// and back_to_back.cuh hold the kernels that run it.
 #pragma once
 
 #include "backends/cuda/hopper/device/groups.cuh"
@@ -12,16 +12,17 @@
 /// each loads half of B for both. With `Thirds`, a tile has the same 64 columns of each third of B. hopper/tiling.h is
 /// the host's side of this.
 template <class Element, int Warpgroups, int MTiles, int N, bool PingPong, bool Multicast, bool BMnMajor, bool HasDepth,
-          Groups Grouping, bool Thirds>
+          Groups Grouping, bool Thirds, bool SplitsF32>
 struct GemmConfig {
   using T = Element;
   using Tile = Array<Accumulators<N>, MTiles>;
   static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor, has_depth = HasDepth,
-                        thirds = Thirds;
+                        thirds = Thirds, splits_f32 = SplitsF32;
+  static constexpr u32 k_tile = box_row_bytes / sizeof(T);
   static constexpr Groups groups = Grouping;
   static constexpr u32 m_tiles = MTiles, m = Warpgroups * MTiles * wgmma_m, n = N;
   static constexpr u32 tile_warps = Warpgroups * warpgroup_warps, warps = (PingPong ? 2 : 1) * tile_warps;
-  static constexpr u32 a_bytes = m * box_row_bytes, stage_bytes = a_bytes + N * box_row_bytes;
+  static constexpr u32 a_bytes = m * box_row_bytes, stage_bytes = a_bytes + (SplitsF32 ? 2 : 1) * N * box_row_bytes;
 
   RABBET_INLINE static u32 first_m_tile(u32 warp) { return warp / warpgroup_warps % Warpgroups * MTiles; }
   RABBET_INLINE static u32 first_row(u32 warp) {
@@ -144,7 +145,7 @@ class Producer {
 
     RABBET_INLINE KIterator(const GemmOperands& gemm, u32 k_tile) : tap(gemm.tap_k_tiles.divide(k_tile)) {
       const u32 filter_row = gemm.filter_width.divide(tap);
-      channel = (k_tile - tap * u32(gemm.tap_k_tiles.value)) * box_columns;
+      channel = (k_tile - tap * u32(gemm.tap_k_tiles.value)) * Config::k_tile;
       const u32 filter_plane = Config::has_depth ? gemm.filter_height.divide(filter_row) : 0;
       dz = filter_plane * gemm.z.dilation;
       dy = (filter_row - filter_plane * gemm.y.taps) * gemm.y.dilation;
@@ -152,8 +153,8 @@ class Producer {
     }
 
     RABBET_INLINE void advance(const GemmOperands& gemm) {
-      channel += box_columns;
-      if (channel == u32(gemm.tap_k_tiles.value) * box_columns) channel = 0, ++tap, dx += gemm.x.dilation;
+      channel += Config::k_tile;
+      if (channel == u32(gemm.tap_k_tiles.value) * Config::k_tile) channel = 0, ++tap, dx += gemm.x.dilation;
       if (dx == gemm.x.taps * gemm.x.dilation) dx = 0, dy += gemm.y.dilation;
       if (Config::has_depth && dy == gemm.y.taps * gemm.y.dilation) dy = 0, dz += gemm.z.dilation;
     }
@@ -188,7 +189,8 @@ class Producer {
   /// A filter's taps are the batch of its tensor map.
   RABBET_INLINE static TileCoord b_coord(const GemmOperands& gemm, const KIterator& at, TileCoord tile) {
     const u32 half = Config::multicast ? blockIdx.x % 2 * Config::n / 2 : 0;
-    return {at.tap + tile.batch * gemm.b_is_batched, tile.column + half, at.channel};
+    return {at.tap + tile.batch * gemm.b_is_batched, tile.column + half,
+            (Config::splits_f32 ? f32_parts : 1) * at.channel};
   }
 
   RABBET_INLINE void load_b(const Pipeline<Config>& pipeline, const GemmOperands& gemm, const KIterator& at,
@@ -208,6 +210,9 @@ class Producer {
       cp_async_bulk_tensor_multicast(to + (from.row - tile.column) * box_row_bytes, gemm.b, from, pipeline.full());
     } else {
       cp_async_bulk_tensor(to, gemm.b, from, pipeline.full());
+      if (Config::splits_f32)  // the low parts, and half a box that is not used
+        cp_async_bulk_tensor(to + Config::n * box_row_bytes, gemm.b, {from.batch, from.row, from.column + box_columns},
+                             pipeline.full());
     }
   }
 

@@ -1,7 +1,7 @@
 // What these kernels and their launches agree on.
 #pragma once
 
-#include "backends/cuda/codegen/device/params.h"
+#include "backends/cuda/codegen/device/gemm_params.h"
 
 namespace rabbet::detail::cuda {
 
@@ -9,15 +9,6 @@ constexpr int most_stages = 16;
 constexpr int barrier_bytes = box_alignment;  ///< Ahead of the stages.
 /// What a warp's epilogue moves at a time.
 constexpr int subtile_bytes = warp_rows * box_row_bytes;
-/// Split-K exchanges accumulators in units of four a lane.
-constexpr int unit_elements = 4 * warp_size;
-constexpr int unit_bytes = 4 * unit_elements;
-
-/// How a filter slides along one axis.
-struct FilterAxis {
-  unsigned taps, stride, dilation, padding;
-};
-
 /// One GEMM's A and B. Its K tiles are 64 channels each, tap after tap.
 struct GemmOperands {
   TensorMap a, b;
@@ -36,15 +27,6 @@ struct GroupParams {
   unsigned depth, height, width, pitch;  ///< Of the image.
 };
 
-enum class Groups : unsigned char {
-  none,
-  apart,  ///< A tile lies within one group, and reads only its channels.
-  mixed,  ///< A tile reads other groups' channels too, and multiplies them by zeros.
-};
-
-/// The filters of a block, where groups are mixed.
-constexpr int block_filters = 64;
-
 /// The sum of `Count` GEMMs, such as a residual block's last convolution and its shortcut.
 template <int Count>
 struct MainloopParams {
@@ -54,24 +36,6 @@ struct MainloopParams {
   GroupParams groups;
   unsigned tiles, k_tiles, stages;
   bool b_is_constant, backward;
-};
-
-/// How results leave the registers.
-enum class StoreMode : unsigned char {
-  tma,     ///< Through shared memory: 16-bit results with aligned rows.
-  bulk,    ///< The same for a tile as wide as a dense result: 16 rows at once, since boxes would split cache lines.
-  vector,  ///< Straight from registers.
-  scalar,  ///< The same, where rows are not aligned or have an odd length.
-  none,    ///< The result only feeds the next GEMM.
-};
-
-template <class T = void, class Result = void, class Bias = void>
-struct EpilogueParams {
-  TensorMap result_map, residual_map;
-  Operand<Result, 1> result;  ///< With the rows of the whole batch in one run.
-  Operand<const T, 1> residual;
-  const Bias* bias;
-  unsigned m, n;
 };
 
 /// Over the columns of a row that one tile holds. See deferred_norm.cuh for these three.
@@ -92,7 +56,6 @@ struct NormParams {
   unsigned rows, width, columns, parts;
   float epsilon, share;  ///< The reciprocal of the width.
 };
-constexpr int norm_warps = 3;
 constexpr int most_moment_parts = 8;
 
 /// See halo.cuh.

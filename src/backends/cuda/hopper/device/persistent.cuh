@@ -6,7 +6,6 @@
 
 /// What a GEMM does for a norm beside it: see deferred_norm.cuh. Tiles are given with their flat rows.
 struct NoNorm {
-  static constexpr u32 warps = 0;
   RABBET_INLINE void run_spare_warp(u32) const {}
   template <class Config>
   RABBET_INLINE bool fetch(TileCoord) const {
@@ -33,7 +32,21 @@ RABBET_INLINE void keep_groups_apart(const MainloopParams<1>& params, const Epil
   }
 }
 
-template <class Config, u32 Buffers, int Count, class Epilogue, class Op, class Before = NoPrologue,
+template <class Config, u32 Buffers, class Epilogue>
+RABBET_INLINE auto store_for(const Epilogue& epilogue, const Pipeline<Config>& pipeline, u32 warp) {
+  if constexpr (Config::thirds) {
+    return typename Epilogue::template Store<Config>(epilogue, pipeline.buffers());
+  } else if constexpr (is_same<typename Config::T, f32>) {
+    constexpr u32 columns = Config::ping_pong || Config::m_tiles > 1 ? 32 : 64;  // as registers allow
+    return DirectStore<Epilogue, Config::m_tiles, Config::n, columns>{epilogue};
+  } else {
+    using Store = EpilogueStore<typename Config::T, Epilogue, Config::m_tiles, Config::n, Buffers>;
+    return Store(epilogue, pipeline.buffers() + warp * Store::bytes, pipeline.spare(warp, 0));
+  }
+}
+
+/// Unless `Registers` is 0, the producer is a whole warpgroup, which gives up its own so that the consumers have those.
+template <class Config, u32 Buffers, u32 Registers, int Count, class Epilogue, class Op, class Before = NoPrologue,
           class Norm = NoNorm>
 RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Epilogue& epilogue, Op op,
                                    Before prologue = {}, Norm norm = {}) {
@@ -45,17 +58,17 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
   pipeline.init_barriers(warp);
   fence_mbarrier_init<Config::multicast>();
 
-  if (warp == Config::warps) {
+  if (warp >= Config::warps) {
+    if constexpr (Registers > 0) setmaxnreg_dec<40>();
+    if (warp > Config::warps) return norm.run_spare_warp(warp - Config::warps - 1);
     if (!elect_sync()) return;
     Producer<Config, Count> producer(params, pipeline, Config::tile_at(params, first_tile), 0, k_tiles);
     for (u32 tile = first_tile; tile < tiles; tile += tile_step) producer.load(Config::tile_at(params, tile));
     return producer.tail();
   }
 
-  if (Norm::warps > 0 && warp > Config::warps) return norm.run_spare_warp(warp - Config::warps - 1);
-
-  using Store = Epilogue::template Store<Config, Buffers>;
-  Store store(epilogue, pipeline.buffers() + warp * Store::bytes, pipeline.spare(warp, 0));
+  if constexpr (Registers > 0) setmaxnreg_inc<Registers>();
+  auto store = store_for<Config, Buffers>(epilogue, pipeline, warp);
   const u32 side = Config::ping_pong ? warp / Config::tile_warps : 0;
   if (side > 0) pipeline.advance(k_tiles);
   u32 phase = side ^ 1;
@@ -73,7 +86,7 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
     const auto fetched = norm.template fetch<Config>(flat);
     // The order is needed to be right, too: a wait for a stage that is two phases ahead would pass at once.
     if (Config::ping_pong) pipeline.order(side).wait(phase);
-    prologue.mainloop(pipeline, acc, warp, first.row, 0, k_tiles, [&] {
+    prologue.mainloop(pipeline, acc, warp, first, 0, k_tiles, [&] {
       if (Config::ping_pong && lane_index() == 0) pipeline.order(side ^ 1).arrive();
     });
     if (Config::ping_pong) pipeline.advance(k_tiles);

@@ -21,13 +21,13 @@ struct Prologue {
     }
   }
 
-  /// Like mma_mainloop, for the K tiles [begin, end) of a warp whose rows start at `row`.
+  /// Like mma_mainloop, for the K tiles [begin, end) of a warp that starts at `first`.
   template <class Config, class Callback>
-  RABBET_INLINE void mainloop(Pipeline<Config>& pipeline, typename Config::Tile& acc, u32 warp, u32 row, u32 begin,
-                              u32 end, Callback on_last_issued) const {
+  RABBET_INLINE void mainloop(Pipeline<Config>& pipeline, typename Config::Tile& acc, u32 warp, TileCoord first,
+                              u32 begin, u32 end, Callback on_last_issued) const {
     using T = typename Config::T;
     static_assert(Config::m_tiles == 1);
-    row += lane_index() / 4;
+    const u32 row = first.row + lane_index() / 4;
     __builtin_assume(begin < end);
     NO_UNROLL for (u32 k_tile = begin; k_tile < end; ++k_tile, pipeline.advance()) {
       Array<Array<u32, 4>, box_columns / mma_k> a;
@@ -68,8 +68,8 @@ struct NoPrologue {
   RABBET_INLINE void warm(u32, u32, u32) const {}
 
   template <class Config, class Callback>
-  RABBET_INLINE void mainloop(Pipeline<Config>& pipeline, typename Config::Tile& acc, u32 warp, u32, u32 begin, u32 end,
-                              Callback on_last_issued) const {
+  RABBET_INLINE void mainloop(Pipeline<Config>& pipeline, typename Config::Tile& acc, u32 warp, TileCoord, u32 begin,
+                              u32 end, Callback on_last_issued) const {
     mma_mainloop(pipeline, acc, warp, end - begin, on_last_issued);
   }
 };

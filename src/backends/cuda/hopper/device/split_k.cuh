@@ -70,15 +70,12 @@ RABBET_INLINE void split_k_gemm(const MainloopParams<Count>& params, const Epilo
     fence_operand(remote_barriers[i] = mapa(unit % Splits, mbarrier.address));
   }
   griddepcontrol_wait();
-  uint2 residuals[Unit::rounds] = {};
-  UNROLL for (u32 round = 0; Epilogue::has_residual && round < Unit::rounds; ++round) {
-    const TileCoord at = places[round];
-    const auto* residual = epilogue.residual.data + epilogue.flat_row(at) * epilogue.residual.stride(0) + at.column;
-    if (epilogue.holds(at)) residuals[round] = *reinterpret_cast<const uint2*>(residual);
-  }
+  Array<typename Config::T, 4> residuals[Unit::rounds];
+  UNROLL for (u32 round = 0; round < Unit::rounds; ++round) residuals[round] =
+      epilogue.template residual_at<4>(places[round]);
   const u32 row = tile.row + Config::first_row(warp);
   prologue.template warm<Config>(row, begin, end);
-  prologue.mainloop(pipeline, acc, warp, row, begin, end, [] {});
+  prologue.mainloop(pipeline, acc, warp, {tile.batch, row, tile.column}, begin, end, [] {});
 
   if constexpr (Splits > 1) {
     UNROLL for (u32 i = 0; i < Unit::of_warp; ++i) {
@@ -100,7 +97,6 @@ RABBET_INLINE void split_k_gemm(const MainloopParams<Count>& params, const Epilo
       UNROLL for (int i = 0; i < 4; ++i) total[i] += partial[i];
     }
     total = bits_as<Array<f32, 4>>(made_adjacent(float2{total[0], total[1]}, float2{total[2], total[3]}));
-    const auto residual = bits_as<Array<typename Config::T, 4>>(residuals[round]);
-    epilogue.store(places[round], epilogue.apply(op, total, places[round], residual));
+    epilogue.store(places[round], epilogue.apply(op, total, places[round], residuals[round]));
   }
 }
