@@ -145,6 +145,9 @@ def measure_torch(
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = case.precision != "f32"
     model = before_cast(torch.load(case.torch_model, weights_only=False))
+    if any(hasattr(module, "can_record_outputs") for module in model.modules()):
+        # transformers adds hooks in a model's first call, under a lock that torch.compile cannot trace.
+        model(*(torch.from_numpy(np.load(path)[:1]) for path in case.inputs.values()))
     layout = CHANNELS_LAST[5 if any(weight.dim() == 5 for weight in model.parameters()) else 4]
     model = after_cast(model.to(case.device, DTYPES[case.precision], memory_format=layout))
     if not isinstance(model, OptimizedModule):

@@ -1,9 +1,9 @@
 // Flash attention on wgmma, over seeded random shapes.
 #include <limits>
 
-#include "cuda/on_hopper.h"
+#include "cuda/tensor_cores.h"
 
-namespace rabbet::test::on_hopper {
+namespace rabbet::test::tensor_cores {
 namespace {
 
 using namespace detail;
@@ -78,4 +78,4 @@ TEST_F(CudaOwnKernelsHopper, LongAttentionSkipsWhatItsMaskHides) {
 }
 
 }  // namespace
-}  // namespace rabbet::test::on_hopper
+}  // namespace rabbet::test::tensor_cores

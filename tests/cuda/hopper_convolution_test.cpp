@@ -1,9 +1,9 @@
 // Convolutions on wgmma, over seeded random shapes.
 #include <limits>
 
-#include "cuda/on_hopper.h"
+#include "cuda/tensor_cores.h"
 
-namespace rabbet::test::on_hopper {
+namespace rabbet::test::tensor_cores {
 namespace {
 
 using namespace detail;
@@ -104,7 +104,7 @@ TEST_F(CudaOwnKernelsHopper, ConvolutionsWithAHalo) {
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, TransposedConvolutionsAreTheirPhases) {
+TEST_F(CudaOwnKernelsGemm, TransposedConvolutionsAreTheirPhases) {
   for_seeds(shape_count(6), [&](TensorDice& dice, DType dtype) {
     Shape x{dice.between(1, 2), 8 * dice.between(1, 9)};
     Shape w{x[1], dice.one_of({3, 16, 40})};
@@ -119,33 +119,34 @@ TEST_F(CudaOwnKernelsHopper, TransposedConvolutionsAreTheirPhases) {
       options.output_padding.values.push_back(dice.between(0, stride - 1));
     }
     const auto body = [&](const Tensors& in) { return Tensors{relu(conv(in[0], in[1], options))}; };
-    check_kernels({"hopper", body, {image(dice, x, dtype)}, {weights(dice, w, dtype, x[1])}}, device, dice);
+    check_kernels({provider(), body, {image(dice, x, dtype)}, {weights(dice, w, dtype, x[1])}}, device, dice);
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, AVideosFirstLayerFoldsItsTapsIntoChannels) {
+TEST_F(CudaOwnKernelsGemm, AVideosFirstLayerFoldsItsTapsIntoChannels) {
   for_seeds(shape_count(3), [&](TensorDice& dice, DType dtype) {
     const Shape w{88, dice.between(1, 4), dice.between(1, 3), dice.between(1, 5), dice.between(2, 7)};
     const ConvOptions options{
         {dice.between(1, 2), 2, dice.between(1, 2)}, {1, dice.between(0, 2), 3}, {dice.between(1, 2), 1, 1}};
     const auto body = [&](const Tensors& in) { return Tensors{relu(conv(in[0], in[1], options))}; };
     check_kernels(
-        {"hopper", body, {with_nan(dice.normal({2, w[1], 4, 9, 11}, dtype), dice)}, {weights(dice, w, dtype, 40)}},
+        {provider(), body, {with_nan(dice.normal({2, w[1], 4, 9, 11}, dtype), dice)}, {weights(dice, w, dtype, 40)}},
         device, dice);
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, SoDoesAWaveforms) {
+TEST_F(CudaOwnKernelsGemm, SoDoesAWaveforms) {
   for_seeds(shape_count(3), [&](TensorDice& dice, DType dtype) {
     const Shape w{48, dice.between(1, 4), dice.between(2, 11)};
     const ConvOptions options{dice.between(1, 5), dice.between(0, 3), dice.between(1, 2)};
     const auto body = [&](const Tensors& in) { return Tensors{relu(conv(in[0], in[1], options))}; };
-    check_kernels({"hopper", body, {with_nan(dice.normal({2, w[1], 203}, dtype), dice)}, {weights(dice, w, dtype, 20)}},
-                  device, dice);
+    check_kernels(
+        {provider(), body, {with_nan(dice.normal({2, w[1], 203}, dtype), dice)}, {weights(dice, w, dtype, 20)}}, device,
+        dice);
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, NearestUpsamplingFoldsIntoItsConvolution) {
+TEST_F(CudaOwnKernelsGemm, NearestUpsamplingFoldsIntoItsConvolution) {
   for_seeds(shape_count(4), [&](TensorDice& dice, DType dtype) {
     const Shape x{dice.between(1, 2), 8 * dice.between(1, 5), dice.between(2, 7), dice.between(3, 7)};
     const Shape w{dice.one_of({3, 24}), x[1], 3, dice.one_of({3, 5})};
@@ -154,7 +155,7 @@ TEST_F(CudaOwnKernelsHopper, NearestUpsamplingFoldsIntoItsConvolution) {
     const auto body = [&](const Tensors& in) {
       return Tensors{leaky_relu(conv(resize(in[0], sizes, {Interpolation::nearest}), in[1], options))};
     };
-    KernelCase item{"hopper", body, {image(dice, x, dtype)}, {weights(dice, w, dtype, 9 * x[1])}};
+    KernelCase item{provider(), body, {image(dice, x, dtype)}, {weights(dice, w, dtype, 9 * x[1])}};
     item.has_f32_reference = true;
     EXPECT_THAT(check_kernels(item, device, dice), testing::StartsWith("conv"));
   });
@@ -180,7 +181,7 @@ TEST_F(CudaOwnKernelsHopper, WorkOnTheRowsIsTheProductsPrologue) {
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, AnOddCountOfChannelsBetweenTwoConvolutionsCostsNoCopy) {
+TEST_F(CudaOwnKernelsGemm, AnOddCountOfChannelsBetweenTwoConvolutionsCostsNoCopy) {
   TensorDice dice(1);
   const auto body = [](const Tensors& in) {
     const Tensor first = sigmoid(conv(in[0], in[1]) + in[2]);
@@ -188,7 +189,7 @@ TEST_F(CudaOwnKernelsHopper, AnOddCountOfChannelsBetweenTwoConvolutionsCostsNoCo
     return Tensors{conv(second, in[3], {.padding = 1}), sum(first, {1})};
   };
   const Tensor pixels = dice.normal({2, 16, 9, 11}, DType::f16);
-  const KernelCase item{"hopper",
+  const KernelCase item{provider(),
                         body,
                         {channels_last(where(pixels > 3, std::numeric_limits<double>::infinity(), pixels))},
                         {weights(dice, {45, 16, 1, 1}, DType::f16, 16), dice.normal({45, 1, 1}, DType::f16),
@@ -210,7 +211,7 @@ TEST_F(CudaOwnKernelsHopper, ADenseBlockCopiesNothing) {
   EXPECT_THAT(check_kernels(item, device, dice), testing::Not(HasSubstr("concat")));
 }
 
-TEST_F(CudaOwnKernelsHopper, AShortcutFoldsIntoTheLastConvolution) {
+TEST_F(CudaOwnKernelsGemm, AShortcutFoldsIntoTheLastConvolution) {
   for_seeds(shape_count(16) / 4, [&](TensorDice& dice, DType dtype) {
     const int64_t stride = dice.between(1, 2);
     const int64_t filters = 8 * dice.between(1, 24);
@@ -222,7 +223,7 @@ TEST_F(CudaOwnKernelsHopper, AShortcutFoldsIntoTheLastConvolution) {
       return Tensors{relu(conv(in[0], in[2], {.padding = taps / 2}) + in[4] + shortcut)};
     };
     const KernelCase item{
-        "hopper",
+        provider(),
         body,
         {image(dice, inner, dtype), image(dice, outer, dtype)},
         {weights(dice, {filters, inner[1], taps, taps}, dtype, inner[1] * taps * taps),
@@ -231,12 +232,12 @@ TEST_F(CudaOwnKernelsHopper, AShortcutFoldsIntoTheLastConvolution) {
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
+TEST_F(CudaOwnKernelsGemm, ResultsGoStraightIntoAConcat) {
   for_seeds(shape_count(32) / 16, [&](TensorDice& dice, DType dtype) {
     const auto body = [](const Tensors& in) {
       return Tensors{concat({relu(conv(in[0], in[1], {.padding = 1})), silu(conv(in[0], in[2]))}, 1)};
     };
-    const KernelCase item{"hopper",
+    const KernelCase item{provider(),
                           body,
                           {image(dice, {2, 24, 9, 11}, dtype)},
                           {weights(dice, {8 * dice.between(2, 12), 24, 3, 3}, dtype, 216),
@@ -245,7 +246,7 @@ TEST_F(CudaOwnKernelsHopper, ResultsGoStraightIntoAConcat) {
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, SomeOfAnImagesChannelsAreReadWhereTheyLie) {
+TEST_F(CudaOwnKernelsGemm, SomeOfAnImagesChannelsAreReadWhereTheyLie) {
   for_seeds(shape_count(32) / 16, [&](TensorDice& dice, DType dtype) {
     const int64_t half = 8 * dice.between(1, 10);
     const int64_t stride = dice.between(1, 2);
@@ -254,7 +255,7 @@ TEST_F(CudaOwnKernelsHopper, SomeOfAnImagesChannelsAreReadWhereTheyLie) {
       return Tensors{conv(halves[0], in[1], {.stride = stride, .padding = 1}), conv(halves[1], in[2]) + halves[0]};
     };
     const KernelCase item{
-        "hopper",
+        provider(),
         body,
         {image(dice, {dice.between(1, 3), 2 * half, dice.between(1, 12), 11}, dtype)},
         {weights(dice, {40, half, 3, 3}, dtype, 9 * half), weights(dice, {half, half, 1, 1}, dtype, half)}};
@@ -262,12 +263,12 @@ TEST_F(CudaOwnKernelsHopper, SomeOfAnImagesChannelsAreReadWhereTheyLie) {
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, PatchesAreEmbeddedByAProduct) {
+TEST_F(CudaOwnKernelsGemm, PatchesAreEmbeddedByAProduct) {
   TensorDice dice(1);
   for (const int64_t side : {8, 14}) {
     const auto body = [&](const Tensors& in) { return Tensors{conv(in[0], in[1], {.stride = side}) + in[2]}; };
     const KernelCase item{
-        "hopper",
+        provider(),
         body,
         {with_nan(dice.normal({2, 3, 3 * side, 5 * side}, DType::f32), dice)},
         {weights(dice, {40, 3, side, side}, DType::f32, 3 * side * side), dice.normal({40, 1, 1}, DType::f32)},
@@ -278,4 +279,4 @@ TEST_F(CudaOwnKernelsHopper, PatchesAreEmbeddedByAProduct) {
 }
 
 }  // namespace
-}  // namespace rabbet::test::on_hopper
+}  // namespace rabbet::test::tensor_cores

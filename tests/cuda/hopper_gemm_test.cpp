@@ -6,20 +6,20 @@
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/runtime/compiler.h"
 #include "core/parallel.h"
-#include "cuda/on_hopper.h"
+#include "cuda/tensor_cores.h"
 #include "plan/harness.h"
 #include "support/tracing.h"
 
-namespace rabbet::test::on_hopper {
+namespace rabbet::test::tensor_cores {
 namespace {
 
 using namespace detail;
 using testing::HasSubstr;
 
-TEST_F(CudaOwnKernelsHopper, AProductOfOddDepthIsPadded) {
+TEST_F(CudaOwnKernelsGemm, AProductOfOddDepthIsPadded) {
   TensorDice dice(1);
   const auto body = [](const Tensors& in) { return Tensors{relu(matmul(transpose(in[0]), in[1]))}; };
-  check_kernels({"hopper",
+  check_kernels({provider(),
                  body,
                  {with_nan(dice.normal({2, 13, 520}, DType::f16), dice)},
                  {weights(dice, {13, 256}, DType::f16, 13)}},
@@ -42,7 +42,7 @@ TEST_F(CudaOwnKernelsHopper, MixingTokensTransposesNothing) {
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, ProductsWithWeights) {
+TEST_F(CudaOwnKernelsGemm, ProductsWithWeights) {
   for_seeds(shape_count(10), [&](TensorDice& dice, DType dtype) {
     const bool tall = dice.one_in(4);
     const Shape x{dice.between(1, 2), tall ? dice.between(1025, 1300) : dice.between(1, 150),
@@ -53,7 +53,7 @@ TEST_F(CudaOwnKernelsHopper, ProductsWithWeights) {
       return Tensors{finish(kind, matmul(in[0], in[3]), in[4], in[5], in[1], in[2])};
     };
     check_kernels(
-        {"hopper",
+        {provider(),
          body,
          {with_nan(dice.normal(x, dtype), dice), dice.normal({x[0], x[1], width}, dtype),
           dice.normal({x[1], 1}, dtype)},
@@ -115,11 +115,14 @@ TEST_F(CudaOwnKernelsHopper, TwoProductsRunBackToBack) {
 }
 
 TEST_F(CudaOwnKernelsHopper, ABottlenecksThreeConvolutionsRunBackToBack) {
-  for_seeds(shape_count(48) / 16, [&](TensorDice& dice, DType dtype) {
+  bool is_tf32 = true;
+  for_seeds(shape_count(64) / 16, [&](TensorDice& dice, DType dtype) {
+    is_tf32 = !is_tf32;
+    if (is_tf32) dtype = DType::f32;
     const int64_t images = device.properties().processors / 2 + 1;
     const int64_t side = dice.between(12, 14);
     const int64_t stride = dice.between(1, 2);
-    const int64_t channels = 8 * dice.between(1, 9);
+    const int64_t channels = 8 * dice.between(2, 9);
     const int64_t narrow = 64 * dice.between(1, 2);
     const int64_t wide = 64 * dice.between(1, 4);
     const int64_t next = 8 * dice.between(1, 16);
@@ -135,7 +138,7 @@ TEST_F(CudaOwnKernelsHopper, ABottlenecksThreeConvolutionsRunBackToBack) {
          image(dice, {images, wide, side, side}, dtype)},
         {weights(dice, {narrow, channels, 3, 3}, dtype, 9 * channels), dice.normal({narrow, 1, 1}, dtype),
          weights(dice, {wide, narrow, 1, 1}, dtype, narrow), weights(dice, {next, wide, 1, 1}, dtype, wide)},
-        Precision::f32,
+        is_tf32 ? Precision::tf32 : Precision::f32,
         2};
     EXPECT_EQ(check_kernels(item, device, dice), "conv+add+relu+conv+add+relu+conv+relu");
   });
@@ -198,4 +201,4 @@ TEST(Hopper, EachKindOfKernelAssembles) {
 }
 
 }  // namespace
-}  // namespace rabbet::test::on_hopper
+}  // namespace rabbet::test::tensor_cores

@@ -2,15 +2,15 @@
 #include <limits>
 #include <numbers>
 
-#include "cuda/on_hopper.h"
+#include "cuda/tensor_cores.h"
 
-namespace rabbet::test::on_hopper {
+namespace rabbet::test::tensor_cores {
 namespace {
 
 using namespace detail;
 using testing::HasSubstr;
 
-TEST_F(CudaOwnKernelsHopper, GeluIsAsCloseAsItsRoundingAtEveryF16) {
+TEST_F(CudaOwnKernelsGemm, GeluIsAsCloseAsItsRoundingAtEveryF16) {
   std::vector<double> values{std::numeric_limits<double>::infinity()};
   for (int exponent = -14; exponent < 16; ++exponent) {
     for (int i = 0; i < 2048; ++i)
@@ -70,7 +70,7 @@ TEST_F(CudaOwnKernelsHopper, EmbeddingsAreLookedUpByTheirNorm) {
   });
 }
 
-TEST_F(CudaOwnKernelsHopper, AGatherIgnoresWhatLiesPastItsIndices) {
+TEST_F(CudaOwnKernelsGemm, AGatherIgnoresWhatLiesPastItsIndices) {
   const Tensor table = from_host(std::vector<float>{10, 11, 12}, {3}, device);
   const Tensor indices = from_host(std::vector<int32_t>{2, 0, -2, 1, 0, 99, 99, 99}, {8}, device);
   EXPECT_THAT(take(table, slice(indices, 0, 0, 5), 0).to_vector<float>(), testing::ElementsAre(12, 10, 11, 11, 10));
@@ -89,4 +89,4 @@ TEST_F(CudaOwnKernelsHopper, ANormReportsABadTokenAndTheNextCallWorks) {
 }
 
 }  // namespace
-}  // namespace rabbet::test::on_hopper
+}  // namespace rabbet::test::tensor_cores

@@ -1,9 +1,9 @@
 // Norms and attention within the GEMMs of a transformer, over seeded random shapes.
 #include <limits>
 
-#include "cuda/on_hopper.h"
+#include "cuda/tensor_cores.h"
 
-namespace rabbet::test::on_hopper {
+namespace rabbet::test::tensor_cores {
 namespace {
 
 using namespace detail;
@@ -107,4 +107,4 @@ TEST_F(CudaOwnKernelsHopper, AttentionOverShortSequencesIsItsProjectionsEpilogue
 }
 
 }  // namespace
-}  // namespace rabbet::test::on_hopper
+}  // namespace rabbet::test::tensor_cores

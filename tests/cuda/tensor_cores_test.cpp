@@ -3,9 +3,9 @@
 #include <limits>
 #include <map>
 
-#include "cuda/on_hopper.h"
+#include "cuda/tensor_cores.h"
 
-namespace rabbet::test::on_hopper {
+namespace rabbet::test::tensor_cores {
 namespace {
 
 using namespace detail;
@@ -226,4 +226,4 @@ TEST_F(CudaOwnKernelsF32, Attention) {
 }
 
 }  // namespace
-}  // namespace rabbet::test::on_hopper
+}  // namespace rabbet::test::tensor_cores

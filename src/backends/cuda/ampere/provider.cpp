@@ -38,8 +38,8 @@ KernelSpec gemm_kernel(const Group& group, const GemmChain& chain, const Schedul
   writer.bind_backward(params.backward);
   const std::string sources = declare_sources(writer, chain, false);
   writer.line("using Config = ",
-              instance("GemmConfig", chain.dtype, chain.splits_f32, rank, tiling.warps_m, tiling.warps_n, tiling.warp_m,
-                       tiling.warp_n, tiling.slices, tiling.stages),
+              instance("GemmConfig", chain.dtype, chain.splits_f32, rank, has_thin_taps(chain), tiling.warps_m,
+                       tiling.warps_n, tiling.warp_m, tiling.warp_n, tiling.slices, tiling.stages),
               ';');
   writer.define_immediates();
   const std::string epilogue =
@@ -49,7 +49,7 @@ KernelSpec gemm_kernel(const Group& group, const GemmChain& chain, const Schedul
   const int64_t ctas = gemm.batch * schedule.tiles_m * schedule.tiles_n;
   KernelSpec spec = writer.finish({"ampere/device/gemm.cuh"}, {tiling.threads(), schedule.ctas_per_sm},
                                   {{ctas, 1, tiling.threads(), static_cast<size_t>(schedule.shared_bytes)}});
-  spec.takes_most_shared_memory = true;
+  spec.takes_most_shared_memory = !has_thin_taps(chain);
   spec.overwritable = overwritable_of(group, gemm);
   return spec;
 }

@@ -13,12 +13,11 @@ int64_t matrices_in_b(const GemmInputs& inputs) { return inputs.b_strides[0] != 
 Packing split_weights(const Group& group, const GemmInputs& inputs, int64_t columns, const KLayout& layout,
                       DeviceImpl& device) {
   constexpr int64_t threads = 256;
-  Group alone{group.graph};
-  alone.graph.inputs = {inputs.b};
+  Group alone;
+  const NodeId from = alone.graph.append(group.graph[inputs.b]);
   Writer writer(alone);
   auto& params = writer.param<SplitParams>("SplitParams", "weights");
-  writer.bind(params.from, inputs.b, inputs.b_strides);
-  writer.bind_first_output(params.to);
+  writer.bind(params.from, from, inputs.b_strides);
   params.is_turned = inputs.b_strides[3] != 1;
   Shape vectors{matrices_in_b(inputs), columns, layout.column_k / 8};
   if (params.is_turned != 0) std::swap(vectors[1], vectors[2]);
@@ -28,14 +27,13 @@ Packing split_weights(const Group& group, const GemmInputs& inputs, int64_t colu
   params.taps = element_count(inputs.filter);
   params.channels = inputs.channels;
   params.k = layout.column_k;
-  writer.line("split_weights(p.weights);");
+  writer.line("split_weights(p.weights, ", writer.patched("u16*", ParamPatch::output), ");");
   const int64_t count = element_count(vectors);
   KernelSpec spec = writer.finish({"codegen/device/split_f32.cuh"}, {threads}, {{ceil_div(count, threads), 1, threads}},
                                   "split_weights");
-  const std::shared_ptr kernel = load(std::move(spec), device);
-  return {group.input_index(inputs.b), cat("split/", layout.tap_k),
-          static_cast<size_t>(count) * f32_parts * vector_bytes,
-          [kernel](auto from, void* to, StreamImpl& stream) { kernel->launch({from, {&to, 1}, nullptr, stream}); }};
+  return packing_by(std::move(spec), device,
+                    {group.input_index(inputs.b), cat("split/", layout.tap_k),
+                     static_cast<size_t>(count) * f32_parts * vector_bytes});
 }
 
 /// Packs into the workspace at each launch. The GEMM needs none of its own.
@@ -97,7 +95,7 @@ StoreMode direct_store_mode(const Graph& graph, const GemmProblem& gemm, int64_t
   const bool is_aligned = gemm.n() % width == 0 &&
                           gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1) % width == 0 &&
                           result.alignment >= std::min<size_t>(width * size_of(result.dtype), vector_bytes);
-  return is_aligned ? StoreMode::vector : StoreMode::scalar;
+  return !is_aligned ? StoreMode::scalar : width == 2 ? StoreMode::pairs : StoreMode::vector;
 }
 
 KLayout::KLayout(const GemmInputs& inputs, bool whole_tiles)

@@ -124,6 +124,25 @@ GemmProblem gemm_behind(const Group& group, const GemmProblem& reader) {
   return gemm;
 }
 
+/// Chooses between TF32 and split f32. Either may pack B.
+void settle_f32(GemmChain& chain, const Group& group) {
+  if (chain.first().prologue || (chain.gemm1 && !group.allow_tf32)) fail("in f32 a GEMM has only an epilogue");
+  chain.splits_f32 = !group.allow_tf32;
+  const auto settle = [&](GemmProblem& gemm) {
+    for (GemmInputs& inputs : gemm.inputs) {
+      const int64_t weights = group.graph[inputs.b].size();
+      if (group.graph.use_counts()[inputs.b] > 1) fail("in f32, nothing else in the step may read B");
+      if (weights / inputs.channels * round_up(inputs.channels, split_k_tile) >= 1 << 29)
+        fail("a tensor has too many elements");
+      if (group.allow_tf32) inputs.a_map.element = inputs.b_map.element = TensorMapSpec::tf32;
+      if (chain.splits_f32 && weights > most_split_once) chain.has_constant_weights = false;
+    }
+  };
+  settle(chain.gemm);
+  if (chain.head) settle(*chain.head);
+  if (chain.gemm1) settle(*chain.gemm1);
+}
+
 int64_t instructions_for(const Node& node) {
   if (!node.is<Elementwise>()) return 0;
   const FnInfo& info = info_of(node.as<Elementwise>().fn);
@@ -218,7 +237,7 @@ bool is_implicit_gemm(const Graph& graph, const Node& node) {
 bool is_too_small_for_f32(const GemmChain& chain) {
   const GemmProblem& gemm = chain.gemm;
   const int64_t depth = element_count(gemm.inputs[0].filter) * gemm.inputs[0].channels;
-  return chain.dtype == DType::f32 &&
+  return chain.dtype == DType::f32 && !chain.gemm1 &&
          (gemm.m < 48 || gemm.n() < 16 || gemm.batch * gemm.m * gemm.n() < (1 << 22) / depth);
 }
 
@@ -260,16 +279,7 @@ GemmChain gemm_chain_of(const Group& group, NodeId result) {
   }
   problem.has_constant_weights =
       std::ranges::all_of(all, [&](const GemmInputs& one) { return has_constant_weights(graph, one); });
-  if (problem.dtype != DType::f32) return problem;
-  if (problem.gemm1 || problem.gemm.prologue) fail("in f32 a GEMM has only an epilogue");
-  problem.splits_f32 = !group.allow_tf32;
-  for (GemmInputs& inputs : problem.gemm.inputs) {
-    if (group.allow_tf32) inputs.a_map.element = inputs.b_map.element = TensorMapSpec::tf32;
-    if (graph.use_counts()[inputs.b] > 1) fail("in f32, nothing else in the step may read B");
-    if (graph[inputs.b].size() / inputs.channels * round_up(inputs.channels, split_k_tile) >= 1 << 29)
-      fail("a tensor has too many elements");
-    if (problem.splits_f32 && graph[inputs.b].size() > most_split_once) problem.has_constant_weights = false;
-  }
+  if (problem.dtype == DType::f32) settle_f32(problem, group);
   return problem;
 }
 

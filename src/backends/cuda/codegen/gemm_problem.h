@@ -47,7 +47,7 @@ struct GemmProblem {
   int64_t k_tiles() const;
 };
 
-/// A group's GEMM and, in a merged group, those that pass their results on in registers. Those have 16 bits.
+/// A group's GEMM and, in a merged group, those that pass their results on in registers. Those are not in true f32.
 struct GemmChain {
   DType dtype;
   GemmProblem gemm;

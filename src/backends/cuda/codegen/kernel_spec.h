@@ -57,5 +57,7 @@ class OwnProvider : public Provider {
 
 /// Compiles the kernel, or finds it compiled.
 std::unique_ptr<Kernel> load(KernelSpec spec, DeviceImpl& device);
+/// Completes a packing with a kernel, whose inputs are its sources.
+Packing packing_by(KernelSpec spec, DeviceImpl& device, Packing packing);
 
 }  // namespace rabbet::detail::cuda

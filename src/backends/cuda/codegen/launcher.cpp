@@ -124,4 +124,11 @@ std::unique_ptr<Kernel> load(KernelSpec spec, DeviceImpl& device) {
   return std::make_unique<GeneratedKernel>(std::move(spec), device);
 }
 
+Packing packing_by(KernelSpec spec, DeviceImpl& device, Packing packing) {
+  packing.pack = [kernel = std::shared_ptr(load(std::move(spec), device))](auto from, void* to, StreamImpl& stream) {
+    kernel->launch({from, {&to, 1}, nullptr, stream});
+  };
+  return packing;
+}
+
 }  // namespace rabbet::detail::cuda

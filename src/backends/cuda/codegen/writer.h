@@ -41,9 +41,6 @@ class Writer {
     std::ranges::copy(strides, operand.strides);
   }
   void bind(TensorMap& map, NodeId id, TensorMapSpec spec) { bind_node(&map, id, std::move(spec)); }
-  void bind_first_output(void*& address) {
-    patch({.kind = ParamPatch::output, .bytes = sizeof address}, static_cast<void*>(&address));
-  }
   void bind_backward(bool& flag) { patch({.kind = ParamPatch::backward, .bytes = sizeof flag}, &flag); }
 
   // A struct whose layout depends on ranks is put together in the kernel, from parameters that these declare.

@@ -129,12 +129,9 @@ Packing folded_weights(const Pair& pair, DeviceImpl& device) {
   const auto pass = [&](int64_t is_first) {
     return KernelSpec::Grid{gemm.n() / warps, 1, warps * warp_size, 0, {is_first}};
   };
-  const std::shared_ptr kernel = load(
-      writer.finish({"hopper/device/deferred_norm.cuh"}, {warps * warp_size}, {pass(1), pass(0)}, "fold_norm"), device);
-  packing.pack = [kernel](auto from, void* to, StreamImpl& stream) {
-    kernel->launch({from, {&to, 1}, nullptr, stream});
-  };
-  return packing;
+  return packing_by(
+      writer.finish({"hopper/device/deferred_norm.cuh"}, {warps * warp_size}, {pass(1), pass(0)}, "fold_norm"), device,
+      std::move(packing));
 }
 
 /// Both kernels find the moments at the start of the workspace.

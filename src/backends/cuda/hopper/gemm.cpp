@@ -37,7 +37,8 @@ class GemmWriter {
     arguments_ = {"p.mainloop", problem_.attention ? declare_attention(writer_, group_.graph, gemm, *problem_.attention)
                                                    : declare_epilogue(gemm, schedule_.store.mode)};
     // Split f32 holds two sets of accumulators.
-    const bool moves_registers = problem_.gemm1 || (problem_.splits_f32 && tiling_.splits == 0);
+    const bool moves_registers =
+        problem_.gemm1 || (problem_.splits_f32 && tiling_.splits == 0) || tiling_.m_tiles * tiling_.n > 256;
     Shape settings{schedule_.store.buffers, moves_registers ? tiling_.consumer_registers() : 0};
     if (tiling_.splits > 0) settings = {tiling_.splits};
     if (problem_.splits_f32)
@@ -74,7 +75,9 @@ class GemmWriter {
  private:
   void declare_back_to_back(const GemmProblem& gemm1) {
     const auto weights = [&](const GemmProblem& gemm, const std::string& name, int64_t rows) {
-      writer_.bind(writer_.param<TensorMap>("TensorMap", name), gemm.inputs[0].b, with_box(gemm.inputs[0].b_map, rows));
+      TensorMapSpec map = gemm.inputs[0].b_map;
+      if (problem_.dtype == DType::f32) map.strides[0] = map.sizes[0];  // once they are permuted
+      writer_.bind(writer_.param<TensorMap>("TensorMap", name), gemm.inputs[0].b, with_box(map, rows));
       return "p." + name;
     };
     arguments_.push_back(weights(gemm1, "b1", schedule_.n1));
@@ -122,7 +125,7 @@ class GemmWriter {
     const auto map_of = [&](int64_t stride) {
       return TensorMapSpec{{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows};
     };
-    const bool is_direct = tiling_.splits > 0 || problem_.dtype == DType::f32;
+    const bool is_direct = tiling_.splits > 0 || problem_.dtype == DType::f32 || mode == StoreMode::vector;
     return cuda::declare_epilogue(writer_, group_.graph, gemm, {mode, is_direct ? 4 : 2, !is_direct, map_of});
   }
 

@@ -32,6 +32,20 @@ void bind_groups(Writer& writer, GroupParams& params, const Graph& graph, const 
   params.pitch = pixel_stride(graph[inputs.a]).value_or(0);
 }
 
+Packing permuted_weights(const Group& group, const GemmInputs& inputs, DeviceImpl& device) {
+  constexpr int64_t threads = 256;
+  const int64_t count = group.graph[inputs.b].size();
+  Group alone;
+  const NodeId from = alone.graph.append({Input{}, {}, DType::f32, {count}, {1}});
+  Writer writer(alone);
+  const std::array arguments{writer.operand(from, {inputs.b_strides[1], 1}), writer.patched("f32*", ParamPatch::output),
+                             writer.integer(inputs.channels), writer.integer(count)};
+  writer.line("permute_weights(", join(arguments, ", "), ");");
+  KernelSpec spec = writer.finish({"hopper/device/back_to_back.cuh"}, {threads},
+                                  {{ceil_div(count, threads), 1, threads}}, "permute_weights");
+  return packing_by(std::move(spec), device, {group.input_index(inputs.b), "permuted", count * sizeof(float)});
+}
+
 Packing block_diagonal(const Group& group, const GemmInputs& inputs, DeviceImpl& device) {
   constexpr int64_t threads = 256;
   const Node& weights = group.graph[inputs.b];
@@ -47,10 +61,10 @@ Packing block_diagonal(const Group& group, const GemmInputs& inputs, DeviceImpl&
   const std::array arguments{writer.operand(copy.graph.outputs[0], {1}) + ".data", writer.integer(taps),
                              writer.integer(count)};
   writer.line("spread_weights(p.groups, ", join(arguments, ", "), ");");
-  const std::shared_ptr kernel =
-      load(writer.finish({"hopper/device/groups.cuh"}, {threads}, {{ceil_div(count, threads), 1, threads}}), device);
-  return {group.input_index(inputs.b), cat("block-diagonal/", inputs.group_filters), count * size_of(weights.dtype),
-          [kernel](auto source, void* to, StreamImpl& stream) { kernel->launch({source, {&to, 1}, nullptr, stream}); }};
+  KernelSpec spec = writer.finish({"hopper/device/groups.cuh"}, {threads}, {{ceil_div(count, threads), 1, threads}});
+  return packing_by(
+      std::move(spec), device,
+      {group.input_index(inputs.b), cat("block-diagonal/", inputs.group_filters), count * size_of(weights.dtype)});
 }
 
 }  // namespace rabbet::detail::cuda::hopper

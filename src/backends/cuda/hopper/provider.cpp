@@ -114,6 +114,10 @@ class HopperProvider final : public OwnProvider {
         load_gemm(kernel_named(candidate, group, problem, target), group, problem, true, device);
     if (const GemmInputs& inputs = problem.gemm.inputs[0]; inputs.groups == Groups::mixed)
       kernel->packings = {block_diagonal(group, inputs, device)};
+    if (problem.gemm1 && problem.dtype == DType::f32) {
+      kernel->packings = {permuted_weights(group, problem.gemm1->inputs[0], device)};
+      if (problem.head) kernel->packings.push_back(permuted_weights(group, problem.gemm.inputs[0], device));
+    }
     return kernel;
   }
 };

@@ -80,19 +80,23 @@ const std::vector<Tiling>& split_f32_tilings() {
 
 /// A tile holds a whole sequence.
 const std::vector<Tiling>& attention_tilings() {
-  static const auto* const list = new std::vector<Tiling>{usual({1, 1, 192, true}), usual({2, 1, 192})};
+  static const auto* const list =
+      new std::vector<Tiling>{usual({1, 1, 192, true}), usual({2, 1, 192}), usual({1, 2, 192, true})};
   return *list;
 }
 
-Schedule::Store store_for(const GemmProblem& gemm, const Group& group, const Tiling& tiling, int64_t n) {
-  const Node& result = group.graph[gemm.epilogue.result];
+Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const Graph& graph, const Tiling& tiling,
+                          int64_t n) {
+  const Node& result = graph[gemm.epilogue.result];
   const int64_t row_stride = gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1);
-  if (tiling.splits > 0 || group.graph[gemm.epilogue.gemms[0]].dtype == DType::f32)
-    return {direct_store_mode(group.graph, gemm, 4)};
-  const bool suits_tma = size_of(result.dtype) == 2 && direct_store_mode(group.graph, gemm, 8) == StoreMode::vector;
+  const StoreMode by_four = gemm.stored ? direct_store_mode(graph, gemm, 4) : StoreMode::none;
+  if (tiling.splits > 0 || problem.dtype == DType::f32) return {by_four};
+  const bool suits_tma = size_of(result.dtype) == 2 && direct_store_mode(graph, gemm, 8) == StoreMode::vector;
+  // Only results that come in pairs can feed another GEMM or a norm.
+  if (!suits_tma && by_four == StoreMode::vector && !problem.gemm1 && !problem.norm) return {by_four};
   const StoreMode mode = !gemm.stored ? StoreMode::none
                          : suits_tma  ? StoreMode::tma
-                                      : direct_store_mode(group.graph, gemm, 2);
+                                      : direct_store_mode(graph, gemm, 2);
   const int64_t subtiles = tiling.m_tiles * n / box_columns;
   if (gemm.epilogue.residual != no_node) return {mode, subtiles};
   const bool is_one_run = gemm.n() <= n && row_stride == gemm.n() && row_stride % 16 == 0;
@@ -144,7 +148,8 @@ bool suits(const Tiling& tiling, const Problem& problem) {
   const bool mn_major = problem.first().inputs[0].b_mn_major;
   if (mn_major && (tiling.multicast || tiling.n < box_columns)) return false;
   if (tiling.splits > gemm.k_tiles() || (tiling.multicast && (gemm.k_tiles() < 4 || gemm.m <= 1024))) return false;
-  if (problem.attention) return tiling.m() == round_up(gemm.m, wgmma_m);
+  if (problem.attention)  // spare warps that have given up their registers cannot store a norm
+    return tiling.m() == round_up(gemm.m, wgmma_m) && !(tiling.m_tiles > 1 && problem.norm && problem.norm->is_stored);
   if (const auto& norm = problem.norm) {
     if (tiling.splits > 0 || (norm->is_stored && tiling.ctas_per_sm > 1)) return false;
     if (norm->comes_first && ceil_div(gemm.n(), tiling.n) > most_moment_parts) return false;
@@ -158,9 +163,9 @@ bool suits(const Tiling& tiling, const Problem& problem) {
 }
 
 /// The accumulators of both GEMMs, the first one's results and those of a head are live at once.
-bool has_registers_for_gemm1(const Tiling& tiling, int64_t n1, int64_t head_n) {
+bool has_registers_for_gemm1(const Tiling& tiling, int64_t n1, int64_t head_registers) {
   constexpr int64_t other_registers = 56;
-  return (tiling.n + n1) / 2 + head_n / 4 + other_registers <= tiling.consumer_registers();
+  return (tiling.n + n1) / 2 + head_registers + other_registers <= tiling.consumer_registers();
 }
 
 std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem, const Group& group,
@@ -168,9 +173,9 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
   const int processors = target.processors;
   if (!suits(tiling, problem)) return std::nullopt;
   const GemmProblem& gemm = problem.gemm;
-  Schedule schedule{tiling, store_for(gemm, group, tiling, tiling.n)};
+  Schedule schedule{tiling, store_for(gemm, problem, group.graph, tiling, tiling.n)};
   schedule.mainloop_n = problem.head ? problem.head->n() : tiling.n;
-  if (problem.attention) schedule.store.buffers = 2;  // keys and values
+  if (problem.attention) schedule.store.buffers = 2 * tiling.m_tiles;  // keys and values
   const int64_t cluster = tiling.multicast ? 2 : 1;
   schedule.tiles_m = ceil_div(gemm.m, tiling.m() * cluster);
   schedule.tiles_n = problem.gemm1 ? 1 : ceil_div(gemm.n(), tiling.n);
@@ -191,10 +196,11 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
   if (problem.gemm1) {
     schedule.n1 = round_up(problem.gemm1->n(), box_columns);
     if (std::max(schedule.n1, tiling.n) > tiling.m() + schedule.mainloop_n ||
-        !has_registers_for_gemm1(tiling, schedule.n1, problem.head ? schedule.mainloop_n : 0))
+        !has_registers_for_gemm1(tiling, schedule.n1,
+                                 problem.head ? schedule.mainloop_n * 16 / gemm.inputs[0].k_tile() : 0))
       return std::nullopt;
-    schedule.store1 = store_for(*problem.gemm1, group, tiling, schedule.n1);
-    fewest_stages = std::max(fewest_stages, tiling.n / box_columns);
+    schedule.store1 = store_for(*problem.gemm1, problem, group.graph, tiling, schedule.n1);
+    fewest_stages = std::max(fewest_stages, std::max(tiling.n, schedule.mainloop_n) / gemm.inputs[0].k_tile());
   }
 
   const int64_t stage_bytes = (tiling.m() + (problem.splits_f32 ? 2 : 1) * schedule.mainloop_n) * box_row_bytes;
@@ -218,8 +224,9 @@ std::string Tiling::name() const {
 
 int64_t Tiling::consumer_registers() const {
   constexpr int64_t producer_registers = 40;
-  const int64_t at_launch = 512 / (ctas_per_sm * (warpgroups + 1)) / 8 * 8;
-  return (at_launch * (warpgroups + 1) - producer_registers) / warpgroups / 8 * 8;
+  const int64_t consumers = warps() / warpgroup_warps;
+  const int64_t at_launch = 512 / (ctas_per_sm * (consumers + 1)) / 8 * 8;
+  return (at_launch * (consumers + 1) - producer_registers) / consumers / 8 * 8;
 }
 
 // A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.

@@ -26,7 +26,7 @@ struct Tiling {
 
   int64_t m() const { return wgmma_m * warpgroups * m_tiles; }
   int64_t warps() const { return warpgroup_warps * warpgroups * (ping_pong ? 2 : 1); }
-  /// For each thread of a back-to-back GEMM.
+  /// For each thread, once the producer warpgroup has given up its own.
   int64_t consumer_registers() const;
   /// "128x256", and then whatever sets it apart.
   std::string name() const;

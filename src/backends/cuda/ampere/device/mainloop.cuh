@@ -10,10 +10,13 @@
 /// A CTA's tile is `WarpsM` x `WarpsN` warp tiles of `WarpM` x `WarpN`. In sliced-K, `Slices` such sets of warps take
 /// the K tiles in turn, each with a pipeline of its own. `Rank` is the convolution's, or 0. ampere/tiling.h is the
 /// host's side.
-template <class Element, bool SplitsF32, int Rank, u32 WarpsM, u32 WarpsN, u32 WarpM, u32 WarpN, u32 Slices, u32 Stages>
+template <class Element, bool SplitsF32, int Rank, bool IsThin, u32 WarpsM, u32 WarpsN, u32 WarpM, u32 WarpN,
+          u32 Slices, u32 Stages>
 struct GemmConfig {
   using T = Element;
   static constexpr bool splits_f32 = SplitsF32;
+  /// With few channels, a tile's patch of the image and all the weights fit in the L1 cache.
+  static constexpr bool is_thin = IsThin;
   static constexpr int rank = Rank;
   static constexpr u32 m = WarpsM * WarpM, n = WarpsN * WarpN, slices = Slices, stages = Stages;
   static constexpr u32 warp_m = WarpM, warp_n = WarpN, slice_warps = WarpsM * WarpsN, threads = slice_warps * warp_size;
@@ -42,8 +45,8 @@ class Loader {
     const Pixel to_tap = step_to<Config::rank>(source_, k);
     UNROLL for (u32 i = 0; i < Config::m / step; ++i) {
       const bool real = k < source_.k && (Config::rank == 0 || is_inside<Config::rank>(source_, corners_[i], to_tap));
-      cp_async<16>(swizzled(stage, i),
-                   static_cast<const T*>(source_.a) + (real ? corners_[i].offset + to_tap.offset : 0), real);
+      cp_async<16, Config::is_thin>(
+          swizzled(stage, i), static_cast<const T*>(source_.a) + (real ? corners_[i].offset + to_tap.offset : 0), real);
     }
   }
 
@@ -54,12 +57,12 @@ class Loader {
         const u16* from =
             static_cast<const u16*>(source_.b) + columns_[i] + k_tile * f32_parts * split_k_tile + chunk_ * 8;
         const u32 to = stage + Config::a_bytes + (row_ + i * step) * split_row_bytes + chunk_ * 16;
-        cp_async<16>(to, from, true);
-        cp_async<16>(to + box_row_bytes, from + box_columns, true, chunk_ < 4);
+        cp_async<16, Config::is_thin>(to, from, true);
+        cp_async<16, Config::is_thin>(to + box_row_bytes, from + box_columns, true, chunk_ < 4);
       } else {
         const bool real = k < source_.k;
-        cp_async<16>(swizzled(stage + Config::a_bytes, i),
-                     static_cast<const T*>(source_.b) + columns_[i] + (real ? k : 0), real);
+        cp_async<16, Config::is_thin>(swizzled(stage + Config::a_bytes, i),
+                                      static_cast<const T*>(source_.b) + columns_[i] + (real ? k : 0), real);
       }
     }
   }

@@ -4,7 +4,8 @@
 #include "backends/cuda/codegen/device/params.h"
 
 /// Starts a copy of 4, 8 or 16 bytes to shared memory, or of zeros. A condition costs less here than around it.
-template <int Bytes>
+/// Only 16 bytes can pass the L1 cache by.
+template <int Bytes, bool IsReread = (Bytes < 16)>
 RABBET_INLINE void cp_async(u32 to, const void* from, bool real, bool wanted = true) {
 #define COPY(cache)                                                                       \
   asm volatile(                                                                           \
@@ -13,10 +14,10 @@ RABBET_INLINE void cp_async(u32 to, const void* from, bool real, bool wanted = t
       :                                                                                   \
       : "r"(to), "l"(from), "n"(Bytes), "r"(u32(real)), "r"(u32(wanted))                  \
       : "memory")
-  if constexpr (Bytes == 16)
-    COPY("cg");
-  else
+  if constexpr (IsReread)
     COPY("ca");
+  else
+    COPY("cg");
 #undef COPY
 }
 

@@ -65,7 +65,7 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
 
   template <int N>
   RABBET_INLINE void store(TileCoord at, const Array<Result, N>& values) const {
-    if (!holds(at)) return;
+    if (Mode == StoreMode::none || !holds(at)) return;
     Result* to = result.data + flat_row(at) * result.stride(0) + at.column;
     if constexpr (Mode == StoreMode::scalar)
       store_elements<Access::strided>(to, 1, n - at.column, values);

@@ -40,7 +40,6 @@ constexpr int split_k_tile = 32;
 
 struct SplitParams {
   Operand<const float, 4> from;  ///< Over the batch, the columns, the taps and the channels.
-  void* to;
   IndexSpace<3> vectors;  ///< Of 8 K each, by batch, column and K. Or with the last two exchanged, if `is_turned`.
   FastDivmod tap_k;
   unsigned columns, taps, channels, k, is_turned;
@@ -50,7 +49,8 @@ struct SplitParams {
 enum class StoreMode : unsigned char {
   tma,     ///< Through shared memory: 16-bit results with aligned rows.
   bulk,    ///< The same for a tile as wide as a dense result: 16 rows at once, since boxes would split cache lines.
-  vector,  ///< Straight from registers.
+  vector,  ///< Straight from registers, four columns a lane.
+  pairs,   ///< The same, with two.
   scalar,  ///< The same, where rows are not aligned or have an odd length.
   none,    ///< The result only feeds the next GEMM.
 };

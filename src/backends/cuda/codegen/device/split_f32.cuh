@@ -54,7 +54,7 @@ RABBET_INLINE u32 split_place(u32 k) {
 constexpr u16 unsplit_mark = 0x7fff;
 
 /// A thread takes eight K of one column.
-RABBET_INLINE void split_weights(const SplitParams& p) {
+RABBET_INLINE void split_weights(const SplitParams& p, u16* split) {
   const Index own = Index(blockIdx.x) * blockDim.x + threadIdx.x;
   if (own >= Index(p.vectors.count)) return;
   const Coords<3> at = p.vectors.coords(own);
@@ -69,7 +69,7 @@ RABBET_INLINE void split_weights(const SplitParams& p) {
       made = {unsplit_mark, __float_as_uint(value) >> 16, __float_as_uint(value)};
     UNROLL for (int part = 0; part < f32_parts; ++part) parts[part][split_place(i)] = made[part];
   }
-  u16* const to = static_cast<u16*>(p.to) + (at[0] * p.columns + column) * p.k * f32_parts + split_place(first);
+  u16* const to = split + (at[0] * p.columns + column) * p.k * f32_parts + split_place(first);
   UNROLL for (int part = 0; part < f32_parts; ++part) store_vector(to + part * split_k_tile, parts[part]);
 }
 

@@ -67,12 +67,17 @@ struct Wgmma;
                    : ACC_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));                    \
     }                                                                                                                  \
   };
-#define WGMMA_TF32(T, N, acc, o1, o2, ...)                                                                             \
+#define WGMMA_TF32(T, N, acc, o1, o2, o3, o4, o5, o6)                                                                  \
   template <>                                                                                                          \
   struct Wgmma<T, N> {                                                                                                 \
     RABBET_INLINE static void mma_async(Accumulators<N>& d, SmemDescriptor<false> a, SmemDescriptor<false> b) {        \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" acc "}, %" #o1 ", %" #o2 ", 1, 1, 1;"   \
                    : ACC_##N(0) : "l"(a.descriptor()), "l"(b.descriptor()));                                           \
+    }                                                                                                                  \
+    RABBET_INLINE static void mma_async(Accumulators<N>& d, const Array<u32, 4>& a, SmemDescriptor<false> b) {         \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" acc "}, "                               \
+                   "{%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 1, 1, 1;"                                         \
+                   : ACC_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));                    \
     }                                                                                                                  \
   };
 #define EVERY_WIDTH(WGMMA, T)                                                                                          \

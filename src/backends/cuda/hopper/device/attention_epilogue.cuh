@@ -10,15 +10,16 @@ template <class T, class Bias, u32 Q, u32 K, u32 V, u32 HeadSize, bool ZeroForNa
           Access MaskAccess, bool MaskIsAlike, bool MaskFills>
 struct AttentionEpilogue : AttentionEpilogueParams<T, Bias, Mask> {
   using Params = AttentionEpilogueParams<T, Bias, Mask>;
-  using Tile = Array<Accumulators<3 * box_columns>, 1>;
+  using Projections = Accumulators<3 * box_columns>;
 
-  RABBET_INLINE void init(Tile& acc, u32 first_column) const {
+  template <int MTiles>
+  RABBET_INLINE void init(Array<Projections, MTiles>& acc, u32 first_column) const {
     acc = {};
     if constexpr (!is_same<Bias, void>) {
       UNROLL for (u32 i = 0; i < 3 * box_columns / 2; i += 4) {
         const u32 column = first_column + i / 32 * Params::width + i % 32 * 2 + lane_index() % 4 * 2;
         const auto pair = load_vector<2>(Params::bias + column);
-        UNROLL for (u32 k = 0; k < 4; ++k) acc[0][i + k] = to_compute(pair[k % 2]);
+        UNROLL for (u32 k = 0; k < 4 * MTiles; ++k) acc[k / 4][i + k % 4] = to_compute(pair[k % 2]);
       }
     }
   }
@@ -35,24 +36,30 @@ struct AttentionEpilogue : AttentionEpilogueParams<T, Bias, Mask> {
 
     RABBET_INLINE void load_residual(TileCoord) const {}
 
-    RABBET_INLINE bool run(bool, const Tile& acc, TileCoord first) const {
-      const u32 row = first.row + lane_index() / 4, own_rows = keys_ + first.row * box_row_bytes;
-      Array<Array<u32, 4>, box_columns / mma_k> queries;
+    RABBET_INLINE bool run(bool, const typename Config::Tile& acc, TileCoord first) const {
+      Array<Array<Array<u32, 4>, box_columns / mma_k>, Config::m_tiles> queries;
+      const auto row_of = [&](u32 m_tile) { return first.row + m_tile * wgmma_m + lane_index() / 4; };
       bar_sync<Config::tile_warps>(1 + side_);  // the last tile's products have read the buffers
-      UNROLL for (u32 j = 0; j < 4; ++j) {
-        queries[j] = fragment(acc, Q, j);
-        stmatrix_x4(matrix_row(own_rows, j), fragment(acc, K, j));
-        Array<u32, 4> values = fragment(acc, V, j);
-        // A NaN past the last token would outlast a weight of 0.
-        UNROLL for (u32 i = 0; i < 4; ++i) values[i] = row + i % 2 * 8 < count_ ? values[i] : 0;
-        stmatrix_x4(matrix_row(own_rows + box_bytes, j), values);
+      UNROLL for (u32 m_tile = 0; m_tile < Config::m_tiles; ++m_tile) {
+        const u32 own_rows = keys_ + (first.row + m_tile * wgmma_m) * box_row_bytes;
+        UNROLL for (u32 j = 0; j < 4; ++j) {
+          queries[m_tile][j] = fragment(acc[m_tile], Q, j);
+          stmatrix_x4(matrix_row(own_rows, j), fragment(acc[m_tile], K, j));
+          Array<u32, 4> values = fragment(acc[m_tile], V, j);
+          // A NaN past the last token would outlast a weight of 0.
+          UNROLL for (u32 i = 0; i < 4; ++i) values[i] = row_of(m_tile) + i % 2 * 8 < count_ ? values[i] : 0;
+          stmatrix_x4(matrix_row(own_rows + box_bytes, j), values);
+        }
       }
       fence_proxy_async();
       bar_sync<Config::tile_warps>(1 + side_);
-      UNROLL for (u32 column = 0; column < box_columns; column += HeadSize) {
-        const Coords<2> head{Index(first.batch), Index((first.column + column) / HeadSize)};
-        // Two calls, so that a whole tile knows its count and has no branches.
-        count_ == keys ? attend(queries, column, head, row, keys) : attend(queries, column, head, row, count_);
+      NO_UNROLL for (u32 m_tile = 0; m_tile < Config::m_tiles; ++m_tile, queries[0] = queries[Config::m_tiles - 1]) {
+        UNROLL for (u32 column = 0; column < box_columns; column += HeadSize) {
+          const Coords<2> head{Index(first.batch), Index((first.column + column) / HeadSize)};
+          // Two calls, so that a whole tile knows its count and has no branches.
+          count_ == keys ? attend(queries[0], column, head, row_of(m_tile), keys)
+                         : attend(queries[0], column, head, row_of(m_tile), count_);
+        }
       }
       return true;
     }
@@ -61,8 +68,8 @@ struct AttentionEpilogue : AttentionEpilogueParams<T, Bias, Mask> {
     static constexpr int keys = Config::m;
     static constexpr u32 box_bytes = keys * box_row_bytes;
 
-    RABBET_INLINE static Array<u32, 4> fragment(const Tile& acc, u32 third, u32 j) {
-      const f32* values = &acc[0][third * box_columns / 2 + 8 * j];
+    RABBET_INLINE static Array<u32, 4> fragment(const Projections& acc, u32 third, u32 j) {
+      const f32* values = &acc[third * box_columns / 2 + 8 * j];
       Array<u32, 4> pairs;
       UNROLL for (u32 i = 0; i < 4; ++i) pairs[i] = cvt_rn_x2<T>(values[2 * i], values[2 * i + 1]);
       return pairs;

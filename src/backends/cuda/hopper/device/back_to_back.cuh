@@ -13,7 +13,7 @@ RABBET_INLINE void load_weights(Pipeline<Config>& pipeline, const TensorMap& b, 
   NO_UNROLL for (u32 i = 0; i < KTiles; ++i, pipeline.advance()) {
     pipeline.producer_acquire();
     pipeline.full().arrive_expect_tx(N * box_row_bytes);
-    cp_async_bulk_tensor(pipeline.stage(), b, {0, column, k + i * box_columns}, pipeline.full());
+    cp_async_bulk_tensor(pipeline.stage(), b, {0, column, k + i * Config::k_tile}, pipeline.full());
   }
 }
 
@@ -35,6 +35,14 @@ RABBET_INLINE void mma_from_registers(Pipeline<Config>& pipeline, Array<Array<f3
   UNROLL for (const Mbarrier stage : used) pipeline.consumer_release(stage);
 }
 
+/// In TF32 a lane's four adjacent results are its share of two A fragments, so each 16 K of the weights go in that
+/// order.
+RABBET_INLINE void permute_weights(const Operand<const f32, 2>& from, f32* to, u32 k, u32 count) {
+  const u32 own = blockIdx.x * blockDim.x + threadIdx.x, lane = own % 4;
+  const u32 source = own % k / 16 * 16 + lane % 2 * 8 + lane / 2 * 4 + own / 4 % 4;
+  if (own < count) to[own] = *from.address({Index(own / k), Index(source)});
+}
+
 /// The GEMM ahead, which is one tile wide. The mainloop is then its own, and `b0` are GEMM 0's weights.
 template <class Epilogue, class Op>
 struct HeadGemm {
@@ -47,7 +55,7 @@ struct HeadGemm {
     typename Config::Tile acc;
     epilogue.init(acc, 0);
     mma_mainloop(pipeline, acc, warp, k_tiles, [] {});
-    return EpilogueStore<typename Config::T, Epilogue, 1, Config::n, 0>(epilogue, 0, {}).run(op, acc, first);
+    return store_for<Config, Config::n, 0>(epilogue, 0, {}).run(op, acc, first);
   }
 };
 
@@ -64,7 +72,6 @@ template <class Config, u32 Registers, u32 N0, u32 N1, u32 Buffers0, u32 Buffers
           class Op0, class Epilogue1, class Op1, class Head = NoHead>
 RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const Epilogue0& epilogue0, Op0 op0,
                                      const TensorMap& b1, const Epilogue1& epilogue1, Op1 op1, Head head = {}) {
-  using T = typename Config::T;
   constexpr bool has_head = !is_same<Head, NoHead>;
   static_assert(Config::m_tiles == 1 && !Config::ping_pong && !Config::multicast);
   const u32 warp = uniform(warp_index()), k_tiles = params.k_tiles, tiles = params.tiles, n0 = epilogue0.n;
@@ -81,19 +88,17 @@ RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const 
     for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       for (TileCoord at = Config::tile_at(params, tile); at.column < n0; at.column += N0) {
         if (!has_head || at.column == 0) producer.load(at);
-        if constexpr (has_head) load_weights<N0, Config::n / box_columns>(pipeline, head.b0, at.column, 0);
-        load_weights<N1, N0 / box_columns>(pipeline, b1, 0, at.column);
+        if constexpr (has_head) load_weights<N0, Config::n / Config::k_tile>(pipeline, head.b0, at.column, 0);
+        load_weights<N1, N0 / Config::k_tile>(pipeline, b1, 0, at.column);
       }
     }
     return;
   }
 
   setmaxnreg_inc<Registers>();
-  using Store0 = EpilogueStore<T, Epilogue0, 1, N0, Buffers0>;
-  using Store1 = EpilogueStore<T, Epilogue1, 1, N1, Buffers1>;
-  const u32 buffers = pipeline.buffers() + warp * (Store0::bytes + Store1::bytes);
-  Store0 store0(epilogue0, buffers, pipeline.spare(warp, 0));
-  Store1 store1(epilogue1, buffers + Store0::bytes, pipeline.spare(warp, 1));
+  const u32 buffers = pipeline.buffers() + warp * (Buffers0 + Buffers1) * subtile_bytes;
+  auto store0 = store_for<Config, N0, Buffers0>(epilogue0, buffers, pipeline.spare(warp, 0));
+  auto store1 = store_for<Config, N1, Buffers1>(epilogue1, buffers + Buffers0 * subtile_bytes, pipeline.spare(warp, 1));
   const auto first_of = [&](u32 tile) {
     TileCoord first = Config::tile_at(params, tile);
     first.row += Config::first_row(warp);

@@ -32,19 +32,6 @@ RABBET_INLINE void keep_groups_apart(const MainloopParams<1>& params, const Epil
   }
 }
 
-template <class Config, u32 Buffers, class Epilogue>
-RABBET_INLINE auto store_for(const Epilogue& epilogue, const Pipeline<Config>& pipeline, u32 warp) {
-  if constexpr (Config::thirds) {
-    return typename Epilogue::template Store<Config>(epilogue, pipeline.buffers());
-  } else if constexpr (is_same<typename Config::T, f32>) {
-    constexpr u32 columns = Config::ping_pong || Config::m_tiles > 1 ? 32 : 64;  // as registers allow
-    return DirectStore<Epilogue, Config::m_tiles, Config::n, columns>{epilogue};
-  } else {
-    using Store = EpilogueStore<typename Config::T, Epilogue, Config::m_tiles, Config::n, Buffers>;
-    return Store(epilogue, pipeline.buffers() + warp * Store::bytes, pipeline.spare(warp, 0));
-  }
-}
-
 /// Unless `Registers` is 0, the producer is a whole warpgroup, which gives up its own so that the consumers have those.
 template <class Config, u32 Buffers, u32 Registers, int Count, class Epilogue, class Op, class Before = NoPrologue,
           class Norm = NoNorm>
@@ -68,7 +55,13 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
   }
 
   if constexpr (Registers > 0) setmaxnreg_inc<Registers>();
-  auto store = store_for<Config, Buffers>(epilogue, pipeline, warp);
+  auto store = [&] {
+    if constexpr (Config::thirds)
+      return typename Epilogue::template Store<Config>(epilogue, pipeline.buffers());
+    else
+      return store_for<Config, Config::n, Buffers>(epilogue, pipeline.buffers() + warp * Buffers * subtile_bytes,
+                                                   pipeline.spare(warp, 0));
+  }();
   const u32 side = Config::ping_pong ? warp / Config::tile_warps : 0;
   if (side > 0) pipeline.advance(k_tiles);
   u32 phase = side ^ 1;

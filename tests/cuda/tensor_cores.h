@@ -1,4 +1,4 @@
-// What the tests of kernels on Hopper share.
+// What the tests of the kernels on tensor cores share.
 #pragma once
 
 #include <cmath>
@@ -7,16 +7,19 @@
 #include "core/text.h"
 #include "cuda/own_kernels.h"
 
-namespace rabbet::test::on_hopper {
+namespace rabbet::test::tensor_cores {
 
 using detail::cat;
 
-class CudaOwnKernelsHopper : public CudaTest {
+/// For what both `hopper` and `ampere` do.
+class CudaOwnKernelsGemm : public CudaTest {
  protected:
   void SetUp() override {
     CudaTest::SetUp();
-    if (device.properties().compute_capability != 90) GTEST_SKIP() << "no Hopper GPU";
+    if (device.properties().compute_capability < 80) GTEST_SKIP() << "it needs sm_80";
   }
+
+  std::string provider() const { return device.properties().compute_capability == 90 ? "hopper" : "ampere"; }
 
   /// Calls `make` with fresh dice for each seed.
   void for_seeds(int count, const std::function<void(TensorDice&, DType)>& make) {
@@ -25,6 +28,14 @@ class CudaOwnKernelsHopper : public CudaTest {
       TensorDice dice(seed);
       make(dice, dice.one_in(4) ? DType::bf16 : DType::f16);
     }
+  }
+};
+
+class CudaOwnKernelsHopper : public CudaOwnKernelsGemm {
+ protected:
+  void SetUp() override {
+    CudaTest::SetUp();
+    if (provider() != "hopper") GTEST_SKIP() << "no Hopper GPU";
   }
 };
 
@@ -55,4 +66,4 @@ inline Tensor finish(int64_t kind, const Tensor& y, const Tensor& vector, const 
   }
 }
 
-}  // namespace rabbet::test::on_hopper
+}  // namespace rabbet::test::tensor_cores
