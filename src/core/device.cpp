@@ -26,13 +26,14 @@ DeviceImpl::DeviceImpl(DeviceKind kind, int index, DeviceProperties properties, 
       arena_(name_, std::move(memory)) {}
 
 Target Target::gpu(int compute_capability, int processors) {
-  // Compute capability, SMs, KiB of shared memory, mma.sync, wgmma, TMA, clusters, PDL. A row holds up to the next.
+  // Compute capability, SMs, KiB of shared memory, mma.sync, wgmma, TMA, clusters, PDL, fast tensor cores.
+  // A row holds up to the next.
   constexpr auto cuda = DeviceKind::cuda;
   constexpr Target table[] = {{cuda, 0, 40, 64},
-                              {cuda, 80, 108, 164, true},
+                              {cuda, 80, 108, 164, true, false, false, false, false, true},
                               {cuda, 86, 84, 100, true},
-                              {cuda, 90, 132, 228, true, true, true, true, true},
-                              {cuda, 91, 148, 228, true, false, true, true, true},
+                              {cuda, 90, 132, 228, true, true, true, true, true, true},
+                              {cuda, 91, 148, 228, true, false, true, true, true, true},
                               {cuda, 120, 170, 100, true, false, true, true, true}};
   Target target = std::ranges::upper_bound(table, std::max(compute_capability, 0), {}, &Target::compute_capability)[-1];
   target.compute_capability = compute_capability;

@@ -27,6 +27,8 @@ struct Target {
   bool has_tma = false;
   bool has_clusters = false;
   bool has_pdl = false;  ///< Programmatic dependent launch.
+  /// Whether they multiply 16 bits well over six times as fast as the ordinary cores do f32. GeForce's do not.
+  bool has_fast_tensor_cores = false;
 
   /// Without `processors`, it has those of that architecture's best-known card.
   static Target gpu(int compute_capability, int processors = 0);

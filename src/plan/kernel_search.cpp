@@ -82,7 +82,7 @@ bool KernelSearch::take_cached(const std::string& versions) {
 bool KernelSearch::take_nearest() {
   return cache_.any_nearest([&](const Ranking& nearest) {
     const Candidate& best = nearest.front();
-    if (contains(offers_.slow_to_build, best.provider, &Provider::name)) return false;
+    if (contains(offers_.poor_guesses, best.provider, &Provider::name)) return false;
     // Where every candidate was wrong, this size does without them too, if it can.
     if (!best.rejection.empty() && offers_.last_resort.empty()) return false;
     return take_known({{.provider = best.provider, .name = best.name, .rejection = best.rejection}},
@@ -252,8 +252,12 @@ void KernelSearch::measure(bool in_a_hurry) {
 void KernelSearch::conclude(size_t head_nodes, std::optional<double> split_microseconds) {
   if (!std::exchange(worth_storing_, false) || best_.ranking.empty()) return;
   if (split_microseconds) {
-    // The parts were timed apart, each with its operands in the cache: they must win clearly.
-    const bool wins = !best_.microseconds() || *split_microseconds < 0.95 * best_.microseconds().value_or(never);
+    // The parts were timed apart, each with its operands in the cache: they must win clearly. All the more where the
+    // whole outgrows the half of the cache that an SM is near, as the parts will in a plan.
+    const bool outgrows =
+        group_.merged && 4 * group_.volume() > static_cast<double>(settings_.device->properties().l2_bytes);
+    const bool wins =
+        !best_.microseconds() || *split_microseconds < (outgrows ? 0.87 : 0.95) * best_.microseconds().value_or(never);
     const Candidate split{std::string(split_provider), cat(head_nodes), split_microseconds};
     best_.ranking.insert(
         wins ? best_.ranking.begin()

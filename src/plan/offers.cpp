@@ -15,7 +15,7 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
         offers.declined.push_back({.provider = std::string(provider->name()), .rejection = std::move(fit.reason)});
       continue;
     }
-    if (fit.slow_to_build) offers.slow_to_build.push_back(provider);
+    if (fit.is_poor_guess) offers.poor_guesses.push_back(provider);
     const bool is_preferred = contains(settings.options.providers, provider->name());
     (is_preferred ? preferred : fit.kind == Fit::yes ? offers.regular : offers.last_resort).push_back(provider);
   }
@@ -24,7 +24,7 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
     offers.regular = preferred;
   }
   std::ranges::stable_partition(offers.regular,
-                                [&](const Provider* provider) { return !contains(offers.slow_to_build, provider); });
+                                [&](const Provider* provider) { return !contains(offers.poor_guesses, provider); });
   return offers;
 }
 

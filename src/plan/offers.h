@@ -7,7 +7,7 @@ namespace rabbet::detail {
 /// The providers' answers to one group.
 struct Offers {
   Providers regular;
-  Providers slow_to_build;  ///< Those of `regular` that are, which come last in it.
+  Providers poor_guesses;  ///< Some of `regular`, which come last in it.
   Providers last_resort;
   std::vector<Candidate> declined;
 

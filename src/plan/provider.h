@@ -59,8 +59,8 @@ struct Fit {
   Kind kind = yes;
   std::string reason;  ///< For `no`. Empty if the group is not this provider's kind of work at all.
 
-  /// It compiles anew for every size, so a plan that is not being tuned prefers any other provider.
-  bool slow_to_build = false;
+  /// A plan that is not being tuned prefers any other provider: this one compiles anew for every size, or seldom wins.
+  bool is_poor_guess = false;
 
   static Fit declined(std::string reason = {}) { return {no, std::move(reason)}; }
 };

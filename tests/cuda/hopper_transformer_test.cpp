@@ -79,6 +79,20 @@ TEST_F(CudaOwnKernelsHopper, ADeferredNormOfAConstantRowIsItsShift) {
   EXPECT_THAT(check_kernels(item, device, dice), ContainsRegex("matmul[^,]*sum[^,]*matmul"));
 }
 
+TEST_F(CudaOwnKernelsHopper, ADeferredNormKeepsASmallVarianceBesideALargeMean) {
+  TensorDice dice(1);
+  const auto body = [](const Tensors& in) { return Tensors{matmul(layer_norm(matmul(in[0], in[1])), in[2])}; };
+  const int64_t rows = 12 * device.properties().processors;
+  const Tensor identity = cast(reshape(arange(0, 320), {320, 1}) == arange(0, 320), DType::f32);
+  // Some rows have one huge element instead, which is their first.
+  const Tensor noise = dice.normal({rows, 320}, DType::f32);
+  const Tensor x =
+      where(dice.normal({rows, 1}, DType::f32) > 0, 100 + noise / 5, noise + 3000 * select(identity, 0, 0));
+  const KernelCase item = case_of(body, {cast(cast(x, DType::f16), DType::f32)},
+                                  {identity, exact(dice, {320, 64}, DType::f16, 0.1)}, DType::f16);
+  EXPECT_THAT(check_kernels(item, device, dice), ContainsRegex("matmul[^,]*sum[^,]*matmul"));
+}
+
 TEST_F(CudaOwnKernelsHopper, AttentionOverShortSequencesIsItsProjectionsEpilogue) {
   int64_t form = 0;
   for_seeds(shape_count(6), [&](TensorDice& dice, DType dtype) {

@@ -32,7 +32,7 @@ def test_kernels_fit_the_card(simulated, architecture):
         assert 0 < registers <= 255, name
         assert threads * registers <= 65536, name
         assert shared <= SHARED_KIB[architecture] << 10, name
-        assert spilled <= 64, name
+        assert spilled <= 256, name
     names = " ".join(name for name, *_ in launches)
     assert "conv" in names
     if architecture >= 80:

@@ -69,7 +69,9 @@ class AmpereProvider final : public OwnProvider {
       const GemmChain chain = problem_of(group);
       if (schedules_for(chain, target).empty()) return declined("no tile fits");
       const bool is_outdone = target.has_wgmma && !has_thin_taps(chain);
-      return {is_outdone || is_too_small_for_f32(chain) ? Fit::last_resort : Fit::yes};
+      // On sm_100 the libraries have tcgen05, so this must win a tuning to run.
+      return {.kind = is_outdone || leaves_f32_to_libraries(chain, target) ? Fit::last_resort : Fit::yes,
+              .is_poor_guess = target.has_fast_tensor_cores && target.compute_capability >= 100};
     } catch (const Error& error) {
       return declined(error.what());
     }

@@ -234,11 +234,16 @@ bool is_implicit_gemm(const Graph& graph, const Node& node) {
   }
 }
 
-bool is_too_small_for_f32(const GemmChain& chain) {
+bool leaves_f32_to_libraries(const GemmChain& chain, const Target& target) {
+  if (chain.dtype != DType::f32 || chain.gemm1) return false;
   const GemmProblem& gemm = chain.gemm;
-  const int64_t depth = element_count(gemm.inputs[0].filter) * gemm.inputs[0].channels;
-  return chain.dtype == DType::f32 && !chain.gemm1 &&
-         (gemm.m < 48 || gemm.n() < 16 || gemm.batch * gemm.m * gemm.n() < (1 << 22) / depth);
+  const GemmInputs& inputs = gemm.inputs[0];
+  const int64_t depth = element_count(inputs.filter) * inputs.channels;
+  if (gemm.m < 48 || gemm.n() < 16 || gemm.batch * gemm.m * gemm.n() < (1 << 22) / depth) return true;
+  if (!chain.splits_f32) return false;
+  // A B that is split at each launch takes many rows to pay for that, and its workspace must stay modest.
+  const int64_t split_each_time = chain.has_constant_weights ? 0 : element_count(inputs.b_map.sizes);
+  return !target.has_fast_tensor_cores || (split_each_time > 0 && (gemm.m < 512 || split_each_time > 1 << 26));
 }
 
 GemmChain gemm_chain_of(const Group& group, NodeId result) {

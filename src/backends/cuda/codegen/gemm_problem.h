@@ -6,6 +6,7 @@
 
 #include "backends/cuda/codegen/device/gemm_params.h"
 #include "backends/cuda/codegen/epilogue.h"
+#include "core/device.h"
 
 namespace rabbet::detail::cuda {
 
@@ -71,8 +72,8 @@ inline bool has_thin_taps(const GemmChain& chain) {
   const GemmInputs& inputs = chain.first().inputs[0];
   return element_count(inputs.filter) > 1 && 4 * inputs.channels <= inputs.k_tile();
 }
-/// Whether the libraries' kernels are likely to be as good: splitting f32 takes many rows and columns to pay.
-bool is_too_small_for_f32(const GemmChain& chain);
+/// Whether the libraries' kernels are likely to be better in f32, so that Rabbet's own are only a last resort.
+bool leaves_f32_to_libraries(const GemmChain& chain, const Target& target);
 
 // These throw an Error that says why if the kernels cannot do it.
 /// `result` is the last GEMM's.

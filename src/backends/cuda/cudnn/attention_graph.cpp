@@ -38,7 +38,7 @@ Fit attention_fit(const Group& group) {
   if (std::ranges::any_of(group.graph.nodes, [](const Node& n) { return is_too_large(n.shape, n.strides); }))
     return Fit::declined("a tensor has too many elements");
   if (group.output(0).alignment < vector_bytes) return Fit::declined("its result needs 16-byte alignment");
-  return {.slow_to_build = true};
+  return {.is_poor_guess = true};
 }
 
 Descriptor attention_graph(const Group& group, cudnnHandle_t handle) {

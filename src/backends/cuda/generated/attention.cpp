@@ -26,6 +26,12 @@ bool suits_attention(std::span<const TensorSpec> operands, const Target& target)
           (suits_tensor_cores(operands) && two_stages < target.shared_bytes_per_sm - reserved_shared_bytes));
 }
 
+bool is_better_unfused(std::span<const TensorSpec> operands, const Target& target) {
+  const Shape& q = operands[0].shape;
+  const int64_t blocks = element_count(std::span(q).first(q.size() - 2)) * ceil_div(q.end()[-2], attention_rows);
+  return operands[0].dtype == DType::f32 && operands[1].shape.end()[-2] > 512 && 2 * blocks < target.processors;
+}
+
 KernelSpec generate_attention(const Group& group, int64_t processors) {
   const Graph& graph = group.graph;
   const Node& node = *group.anchor();
@@ -60,7 +66,7 @@ KernelSpec generate_attention(const Group& group, int64_t processors) {
   for (size_t i = 0; i < (node.bias() != no_node ? 5 : 4); ++i)
     members.emplace_back(names.at(i), writer.operand(ids[i], strides[i]));
   const int64_t parts = group.allow_tf32 ? 2 : f32_parts;
-  const int64_t keys = is_f32 ? split_k_tile : attention_rows;
+  const int64_t keys = !is_f32 ? attention_rows : key_size + node.shape.back() > 128 ? 16 : 32;  // as registers allow
   const std::string type =
       instance(is_f32 ? "SplitAttention" : "FlashAttention",
                is_f32 ? cat(parts, ", ", threads / warp_size, ", ", keys) : cat(node.dtype), rank - 2, key_size,

@@ -17,6 +17,8 @@ KernelSpec generate_persistent(const Group& group, int64_t most_blocks);
 KernelSpec generate_scan(const Group& group, int processors);
 KernelSpec generate_sort(const Group& group);
 bool suits_attention(std::span<const TensorSpec> operands, const Target& target);
+/// In f32 nothing splits the keys, so a few queries with many of them would leave most SMs idle.
+bool is_better_unfused(std::span<const TensorSpec> operands, const Target& target);
 KernelSpec generate_attention(const Group& group, int64_t processors);
 /// Its time grows as the square of the length, so for any but a short one it is a last resort.
 KernelSpec generate_dft(const Group& group);

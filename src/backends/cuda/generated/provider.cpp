@@ -33,7 +33,8 @@ class GeneratedProvider final : public OwnProvider {
   std::string_view name() const override { return "generated"; }
 
   bool keeps(const Op& composite, std::span<const TensorSpec> operands, const Target& target) const override {
-    return std::holds_alternative<Attention>(composite) && suits_attention(operands, target);
+    return std::holds_alternative<Attention>(composite) && suits_attention(operands, target) &&
+           !is_better_unfused(operands, target);
   }
 
   Fit accepts(const Group& group, const Target& target) const override {

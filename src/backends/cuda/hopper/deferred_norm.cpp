@@ -42,7 +42,8 @@ std::string declare_params(Writer& writer, const Graph& graph, const GemmProblem
   params.rows = gemm.batch * gemm.m;
   params.width = inputs.channels;
   params.columns = gemm.n();
-  params.parts = part.parts;
+  params.part_width = part.part_width;
+  params.parts = ceil_div(inputs.channels, std::max<int64_t>(part.part_width, 1));
   params.share = 1 / static_cast<float>(inputs.channels);
   params.epsilon = static_cast<float>(part.norm.epsilon);
   return "p.norm";
@@ -86,8 +87,8 @@ struct Pair : Immovable {
     const NodeId weights = product.operands[1];
     if (!problems[1].has_constant_weights || uses[weights] > 1 || graph[weights].strides != Strides{1, width()})
       fail("after a norm it needs constant weights");
-    problems[0].norm = {true};
-    problems[1].norm = {false, 0, norm, contains(graph.outputs, normal)};
+    problems[0].norm = {true, norm};
+    problems[1].norm = {false, norm, contains(graph.outputs, normal)};
     bias = std::exchange(problems[1].gemm.epilogue.bias, no_node);
   }
 
@@ -121,7 +122,7 @@ Packing folded_weights(const Pair& pair, DeviceImpl& device) {
   group.graph.inputs = sources;
 
   Writer writer(group);
-  const std::array arguments{declare_params(writer, group.graph, gemm, {false, 0, pair.norm}),
+  const std::array arguments{declare_params(writer, group.graph, gemm, {false, pair.norm}),
                              pair.bias != no_node ? writer.operand(pair.bias, {}) : "static_cast<const void*>(nullptr)",
                              writer.patched(cat(group.graph[weights].dtype, '*'), ParamPatch::output),
                              writer.patched("i64", ParamPatch::grid_value)};
@@ -195,7 +196,7 @@ std::vector<std::string> deferred_norm_candidates(const Group& group, const Targ
   for (std::vector<Schedule>& schedules : all) {
     if (effort != Tune::full)
       std::ranges::stable_partition(schedules, [](const auto& one) { return one.tiling.usual; });
-    schedules.resize(std::min<size_t>(schedules.size(), effort == Tune::full ? 12 : 5));
+    schedules.resize(std::min<size_t>(schedules.size(), effort == Tune::full ? 8 : 4));
   }
   // Along the diagonals, so that the first few compile every kernel.
   std::vector<std::string> names;
@@ -211,13 +212,13 @@ std::unique_ptr<Kernel> deferred_norm_kernel(const Group& group, DeviceImpl& dev
   const size_t plus = candidate.find('+');
   const std::array names{candidate.substr(0, plus), candidate.substr(plus + 1)};
   std::array<std::unique_ptr<Kernel>, 2> kernels;
-  int64_t parts = 0;
+  int64_t part_width = 0;
   for (size_t i = 0; i < 2; ++i) {
     const std::vector<Schedule> schedules = pair.schedules(i, device.target());
     const auto schedule = std::ranges::find(schedules, names[i], [](const Schedule& one) { return one.tiling.name(); });
     if (schedule == schedules.end()) fail("that tile does not suit these sizes");
-    if (i == 0) parts = schedule->tiles_n;
-    if (auto& part = pair.problems[i].norm) part->parts = parts;
+    if (i == 0) part_width = schedule->tiling.n;
+    if (auto& part = pair.problems[i].norm) part->part_width = part_width;
     kernels[i] = load(gemm_kernel(pair.groups[i], pair.problems[i], *schedule), device);
   }
   auto kernel = std::make_unique<PairKernel>(group, pair, std::move(kernels[0]), std::move(kernels[1]));
@@ -226,8 +227,12 @@ std::unique_ptr<Kernel> deferred_norm_kernel(const Group& group, DeviceImpl& dev
 }
 
 std::string declare_norm(Writer& writer, const Graph& graph, const GemmProblem& gemm, const NormPart& part) {
-  const std::string moments = writer.workspace(gemm.batch * gemm.m * part.parts * sizeof(RowMoments));
-  if (part.comes_first) return cat("TakeMoments{{}, ", moments, ", u32(", writer.integer(part.parts), ")}");
+  const int64_t parts = ceil_div(part.comes_first ? gemm.n() : gemm.inputs[0].channels, part.part_width);
+  const std::string moments = writer.workspace(gemm.batch * gemm.m * parts * sizeof(RowMoments));
+  if (part.comes_first) {
+    return cat(instance("TakeMoments", part.norm.centres), "{{}, ", moments, ", u32(", writer.integer(parts), "), u32(",
+               writer.integer(gemm.n()), ")}");
+  }
   const DType dtype = graph[gemm.inputs[0].b].dtype;
   const std::array members{declare_params(writer, graph, gemm, part), moments,
                            writer.patched(cat(dtype, '*'), ParamPatch::output, 1)};

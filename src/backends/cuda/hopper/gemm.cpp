@@ -36,18 +36,16 @@ class GemmWriter {
     writer_.define_immediates();
     arguments_ = {"p.mainloop", problem_.attention ? declare_attention(writer_, group_.graph, gemm, *problem_.attention)
                                                    : declare_epilogue(gemm, schedule_.store.mode)};
-    // Split f32 holds two sets of accumulators.
-    const bool moves_registers =
-        problem_.gemm1 || (problem_.splits_f32 && tiling_.splits == 0) || tiling_.m_tiles * tiling_.n > 256;
-    Shape settings{schedule_.store.buffers, moves_registers ? tiling_.consumer_registers() : 0};
+    const bool moves_registers = gives_up_registers(problem_, tiling_);
+    Shape settings{schedule_.store.depth(), moves_registers ? tiling_.consumer_registers() : 0};
     if (tiling_.splits > 0) settings = {tiling_.splits};
     if (problem_.splits_f32)
       arguments_.push_back(
           cat("SplitMainloop{", declare_sources(writer_, problem_, true), ", p.params", gemm.epilogue.result, '}'));
     if (problem_.gemm1) {
       declare_back_to_back(*problem_.gemm1);
-      settings = {tiling_.consumer_registers(), tiling_.n, schedule_.n1, schedule_.store.buffers,
-                  schedule_.store1.buffers};
+      settings = {tiling_.consumer_registers(), tiling_.n, schedule_.n1, schedule_.store.depth(),
+                  schedule_.store1.depth()};
     }
     if (gemm.prologue) {
       arguments_.push_back(cat("prologue_of(", gemm.prologue->write(writer_, 2), ", ", writer_.integer(gemm.m), ", ",

@@ -16,9 +16,9 @@ struct FusedAttention {
 /// A GEMM's part in a norm: see device/deferred_norm.cuh.
 struct NormPart {
   bool comes_first;
-  int64_t parts = 0;  ///< The first GEMM's tiles across.
-  RowNorm norm = {};  ///< The rest is for the second. Its last input is the source, and its second output the result.
-  bool is_stored = false;
+  RowNorm norm;
+  bool is_stored = false;  ///< By the second GEMM, as its second output. Its last input is the norm's source.
+  int64_t part_width = 0;  ///< The first GEMM's tile's.
 };
 
 struct Problem : GemmChain {

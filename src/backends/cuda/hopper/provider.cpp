@@ -49,7 +49,7 @@ class HopperProvider final : public OwnProvider {
       if (!pays(problem, target.processors)) return Fit::declined();
       if (schedules_for(problem, group, target).empty()) return Fit::declined("no tile fits");
       const bool is_thin = problem.dtype == DType::f32 && has_thin_taps(problem);
-      return {is_too_small_for_f32(problem) || is_thin ? Fit::last_resort : Fit::yes};
+      return {leaves_f32_to_libraries(problem, target) || is_thin ? Fit::last_resort : Fit::yes};
     } catch (const Error& error) {
       return Fit::declined(error.what());
     }

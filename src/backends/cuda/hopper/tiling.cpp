@@ -85,12 +85,31 @@ const std::vector<Tiling>& attention_tilings() {
   return *list;
 }
 
+/// The units of f32 residuals that fit beside the accumulators, four registers each.
+int64_t residuals_ahead(const Problem& problem, const Tiling& tiling, int64_t n) {
+  const int64_t registers = gives_up_registers(problem, tiling)
+                                ? tiling.consumer_registers()
+                                : 512 / ceil_div(tiling.ctas_per_sm * (tiling.warps() + 1), 4) / 8 * 8;
+  int64_t taken = tiling.m_tiles * tiling.n / 2 + 24;
+  if (problem.splits_f32) taken += 96;
+  if (problem.gemm1)
+    taken += round_up(problem.gemm1->n(), box_columns) / 2 + (problem.head ? problem.head->n() / 2 : 0) + 16;
+  return std::clamp<int64_t>((registers - taken) / 8 * 2, 2, tiling.m_tiles * n / 8);
+}
+
 Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const Graph& graph, const Tiling& tiling,
                           int64_t n) {
   const Node& result = graph[gemm.epilogue.result];
   const int64_t row_stride = gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1);
   const StoreMode by_four = gemm.stored ? direct_store_mode(graph, gemm, 4) : StoreMode::none;
-  if (tiling.splits > 0 || problem.dtype == DType::f32) return {by_four};
+  if (tiling.splits > 0) return {by_four};
+  if (problem.dtype == DType::f32) {
+    const bool is_last_of_two = problem.gemm1 && &gemm != &problem.gemm;
+    return {by_four, 0,
+            gemm.epilogue.residual == no_node ? 0
+            : is_last_of_two                  ? 4
+                                              : residuals_ahead(problem, tiling, n)};
+  }
   const bool suits_tma = size_of(result.dtype) == 2 && direct_store_mode(graph, gemm, 8) == StoreMode::vector;
   // Only results that come in pairs can feed another GEMM or a norm.
   if (!suits_tma && by_four == StoreMode::vector && !problem.gemm1 && !problem.norm) return {by_four};
@@ -148,8 +167,7 @@ bool suits(const Tiling& tiling, const Problem& problem) {
   const bool mn_major = problem.first().inputs[0].b_mn_major;
   if (mn_major && (tiling.multicast || tiling.n < box_columns)) return false;
   if (tiling.splits > gemm.k_tiles() || (tiling.multicast && (gemm.k_tiles() < 4 || gemm.m <= 1024))) return false;
-  if (problem.attention)  // spare warps that have given up their registers cannot store a norm
-    return tiling.m() == round_up(gemm.m, wgmma_m) && !(tiling.m_tiles > 1 && problem.norm && problem.norm->is_stored);
+  if (problem.attention) return tiling.m() == round_up(gemm.m, wgmma_m);
   if (const auto& norm = problem.norm) {
     if (tiling.splits > 0 || (norm->is_stored && tiling.ctas_per_sm > 1)) return false;
     if (norm->comes_first && ceil_div(gemm.n(), tiling.n) > most_moment_parts) return false;
@@ -227,6 +245,10 @@ int64_t Tiling::consumer_registers() const {
   const int64_t consumers = warps() / warpgroup_warps;
   const int64_t at_launch = 512 / (ctas_per_sm * (consumers + 1)) / 8 * 8;
   return (at_launch * (consumers + 1) - producer_registers) / consumers / 8 * 8;
+}
+
+bool gives_up_registers(const Problem& problem, const Tiling& tiling) {
+  return problem.gemm1 || (problem.splits_f32 && tiling.splits == 0) || tiling.m_tiles * tiling.n > 256;
 }
 
 // A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.

@@ -36,7 +36,10 @@ struct Tiling {
 struct Schedule {
   struct Store {
     StoreMode mode = StoreMode::none;
-    int64_t buffers = 0;  ///< For each warp.
+    int64_t buffers = 0;    ///< For each warp.
+    int64_t residuals = 0;  ///< The units that a direct store holds in registers.
+
+    int64_t depth() const { return buffers + residuals; }
   };
 
   Tiling tiling;
@@ -52,6 +55,9 @@ struct Schedule {
   size_t shared_bytes = 0;
   double predicted_cycles = 0;
 };
+
+/// Whether the producer is a whole warpgroup, so that its registers can go to consumers with many accumulators.
+bool gives_up_registers(const Problem& problem, const Tiling& tiling);
 
 /// Whether a merged group is likely to beat its parts.
 bool pays(const Problem& problem, int64_t processors);

@@ -177,6 +177,10 @@ struct SplitAttention {
     }
   }
 
+  RABBET_INLINE f32 bias_at(const Coords<Rank + 1>& at, Index row, Index key) const {
+    return to_compute(bias.data[bias.offset(at) + row * bias.stride(Rank) + key * bias.stride(Rank + 1)]);
+  }
+
   /// One row in plain f32, by a whole warp.
   RABBET_INLINE void attend_plainly(const Coords<Rank + 1>& at, Index row) const {
     const auto score = [&](Index key) {
@@ -185,14 +189,20 @@ struct SplitAttention {
           fmaf(q.data[q.offset(at) + row * q.stride(Rank) + i], k.data[k.offset(at) + key * k.stride(Rank) + i], sum);
       sum = warp_sum<warp_size>(sum) * scale;
       if constexpr (!is_same<Bias, void>) {
-        const f32 added =
-            to_compute(bias.data[bias.offset(at) + row * bias.stride(Rank) + key * bias.stride(Rank + 1)]);
+        const f32 added = bias_at(at, row, key);
         sum = BiasFills && added <= hiding_bias ? added : sum + added;
       }
       return sum;
     };
+    // Padded prompts have many rows that see no key.
+    bool sees_a_key = is_same<Bias, void>;
+    if constexpr (!is_same<Bias, void>) {
+      for (Index key = lane_index(); key < Index(keys); key += warp_size)
+        sees_a_key |= bias_at(at, row, key) != lowest<f32>();
+      sees_a_key = __ballot_sync(~0u, sees_a_key) != 0;
+    }
     f32 largest = lowest<f32>(), total = 0;
-    NO_UNROLL for (Index key = 0; key < Index(keys) && !is_nan(largest); ++key) {
+    NO_UNROLL for (Index key = 0; key < Index(keys) && sees_a_key && !is_nan(largest); ++key) {
       if (const f32 one = score(key); !(one <= largest)) largest = one;
     }
     const bool is_void = is_nan(largest * 0);

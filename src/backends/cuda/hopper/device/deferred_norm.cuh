@@ -5,31 +5,58 @@
 
 #include "backends/cuda/hopper/device/persistent.cuh"
 
-/// For the first GEMM, whose width is a multiple of 64.
+/// (a - b) / 2 for two pairs, which cannot overflow.
+template <class T>
+RABBET_INLINE u32 half_difference(u32 a, u32 b) {
+#define HALVE(type, half, minus_half)                                                \
+  asm("{.reg .b32 t; fma.rn." type " t, %2, %4, %5; fma.rn." type " %0, %1, %3, t;}" \
+      : "=r"(a)                                                                      \
+      : "r"(a), "r"(b), "r"(half), "r"(minus_half), "r"(0))
+  if constexpr (is_same<T, f16>)
+    HALVE("f16x2", 0x38003800u, 0xb800b800u);
+  else
+    HALVE("bf16x2", 0x3f003f00u, 0xbf00bf00u);
+#undef HALVE
+  return a;
+}
+
+/// For the first GEMM, whose width is a multiple of 64. If the norm `Centres`, the squares are about the tile's mean.
+template <bool Centres>
 struct TakeMoments : NoNorm {
   RowMoments* moments;
-  u32 parts;
+  u32 parts, width;
 
-  /// Of the results as they are stored. They are A fragments, and the squares are the diagonal of A times its
-  /// transpose.
+  /// Of the results as they are stored. They are A fragments, so the squares are the diagonal of A times its transpose.
+  /// Each row is first shifted by its first element, or a large mean would cancel its variance.
   template <class Config, class Results>
   RABBET_INLINE void measure(const Results& results, TileCoord first, u32 end_row) const {
     using T = typename Config::T;
     constexpr u32 subtiles = Config::n / box_columns, ones = is_same<T, f16> ? 0x3c003c00 : 0x3f803f80;
-    const u32 own_row = lane_index() / 4;
+    const u32 own_row = lane_index() / 4, count = min(width - first.column, Config::n);
     UNROLL for (u32 m_tile = 0; m_tile < Config::m_tiles; ++m_tile) {
-      Fragment sums{}, upper{}, lower{};
+      Array<u32, 2> pivots;
+      UNROLL for (u32 i = 0; i < 2; ++i) pivots[i] =
+          __shfl_sync(~0u, results[m_tile * subtiles][0][i], 4 * own_row) % 0x10000 * 0x10001;
+      Fragment sums{}, shifted{}, upper{}, lower{};
       UNROLL for (u32 i = 0; i < 4 * subtiles; ++i) {
-        const Array<u32, 4>& a = results[m_tile * subtiles + i / 4][i % 4];
-        mma_m16n8k16<T>(sums, a, ones, ones);
+        if (i / 4 * box_columns >= count) break;
+        Array<u32, 4> a = results[m_tile * subtiles + i / 4][i % 4];
+        if constexpr (Centres) {
+          mma_m16n8k16<T>(sums, a, ones, ones);
+          UNROLL for (u32 e = 0; e < 4; ++e) a[e] = half_difference<T>(a[e], pivots[e % 2]);
+          mma_m16n8k16<T>(shifted, a, ones, ones);
+        }
         mma_m16n8k16<T>(upper, a, a[0], a[2]);
         mma_m16n8k16<T>(lower, a, a[1], a[3]);
       }
-      const u32 row = first.row + m_tile * wgmma_m + own_row;
-      const bool holds_diagonal = lane_index() % 4 == own_row / 2, is_odd = own_row % 2;
-      RowMoments* to = moments + row * parts + first.column / Config::n;
-      if (holds_diagonal && row < end_row) to[0] = {sums[0], is_odd ? upper[1] : upper[0]};
-      if (holds_diagonal && row + 8 < end_row) to[8 * parts] = {sums[2], is_odd ? lower[3] : lower[2]};
+      UNROLL for (u32 half = 0; half < 2; ++half) {
+        const u32 row = first.row + m_tile * wgmma_m + 8 * half + own_row;
+        const Fragment& products = half == 0 ? upper : lower;
+        f32 squares = own_row % 2 ? products[2 * half + 1] : products[2 * half];
+        if (Centres) squares = 4 * fmaf(-shifted[2 * half], __fdividef(shifted[2 * half], count), squares);
+        if (lane_index() % 4 == own_row / 2 && row < end_row)
+          moments[row * parts + first.column / Config::n] = {sums[2 * half], squares};
+      }
     }
   }
 };
@@ -81,7 +108,7 @@ struct DeferredNorm : NoNorm {
   }
 
   RABBET_INLINE void run_spare_warp(u32 warp) const {
-    constexpr u32 warps = warpgroup_warps - 1, vector = 8, step = vector * warp_size, in_flight = 4;
+    constexpr u32 warps = warpgroup_warps - 1, vector = 4, step = vector * warp_size, in_flight = 6;  // in 40 registers
     if (!IsStored) return;
     griddepcontrol_wait();
     NO_UNROLL for (u32 at = blockIdx.x * warps + warp; at < p.rows; at += gridDim.x * warps) {
@@ -151,10 +178,15 @@ struct DeferredNorm : NoNorm {
     f32 sum = 0, squares = 0;
     UNROLL for (const RowMoments& part : parts.elements) sum += part.sum, squares += part.squares;
     const f32 mean = Centres ? warp_sum<4>(sum) * p.share : 0;
-    f32 variance = fmaf(warp_sum<4>(squares), p.share, -mean * mean);
-    // 16 bits resolve no less than this, and in a constant row the factor would magnify the rounding of the sums.
-    if (const f32 least = 0x1p-20f * mean * mean; variance < least) variance = least;
-    const f32 factor = rsqrtf(variance + p.epsilon);
+    UNROLL for (u32 i = 0; Centres && i < most_moment_parts / 4; ++i) {
+      const f32 count = min(int(p.width - (4 * i + lane_index() % 4) * p.part_width), int(p.part_width));
+      const f32 excess = fmaf(-count, mean, parts[i].sum);
+      if (count > 0) squares = fmaf(excess, __fdividef(excess, count), squares);
+    }
+    const f32 variance = warp_sum<4>(squares) * p.share;
+    // Only a constant row has so little, and there the factor would magnify the rounding of the sums.
+    const f32 factor =
+        Centres && variance <= 0x1p-40f * mean * mean ? 0 * rsqrtf(p.epsilon) : rsqrtf(variance + p.epsilon);
     return {factor, -mean * factor};
   }
 };

@@ -126,62 +126,69 @@ class EpilogueStore {
   u32 phase_ = 0;
 };
 
-/// The same with no shared memory, four columns a lane, which fill whole sectors. It loads the residuals of so many
-/// `Columns` at once, since a load may not pass a store.
-template <class T, class Epilogue, u32 MTiles, u32 N, u32 Columns>
-struct DirectStore {
-  static constexpr u32 k_tile = box_row_bytes / sizeof(T);
+/// The same with no shared memory, in units of 8 rows by 16 columns, which fill whole sectors. Residuals come into
+/// registers so many units `Ahead`, and the first of them during the mainloop.
+template <class T, class Epilogue, u32 MTiles, u32 N, u32 Ahead>
+class DirectStore {
+ public:
   /// Four A fragments in TF32, for weights that `permute_weights` has packed.
   using Subtile = Array<Array<u32, 4>, 4>;
-  const Epilogue& epilogue;
 
-  RABBET_INLINE void load_residual(TileCoord first) const { prefetch_residual(first); }
+  RABBET_INLINE explicit DirectStore(const Epilogue& epilogue) : epilogue_(epilogue) {}
+
+  RABBET_INLINE void load_residual(TileCoord first) {
+    if (Ahead < units) prefetch_residual(first);
+    UNROLL for (u32 i = 0; i < Ahead; ++i) residuals_[i] = epilogue_.template residual_at<4>(place(first, i));
+  }
 
   RABBET_INLINE void prefetch_residual(TileCoord first) const {
     UNROLL for (u32 i = 0; Epilogue::has_residual && i < MTiles * N / box_columns; ++i) {
       const TileCoord at{first.batch, first.row + i % MTiles * wgmma_m + lane_index() / 2,
                          first.column + i / MTiles * box_columns + lane_index() % 2 * 32};
-      const T* line = epilogue.residual.data + epilogue.flat_row(at) * epilogue.residual.stride(0) + at.column;
-      if (epilogue.holds(at)) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+      const T* line = epilogue_.residual.data + epilogue_.flat_row(at) * epilogue_.residual.stride(0) + at.column;
+      if (epilogue_.holds(at)) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
     }
   }
 
   /// Returns the first M tile's results too, if they are f32.
   template <class Op>
-  RABBET_INLINE auto run(Op op, const Array<Accumulators<N>, MTiles>& acc, TileCoord first) const {
-    constexpr u32 units = Columns / 8;
-    Array<Subtile, N / k_tile> results{};
-    UNROLL for (u32 c = 0; c < MTiles * N / Columns; ++c) {
-      const auto column = [&](u32 i) { return c / MTiles * Columns + i / 2 * 16; };
-      const auto place = [&](u32 i) {
-        return TileCoord{first.batch, first.row + c % MTiles * wgmma_m + i % 2 * 8 + lane_index() / 4,
-                         first.column + column(i) + adjacent_column()};
-      };
-      Array<Array<T, 4>, units> residuals;
-      UNROLL for (u32 i = 0; i < units; ++i) residuals[i] = epilogue.template residual_at<4>(place(i));
-      UNROLL for (u32 i = 0; i < units; ++i) {
-        const f32* sums = &acc[c % MTiles][column(i) / 2 + i % 2 * 2];
-        const auto four = bits_as<Array<f32, 4>>(made_adjacent(float2{sums[0], sums[1]}, float2{sums[4], sums[5]}));
-        const auto values = epilogue.apply(op, four, place(i), residuals[i]);
-        epilogue.store(place(i), values);
-        if constexpr (is_same<T, f32> && is_same<decltype(values), const Array<f32, 4>>) {
-          const Array<u32, 4> rounded = cvt_rna_tf32(bits_as<Array<u32, 4>>(values));
-          UNROLL for (u32 e = 0; e < 4; ++e) results[column(i) / 32][column(i) % 32 / 8 + e / 2][i % 2 + e % 2 * 2] =
-              rounded[e];
-        }
+  RABBET_INLINE auto run(Op op, const Array<Accumulators<N>, MTiles>& acc, TileCoord first) {
+    Array<Subtile, N * sizeof(T) / box_row_bytes> results{};
+    UNROLL for (u32 i = 0; i < units; ++i) {
+      const f32* sums = &acc[m_tile_of(i)][column_of(i) / 2 + i % 2 * 2];
+      const auto four = bits_as<Array<f32, 4>>(made_adjacent(float2{sums[0], sums[1]}, float2{sums[4], sums[5]}));
+      const auto values = epilogue_.apply(op, four, place(first, i), residuals_[i % Ahead]);
+      epilogue_.store(place(first, i), values);
+      if (i + Ahead < units) residuals_[i % Ahead] = epilogue_.template residual_at<4>(place(first, i + Ahead));
+      if constexpr (is_same<T, f32> && is_same<decltype(values), const Array<f32, 4>>) {
+        const Array<u32, 4> rounded = cvt_rna_tf32(bits_as<Array<u32, 4>>(values));
+        UNROLL for (u32 e = 0; e < 4; ++e)
+            results[column_of(i) / 32][column_of(i) % 32 / 8 + e / 2][i % 2 + e % 2 * 2] = rounded[e];
       }
     }
     return results;
   }
+
+ private:
+  static constexpr u32 units = MTiles * N / 8;
+
+  RABBET_INLINE static u32 m_tile_of(u32 unit) { return unit / (N / 8); }
+  RABBET_INLINE static u32 column_of(u32 unit) { return unit % (N / 8) / 2 * 16; }
+  RABBET_INLINE static TileCoord place(TileCoord first, u32 unit) {
+    return {first.batch, first.row + m_tile_of(unit) * wgmma_m + unit % 2 * 8 + lane_index() / 4,
+            first.column + column_of(unit) + adjacent_column()};
+  }
+
+  const Epilogue& epilogue_;
+  Array<Array<T, 4>, Ahead> residuals_;
 };
 
-/// A warp's store, for tiles `N` wide.
+/// A warp's store, for tiles `N` wide. A direct one has no `Buffers`, and takes that count for its residuals.
 template <class Config, u32 N, u32 Buffers, class Epilogue>
 RABBET_INLINE auto store_for(const Epilogue& epilogue, u32 buffers, Mbarrier mbarrier) {
   using T = typename Config::T;
-  constexpr u32 columns = Config::ping_pong || Config::m_tiles > 1 ? 32 : 64;  // as registers allow
   if constexpr (is_same<T, f32> || Epilogue::mode == StoreMode::vector)
-    return DirectStore<T, Epilogue, Config::m_tiles, N, columns>{epilogue};
+    return DirectStore<T, Epilogue, Config::m_tiles, N, (Buffers > 0 ? Buffers : 1)>(epilogue);
   else
     return EpilogueStore<T, Epilogue, Config::m_tiles, N, Buffers>(epilogue, buffers, mbarrier);
 }

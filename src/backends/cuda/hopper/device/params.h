@@ -53,7 +53,7 @@ struct NormParams {
   const T *source, *weights;
   const Gain* gain;
   const Shift* shift;
-  unsigned rows, width, columns, parts;
+  unsigned rows, width, columns, parts, part_width;
   float epsilon, share;  ///< The reciprocal of the width.
 };
 constexpr int most_moment_parts = 8;
