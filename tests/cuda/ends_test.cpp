@@ -65,7 +65,9 @@ class CudaOwnKernelsStem : public CudaTest {
         .arguments = {image},
         .constants = {dice.normal(stem.filters, stem.dtype, deviation), dice.normal(by_channel, stem.dtype),
                       dice.normal(by_channel, stem.dtype), dice.normal({size[1]}, DType::f32, 9) + 128},
-        .precision = stem.dtype == DType::f16 ? Precision::f16 : Precision::bf16,
+        .precision = stem.dtype == DType::f32   ? Precision::tf32
+                     : stem.dtype == DType::f16 ? Precision::f16
+                                                : Precision::bf16,
         .candidates = candidates};
     EXPECT_THAT(check_kernels(item, device, dice), is_one_step);
   }
@@ -114,6 +116,22 @@ TEST_F(CudaOwnKernelsStem, RandomHalvingStems) {
     stem.pool = 3;
     stem.pooling = {.stride = 2, .padding = any_padding(dice, 1), .ceil_mode = dice.one_in(3)};
     check(stem, dice);
+  }
+}
+
+TEST_F(CudaOwnKernelsStem, HalvingStemsInTf32) {
+  if (device.properties().compute_capability != 90) GTEST_SKIP() << "no Hopper GPU";
+  for (int seed = 0; seed < shape_count(3); ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    TensorDice dice(seed);
+    Stem stem = varied(dice, seed == 0 ? 7 : dice.between(1, 8), seed == 0 ? 7 : dice.between(1, 8));
+    stem.dtype = DType::f32;
+    stem.conv = {.stride = 2, .padding = any_padding(dice, 3)};
+    stem.image = {stem.image[0], stem.filters[1] = 4, dice.between(12, 25),
+                  dice.between(12, dice.one_in(3) ? 260 : 80)};
+    stem.pool = 3;
+    stem.pooling = {.stride = 2, .padding = any_padding(dice, 1), .ceil_mode = dice.one_in(3)};
+    check(stem, dice, 2);
   }
 }
 

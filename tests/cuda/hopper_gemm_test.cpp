@@ -144,6 +144,26 @@ TEST_F(CudaOwnKernelsHopper, ABottlenecksThreeConvolutionsRunBackToBack) {
   });
 }
 
+/// See `redefine`. Only a real GPU shows that fault.
+TEST_F(CudaOwnKernelsHopper, EveryTileOfThreeGemmsKeepsTheFirstResult) {
+  TensorDice dice(1);
+  const int64_t rows = 64 * device.properties().processors;
+  const auto body = [](const Tensors& in) {
+    const Tensor sum = relu(matmul(relu(matmul(in[0], in[2])), in[3]) + in[1]);
+    return Tensors{sum, matmul(sum, in[4])};
+  };
+  for (const auto& [dtype, precision] : {std::pair(DType::f32, Precision::tf32), {DType::f16, Precision::f32}}) {
+    const KernelCase item{
+        "hopper",
+        body,
+        {dice.normal({rows, 32}, dtype), dice.normal({rows, 256}, dtype)},
+        {weights(dice, {32, 64}, dtype, 32), weights(dice, {64, 256}, dtype, 64), weights(dice, {256, 40}, dtype, 256)},
+        precision,
+        6};
+    EXPECT_EQ(check_kernels(item, device, dice), "matmul+relu+matmul+add+relu+matmul");
+  }
+}
+
 TEST_F(CudaOwnKernelsHopper, DependentLaunchChangesNoBit) {
   TensorDice dice(1);
   const Tensor x = image(dice, {2, 64, 9, 9}, DType::f16).to(device);

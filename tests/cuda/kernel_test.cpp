@@ -1,5 +1,7 @@
 // The caller's own kernels.
+#include "api/tensor_impl.h"
 #include "backends/cuda/runtime/compiler.h"
+#include "backends/cuda/runtime/device.h"
 #include "support/support.h"
 
 namespace rabbet::test {
@@ -85,7 +87,8 @@ TEST_F(CudaKernel, GetsMoreThan48KiBOfSharedMemory) {
 
 TEST_F(CudaKernel, LoadsPtxAndCubins) {
   EXPECT_EQ(Module::from_ptx(ptx, device).launch("answer", {}, {TensorSpec{{}, DType::i32}})[0].item<int>(), 42);
-  const std::string cubin = detail::cuda::compile_cubin(source, device.properties().compute_capability, {"-DOFFSET=1"});
+  const std::string cubin =
+      detail::cuda::compile_cubin(source, detail::cuda::architecture_of(detail::Access::impl(device)), {"-DOFFSET=1"});
   const auto bytes = std::as_bytes(std::span(cubin));
   const Tensor x = ones({1}, DType::f32, device);
   EXPECT_EQ(axpy(Module::from_cubin(bytes, device), 5, x, x).item<float>(), 7);

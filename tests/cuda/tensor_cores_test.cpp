@@ -196,6 +196,21 @@ INSTANTIATE_TEST_SUITE_P(Each, CudaErrorInF32,
 
 using CudaOwnKernelsF32 = CudaTest;
 
+/// Each term alone is too small to change the bias.
+TEST_F(CudaOwnKernelsF32, ABiasIsAddedLast) {
+  if (device.properties().compute_capability < 80) GTEST_SKIP() << "it needs sm_80";
+  const Tensor bias = ones({8, 1, 1}, DType::f32, device);
+  const Tensor x = channels_last(full({1, 8, 6, 6}, 0x1p-25, DType::f32, device));
+  for (const auto& [provider, groups] : {std::pair("direct", 1), {"depthwise", 8}, {"ampere", 1}}) {
+    const Tensor w = ones({8, 8 / groups, 4, 4}, DType::f32, device);
+    const Function function = compile([&](const Tensor& image) { return conv(image, w, {.groups = groups}) + bias; },
+                                      {.tune = Tune::off, .providers = {provider}});
+    EXPECT_EQ(function.explain(x).steps.at(0).winner.provider, provider);
+    EXPECT_THAT(function(x).to_vector<float>(), testing::Each(1 + 0x1p-25F * static_cast<float>(w.size()) / 8))
+        << provider;
+  }
+}
+
 TEST_F(CudaOwnKernelsF32, Attention) {
   if (device.properties().compute_capability < 80) GTEST_SKIP() << "it needs sm_80";
   for (int seed = 0; seed < shape_count(6) && !HasFailure(); ++seed) {

@@ -67,7 +67,8 @@ std::optional<StemProblem> StemProblem::of(const Group& group) {
   if (!epilogue || epilogue->gemms.size() != 1 || !graph[epilogue->gemms[0]].is<Conv>()) return std::nullopt;
   const Node& conv = graph[epilogue->gemms[0]];
   const Node& filters = graph.operand(conv, 1);
-  if (!is_16bit_float(conv.dtype) || conv.as<Conv>().transposed || conv.as<Conv>().groups != 1 ||
+  const bool is_tf32 = conv.dtype == DType::f32 && group.allow_tf32;
+  if ((!is_16bit_float(conv.dtype) && !is_tf32) || conv.as<Conv>().transposed || conv.as<Conv>().groups != 1 ||
       !filters.is<Input>() || filters.shape[1] != 4 || !is_channels_last(filters.shape, filters.strides) ||
       filters.alignment < 8) {
     return std::nullopt;
@@ -86,6 +87,7 @@ std::optional<StemProblem> StemProblem::of(const Group& group) {
                      .image_order = order,
                      .filters = conv.operands[1],
                      .has_constant_filters = filters.as<Input>().constant,
+                     .is_tf32 = is_tf32,
                      .epilogue = *epilogue,
                      .after_pool = pool != nullptr ? last : std::nullopt,
                      .images = conv.shape[0],

@@ -44,6 +44,7 @@ struct StemProblem {
   Axes image_order;     ///< The image's axes as the convolution sees them.
   NodeId filters;
   bool has_constant_filters;
+  bool is_tf32;  ///< Only the strips take that.
   Epilogue epilogue;
   std::optional<ChannelChain> after_pool;
   int64_t images;
@@ -55,6 +56,8 @@ struct StemCandidate {
   std::string name;
   std::function<KernelSpec(const Group&)> write;
 };
+
+bool has_strips(const StemProblem& problem, const Target& target);
 
 // The settings of each kernel that apply to a problem, best guess first.
 std::vector<StemCandidate> tile_candidates(const StemProblem& problem, const DeviceProperties& device);

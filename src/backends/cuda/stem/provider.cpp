@@ -16,6 +16,7 @@ std::vector<StemCandidate> candidates_for(const Group& group, const DeviceProper
   const std::optional<StemProblem> problem = StemProblem::of(group);
   if (!problem) fail("it is not the start of an image network");
   std::vector<StemCandidate> candidates = strip_candidates(*problem, device);
+  if (problem->is_tf32) return candidates;
   const std::vector<StemCandidate> tiles = tile_candidates(*problem, device);
   // Both kernels get a place among the quick ones.
   const size_t leading_strips = std::min<size_t>(candidates.size(), problem->is_small_for(device) ? 2 : 3);
@@ -29,7 +30,7 @@ class StemProvider final : public OwnProvider {
 
   Fit accepts(const Group& group, const Target& target) const override {
     const std::optional<StemProblem> problem = StemProblem::of(group);
-    if (!problem) return Fit::declined();
+    if (!problem || (problem->is_tf32 && !has_strips(*problem, target))) return Fit::declined();
     if (!target.has_mma_sync) return Fit::declined("it needs sm_80 or later");
     if (problem->channels() % 8 != 0) return Fit::declined("the output channels are no multiple of 8");
     if (problem->k_tiles() > most_k_tiles) return Fit::declined("the filters do not fit in registers");
@@ -45,7 +46,7 @@ class StemProvider final : public OwnProvider {
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
     std::vector<std::string> names;
     for (const StemCandidate& candidate : candidates_for(group, device.properties())) names.push_back(candidate.name);
-    if (effort != Tune::full) names.resize(quick_candidates);
+    if (effort != Tune::full) names.resize(std::min(names.size(), quick_candidates));
     return names;
   }
 

@@ -54,7 +54,8 @@ KernelSpec write(const Group& group, const StemProblem& problem, const StripConf
   params.rows = index_space<3>(shares.rows);
   params.rows_a_block = shares.rows_a_block;
   problem.call(writer, params.stem, group, vector_width, vector_width);
-  const size_t shared_bytes = (ceil_div(problem.y.filter, 2) + 1) * config.columns * box_row_bytes + box_alignment;
+  const size_t shared_bytes =
+      (ceil_div(problem.y.filter, 2) + 1) * config.columns * box_row_bytes * (problem.is_tf32 ? 2 : 1) + box_alignment;
   KernelSpec spec = writer.finish({"stem/device/strips.cuh"},
                                   {warpgroup_threads, config.resident_blocks, problem.has_constant_filters},
                                   {{shares.blocks, shares.channel_blocks, warpgroup_threads, shared_bytes}});
@@ -64,9 +65,14 @@ KernelSpec write(const Group& group, const StemProblem& problem, const StripConf
 
 }  // namespace
 
+bool has_strips(const StemProblem& problem, const Target& target) {
+  return target.has_wgmma && suits_strips(problem.y) && suits_strips(problem.x);
+}
+
 std::vector<StemCandidate> strip_candidates(const StemProblem& problem, const DeviceProperties& device) {
-  if (!Target::gpu(device).has_wgmma || !suits_strips(problem.y) || !suits_strips(problem.x)) return {};
+  if (!has_strips(problem, Target::gpu(device))) return {};
   std::vector<StripConfig> configs{{112, 3}, {112, 2}, {64, 3}, {64, 2}, {32, 4}};
+  if (problem.is_tf32) configs = {{64, 2}, {32, 2}};  // the filters take twice the registers
   std::ranges::stable_sort(configs, {}, [&](const StripConfig& config) { return cost(problem, config, device); });
   std::vector<StemCandidate> candidates;
   candidates.reserve(configs.size());

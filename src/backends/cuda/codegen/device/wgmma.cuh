@@ -113,6 +113,15 @@ RABBET_INLINE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
+/// For an A that a loop keeps in registers, and that only wgmma reads: ptxas 13.0 may give those registers away after
+/// the first turn. `zero` must be one that it cannot see.
+RABBET_INLINE void redefine(u32& value, u32 zero) { value ^= zero; }
+
+template <class T, int N>
+RABBET_INLINE void redefine(Array<T, N>& values, u32 zero) {
+  UNROLL for (T& value : values.elements) redefine(value, zero);
+}
+
 // The compiler does not know that wgmma is asynchronous: these keep it from moving a register's use across a wait.
 RABBET_INLINE void fence_operand(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 RABBET_INLINE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }

@@ -123,9 +123,13 @@ struct Depthwise {
     materialize(columns_left), materialize(to), materialize(column_bytes);
     T* const gathered = reinterpret_cast<T*>(shared) + stages_size + Tile.channels * taps;
     T* own_pixels = gathered + own_column * Tile.channels + own_channel;
-    const auto write_row = [&](const Accumulators& acc) {
+    // In f32 each term would be rounded at the bias's size, so there it comes last.
+    constexpr bool starts_at_bias = !is_same<T, f32>;
+    const Vector shift = bias(channel), start = starts_at_bias ? shift : Vector{};
+    const auto write_row = [&](Accumulators acc) {
       decltype(epilogue(acc[0], 0, 0)) results[Tile.columns];
       UNROLL for (int i = 0; i < Tile.columns; ++i) {
+        UNROLL for (int e = 0; !starts_at_bias && e < vector_width; ++e) acc[i][e] += shift[e];
         results[i] = epilogue(acc[i], epilogue_row(params, strip.image, row, column + i * X.dilation), channel);
       }
       if constexpr (Tile.pixel_threads > 0) {
@@ -144,7 +148,6 @@ struct Depthwise {
     Producer producer(params, strip, stages);
     if (!ConstantWeights) griddepcontrol_wait();
     fetch_filters(strip.channel, stages + stages_size * sizeof(T));
-    const Vector start = bias(channel);
     if (ConstantWeights) griddepcontrol_wait();
     UNROLL for (int stage = 0; stage < Tile.stages - 1; ++stage) producer.fetch(params.input.data, stage);
     cp_async_wait<Tile.stages - 1>();

@@ -66,12 +66,17 @@ struct Direct {
 
     NO_UNROLL for (int pass = 0; pass < Tile.passes; ++pass) {
       const Index filter = block[3] * block_filters + pass * pass_filters + own_filter;
-      Accumulators acc;
-      UNROLL for (int group = 0; group < Tile.filters / vector_width; ++group) acc[0][group] =
+      Accumulators acc{};
+      Array<Array<f32, vector_width>, Tile.filters / vector_width> shifts;
+      UNROLL for (int group = 0; group < Tile.filters / vector_width; ++group) shifts[group] =
           bias(existing(filter, group));
       if (pass == 0) cp_async_wait<0>(), __syncthreads();
-      UNROLL for (int i = 1; i < Tile.pixels; ++i) acc[i] = acc[0];
       add_taps(acc, inputs, patch + patch_size + pass * pass_filters + own_filter);
+      // The bias comes last, or each term would be rounded at its size.
+      UNROLL for (int i = 0; i < Tile.pixels * Tile.filters; ++i) {
+        const int group = i % Tile.filters / vector_width;
+        acc[i / Tile.filters][group][i % vector_width] += shifts[group][i % vector_width];
+      }
       write(acc, epilogue, image, first_row + own_row, first_column + own_column, filter);
     }
   }

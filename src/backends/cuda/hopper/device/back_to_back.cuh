@@ -122,6 +122,7 @@ RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const 
       epilogue0.init(acc0, at.column);
       if (!has_head || at.column > 0) store0.load_residual(at);
       if constexpr (has_head) {
+        redefine(a0, k_tiles >> 31);
         mma_from_registers(pipeline, acc0, a0);
       } else {
         // So few K tiles cannot hide a trip to memory, so each residual comes into the L2 cache a tile ahead.

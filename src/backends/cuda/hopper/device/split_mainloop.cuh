@@ -43,7 +43,10 @@ struct SplitMainloop {
       }
     }
 
-    epilogue.init(acc, first.column, begin == 0);
+    // The bias joins the last part of a split K, or each part would be rounded at its size.
+    u32 k = 0;
+    UNROLL for (const GemmSource& source : sources) k += source.k;
+    epilogue.init(acc, first.column, end * split_k_tile == k);
     UNROLL for (f32& value : total.elements) value *= split_unscale;
     redo_unless_finite(total, [&](u32 i) {
       const TileCoord at{first.batch, first.row + i / 2 % 2 * 8 + lane_index() / 4,

@@ -1,7 +1,7 @@
 // A network's first convolution, from the caller's image to the max pool after it: what its two kernels share.
 //
-// Both are called with three functions. `prologue` makes a 16-bit pixel of an image's samples, `epilogue` is the
-// convolution's, and `after_pool` is the work after the pool.
+// Both are called with three functions. `prologue` makes a pixel of four channels from an image's samples, `epilogue`
+// is the convolution's, and `after_pool` is the work after the pool.
 #pragma once
 
 #include "backends/cuda/stem/device/params.h"
@@ -24,15 +24,17 @@ class RawPixel {
 
   /// Padding is zero after `prologue`, not before it.
   template <class Prologue>
-  RABBET_INLINE Pixel prepared(Prologue prologue, bool is_inside) const {
+  RABBET_INLINE auto prepared(Prologue prologue, bool is_inside) const {
     Array<Sample, Channels> samples;
     if constexpr (How == Access::vector) {
       samples = bits_as<decltype(samples)>(words_);
     } else {
       UNROLL for (int i = 0; i < Channels; ++i) samples[i] = bits_as<Sample>(Bits(words_[i]));
     }
-    const Pixel pixel = bits_as<Pixel>(prologue(samples, 0));
-    return {is_inside ? pixel[0] : 0, is_inside ? pixel[1] : 0};
+    const auto channels = prologue(samples, 0);
+    auto pixel = bits_as<Array<u32, sizeof channels / 4>>(channels);
+    UNROLL for (u32& word : pixel.elements) word = is_inside ? word : 0;
+    return pixel;
   }
 
  private:
@@ -56,6 +58,16 @@ RABBET_INLINE u32 max_nan_x2(u32 a, u32 b) {
   else
     asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
+}
+
+template <class T>
+RABBET_INLINE uint2 max_nan_x2(uint2 a, uint2 b) {
+  const auto larger = [](u32 x, u32 y) {
+    f32 result;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(__uint_as_float(x)), "f"(__uint_as_float(y)));
+    return __float_as_uint(result);
+  };
+  return {larger(a.x, b.x), larger(a.y, b.y)};
 }
 
 struct StemForm {

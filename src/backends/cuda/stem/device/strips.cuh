@@ -4,15 +4,16 @@
 // filters are wgmma's A and stay in registers. B is a circular buffer of boxes in shared memory: for each
 // column of the strip, a box holds the eight pixels under the filter in two rows of the image. While the tensor cores
 // work, the block fills the next box, and fetches the one after. The accumulators are pooled in registers.
+// In TF32 a box is twice as large: each of its two rows is one of TMA's.
 #pragma once
 
 #include "backends/cuda/codegen/device/wgmma.cuh"
 #include "backends/cuda/stem/device/stem.cuh"
 
 /// The compiler would branch around each of these.
-RABBET_INLINE void st_shared_if(bool wanted, u32 address, const Pixel& first, const Pixel& second) {
+RABBET_INLINE void st_shared_if(bool wanted, u32 address, const Array<u32, 4>& words) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v4.u32 [%1], {%2, %3, %4, %5}; }" ::"r"(u32(wanted)),
-               "r"(address), "r"(first[0]), "r"(first[1]), "r"(second[0]), "r"(second[1])
+               "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
@@ -38,17 +39,23 @@ struct Strips : StripsParams<Problem> {
 
  private:
   static constexpr StemForm form = Problem::form;
-  static constexpr int row_k_tiles = (form.filter_width + 3) / 4;
+  using T = typename Problem::Element;
+  static constexpr bool is_tf32 = is_same<T, f32>;
+  /// A K tile has four pixels of 16 bits, or two in TF32.
+  static constexpr int row_k_tiles = is_tf32 ? (form.filter_width + 1) / 2 : (form.filter_width + 3) / 4;
+  static constexpr int row_pairs = (is_tf32 ? 1 : 2) * row_k_tiles;
   static constexpr int window_boxes = (form.filter_height + 1) / 2;
-  static constexpr int box_bytes = Columns * box_row_bytes;
+  static constexpr int box_bytes = Columns * box_row_bytes * sizeof(T) / 2;
   static constexpr int boxes_bytes = (window_boxes + 1) * box_bytes;
   static constexpr int eights = Columns / 8;
 
-  using T = typename Problem::Element;
-  static constexpr u32 minus_infinities = is_same<T, f16> ? 0xfc00fc00 : 0xff80ff80;
+  /// Two channels of a pixel, and those of every fourth pooled pixel in a row.
+  using Cell = Word<2 * sizeof(T)>;
+  using Pooled = Array<Cell, eights>;
 
-  /// Two channels of every fourth pooled pixel in a row.
-  using Pooled = Array<u32, eights>;
+  RABBET_INLINE static Cell minus_infinities() {
+    return bits_as<Cell>(to_storage<T>(Array<f32, 2>{lowest<f32>(), lowest<f32>()}));
+  }
 
   /// A part of a strip, in pooled pixels. The first column has the window of its left neighbour's last.
   struct Band {
@@ -88,16 +95,18 @@ struct Strips : StripsParams<Problem> {
 
   RABBET_INLINE Filters load_filters() const {
     constexpr int taps = form.filter_height * form.filter_width;
-    const u32* pairs =
-        reinterpret_cast<const u32*>(static_cast<const uint2*>(stem.filters) + summed_channel() * taps) + in_quad();
+    constexpr int pixel_words = sizeof(T), quad_pixels = 4 / pixel_words;
+    const u32* words = static_cast<const u32*>(stem.filters) + pixel_words * summed_channel() * taps + in_quad();
     Filters own;
     UNROLL for (int row = 0; row < form.filter_height; ++row) {
       UNROLL for (int i = 0; i < 4 * row_k_tiles; ++i) {
-        const int column = i / 2 * 2;
-        own.fragments[row][i / 4][i % 4] = column + in_quad() / 2 < form.filter_width
-                                               ? pairs[2 * (i % 2 * taps + row * form.filter_width + column)]
+        const int column = i / 2 * quad_pixels;
+        own.fragments[row][i / 4][i % 4] = column + in_quad() / pixel_words < form.filter_width
+                                               ? words[pixel_words * (i % 2 * taps + row * form.filter_width + column)]
                                                : 0;
       }
+      UNROLL for (int k = 0; is_tf32 && k < row_k_tiles; ++k) own.fragments[row][k] =
+          cvt_rna_tf32(own.fragments[row][k]);
     }
     own.bias = stem.template load_bias<2>(summed_channel());
     return own;
@@ -109,7 +118,7 @@ struct Strips : StripsParams<Problem> {
     // A pooled pixel owns the last two columns of its window, and takes the first from its neighbour.
     const int first_x = 2 * band.left + 1 - stem.x.pool_padding, first_y = 2 * band.top - stem.y.pool_padding;
     const int top = 2 * first_y - stem.y.padding;
-    const bool is_spare = threadIdx.x >= Columns + 2 * row_k_tiles - 1;
+    const bool is_spare = threadIdx.x >= Columns + row_pairs - 1;
     const Cursor start{band.image, top, is_spare ? stem.x.image : 2 * (first_x + int(threadIdx.x)) - stem.x.padding,
                        clamped(top + 4 * band.height + form.filter_height, stem.y.image + 1)};
 
@@ -157,15 +166,21 @@ struct Strips : StripsParams<Problem> {
   template <class Prologue>
   RABBET_INLINE void stage(const Fetched& fetched, const Cursor& at, u32 box, Prologue prologue) const {
     UNROLL for (int row = 0; row < 2; ++row) {
-      const Pixel left = fetched.pixels[row][0].prepared(prologue, at.reads(row, 0, stem.x.image));
-      const Pixel right = fetched.pixels[row][1].prepared(prologue, at.reads(row, 1, stem.x.image));
-      UNROLL for (int pair = 0; pair < 2 * row_k_tiles; ++pair) {
+      auto left = fetched.pixels[row][0].prepared(prologue, at.reads(row, 0, stem.x.image));
+      auto right = fetched.pixels[row][1].prepared(prologue, at.reads(row, 1, stem.x.image));
+      if constexpr (is_tf32) left = cvt_rna_tf32(left), right = cvt_rna_tf32(right);
+      UNROLL for (int pair = 0; pair < row_pairs; ++pair) {
         // Past the filter's end, a zero weight alone would let a NaN through.
-        const Pixel even = 2 * pair < form.filter_width ? left : Pixel{0, 0};
-        const Pixel odd = 2 * pair + 1 < form.filter_width ? right : Pixel{0, 0};
-        const u32 column = threadIdx.x - pair;
-        const u32 to = boxes() + box + column * box_row_bytes + ((4 * row + pair) ^ column % 8) * 16;
-        st_shared_if(column < Columns, to, even, odd);
+        const auto even = 2 * pair < form.filter_width ? left : decltype(left){};
+        const auto odd = 2 * pair + 1 < form.filter_width ? right : decltype(left){};
+        const u32 column = threadIdx.x - pair, first = boxes() + box + column * box_row_bytes;
+        if constexpr (is_tf32) {
+          st_shared_if(column < Columns, first + row * box_bytes / 2 + (2 * pair ^ column % 8) * 16, even);
+          st_shared_if(column < Columns, first + row * box_bytes / 2 + ((2 * pair + 1) ^ column % 8) * 16, odd);
+        } else {
+          st_shared_if(column < Columns, first + ((4 * row + pair) ^ column % 8) * 16,
+                       {even[0], even[1], odd[0], odd[1]});
+        }
       }
     }
   }
@@ -177,7 +192,8 @@ struct Strips : StripsParams<Problem> {
     UNROLL for (int row = 0; row < form.filter_height; ++row) {
       const auto box = SmemDescriptor<false>::at(boxes() + wrapped(oldest + row / 2 * box_bytes));
       UNROLL for (int k = 0; k < row_k_tiles; ++k) {
-        Wgmma<T, Columns>::mma_async(acc, own.fragments[row][k], box.at_k(row % 2 * 2 + k));
+        Wgmma<T, Columns>::mma_async(acc, own.fragments[row][k],
+                                     box.after(row % 2 * (is_tf32 ? box_bytes : box_row_bytes) / 2).at_k(k));
       }
     }
     wgmma_commit_group();
@@ -191,18 +207,18 @@ struct Strips : StripsParams<Problem> {
     UNROLL for (int i = 0; i < 2 * eights; ++i) {
       const Array<f32, 2> channels{acc[i / 2 * 4 + i % 2], acc[i / 2 * 4 + i % 2 + 2]};
       const int row = stem.row_of(image, y, own_x + i / 2 * 8 + i % 2);
-      cells[i % 2][i / 2] = bits_as<u32>(epilogue(channels, row, summed_channel()));
+      cells[i % 2][i / 2] = bits_as<Cell>(epilogue(channels, row, summed_channel()));
     }
     const int end_x = is_below(y, stem.y.convolved) ? stem.x.convolved : x;
     if (x + Columns > end_x) {
       UNROLL for (int i = 0; i < 2 * eights; ++i) {
-        if (i / 2 * 8 + i % 2 >= end_x - own_x) cells[i % 2][i / 2] = minus_infinities;
+        if (i / 2 * 8 + i % 2 >= end_x - own_x) cells[i % 2][i / 2] = minus_infinities();
       }
     }
     Pooled pooled;
     UNROLL for (int j = 0; j < eights; ++j) {
-      const u32 passed_on = in_quad() < 3 ? cells[1][j] : j > 0 ? cells[1][j - 1] : minus_infinities;
-      const u32 neighbour = __shfl_sync(~0u, passed_on, threadIdx.x + 3, 4);
+      const Cell passed_on = in_quad() < 3 ? cells[1][j] : j > 0 ? cells[1][j - 1] : minus_infinities();
+      const Cell neighbour = shuffled(passed_on, [](u32 word) { return __shfl_sync(~0u, word, threadIdx.x + 3, 4); });
       pooled[j] = max_nan_x2<T>(max_nan_x2<T>(cells[0][j], cells[1][j]), neighbour);
     }
     return pooled;
