@@ -34,7 +34,7 @@ class CudaOwnKernelsGemm : public CudaTest {
 class CudaOwnKernelsHopper : public CudaOwnKernelsGemm {
  protected:
   void SetUp() override {
-    CudaTest::SetUp();
+    CudaOwnKernelsGemm::SetUp();
     if (provider() != "hopper") GTEST_SKIP() << "no Hopper GPU";
   }
 };
