@@ -254,8 +254,8 @@ void KernelSearch::conclude(size_t head_nodes, std::optional<double> split_micro
   if (split_microseconds) {
     // The parts were timed apart, each with its operands in the cache: they must win clearly. All the more where the
     // whole outgrows the half of the cache that an SM is near, as the parts will in a plan.
-    const bool outgrows =
-        group_.merged && 4 * group_.volume() > static_cast<double>(settings_.device->properties().l2_bytes);
+    const auto cache_bytes = static_cast<double>(settings_.device->properties().l2_bytes);
+    const bool outgrows = group_.merged && cache_bytes > 0 && 4 * group_.volume() > cache_bytes;
     const bool wins =
         !best_.microseconds() || *split_microseconds < (outgrows ? 0.87 : 0.95) * best_.microseconds().value_or(never);
     const Candidate split{std::string(split_provider), cat(head_nodes), split_microseconds};

@@ -66,7 +66,7 @@ Function::Body encoder(const Encoder& settings, int layers) {
 
 bool has_cuda_back_end() { return !detail::providers_for(DeviceKind::cuda).empty(); }
 
-TEST(Transformer, ABertBaseLayerIsEightStepsOnHopper) {
+TEST(Transformer, ABertBaseLayerIsAtMostEightStepsOnHopper) {
   if (!has_cuda_back_end()) GTEST_SKIP() << "this build has no CUDA back end";
   for (const bool dynamo : {false, true}) {
     for (const int64_t batch : {1, 32}) {
@@ -75,7 +75,8 @@ TEST(Transformer, ABertBaseLayerIsEightStepsOnHopper) {
             .predict({{{batch, 128, 768}}, {{batch, 128}, DType::boolean}}, "sm_90");
       };
       EXPECT_LE(steps(3).steps.size() - steps(2).steps.size(), 8) << steps(3);
-      EXPECT_THAT(steps_of(steps(2)), HasSubstr("matmul+add, attention, matmul+add+add"));
+      EXPECT_THAT(steps_of(steps(2)), HasSubstr(batch == 1 ? "matmul+add, attention, matmul+add+add"
+                                                           : "matmul+add+attention, matmul+add+add"));
     }
   }
 }
