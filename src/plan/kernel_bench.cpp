@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/parallel.h"
 #include "core/text.h"
 #include "graph/scalar_math.h"
 #include "plan/timing.h"
@@ -185,22 +186,27 @@ const std::byte* KernelBench::pattern_at(size_t input, int64_t offset) const {
 
 const KernelBench::Samples& KernelBench::samples_for(Injection injection) {
   if (const auto known = samples_.find(injection); known != samples_.end()) return known->second;
-  Evaluator evaluator = reference(injection);
   // In a merged group each may take a product of products. An infinity shows only near the first element.
   const size_t random_samples = injection == Injection::infinity ? 0 : group_.merged ? 32 : 192;
   Samples chosen(outputs_.size());
   for (size_t i = 0; i < chosen.size(); ++i) {
-    const auto add = [&](const Evaluator::Index& index) {
-      chosen[i].push_back({index, evaluator.at(group_.graph.outputs[i], index)});
-    };
     if (injection != Injection::none) {
-      std::ranges::for_each(positions_in(group_.output(i).shape, random_samples), add);
+      for (const auto& index : positions_in(group_.output(i).shape, random_samples)) chosen[i].push_back({index});
       continue;
     }
     // Those that the NaN hid, which are all of them in a product of one row. An index or a flag may have hidden any.
-    for (const Sample& sample : samples_for(Injection::nan)[i]) {
-      if (!is_floating(group_.output(i).dtype) || std::isnan(sample.expected.real)) add(sample.index);
-    }
+    std::ranges::copy_if(samples_for(Injection::nan)[i], std::back_inserter(chosen[i]), [&](const Sample& sample) {
+      return !is_floating(group_.output(i).dtype) || std::isnan(sample.expected.real);
+    });
+  }
+  // The samples of a reduction share their sums, so more threads would only repeat them.
+  const int64_t grain = contains(group_.graph.nodes, Role::contraction, &Node::role) ? 4 : INT64_MAX;
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    parallel_ranges(std::ssize(chosen[i]), grain, [&](int64_t begin, int64_t end) {
+      Evaluator evaluator = reference(injection);
+      for (Sample& sample : std::span(chosen[i]).subspan(begin, end - begin))
+        sample.expected = evaluator.at(group_.graph.outputs[i], sample.index);
+    });
   }
   return samples_.emplace(injection, std::move(chosen)).first->second;
 }

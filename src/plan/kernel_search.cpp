@@ -226,10 +226,12 @@ void KernelSearch::measure(bool in_a_hurry) {
       }
       std::ranges::stable_sort(best_.ranking, {}, standing);
       const size_t most_runners_up = settings_.options.tune == Tune::full ? 24 : 7;
+      // Made-up spans hide no key, so that there a time says little.
+      const double slack = group_.anchored_by<Attention>() && group_.anchor()->spans() != no_node ? 2 : 1.15;
       std::ranges::copy_if(entries, std::back_inserter(runners_up_), [&](const Entry& entry) {
         return best_.kernel && runners_up_.size() < most_runners_up &&
                standing(entry.candidate) <
-                   std::pair(false, 1.15 * best_.microseconds().value_or(0) + overlap_microseconds);
+                   std::pair(false, slack * best_.microseconds().value_or(0) + overlap_microseconds);
       });
       best_.decision = Decision::tuned;
       worth_storing_ =
