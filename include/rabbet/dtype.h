@@ -8,16 +8,17 @@
 
 namespace rabbet {
 
-enum class DType : std::uint8_t { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64 };
+enum class DType : std::uint8_t { boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, f8e4m3, f8e5m2 };
 
 /// Bytes in one element.
 std::size_t size_of(DType dtype);
 bool is_floating(DType dtype);
 /// Signed or unsigned; bool is neither.
 bool is_integer(DType dtype);
-/// "bool", "i8", ... "f64".
+/// "bool", "i8", ... "f8e5m2".
 std::string to_string(DType dtype);
-/// The type of an operation on both, by NumPy's rules. f16 with bf16 gives f32.
+/// The type of an operation on both, by NumPy's rules. f16 with bf16 gives f32, and an 8-bit float with
+/// any other number counts as f16.
 DType promote(DType a, DType b);
 
 /// IEEE binary16, for storage. Conversion rounds to nearest, ties to even.
@@ -36,9 +37,26 @@ struct BFloat16 {
   std::uint16_t bits = 0;
 };
 
+/// FP8 with 3 bits of mantissa, ONNX's E4M3FN. It has no infinity, so conversion saturates at 448.
+struct Float8E4M3 {
+  Float8E4M3() = default;
+  explicit Float8E4M3(double value);
+  explicit operator float() const;
+  std::uint8_t bits = 0;
+};
+
+/// FP8 with 2 bits of mantissa. Past 57,344 it overflows to infinity.
+struct Float8E5M2 {
+  Float8E5M2() = default;
+  explicit Float8E5M2(double value);
+  explicit operator float() const;
+  std::uint8_t bits = 0;
+};
+
 /// A C++ type that a tensor can hold.
 template <class T>
-concept Element = (std::is_arithmetic_v<T> && sizeof(T) <= 8) || std::same_as<T, Half> || std::same_as<T, BFloat16>;
+concept Element = (std::is_arithmetic_v<T> && sizeof(T) <= 8) || std::same_as<T, Half> || std::same_as<T, BFloat16> ||
+                  std::same_as<T, Float8E4M3> || std::same_as<T, Float8E5M2>;
 
 template <Element T>
 constexpr DType dtype_of() {
@@ -48,6 +66,8 @@ constexpr DType dtype_of() {
     return DType::f16;
   } else if constexpr (std::same_as<T, BFloat16>) {
     return DType::bf16;
+  } else if constexpr (std::is_class_v<T>) {
+    return std::same_as<T, Float8E4M3> ? DType::f8e4m3 : DType::f8e5m2;
   } else if constexpr (std::is_floating_point_v<T>) {
     return sizeof(T) == 4 ? DType::f32 : DType::f64;
   } else {

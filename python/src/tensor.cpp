@@ -345,7 +345,7 @@ void bind_files(nb::module_& module) {
 void bind_tensor(nb::module_& module) {
   nb::enum_<DType> dtypes(module, "DType");
   dtypes.value("boolean", DType::boolean);
-  for (int i = static_cast<int>(DType::i8); i <= static_cast<int>(DType::f64); ++i)
+  for (int i = static_cast<int>(DType::i8); i <= static_cast<int>(DType::f8e5m2); ++i)
     dtypes.value(to_string(static_cast<DType>(i)).c_str(), static_cast<DType>(i));
   dtypes
       .def(

@@ -14,7 +14,7 @@ constexpr int64_t most_followed = 64;
 bool is_held_by(DType dtype, const Size& value) {
   if (dtype == DType::i64) return true;
   if (dtype == DType::boolean) return !value.varies() && (value == 0 || value == 1);
-  if (is_floating(dtype)) return !is_16bit_float(dtype) && value > -(1 << 24) && value < 1 << 24;
+  if (is_floating(dtype)) return !is_narrow_float(dtype) && value > -(1 << 24) && value < 1 << 24;
   return value >= lowest_value(dtype).whole && (dtype == DType::u64 || value <= highest_value(dtype).whole);
 }
 

@@ -30,6 +30,8 @@ struct Target {
   /// Whether they multiply 16 bits well over six times as fast as the ordinary cores do f32. GeForce's do not.
   bool has_fast_tensor_cores = false;
 
+  bool has_fp8() const { return compute_capability >= 89; }
+
   /// Without `processors`, it has those of that architecture's best-known card.
   static Target gpu(int compute_capability, int processors = 0);
   static Target gpu(const DeviceProperties& device) { return gpu(device.compute_capability, device.processors); }

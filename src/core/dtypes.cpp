@@ -7,7 +7,7 @@
 #include <cstring>
 #include <limits>
 
-#include "core/convert.h"
+#include "core/float8.h"
 
 namespace rabbet {
 namespace {
@@ -48,6 +48,11 @@ Half::operator float() const {
 BFloat16::BFloat16(double value) : bits(encode_16bit(value, 7)) {}
 BFloat16::operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
 
+Float8E4M3::Float8E4M3(double value) : bits(detail::math::E4M3::encode(static_cast<float>(value))) {}
+Float8E4M3::operator float() const { return detail::math::E4M3::decode(bits); }
+Float8E5M2::Float8E5M2(double value) : bits(detail::math::E5M2::encode(static_cast<float>(value))) {}
+Float8E5M2::operator float() const { return detail::math::E5M2::decode(bits); }
+
 std::size_t size_of(DType dtype) {
   return detail::with_type(dtype, [](auto element) { return sizeof element; });
 }
@@ -56,13 +61,15 @@ bool is_floating(DType dtype) { return dtype >= DType::f16; }
 bool is_integer(DType dtype) { return dtype >= DType::i8 && dtype <= DType::u64; }
 
 std::string to_string(DType dtype) {
-  constexpr std::array names{"bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64"};
+  constexpr std::array names{"bool", "i8",  "i16",  "i32", "i64", "u8",     "u16",   "u32",
+                             "u64",  "f16", "bf16", "f32", "f64", "f8e4m3", "f8e5m2"};
   return names.at(static_cast<std::size_t>(dtype));
 }
 
 DType promote(DType a, DType b) {
   if (a > b) std::swap(a, b);
   if (a == b || a == DType::boolean) return b;
+  if (detail::is_8bit_float(b)) return promote(a, DType::f16);
   if (is_floating(a)) return b == DType::bf16 ? DType::f32 : b;
   if (is_floating(b)) return size_of(b) >= size_of(float_that_holds(a)) ? b : float_that_holds(a);
   if (detail::is_signed_integer(a) == detail::is_signed_integer(b)) return b;
@@ -77,7 +84,7 @@ template <class T>
 Value value_of(T element) {
   if constexpr (std::is_integral_v<T>) {
     return {.whole = static_cast<std::int64_t>(+element)};
-  } else if constexpr (is_16bit_float_v<T>) {
+  } else if constexpr (is_narrow_float_v<T>) {
     return {.real = static_cast<float>(element)};
   } else {
     return {.real = element};
@@ -86,7 +93,7 @@ Value value_of(T element) {
 
 template <class T>
 T element_of(Value value, DType from) {
-  if constexpr (is_16bit_float_v<T>) {
+  if constexpr (is_narrow_float_v<T>) {
     return T(to_double(value, from));
   } else {
     if (is_floating(from)) return math::convert<T>(value.real);

@@ -9,14 +9,19 @@
 namespace rabbet::detail {
 
 inline bool is_16bit_float(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
+inline bool is_8bit_float(DType dtype) { return dtype >= DType::f8e4m3; }
+/// Only stored: arithmetic on it is in f32.
+inline bool is_narrow_float(DType dtype) { return is_16bit_float(dtype) || is_8bit_float(dtype); }
+inline bool is_8bit_integer(DType dtype) { return dtype == DType::i8 || dtype == DType::u8; }
+inline bool is_8bit_number(DType dtype) { return is_8bit_integer(dtype) || is_8bit_float(dtype); }
 inline bool is_signed_integer(DType dtype) { return dtype >= DType::i8 && dtype <= DType::i64; }
 /// The type that arithmetic on `dtype` is done in.
-inline DType compute_type(DType dtype) { return is_16bit_float(dtype) ? DType::f32 : dtype; }
+inline DType compute_type(DType dtype) { return is_narrow_float(dtype) ? DType::f32 : dtype; }
 /// 0 for bool, 1 for integers, 2 for floats.
 inline int kind_of(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(is_integer(dtype)); }
 
 template <class T>
-constexpr bool is_16bit_float_v = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
+constexpr bool is_narrow_float_v = std::is_class_v<T>;
 
 /// Calls `f(T{})` with the element type of `dtype`.
 template <class F>
@@ -34,6 +39,8 @@ decltype(auto) with_type(DType dtype, F&& f) {
     case DType::f16: return f(Half{});
     case DType::bf16: return f(BFloat16{});
     case DType::f32: return f(float{});
+    case DType::f8e4m3: return f(Float8E4M3{});
+    case DType::f8e5m2: return f(Float8E5M2{});
     case DType::f64: break;
   }
   return f(double{});
@@ -52,7 +59,7 @@ void store_value(DType dtype, Value value, void* to);
 Value convert_value(Value value, DType from, DType to);
 Value to_value(Scalar scalar, DType dtype);
 double to_double(Value value, DType dtype);
-/// The smallest and the largest value; infinite for floats.
+/// The smallest and the largest value; infinite for floats that can be.
 Value lowest_value(DType dtype);
 Value highest_value(DType dtype);
 

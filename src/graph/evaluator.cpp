@@ -141,6 +141,8 @@ Value Evaluator::compute(NodeId id, const Index& index) {
   if (node.is<Pool>()) return pool(node, index);
   if (node.is<MatMul>()) return matmul(node, index);
   if (node.is<Conv>()) return conv(node, index);
+  if (node.is<PackedMatMul>()) return packed_matmul(node, index);
+  if (node.is<Unpack>()) return {.real = weight(node, 0, node.as<Unpack>().format, index[0], index[1])};
   if (node.is<Fft>()) return fft(node, index);
 
   auto& known = states_[id].known;
@@ -299,6 +301,24 @@ Value Evaluator::matmul(const Node& node, const Index& index) {
   Strides b_strides = broadcast_strides(b.shape, states_[node.operands[1]].strides, rank);
   const std::array steps{std::exchange(a_strides[rank - 1], 0), std::exchange(b_strides[rank - 2], 0)};
   return dot(node, {}, a.shape.back(), {offset_of(index, a_strides), offset_of(index, b_strides)}, steps);
+}
+
+double Evaluator::weight(const Node& node, size_t first, BlockFormat format, int64_t row, int64_t k) {
+  const int64_t bit = k % format.block * format.bits;
+  const Index place{row, k / format.block, bit / 8};
+  const auto number = [&](size_t i) { return to_double(at(node.operands[i], place), graph_.operand(node, i).dtype); };
+  const int64_t code = at(node.operands[first], place).whole >> (bit % 8) & ((1 << format.bits) - 1);
+  const double zero = node.operands.size() > first + 2 ? number(first + 2) : 1 << (format.bits - 1);
+  return (static_cast<double>(code) - zero) * number(first + 1);
+}
+
+Value Evaluator::packed_matmul(const Node& node, Index index) {
+  int64_t& k = index[node.shape.size() - 1];
+  const int64_t column = node.shape.back() > 1 ? k : 0;
+  double sum = 0;
+  for (k = 0; k < graph_.operand(node, 0).shape.back(); ++k)
+    sum += at(node.operands[0], index).real * weight(node, 1, node.as<PackedMatMul>().format, column, k);
+  return {.real = sum};
 }
 
 void Evaluator::attend_row(NodeId id, Index index) {

@@ -54,6 +54,9 @@ class Evaluator {
   Value pool(const Node& node, const Index& index);
   Value matmul(const Node& node, const Index& index);
   Value conv(const Node& node, const Index& index);
+  /// Of the packed weights that are a node's operands from `first` on.
+  double weight(const Node& node, size_t first, BlockFormat format, int64_t row, int64_t k);
+  Value packed_matmul(const Node& node, Index index);
   void attend_row(NodeId id, Index index);
   void recur_row(NodeId id, int64_t row, int64_t direction);
   Value fft(const Node& node, Index index);

@@ -90,7 +90,7 @@ std::vector<bool> Graph::constant_nodes() const {
   for (NodeId id = 0; id < size(); ++id) {
     const Node& node = nodes[id];
     // A custom kernel may read a clock or a counter of its own.
-    constant[id] = !node.is<Input>() && !node.is<Custom>() &&
+    constant[id] = !node.is<Input>() && !node.is<Custom>() && !node.is<Unpack>() &&
                    std::ranges::all_of(node.operands, [&](NodeId operand) -> bool { return constant[operand]; });
   }
   return constant;

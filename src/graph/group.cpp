@@ -56,7 +56,7 @@ std::vector<bool> Group::rounded_nodes() const {
     if (is_stepped(node) || node.is(Fn::cast) || node.role() >= Role::contraction || node.role() == Role::view) {
       for (const NodeId operand : node.operands) rounded[operand] = true;
     }
-    rounded[id] = (rounded[id] || node.is(Fn::cast)) && is_16bit_float(node.dtype) && node.role() != Role::source;
+    rounded[id] = (rounded[id] || node.is(Fn::cast)) && is_narrow_float(node.dtype) && node.role() != Role::source;
   }
   return rounded;
 }

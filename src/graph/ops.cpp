@@ -27,6 +27,15 @@ std::string_view name_of(const Op& op) {
   return std::visit([](const auto& primitive) { return primitive.name; }, op);
 }
 
+bool widens(const Op& op) {
+  if (const auto* conv = std::get_if<Conv>(&op)) return conv->widens;
+  return std::holds_alternative<MatMul>(op) && std::get<MatMul>(op).widens;
+}
+
+bool is_quantized(const Op& op) {
+  return widens(op) || std::holds_alternative<PackedMatMul>(op) || std::holds_alternative<Unpack>(op);
+}
+
 void add_to_key(Key& key, const Op& op) {
   std::visit([&](const auto& primitive) { key.add(static_cast<std::uint8_t>(op.index()), primitive); }, op);
 }

@@ -181,18 +181,46 @@ struct Pool {
   RABBET_PRIMITIVE("pool", fetch, kind, size, window, ceil_mode)
 };
 
-/// Of two operands with one dtype and at least two axes each. The leading axes broadcast.
+// The operands of these two have one dtype, which is the result's, unless the product `widens`. Then they are 8-bit
+// integers of either sign with exact sums in i32, or floats of 8 or 16 bits with sums in f32.
+
+/// Each operand has at least two axes. The leading axes broadcast.
 struct MatMul {
-  RABBET_PRIMITIVE("matmul", contraction, )
+  bool widens = false;
+  RABBET_PRIMITIVE("matmul", contraction, widens)
 };
 
-/// Cross-correlation of an image with a weight of the same dtype.
+/// Cross-correlation of an image with a weight.
 struct Conv {
   Window window;
   int64_t groups = 1;
   bool transposed = false;
   Shape output_padding;
-  RABBET_PRIMITIVE("conv", contraction, window, groups, transposed, output_padding)
+  bool widens = false;
+  RABBET_PRIMITIVE("conv", contraction, window, groups, transposed, output_padding, widens)
+};
+
+/// A matrix [n, k] of weights, (code - zero) * scale, as two or three row-major operands: u8 codes [n, blocks, block *
+/// bits / 8], low bits first; float scales [n, blocks]; and zeros [n, blocks], or else 2^(bits - 1) for all.
+/// The last block may reach past k.
+struct BlockFormat {
+  int64_t bits = 4;
+  int64_t block = 32;
+  auto fields() const { return std::tie(bits, block); }
+};
+
+/// Floats [..., k] times the transpose of such weights, which follow. The result has the first operand's dtype.
+struct PackedMatMul {
+  BlockFormat format;
+  RABBET_PRIMITIVE("packed_matmul", contraction, format)
+};
+
+/// Such weights as floats. It counts as no constant, so that only the packed ones last from call to call.
+struct Unpack {
+  BlockFormat format;
+  int64_t k = 0;
+  DType dtype = DType::f32;
+  RABBET_PRIMITIVE("unpack", standalone, format, k, dtype)
 };
 
 /// Of inputs [steps, batch, directions, gates, size], weights [directions, gates, size, size] of the same dtype,
@@ -288,8 +316,8 @@ struct Pick {
 #undef RABBET_PRIMITIVE
 
 using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
-                        Broadcast, Gather, Scatter, Concat, Append, Pad, Pool, MatMul, Conv, Recurrence, Fft, Softmax,
-                        Norm, Resize, Attention, SvdOp, Custom, Pick>;
+                        Broadcast, Gather, Scatter, Concat, Append, Pad, Pool, MatMul, Conv, PackedMatMul, Unpack,
+                        Recurrence, Fft, Softmax, Norm, Resize, Attention, SvdOp, Custom, Pick>;
 
 Role role_of(const Op& op);
 /// As the user knows it: "relu", "sum", "max_pool".
@@ -299,6 +327,11 @@ void add_to_key(Key& key, const Op& op);
 inline bool has_several_results(const Op& op) {
   return std::holds_alternative<SvdOp>(op) || std::holds_alternative<Custom>(op);
 }
+
+/// Whether it is a product that widens.
+bool widens(const Op& op);
+/// Whether it widens, or reads packed weights.
+bool is_quantized(const Op& op);
 
 /// Where a view finds its elements: in elements, from its operand's first.
 struct ViewLayout {

@@ -161,6 +161,24 @@ RABBET_INLINE bool shift_fits(T count) {
 }
 
 template <class T>
+RABBET_INLINE T bit_field(T word, T first, T count) {
+  constexpr unsigned last = bits_in<T> - 1;
+  const T at_top = T(wrapping(word) << ((0 - wrapping(first) - wrapping(count)) & last));
+  return T(at_top >> ((0 - wrapping(count)) & last));
+}
+
+/// For magnitudes below 2^22.
+template <class T>
+RABBET_INLINE T small_rint(T a) {
+  return rint(a);
+}
+
+#ifdef __CUDA_ARCH__
+// A GPU adds eight times as fast as it rounds.
+RABBET_INLINE float small_rint(float a) { return __fadd_rn(__fadd_rn(a, 0x1.8p23F), -0x1.8p23F); }
+#endif
+
+template <class T>
 RABBET_INLINE T unit_ramp(T a) {
   return lesser(greater(a * T(1.0 / 6) + T(0.5), T(0)), T(1));
 }

@@ -161,7 +161,11 @@ TensorSpec rule(const Pool& op, Operands operands) {
   return {slide(name, image.shape, op.size, op.window, op.ceil_mode), image.dtype};
 }
 
-TensorSpec rule(const MatMul& /*op*/, Operands operands) {
+DType sum_type(DType operand, bool widens) {
+  return !widens ? operand : is_floating(operand) ? DType::f32 : DType::i32;
+}
+
+TensorSpec rule(const MatMul& op, Operands operands) {
   const Shape& a = operands[0].shape;
   const Shape& b = operands[1].shape;
   if (operands[0].dtype == DType::boolean) fail("matmul: expects numbers, but got bool: cast first");
@@ -170,8 +174,16 @@ TensorSpec rule(const MatMul& /*op*/, Operands operands) {
   std::optional<Shape> shape = broadcast_shapes({a.begin(), a.end() - 2}, {b.begin(), b.end() - 2});
   if (!shape) fail("matmul: the leading axes of ", a, " and ", b, " do not broadcast");
   shape->insert(shape->end(), {a[a.size() - 2], b.back()});
-  return {*shape, operands[0].dtype};
+  return {*shape, sum_type(operands[0].dtype, op.widens)};
 }
+
+TensorSpec rule(const PackedMatMul& /*op*/, Operands operands) {
+  TensorSpec result = operands[0];
+  result.shape.back() = operands[1].shape[0];
+  return result;
+}
+
+TensorSpec rule(const Unpack& op, Operands operands) { return {{operands[0].shape[0], op.k}, op.dtype}; }
 
 TensorSpec rule(const Recurrence& /*op*/, Operands operands) {
   TensorSpec result{operands[2].shape, operands[0].dtype};
@@ -234,7 +246,7 @@ TensorSpec rule(const Conv& op, Operands operands) {
     fail("conv: output_padding is only for a transposed convolution");
   Shape shape = op.transposed ? transposed_conv_shape(op, image, size) : slide("conv", image, size, op.window, false);
   shape[1] = op.transposed ? weight[1] * op.groups : weight[0];
-  return {shape, operands[0].dtype};
+  return {shape, sum_type(operands[0].dtype, op.widens)};
 }
 
 }  // namespace

@@ -8,6 +8,10 @@ Offers Offers::of(const Group& group, const PlanSettings& settings) {
   Offers offers;
   Providers preferred;
   for (const Provider* provider : settings.providers) {
+    const auto is_strange = [&](const Node& node) {
+      return is_quantized(node.op) && !provider->knows_quantized(node.op);
+    };
+    if (std::ranges::any_of(group.graph.nodes, is_strange)) continue;
     Fit fit =
         group.merged ? provider->accepts_merged(group, settings.target) : provider->accepts(group, settings.target);
     if (fit.kind == Fit::no) {

@@ -86,6 +86,8 @@ class Provider : Immovable {
     return false;
   }
 
+  /// Unless it says so, it is not asked about a group with an operation that `is_quantized`.
+  virtual bool knows_quantized(const Op& /*op*/) const { return false; }
   /// Pure, and loads nothing. A last resort runs only what no other provider can, even after splitting.
   virtual Fit accepts(const Group& group, const Target& target) const = 0;
   /// The same for a merged group, which it should take only where that is likely to beat the parts.

@@ -7,7 +7,8 @@ namespace {
 
 double multiply_adds(const Graph& graph, const Node& node) {
   const auto results = static_cast<double>(node.size());
-  if (node.is<MatMul>()) return results * static_cast<double>(graph.operand(node, 0).shape.back());
+  if (node.is<MatMul>() || node.is<PackedMatMul>())
+    return results * static_cast<double>(graph.operand(node, 0).shape.back());
   if (node.is<Conv>()) {
     // Each element of the result, or of a transposed convolution's image, meets one slice of the weight.
     const Node& weight = graph.operand(node, 1);

@@ -207,8 +207,33 @@ Handler compare(Statement& s) {
   return INTEGER(holds(finish.flush(t, to_double(t, a)), finish.flush(t, to_double(t, b))));
 }
 
+/// To the nearest by search, so that it shares nothing with the engine's.
+u64 saturated_e4m3(double value) {
+  if (value != value) return 0x7f;
+  constexpr Type type{'E', 8};
+  u64 code = 0;
+  for (; code < 0x7e; ++code) {
+    const double middle = (to_double(type, code) + to_double(type, code + 1)) / 2;
+    if (std::abs(value) < middle || (std::abs(value) == middle && code % 2 == 0)) break;
+  }
+  return code | (std::signbit(value) ? 0x80 : 0);
+}
+
+Handler pack(Statement& s) {
+  const Type to = s.types[0], from = s.types.at(1);
+  if (!s.take("sat") || to.bits != 8) return {};
+  const auto byte = [=, least = i64{to.kind == 's' ? -128 : 0}](u64 bits) {
+    return u64{u8(std::clamp<i64>(from.extend(bits), least, least + 255))};
+  };
+  return INTEGER(c << 16 | byte(a) << 8 | byte(b));
+}
+
 Handler convert(Statement& s) {
   const Type to = s.types[0], from = s.types.at(1);
+  if (to.kind == 'E' && s.take("rn") && s.take("satfinite"))
+    return INTEGER(saturated_e4m3(as_f32(a)) << 8 | saturated_e4m3(as_f32(b)));
+  if (from.kind == 'E' && s.take("rn"))
+    return INTEGER(from_double(to, to_double(from, a >> 8)) << 16 | from_double(to, to_double(from, a)));
   if (to.kind == 'T') return s.take("rna") ? INTEGER(rounded_to_tf32(a)) : Handler();
   if (!to.is_float() && !from.is_float()) return INTEGER(to.extend(from.extend(a)));
   if (to.is_float() && to.bits == 32 && from.is_float() && from.bits == 16)
@@ -260,6 +285,7 @@ const std::array<float, 1 << 16> every_half = [] {
 }();
 
 double to_double(Type type, u64 bits) {
+  if (type.kind == 'E') return bits % 128 == 127 ? NAN : 256 * every_half[(bits & 0x80) << 8 | bits % 128 << 7];
   return type.bits == 64 ? std::bit_cast<double>(bits) : type.bits == 32 ? as_f32(bits) : widen(bits, type.kind == 'B');
 }
 
@@ -282,7 +308,7 @@ u64 from_double(Type type, double value) {
 Handler decode_arithmetic(Statement& s) {
   if (s.types.empty() || s.operands.size() < 2) return {};
   if (s.name == "mov") return move(s);
-  if (s.name == "cvt") return s.types.size() == 2 ? convert(s) : Handler();
+  if (s.name == "cvt") return s.take("pack") ? pack(s) : s.types.size() == 2 ? convert(s) : Handler();
   if (s.name == "setp") return compare(s);
   if (s.name == "selp") return INTEGER((c & 1) != 0 ? a : b);
   if (!s.types[0].is_float()) return integer_arithmetic(s);

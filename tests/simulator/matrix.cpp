@@ -51,33 +51,42 @@ Handler move_tiles(Statement& s) {
   };
 }
 
-/// One warp's share of a product: 16 rows, 16 deep, and up to 256 columns.
+/// One warp's share of a product: 16 rows, 32 bytes deep, and up to 256 columns. The sums of integers are below 2^24,
+/// and so exact.
 struct Product {
-  std::array<std::array<float, 16>, 16> a;
-  std::array<std::array<float, 256>, 16> b;
-  char kind;  ///< Of the operands' type.
+  Product(Type left, Type right) : a_type(left), b_type(right) {}
 
-  /// A TF32 takes the place of two halves, of which the second counts as zero. Its low bits are ignored.
-  float value_in(const Tile& tile, int at) const {
-    const u16* halves = &tile[at / 8][at % 8];
-    if (kind != 'T') return widen(halves[0], kind == 'B');
-    return at % 2 == 0 ? as_f32((u32{halves[1]} << 16 | halves[0]) & tf32_bits) : 0;
+  Type a_type, b_type;
+  int tile_depth = 128 / a_type.bits;
+  std::array<std::array<float, 32>, 16> a;
+  std::array<std::array<float, 256>, 32> b;
+
+  /// A TF32's low bits are ignored.
+  static float value_in(const Tile& tile, int row, int k, Type type) {
+    if (type.bits == 16) return widen(tile[row][k], type.kind == 'B');
+    if (type.bits == 32) return as_f32((u32{tile[row][2 * k + 1]} << 16 | tile[row][2 * k]) & tf32_bits);
+    const u8 byte = tile[row][k / 2] >> k % 2 * 8;
+    return type.is_float() ? to_double(type, byte) : i64(type.extend(byte));
   }
   /// Tiles go down the rows first, as A's registers do.
   void set_a(int i, const Tile& tile) {
-    for (int at = 0; at < 64; ++at) a[i % 2 * 8 + at / 8][i / 2 * 8 + at % 8] = value_in(tile, at);
+    for (int row = 0; row < 8; ++row) {
+      for (int k = 0; k < tile_depth; ++k) a[i % 2 * 8 + row][i / 2 * tile_depth + k] = value_in(tile, row, k, a_type);
+    }
   }
   /// The tile's rows are B's columns.
-  void set_b(int column, int depth, const Tile& tile) {
-    for (int at = 0; at < 64; ++at) b[depth + at % 8][column + at / 8] = value_in(tile, at);
+  void set_b(int column, int i, const Tile& tile) {
+    for (int row = 0; row < 8; ++row) {
+      for (int k = 0; k < tile_depth; ++k) b[i * tile_depth + k][column + row] = value_in(tile, row, k, b_type);
+    }
   }
   /// The sums for 8 columns, in the order of the accumulators: four registers of 32 lanes.
-  std::array<std::array<float, 32>, 4> sums(int column, int depth) const {
+  std::array<std::array<float, 32>, 4> sums(int column, int tiles) const {
     using Row = float __attribute__((vector_size(32)));
     std::array<std::array<float, 32>, 4> result;
     for (int half = 0; half < 2; ++half) {
       Row rows[8] = {};
-      for (int k = 0; k < depth; ++k) {
+      for (int k = 0; k < tiles * tile_depth; ++k) {
         Row right;
         std::memcpy(&right, &b[k][column], sizeof right);
         for (int row = 0; row < 8; ++row) rows[row] += a[8 * half + row][k] * right;
@@ -86,26 +95,28 @@ struct Product {
     }
     return result;
   }
+  /// FP8's accumulators keep only 14 bits.
+  u64 added(u32 accumulator, float sum) const {
+    if (a_type.kind == 's' || a_type.kind == 'u') return accumulator + u32(i64(sum));
+    return bits_of(as_f32(accumulator) + sum) & (a_type.kind == 'E' ? ~0U << 10 : ~0U);
+  }
 };
 
-bool multiplies_into_f32(const Statement& s) {
-  return s.types.size() >= 3 && s.types[0].bits == 32 &&
-         (s.types[1].kind == 'T' || (s.types[1].bits == 16 && s.types[1].is_float()));
-}
+bool has_32bit_sums(const Statement& s) { return s.types.size() >= 3 && s.types[0].bits == 32; }
 
 Handler mma(Statement& s) {
   s.ignore({"row", "col"});
-  if (!multiplies_into_f32(s) || s.choose({"m16n8k8", "m16n8k16"}) < 0) return {};
-  return [kind = s.types[1].kind, d = s.operands[0].regs, a = s.operands[1].regs, b = s.operands[2].regs,
+  if (!has_32bit_sums(s) || !s.take("m16n8k" + to_text(128 / s.types[1].bits * s.operands[2].regs.size()))) return {};
+  return [types = s.types, d = s.operands[0].regs, a = s.operands[1].regs, b = s.operands[2].regs,
           c = s.operands[3].regs](Warp& w, Mask lanes) {
     require_whole_warp(lanes);
-    Product product;
-    product.kind = kind;
+    Product product(types[1], types[2]);
     for (int i = 0; i < a.size(); ++i) product.set_a(i, tile_in(w.registers[a[i]]));
-    for (int i = 0; i < b.size(); ++i) product.set_b(0, 8 * i, tile_in(w.registers[b[i]]));
-    auto sums = product.sums(0, 8 * b.size());
-    for (int i = 0; i < 128; ++i) sums[i / 32][i % 32] += as_f32(w.registers[c[i / 32]][i % 32]);
-    for (int i = 0; i < 128; ++i) w.registers[d[i / 32]][i % 32] = bits_of(sums[i / 32][i % 32]);
+    for (int i = 0; i < b.size(); ++i) product.set_b(0, i, tile_in(w.registers[b[i]]));
+    const auto sums = product.sums(0, b.size());
+    std::array<u32, 128> totals;
+    for (int i = 0; i < 128; ++i) totals[i] = product.added(w.registers[c[i / 32]][i % 32], sums[i / 32][i % 32]);
+    for (int i = 0; i < 128; ++i) w.registers[d[i / 32]][i % 32] = totals[i];
   };
 }
 
@@ -141,16 +152,14 @@ u64 uniform(Warp& w, Reg reg, u64 mask) {
 
 Handler wgmma(Statement& s) {
   const std::vector<Reg> d = s.operands.at(0).regs, a = s.operands.at(1).regs;
-  if (!multiplies_into_f32(s) || !s.take("m64n" + to_text(2 * d.size()) + (s.types[1].kind == 'T' ? "k8" : "k16")))
-    return {};
-  const bool can_transpose = s.types[1].kind != 'T';
+  if (!has_32bit_sums(s) || !s.take("m64n" + to_text(2 * d.size()) + "k" + to_text(256 / s.types[1].bits))) return {};
+  const bool can_transpose = s.types[1].bits == 16;
   return
-      [=, kind = s.types[1].kind, b = s.reg(2), adds = s.reg(3), a_sign = s.reg(4), b_sign = s.reg(5),
+      [=, types = s.types, b = s.reg(2), adds = s.reg(3), a_sign = s.reg(4), b_sign = s.reg(5),
        a_transposed = s.reg(can_transpose ? 6 : 5), b_transposed = s.reg(s.operands.size() - 1)](Warp& w, Mask lanes) {
         require_whole_warp(lanes);
         if (!w.fenced_products) fault("no wgmma.fence came before it");
-        Product product;
-        product.kind = kind;
+        Product product(types[1], types[2]);
         std::vector<u32> held;
         held.reserve(32 + 4 * d.size());
         const u64 a_descriptor = a.size() == 1 ? uniform(w, a[0], ~0ULL) : 0, b_descriptor = uniform(w, b, ~0ULL);
@@ -165,15 +174,15 @@ Handler wgmma(Statement& s) {
         const u32 tag = in_flight | u16(w.products.committed);
         for (u32 column = 0; column < 2 * d.size(); column += 8) {
           for (const u32 k : {0, 8})
-            product.set_b(column, k,
+            product.set_b(column, k / 8,
                           shared_tile(*w.block, b_descriptor, can_transpose && w[b_transposed] != 0, column, k, held));
-          const auto sums = product.sums(column, 16);
+          const auto sums = product.sums(column, 2);
           for (int i = 0; i < 4; ++i) {
             Lanes& accumulator = w.registers[d[column / 2 + i]];
             const int shift = is_in_flight(accumulator[0]) ? 32 : 0;
             for (int lane = 0; lane < 32; ++lane) {
-              const float before = accumulates ? as_f32(accumulator[lane] >> shift) : 0;
-              accumulator[lane] = bits_of(before + sign * sums[i][lane]) << 32 | tag;
+              const u32 before = accumulates ? accumulator[lane] >> shift : 0;
+              accumulator[lane] = product.added(before, sign * sums[i][lane]) << 32 | tag;
             }
           }
         }

@@ -38,8 +38,9 @@ std::vector<Token> tokenize(const std::vector<std::string>& lines) {
 
 std::optional<Type> parse_type(std::string_view name) {
   if (name == "pred") return Type{'p', 1};
-  const int count = name.ends_with("16x2") ? 2 : 1;
+  const int count = name.ends_with("x2") ? 2 : 1;
   if (count == 2) name.remove_suffix(2);
+  if (name == "e4m3") return Type{'E', 8, count};
   if (name == "tf32") return Type{'T', 32};
   if (name == "bf16") return Type{'B', 16, count};
   for (const int bits : {8, 16, 32, 64}) {

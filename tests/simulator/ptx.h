@@ -55,11 +55,11 @@ struct Instruction {
 };
 
 struct Type {
-  char kind = 'b';  ///< b, u, s, f, p for a predicate, or B for bfloat
+  char kind = 'b';  ///< b, u, s, f, p for a predicate, B for bfloat, T for TF32, or E for E4M3
   int bits = 0;
-  int count = 1;  ///< 2 for f16x2 and bf16x2
+  int count = 1;  ///< 2 for a pair such as f16x2
 
-  bool is_float() const { return kind == 'f' || kind == 'B'; }
+  bool is_float() const { return kind == 'f' || kind == 'B' || kind == 'E'; }
   u32 bytes() const { return bits * count / 8; }
   u64 mask() const { return ~0ULL >> (64 - bits * count); }
   /// A register's upper bits mean nothing: readers extend the part that their type covers.

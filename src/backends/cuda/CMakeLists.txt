@@ -19,7 +19,7 @@ endforeach()
 
 # NVRTC finds these by the names that they are included under.
 file(GLOB device_code CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src */device/*.cuh */device/*.h)
-list(APPEND device_code core/box.h core/convert.h graph/scalar_math.h graph/elementwise.def)
+list(APPEND device_code core/box.h core/convert.h core/float8.h graph/scalar_math.h graph/elementwise.def)
 list(TRANSFORM device_code PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE device_paths)
 add_custom_command(
   OUTPUT device_code.cpp

@@ -102,7 +102,7 @@ class ScatterKernel final : public Kernel {
  public:
   explicit ScatterKernel(const Group& group) {
     const Node& output = group.output(0);
-    if (output.is<Scatter>() && group.graph.outputs.size() == 1 && !is_16bit_float(output.dtype)) {
+    if (output.is<Scatter>() && group.graph.outputs.size() == 1 && !is_narrow_float(output.dtype)) {
       scatterers_.emplace_back(group, output, output.strides);
       return;
     }

@@ -40,7 +40,7 @@ std::optional<RegisterEpilogue> RegisterEpilogue::of(Group group) {
     });
   };
   const auto is_laid_out = group.anchored_by<Conv>() ? is_channels_last : is_row_major;
-  if (!linear || !is_floating(output.dtype) || is_16bit_float(output.dtype) || output.shape != group.anchor()->shape ||
+  if (!linear || !is_floating(output.dtype) || is_narrow_float(output.dtype) || output.shape != group.anchor()->shape ||
       !std::ranges::all_of(group.graph.nodes, reads_its_type) || !is_laid_out(output.shape, output.strides)) {
     return std::nullopt;
   }

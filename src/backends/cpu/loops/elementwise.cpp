@@ -37,7 +37,7 @@ constexpr std::array loops_on{
 
 Loop elementwise_loop(Fn fn, DType type) {
   return with_type(type, [&]<class T>(T) {
-    if constexpr (std::is_same_v<T, float> || is_16bit_float_v<T>) {
+    if constexpr (std::is_same_v<T, float> || is_narrow_float_v<T>) {
       return vector_loops().elementwise(fn);
     } else {
       return loops_on<T>[static_cast<size_t>(fn)];

@@ -3,12 +3,11 @@
 
 #include <cstdint>
 
-#include "core/convert.h"
+#include "core/float8.h"
 
 namespace rabbet::detail::cpu {
 
-RABBET_INLINE std::uint32_t bits_of(float value) { return __builtin_bit_cast(std::uint32_t, value); }
-RABBET_INLINE float float_of(std::uint32_t bits) { return __builtin_bit_cast(float, bits); }
+using math::bits_of, math::float_of;
 
 RABBET_INLINE float bf16_to_f32(std::uint32_t bits) { return float_of(bits << 16); }
 

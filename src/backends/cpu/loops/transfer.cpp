@@ -32,13 +32,11 @@ void convert_through_f32(const void* from, const void* /*b*/, const void* /*c*/,
 }  // namespace
 
 Loop conversion_loop(DType from, DType to) {
-  if (is_16bit_float(from) && to == DType::f32)
-    return from == DType::f16 ? vector_loops().from_f16 : vector_loops().from_bf16;
-  if (from == DType::f32 && is_16bit_float(to))
-    return to == DType::f16 ? vector_loops().to_f16 : vector_loops().to_bf16;
+  if (is_narrow_float(from) && to == DType::f32) return vector_loops().widening(from);
+  if (from == DType::f32 && is_narrow_float(to)) return vector_loops().narrowing(to);
   return with_type(from, [&]<class From>(From) {
     return with_type(to, []<class To>(To) -> Loop {
-      if constexpr (is_16bit_float_v<From> || is_16bit_float_v<To>) {
+      if constexpr (is_narrow_float_v<From> || is_narrow_float_v<To>) {
         return convert_through_f32<dtype_of<From>(), dtype_of<To>()>;
       } else {
         return convert_each<From, To>;

@@ -84,6 +84,18 @@ constexpr Loop from_f16 = convert_each<std::uint16_t, float, f16_to_f32>;
 constexpr Loop to_f16 = convert_each<float, std::uint16_t, round_to_f16>;
 #endif
 
+Loop widening(DType from) {
+  if (from == DType::f8e4m3) return convert_each<std::uint8_t, float, E4M3::decode>;
+  if (from == DType::f8e5m2) return convert_each<std::uint8_t, float, E5M2::decode>;
+  return from == DType::f16 ? from_f16 : convert_each<std::uint16_t, float, bf16_to_f32>;
+}
+
+Loop narrowing(DType to) {
+  if (to == DType::f8e4m3) return convert_each<float, std::uint8_t, E4M3::encode>;
+  if (to == DType::f8e5m2) return convert_each<float, std::uint8_t, E5M2::encode>;
+  return to == DType::f16 ? to_f16 : convert_each<float, std::uint16_t, round_to_bf16>;
+}
+
 /// Short runs, such as a pixel's channels, are not worth a call. The two ranges are equal or apart.
 HWY_INLINE void copy_bytes(void* to, const void* from, int64_t count) {
   constexpr int64_t piece = 16;
@@ -225,10 +237,8 @@ float extreme_of(const float* values, int64_t count) {
 
 const VectorLoops* loop_table() {
   static constexpr VectorLoops table{.elementwise = elementwise,
-                                     .from_f16 = from_f16,
-                                     .to_f16 = to_f16,
-                                     .from_bf16 = convert_each<std::uint16_t, float, bf16_to_f32>,
-                                     .to_bf16 = convert_each<float, std::uint16_t, round_to_bf16>,
+                                     .widening = widening,
+                                     .narrowing = narrowing,
                                      .copies = {copy_rectangle<std::uint8_t>, copy_rectangle<std::uint16_t>, copy_words,
                                                 copy_rectangle<std::uint64_t>},
                                      .add_to_totals = add_to_totals,

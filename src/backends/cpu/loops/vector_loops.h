@@ -10,10 +10,9 @@ namespace rabbet::detail::cpu {
 struct VectorLoops {
   /// The rows of elementwise.def on f32.
   Loop (*elementwise)(Fn fn);
-  Loop from_f16;
-  Loop to_f16;
-  Loop from_bf16;
-  Loop to_bf16;
+  /// Between f32 and the floats of 8 and 16 bits.
+  Loop (*widening)(DType from);
+  Loop (*narrowing)(DType to);
   /// Of 1, 2, 4 and 8 bytes.
   std::array<RectangleCopy, 4> copies;
   void (*add_to_totals)(double* totals, const float* values, int64_t count);

@@ -40,6 +40,7 @@ class ReferenceProvider final : public Provider {
  public:
   std::string_view name() const override { return "reference"; }
   std::string version() const override { return rabbet::version(); }
+  bool knows_quantized(const Op& /*op*/) const override { return true; }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     if (group.has_several_results()) return Fit::declined();

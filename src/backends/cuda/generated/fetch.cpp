@@ -116,7 +116,7 @@ class FetchWriter {
     if (order_.back() != rank_ - 1) is_vectorized_ = false;
     set_operand("a", 0, a);
     set_operand("b", 1, b);
-    return type("MatMul", rank_);
+    return type("MatMul", operand(1).dtype, compute_type(node_.dtype), rank_);
   }
 
   std::string write(const Conv& op) {
@@ -136,7 +136,7 @@ class FetchWriter {
     set("weight_group_step", weight[0] * (op.transposed ? inputs : outputs));
     set("outputs_per_group", writer_.divmod(outputs));
     const Shape& filter = operand(1).shape;
-    return type("Conv", rank_, place_[1], op.transposed,
+    return type("Conv", operand(1).dtype, compute_type(node_.dtype), rank_, place_[1], op.transposed,
                 window_axes({filter.begin() + 2, filter.end()}, op.window, weight, false));
   }
 

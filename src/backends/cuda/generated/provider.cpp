@@ -37,6 +37,8 @@ class GeneratedProvider final : public OwnProvider {
            !is_better_unfused(operands, target);
   }
 
+  bool knows_quantized(const Op& op) const override { return widens(op); }
+
   Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
     if (group.has_several_results()) return Fit::declined();

@@ -1,4 +1,5 @@
 // Integers that stand for (value - zero point) * scale. Their products accumulate exactly, in i32.
+#include "api/quantization.h"
 #include "formats/onnx/operators/window.h"
 
 namespace rabbet::detail::onnx {
@@ -14,13 +15,8 @@ Tensor spread(const Tensor& parameter, const Tensor& x, std::int64_t axis, std::
               axis);
 }
 
-/// `cast` saturates.
 Tensor quantized(const Tensor& steps, const Tensor& zero_point) {
-  return cast(round(to_compute(steps)) + zero_point, zero_point.dtype());
-}
-
-Tensor centred(const Tensor& x, const Tensor& zero_point) {
-  return zero_point.defined() ? cast(x, DType::i32) - cast(zero_point, DType::i32) : cast(x, DType::i32);
+  return detail::quantized(steps, ones({}), zero_point);
 }
 
 Outputs trace_quantize(Call& call) {
@@ -32,16 +28,38 @@ Outputs trace_quantize(Call& call) {
   const Tensor scale = spread(call.input(1), x, axis, block_size);
   const DType precision = type_attribute(call, "precision", is_floating(scale.dtype()) ? scale.dtype() : DType::f32);
   const Tensor zero_point = call.has_input(2) ? spread(call.input(2), x, axis, block_size) : zeros({}, stated);
-  return quantized(cast(x, precision) / cast(scale, precision), zero_point);
+  if (precision == DType::f32) return detail::quantized(x, scale, zero_point);
+  return quantized(to_compute(cast(x, precision) / cast(scale, precision)), zero_point);
 }
 
 Outputs trace_dequantize(Call& call) {
   const Tensor& x = call.input(0);
   const std::int64_t axis = call.integer("axis", 1);
   const std::int64_t block_size = call.integer("block_size", 0);
-  const Tensor scale = spread(call.input(1), x, axis, block_size);
-  const Tensor steps = centred(x, call.has_input(2) ? spread(call.input(2), x, axis, block_size) : Tensor());
-  return cast(cast(steps, DType::f32) * scale, type_attribute(call, "output_dtype", scale.dtype()));
+  const DType dtype = type_attribute(call, "output_dtype", call.input(1).dtype());
+  if (block_size > 0 && call.input(1).size() > 1)
+    return cast(dequantized(x, call.input(1), call.optional_input(2), normal_axis(axis, x.rank()), block_size), dtype);
+  const Tensor zero_point = call.has_input(2) ? spread(call.input(2), x, axis) : Tensor();
+  return cast(dequantized(x, spread(call.input(1), x, axis), zero_point), dtype);
+}
+
+/// Packed zero points fill whole bytes in each row.
+Outputs trace_matmul_nbits(Call& call) {
+  call.ignore("accuracy_level");
+  const Tensor& x = call.input(0);
+  const std::int64_t k = call.integer("K", 0);
+  const std::int64_t n = call.integer("N", 0);
+  const std::int64_t bits = call.integer("bits", 4);
+  const std::int64_t block = positive(call.integer("block_size", 0), "block_size");
+  const std::int64_t blocks = (k - 1) / block + 1;
+  Tensor zero_point = full({n, blocks}, 1 << (bits - 1), DType::u8);
+  if (call.has_input(3)) zero_point = reshape(call.input(3), {n, -1});
+  if (call.has_input(3) && zero_point.dtype() == DType::u8)
+    zero_point = slice(unpacked(zero_point, bits), 1, 0, blocks);
+  const Tensor codes = unpacked(reshape(call.input(1), {n, -1}), bits);
+  const Tensor weights = slice(dequantized(codes, reshape(call.input(2), {n, blocks}), zero_point, 1, block), 1, 0, k);
+  const Tensor product = matmul(x, transpose(cast(weights, x.dtype())));
+  return call.has_input(5) ? product + call.input(5) : product;
 }
 
 Outputs trace_dynamic_quantize(Call& call) {
@@ -50,7 +68,7 @@ Outputs trace_dynamic_quantize(Call& call) {
   const Tensor range = maximum(max(x), 0) - low;
   const Tensor scale = where(range == 0, 1, range / 255);
   const Tensor zero_point = cast(round(-low / scale), DType::u8);
-  return std::vector{quantized(x / scale, zero_point), scale, zero_point};
+  return std::vector{detail::quantized(x, scale, zero_point), scale, zero_point};
 }
 
 /// A list of parameters has one for each row of the left matrix, or for each column of the right.
@@ -96,6 +114,7 @@ constexpr Operator quantization_table[] = {
     {"QLinearConv", 10, trace_quantized_conv},
     {"QLinearMatMul", 10, trace_quantized_matmul},
     {"QuantizeLinear", 10, trace_quantize},
+    {"com.microsoft.MatMulNBits", 0, trace_matmul_nbits},
 };
 
 }  // namespace

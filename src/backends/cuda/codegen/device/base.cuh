@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/runtime/device/sizes.h"
+#include "core/float8.h"
 #include "graph/scalar_math.h"
 
 using namespace rabbet::detail::cuda;
@@ -32,6 +33,12 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct f8e4m3 {
+  u8 bits;
+};
+struct f8e5m2 {
+  u8 bits;
+};
 
 template <class A, class B>
 constexpr bool is_same = false;
@@ -51,6 +58,28 @@ RABBET_INLINE f32 to_compute(f16 value) {
 
 RABBET_INLINE f32 to_compute(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 
+RABBET_INLINE f32 to_compute(f8e5m2 value) { return to_compute(f16{u16(value.bits << 8)}); }
+
+RABBET_INLINE f32 to_compute(f8e4m3 value) {
+#if RABBET_ARCH >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(value.bits)));
+  return to_compute(f16{u16(pair)});
+#else
+  return E4M3::decode(value.bits);
+#endif
+}
+
+RABBET_INLINE u16 cvt_rn_e4m3x2(f32 low, f32 high) {
+#if RABBET_ARCH >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  return E4M3::encode(low) | E4M3::encode(high) << 8;
+#endif
+}
+
 template <class T>
 using Compute = decltype(to_compute(T()));
 
@@ -66,6 +95,10 @@ RABBET_INLINE T to_storage(Compute<T> value) {
     const u32 bits = __float_as_uint(value);
     stored.bits = is_nan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 #endif
+  } else if constexpr (is_same<T, f8e4m3>) {
+    stored.bits = cvt_rn_e4m3x2(value, 0);
+  } else if constexpr (is_same<T, f8e5m2>) {
+    stored.bits = E5M2::encode(value);
   } else {
     stored = value;
   }
@@ -194,9 +227,13 @@ RABBET_INLINE To bits_as(const From& from) {
 
 template <class T, bool Relu = false, int N>
 RABBET_INLINE Array<T, N> to_storage(const Array<Compute<T>, N>& wide) {
-  if constexpr (RABBET_ARCH >= 800 && !is_same<T, Compute<T>> && N % 2 == 0) {
+  if constexpr (RABBET_ARCH >= 800 && (is_same<T, f16> || is_same<T, bf16>) && N % 2 == 0) {
     Array<u32, N / 2> pairs;
     UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = cvt_rn_x2<T, Relu>(wide[2 * i], wide[2 * i + 1]);
+    return bits_as<Array<T, N>>(pairs);
+  } else if constexpr (is_same<T, f8e4m3> && !Relu && N % 2 == 0) {
+    Array<u16, N / 2> pairs;
+    UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = cvt_rn_e4m3x2(wide[2 * i], wide[2 * i + 1]);
     return bits_as<Array<T, N>>(pairs);
   } else {
     Array<T, N> stored;

@@ -220,31 +220,31 @@ struct Pool {
 
 // The last two are plain loops, for the types and sizes that no library takes.
 
-template <class T, int Rank>
+template <class T, class U, class Result, int Rank>
 struct MatMul {
-  using Result = Compute<T>;
-  Operand<const T, Rank> a, b;  ///< With no strides along the sum.
+  Operand<const T, Rank> a;  ///< These two have no strides along the sum.
+  Operand<const U, Rank> b;
   i64 length, a_step, b_step;
 
   template <int N>
   RABBET_INLINE Array<Result, N> fetch(const Coords<Rank>& at) const {
     const T* row = a.address(at);
-    const T* columns = b.address(at);
+    const U* columns = b.address(at);
     Array<Result, N> sum{};
     _Pragma("unroll 4") for (Index k = 0; k < Index(length); ++k) {
       const Result x = to_compute(row[k * Index(a_step)]);
       const auto y = to_compute(load_vector<N>(columns + k * Index(b_step)));
-      UNROLL for (int i = 0; i < N; ++i) sum[i] = multiply_add(x, y[i], sum[i]);
+      UNROLL for (int i = 0; i < N; ++i) sum[i] = multiply_add<Result>(x, y[i], sum[i]);
     }
     return sum;
   }
 };
 
-template <class T, int Rank, int Channel, bool Transposed, class Depth, class Height, class Width>
+template <class T, class U, class Result, int Rank, int Channel, bool Transposed, class Depth, class Height,
+          class Width>
 struct Conv {
-  using Result = Compute<T>;
   Operand<const T, Rank> images;  ///< With a stride on the batch axis alone.
-  const T* weight;
+  const U* weight;
   i64 inputs_per_group, image_input_step, weight_input_step, weight_output_step, weight_group_step;
   FastDivmod outputs_per_group;
   WindowAxis axes[3];
@@ -254,7 +254,7 @@ struct Conv {
     const Index group = outputs_per_group.divide(at[Channel]);
     const Index output = at[Channel] - group * Index(outputs_per_group.value);
     const T* image = images.address(at) + group * Index(inputs_per_group * image_input_step);
-    const T* filter = weight + group * Index(weight_group_step) + output * Index(weight_output_step);
+    const U* filter = weight + group * Index(weight_group_step) + output * Index(weight_output_step);
     Result sum = 0;
     Depth::for_each_tap(axes[0], [&](int d) {
       Height::for_each_tap(axes[1], [&](int h) {
@@ -264,8 +264,8 @@ struct Conv {
               !step(axes[2], Width::of(at), w, pixel, tap))
             return;
           for (Index input = 0; input < Index(inputs_per_group); ++input) {
-            sum = multiply_add(to_compute(image[pixel + input * Index(image_input_step)]),
-                               to_compute(filter[tap + input * Index(weight_input_step)]), sum);
+            sum = multiply_add<Result>(to_compute(image[pixel + input * Index(image_input_step)]),
+                                       to_compute(filter[tap + input * Index(weight_input_step)]), sum);
           }
         });
       });
