@@ -82,7 +82,8 @@ class Layouts {
     if (node.strides.empty()) node.strides = choose(out, node);
     if (joins_product) read_existing_copies(node);
     if (node.is<Elementwise>() && target_.is_gpu() && !constant_[old]) turn_tables(out, node, old);
-    if ((node.is<MatMul>() || joins_product) && uses_[old] == 1) products_.insert(out.size());
+    if ((node.is<MatMul>() || node.is<PackedMatMul>() || joins_product) && uses_[old] == 1)
+      products_.insert(out.size());
     return out.append(std::move(node));
   }
 
@@ -113,6 +114,7 @@ class Layouts {
   Strides choose(Graph& out, Node& node) {
     if (node.is<Conv>()) return choose_for_conv(out, node);
     if (node.is<Attention>()) return choose_for_attention(out, node);
+    if (node.is<PackedMatMul>() || node.is<Unpack>()) return choose_for_packed(out, node);
     if (node.is<Fft>() && out.operand(node, 0).alignment < vector_bytes)
       node.operands[0] = out.add_copy(node.operands[0], row_major_strides(out.operand(node, 0).shape), node.label);
     if (node.is<MatMul>() || node.is<Recurrence>() || node.is<Fft>() || has_several_results(node.op)) {
@@ -147,6 +149,14 @@ class Layouts {
       operand = misaligned ? copy(out, operand, strides, node.label) : with_strides(out, operand, strides, node.label);
     }
     return strides_for(node.shape);
+  }
+
+  Strides choose_for_packed(Graph& out, Node& node) {
+    for (NodeId& id : node.operands) {
+      const bool misaligned = target_.is_gpu() && out[id].alignment < vector_bytes;
+      id = misaligned ? out.add_copy(id, row_major_strides(out[id].shape), node.label) : row_major(out, id, node.label);
+    }
+    return row_major_strides(node.shape);
   }
 
   /// Q, K and V are read where they lie, as long as each row is made of aligned vectors.

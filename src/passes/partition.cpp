@@ -148,7 +148,9 @@ void hoist_prelude(const Graph& graph, std::vector<Piece>& pieces) {
             std::ranges::any_of(graph[root].operands, [&](NodeId part) -> bool { return is_late[part]; }));
   };
   for (const Piece& piece : pieces) {
-    const bool late = piece.is_contraction() || std::ranges::any_of(piece.inputs, comes_late);
+    // Weights are unpacked just before their product, so that all can take turns in the same memory.
+    const bool late =
+        piece.is_contraction() || piece.group.anchored_by<Unpack>() || std::ranges::any_of(piece.inputs, comes_late);
     for (const NodeId id : piece.nodes) is_late[id] = late;
   }
   std::ranges::stable_partition(pieces, [&](const Piece& piece) { return !is_late[piece.nodes[0]]; });

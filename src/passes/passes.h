@@ -110,6 +110,10 @@ Graph sort_scatters(Graph graph);
 /// With `turns_products`, a transposition also moves below a 16-bit product with constant weights, to meet another.
 Graph sink_views(const Graph& graph, bool turns_products = false);
 
+/// Keeps the dequantised weights of float products packed: as a PackedMatMul where a provider keeps that, or else
+/// behind an Unpack where one keeps that.
+Graph keep_packed(Graph graph, const PassHooks& hooks);
+
 /// Gives every value strides, and adds a copy wherever a reader needs others. Each output ends up as the whole of a
 /// computed value of its own.
 Graph assign_layouts(const Graph& graph, const Target& target, Precision precision, const PassHooks& hooks,

@@ -218,6 +218,8 @@ class Analysis {
         return is_maximum_of(operands[1], operands[0]) ? Bounds{a.low - a.high, 0} : plus(a, {-b.high, -b.low});
       case Fn::multiply: return times(a, b);
       case Fn::fma: return plus(times(a, b), c);
+      case Fn::dequantize: return times(plus(a, {-c.high, -c.low}), b);
+      case Fn::extract_bits: return around_zero(std::exp2(c.high));
       case Fn::divide:
       case Fn::floor_divide:
       case Fn::trunc_divide: return times(a, raised(1, -1));
