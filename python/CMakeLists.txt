@@ -15,9 +15,10 @@ target_link_libraries(rabbet_python PRIVATE rabbet_static)
 # Every symbol but the entry stays inside, where it cannot meet those of another package or of another libstdc++.
 target_link_options(rabbet_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rabbet rabbet/*.py rabbet/*.pyi rabbet/py.typed)
-file(MAKE_DIRECTORY ${package})
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rabbet rabbet/*.py rabbet/*.pyi rabbet/py.typed)
 foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/rabbet/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 

@@ -178,6 +178,8 @@ from ._functions import finite_check as finite_check
 from ._functions import label as label
 from ._functions import load as load
 from ._kernels import Module as Module
+from ._quantization import quantize as quantize
+from ._quantization.report import QuantizationReport as QuantizationReport
 from ._session import ExecutionMode as ExecutionMode
 from ._session import GraphOptimizationLevel as GraphOptimizationLevel
 from ._session import InferenceSession as InferenceSession

@@ -1,0 +1,140 @@
+"""Writes layers in their quantised forms."""
+
+import abc
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from .._loading import Array
+from .calibration import choose_step
+from .layers import Layer
+from .network import Network, kind, rewired
+from .placement import Placement
+from .rounding import BLOCK, as_scale, round_blocks, round_channels
+
+LARGEST_INTEGER_BIAS = 2**30
+
+
+class Form(abc.ABC):
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    @abc.abstractmethod
+    def round_weight(self, layer: Layer) -> None:
+        """Once for each layer, before the others."""
+
+    @abc.abstractmethod
+    def alone(self, layer: Layer, output: str) -> list[NodeProto]:
+        """Nodes that work out a layer's result from its float input, and can stand beside the float layer."""
+
+    def nodes(self, layers: Collection[Layer]) -> list[NodeProto]:
+        """All of the model, with these layers quantised."""
+        parts = {layer.output: self.alone(layer, layer.output) for layer in layers}
+        return [part for node in self.network.nodes for part in parts.get(node.output[0], [node])]
+
+    def _node(self, op: str, inputs: Sequence[str], wish: str, **attributes: Any) -> NodeProto:
+        name = self.network.fresh_name(wish)
+        return helper.make_node(op, inputs, [name], name, **attributes)
+
+
+class EightBits(Form):
+    """QuantizeLinear and DequantizeLinear around the float operators."""
+
+    def __init__(self, network: Network, to: str, layers: Sequence[Layer], histograms: Mapping[str, Array]) -> None:
+        super().__init__(network)
+        self._to = to
+        self._layers = layers
+        self._histograms = histograms
+        self._weights: dict[tuple[str, int], list[str]] = {}
+
+    def round_weight(self, layer: Layer) -> None:
+        if (key := (layer.weight, layer.axis)) in self._weights:
+            return
+        # Engines add the bias to the 32-bit sum, in units of the two scales. A channel of tiny weights would overflow.
+        least: Array | float = 0
+        weight = layer.values(self.network)
+        for user in (user for user in self._layers if (user.weight, user.axis) == key and self._to == "int8"):
+            bias = self.network.constant(user.node.input[2]) if len(user.node.input) > 2 else None
+            if bias is not None and bias.shape == weight.shape[:1]:
+                step, _ = choose_step(self._histograms[user.input], self._to)
+                least = np.maximum(least, np.abs(bias.astype(np.float64)) / step / LARGEST_INTEGER_BIAS)
+        values, scales = round_channels(weight, self._to, least)
+        parts = {self._to: np.moveaxis(values, 0, layer.axis), "scale": scales}
+        parts["zero"] = np.zeros(len(scales), values.dtype)
+        self._weights[key] = [self.network.add_constant(f"{layer.weight}_{end}", part) for end, part in parts.items()]
+
+    def alone(self, layer: Layer, output: str) -> list[NodeProto]:
+        pair = self._pair(layer.input, self._parameters([layer]))
+        return [*pair, *self._product(layer, pair[-1].output[0], output)]
+
+    def nodes(self, layers: Collection[Layer]) -> list[NodeProto]:
+        placement = Placement(self.network, layers, between_layers=self._to == "int8")
+        parameters = {group: self._parameters(members) for group, members in placement.layers_by_group().items()}
+        by_output = {layer.output: layer for layer in layers}
+        rounded: dict[str, str] = {}
+        nodes: list[NodeProto] = []
+        for node in self.network.nodes:
+            names = placement.rounded_inputs(node)
+            for name in (name for name in names if name not in rounded):
+                nodes += self._pair(name, parameters[placement.group(name)])
+                rounded[name] = nodes[-1].output[0]
+            if layer := by_output.get(node.output[0]):
+                nodes += self._product(layer, rounded[layer.input], layer.output)
+            else:
+                nodes.append(rewired(node, [rounded[name] if name in names else name for name in node.input]))
+        return nodes
+
+    def _parameters(self, layers: Sequence[Layer]) -> list[str]:
+        """One scale and zero point for the inputs of all these."""
+        counts = np.sum([self._histograms[name] for name in {layer.input for layer in layers}], axis=0)
+        step, zero = choose_step(counts, self._to)
+        parts = {"scale": as_scale(step, layers[0].dtype), "zero": zero}
+        return [self.network.add_constant(f"{layers[0].input}_{end}", part) for end, part in parts.items()]
+
+    def _pair(self, name: str, parameters: Sequence[str]) -> list[NodeProto]:
+        narrow = self._node("QuantizeLinear", [name, *parameters], f"{name}_{self._to}")
+        return [narrow, self._node("DequantizeLinear", [*narrow.output, *parameters], f"{name}_rounded")]
+
+    def _product(self, layer: Layer, operand: str, output: str) -> list[NodeProto]:
+        parts = self._weights[layer.weight, layer.axis]
+        weight = self._node("DequantizeLinear", parts, f"{layer.weight}_rounded", axis=layer.axis)
+        return [weight, rewired(layer.node, [operand, *weight.output, *layer.node.input[2:]], [output])]
+
+
+class FourBits(Form):
+    """MatMulNBits and GatherBlockQuantized, which can read the same bytes."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__(network)
+        self._weights: dict[Layer, tuple[str, str, tuple[int, ...]]] = {}
+        self._by_contents: dict[bytes, tuple[str, str]] = {}
+
+    def round_weight(self, layer: Layer) -> None:
+        weight = layer.values(self.network)
+        packed, scales = round_blocks(weight)
+        # Exporters write a tied embedding twice, once transposed.
+        digest = hashlib.blake2b(repr((packed.shape, scales.dtype)).encode())
+        digest.update(packed.data)
+        digest.update(scales.data)
+        if (key := digest.digest()) not in self._by_contents:
+            add = self.network.add_constant
+            self._by_contents[key] = add(f"{layer.weight}_int4", packed), add(f"{layer.weight}_scale", scales)
+        self._weights[layer] = *self._by_contents[key], weight.shape
+
+    def alone(self, layer: Layer, output: str) -> list[NodeProto]:
+        packed, scales, (rows, columns) = self._weights[layer]
+        common: dict[str, Any] = {"domain": "com.microsoft", "bits": 4, "block_size": BLOCK}
+        if kind(layer.node) == "Gather":
+            shape = self.network.add_constant(f"{packed}_shape", np.array([rows, columns // 2], np.int64))
+            table = self._node("Reshape", [packed, shape], f"{packed}_rows")
+            inputs = [*table.output, layer.input, scales]
+            common |= {"gather_axis": 0, "quantize_axis": 1}
+            return [table, helper.make_node("GatherBlockQuantized", inputs, [output], layer.node.name, **common)]
+        bias = [name for name in layer.node.input[2:] if name]
+        product = self.network.fresh_name(f"{output}_product") if bias else output
+        inputs = [layer.input, packed, scales]
+        nodes = [helper.make_node("MatMulNBits", inputs, [product], layer.node.name, K=columns, N=rows, **common)]
+        return [*nodes, helper.make_node("Add", [product, *bias], [output])] if bias else nodes
