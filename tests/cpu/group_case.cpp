@@ -44,11 +44,15 @@ GroupCase::Memory GroupCase::poisoned(const Node& node) {
 }
 
 NodeId GroupCase::input(const Shape& shape, DType dtype, Layout layout, int64_t least, int64_t most) {
+  return input(shape, dtype, layout, [&] { return between(least, most); });
+}
+
+NodeId GroupCase::input(const Shape& shape, DType dtype, Layout layout, const std::function<int64_t()>& next) {
   const NodeId id = graph.append({Input{.constant = one_in(2)}, {}, dtype, shape, strides_for(shape, layout)});
   Memory& memory = inputs_.emplace_back(poisoned(graph[id]));
   const size_t bytes = size_of(dtype);
   for (size_t at = guard; at + guard < memory.bytes.size(); at += bytes) {
-    store_value(dtype, to_value(between(least, most), dtype), &memory.bytes[at]);
+    store_value(dtype, to_value(next(), dtype), &memory.bytes[at]);
   }
   return id;
 }
@@ -88,7 +92,9 @@ std::vector<GroupCase::Memory> GroupCase::run(const Kernel& kernel, bool in_plac
   };
   for (const Packing& packing : kernel.packings) {
     void* packed = guarded(packing.bytes);
-    packing.pack({&inputs[packing.input], 1}, packed, stream);
+    std::vector from{inputs[packing.input]};
+    for (const size_t other : packing.others) from.push_back(inputs[other]);
+    packing.pack(from, packed, stream);
     inputs[packing.input] = packed;
   }
   auto* workspace = static_cast<unsigned char*>(guarded(kernel.workspace_bytes));
@@ -136,8 +142,8 @@ std::vector<std::string> GroupCase::check(const Provider& provider) {
 
 void for_each_seed(int seeds, const std::function<void(GroupCase&)>& test) {
   std::vector<int64_t> targets;
-  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_NEON, HWY_STATIC_TARGET}) {
-    if ((hwy::SupportedTargets() & target) != 0) targets.push_back(target);
+  for (const int64_t target : {HWY_AVX3_DL | HWY_AVX3, HWY_AVX3, HWY_AVX2, HWY_NEON, HWY_STATIC_TARGET}) {
+    if ((hwy::SupportedTargets() & target) == target) targets.push_back(target);
   }
   const int threads = omp_get_max_threads();
   for (int seed = 0; seed < seeds && !testing::Test::HasFailure(); ++seed) {

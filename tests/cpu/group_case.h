@@ -21,6 +21,7 @@ class GroupCase : public test::Dice {
   }
 
   NodeId input(const Shape& shape, DType dtype, Layout layout, int64_t least = -3, int64_t most = 3);
+  NodeId input(const Shape& shape, DType dtype, Layout layout, const std::function<int64_t()>& next);
   void output(NodeId id, Layout layout);
   /// Makes one element of a floating-point input NaN.
   void plant_nan(NodeId input);

@@ -35,7 +35,7 @@ std::optional<RegisterEpilogue> RegisterEpilogue::of(Group group) {
   const std::optional<LinearEpilogue> linear = linear_epilogue(group);
   // An input that nothing reads, as in the first of two passes, may have any type.
   const auto reads_its_type = [&](const Node& node) {
-    return std::ranges::all_of(node.operands, [&](NodeId id) {
+    return &node == group.anchor() || std::ranges::all_of(node.operands, [&](NodeId id) {
       return group.graph[id].is<Literal>() || group.graph[id].dtype == output.dtype;
     });
   };

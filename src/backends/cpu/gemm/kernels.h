@@ -8,8 +8,8 @@
 
 namespace rabbet::detail::cpu {
 
-/// Any conv or matmul, with any epilogue. Weights that are no constant are packed a panel at a time, once for each
-/// block of rows, or with `pack_first` all at once into the workspace.
+/// Any conv or matmul, quantised or not, with any epilogue. Weights that are no constant are packed a panel at a time,
+/// once for each block of rows, or with `pack_first` all at once into the workspace.
 std::unique_ptr<Kernel> make_blocked_product(const Group& group, bool pack_first);
 
 /// A matmul with one row or one column, which reads its matrix once and so gains nothing from packing it.

@@ -6,116 +6,44 @@
 #include <hwy/highway.h>
 #include <cstring>
 
+#include "backends/cpu/gemm/register_tiles.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace rabbet::detail::cpu::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
 template <class T>
-constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(hn::ScalableTag<T>()));
+struct FloatTile {
+  static constexpr int64_t step_bytes = 2 * lanes<T> * sizeof(T);
 
-/// Applies a Finish, from copies that stores cannot alias.
-template <class Tag>
-class Finisher {
- public:
-  using T = hn::TFromD<Tag>;
-
-  HWY_INLINE Finisher(const Finish& finish, T* results)
-      : results_(results), bias_(static_cast<const T*>(finish.bias)), addend_(static_cast<const T*>(finish.addend)) {
-    if (finish.bounds == nullptr) return;
-    low_ = static_cast<T>(finish.bounds->low);
-    high_ = static_cast<T>(finish.bounds->high);
-    has_low_ = true;
-    has_high_ = finish.bounds->high < __builtin_inf();
-  }
-
-  HWY_INLINE void store(hn::Vec<Tag> sum, int64_t column, int64_t offset) const {
-    constexpr Tag tag;
-    if (bias_ != nullptr) sum += hn::LoadU(tag, bias_ + column);
-    if (addend_ != nullptr) sum += hn::LoadU(tag, addend_ + offset);
-    // Comparisons keep NaN, where the processor's maximum and minimum would not.
-    if (has_low_) sum = hn::IfThenElse(hn::Lt(sum, hn::Set(tag, low_)), hn::Set(tag, low_), sum);
-    if (has_high_) sum = hn::IfThenElse(hn::Gt(sum, hn::Set(tag, high_)), hn::Set(tag, high_), sum);
-    hn::StoreU(sum, tag, results_ + offset);
-  }
-
- private:
-  T* results_;
-  const T* bias_;
-  const T* addend_;
-  T low_ = 0;
-  T high_ = 0;
-  bool has_low_ = false;
-  bool has_high_ = false;
-};
-
-/// Where a tile's loop prefetches, and how far that moves on with each step.
-struct Prefetch {
-  const char* address;
-  int64_t step;
-};
-
-/// Two vectors of each row stay in registers: with six rows that is 12 of AVX2's 16.
-template <class T, int rows>
-HWY_INLINE void multiply_tile(const PanelProduct& product, int64_t first_row, Prefetch& prefetch) {
-  constexpr hn::ScalableTag<T> tag;
-  const int64_t pitch = product.a_pitch;
-  const T* a = static_cast<const T*>(product.a) + first_row * pitch;
-  const T* b = static_cast<const T*>(product.panel);
-
-  hn::Vec<decltype(tag)> sums[rows][2];
-  const void* first_touched = product.finish.addend != nullptr ? product.finish.addend : product.c;
-#pragma GCC unroll 8
-  for (int row = 0; row < rows; ++row) {
-    sums[row][0] = sums[row][1] = hn::Zero(tag);
-    __builtin_prefetch(static_cast<const T*>(first_touched) + (first_row + row) * product.c_pitch);
-  }
+  template <int rows>
+  HWY_INLINE static void multiply(const PanelProduct& product, int64_t first_row, Prefetch& prefetch) {
+    constexpr hn::ScalableTag<T> tag;
+    const int64_t pitch = product.a_pitch;
+    const T* a = static_cast<const T*>(product.a) + first_row * pitch;
+    const T* b = static_cast<const T*>(product.panel);
+    Sums<T, rows> sums;
+    start_sums<T, rows>(sums, product, first_row);
 
 // Unrolled by hand, this loop is rescheduled until its sums spill.
 #pragma GCC unroll 2
-  for (const T* const end = a + product.depth; a != end; ++a) {
-    const auto left = hn::LoadU(tag, b);
-    const auto right = hn::LoadU(tag, b + lanes<T>);
-    __builtin_prefetch(prefetch.address, 0, 2);
+    for (const T* const end = a + product.depth; a != end; ++a) {
+      const auto left = hn::LoadU(tag, b);
+      const auto right = hn::LoadU(tag, b + lanes<T>);
+      __builtin_prefetch(prefetch.address, 0, 2);
 #pragma GCC unroll 8
-    for (int row = 0; row < rows; ++row) {
-      const auto factor = hn::Set(tag, a[row * pitch]);
-      sums[row][0] = hn::MulAdd(factor, left, sums[row][0]);
-      sums[row][1] = hn::MulAdd(factor, right, sums[row][1]);
+      for (int row = 0; row < rows; ++row) {
+        const auto factor = hn::Set(tag, a[row * pitch]);
+        sums[row][0] = hn::MulAdd(factor, left, sums[row][0]);
+        sums[row][1] = hn::MulAdd(factor, right, sums[row][1]);
+      }
+      b += 2 * lanes<T>;
+      prefetch.address += prefetch.step;
     }
-    b += 2 * lanes<T>;
-    prefetch.address += prefetch.step;
+
+    finish_sums<T, rows>(sums, product, first_row);
   }
-
-  const int64_t c_pitch = product.c_pitch;
-  const Finisher<hn::ScalableTag<T>> finisher(product.finish, static_cast<T*>(product.c));
-#pragma GCC unroll 8
-  for (int row = 0; row < rows; ++row) {
-    finisher.store(sums[row][0], 0, (first_row + row) * c_pitch);
-    finisher.store(sums[row][1], lanes<T>, (first_row + row) * c_pitch + lanes<T>);
-  }
-}
-
-template <class T, int rows>
-void multiply_tiles(const PanelProduct& product, int64_t first_row, int64_t tiles, Prefetch& shared) {
-  Prefetch prefetch = shared;
-  for (int64_t tile = 0; tile < tiles; ++tile) multiply_tile<T, rows>(product, first_row + tile * rows, prefetch);
-  shared = prefetch;
-}
-
-template <class T>
-void multiply_floats(const PanelProduct& product) {
-  static constexpr std::array by_rows{multiply_tiles<T, 1>, multiply_tiles<T, 2>, multiply_tiles<T, 3>,
-                                      multiply_tiles<T, 4>, multiply_tiles<T, 5>, multiply_tiles<T, register_rows>};
-  // The rows are dealt out evenly, since a tile of one or two waits on its own sums.
-  const int64_t tiles = ceil_div(product.rows, register_rows);
-  const int64_t rows = product.rows / tiles;
-  const int64_t taller = product.rows % tiles;
-  Prefetch prefetch{static_cast<const char*>(product.next_panel), ceil_div<int64_t>(2 * lanes<T> * sizeof(T), tiles)};
-  if (taller > 0) by_rows[rows](product, 0, taller, prefetch);
-  by_rows[rows - 1](product, taller * (rows + 1), tiles - taller, prefetch);
-}
+};
 
 constexpr int64_t integer_width = 16;
 
@@ -266,8 +194,8 @@ void add_values(const float* weights, const KeyRows& values, float* sums) {
 }  // namespace
 
 const MicroKernels* kernel_table() {
-  static constexpr MicroKernels table{.f32 = {2 * lanes<float>, multiply_floats<float>},
-                                      .f64 = {2 * lanes<double>, multiply_floats<double>},
+  static constexpr MicroKernels table{.f32 = {2 * lanes<float>, multiply_panel<FloatTile<float>>},
+                                      .f64 = {2 * lanes<double>, multiply_panel<FloatTile<double>>},
                                       .i32 = {integer_width, multiply_integers<std::int32_t>},
                                       .i64 = {integer_width, multiply_integers<std::int64_t>},
                                       .winograd_input = winograd_input,

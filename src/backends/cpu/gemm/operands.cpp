@@ -17,7 +17,8 @@ int64_t offset_at(int64_t position, std::span<const int64_t> sizes, std::span<co
 
 class MatMulOperands final : public Operands {
  public:
-  MatMulOperands(const Node& a, const Node& b, const Shape& shape, DType type) : copy_(a.dtype, type) {
+  MatMulOperands(const Node& a, const Node& b, const Shape& shape, BlockTypes types)
+      : copy_(a.dtype, types.left), copy_right_(b.dtype, types.right) {
     const size_t rank = shape.size();
     const Strides a_strides = broadcast_strides(a.shape, a.strides, rank);
     const Strides b_strides = broadcast_strides(b.shape, b.strides, rank);
@@ -37,7 +38,7 @@ class MatMulOperands final : public Operands {
       a_steps_.row = all_rows.strides[0][0];
     }
     item_rows = m;
-    in_place = a.dtype == type && (k == 1 || a_steps_.column == 1);
+    in_place = a.dtype == types.left && k % types.run == 0 && (k == 1 || a_steps_.column == 1);
     reading = "matrix";
   }
 
@@ -53,11 +54,12 @@ class MatMulOperands final : public Operands {
   void right(const void* b, int64_t item, Range depth, Range columns, void* to, int64_t pitch) const override {
     const int64_t offset =
         offset_at(item, batch_.sizes, batch_.strides[1]) + depth.begin * b_steps_.row + columns.begin * b_steps_.column;
-    copy_(to, {pitch, 1}, advance(b, offset * copy_.from_bytes()), b_steps_, depth.size(), columns.size());
+    copy_right_(to, {pitch, 1}, advance(b, offset * copy_right_.from_bytes()), b_steps_, depth.size(), columns.size());
   }
 
  private:
   Transfer copy_;
+  Transfer copy_right_;
   LoopNest batch_;
   Steps a_steps_;
   Steps b_steps_;
@@ -66,10 +68,11 @@ class MatMulOperands final : public Operands {
 /// An item is a group, a row is a pixel of the result, and the depth runs over the channels of each tap in turn.
 class ConvOperands final : public Operands {
  public:
-  ConvOperands(const Conv& conv, const Node& x, const Node& w, const Shape& shape, DType type)
+  ConvOperands(const Conv& conv, const Node& x, const Node& w, const Shape& shape, BlockTypes types)
       : conv_(conv),
-        copy_(x.dtype, type),
-        fill_(rectangle_copy(size_of(type))),
+        copy_(x.dtype, types.left),
+        copy_right_(w.dtype, types.right),
+        fill_(rectangle_copy(size_of(types.left))),
         image_(x.shape),
         image_strides_(x.strides),
         filter_(w.shape.begin() + 2, w.shape.end()),
@@ -89,7 +92,8 @@ class ConvOperands final : public Operands {
     const Window& window = conv.window;
     const bool pointwise = k == channels_ && window.stride == filter_ && window.before == zeros &&
                            window.after == zeros && m == x.size() / x.shape[1];
-    in_place = pointwise && x.dtype == type && pixels.sizes.size() == 1 && (k == 1 || x.strides[1] == 1);
+    in_place = pointwise && x.dtype == types.left && k % types.run == 0 && pixels.sizes.size() == 1 &&
+               (k == 1 || x.strides[1] == 1);
     pixel_pitch_ = pixels.strides[0][0];
     taps_adjoin_ = !conv.transposed && window.dilation.back() * x.strides.back() == channels_ * x.strides[1];
   }
@@ -120,9 +124,9 @@ class ConvOperands final : public Operands {
     const int64_t first = item * (conv_.transposed ? channels_ : n) * weight_strides_[0] + columns.begin * steps.column;
     for (int64_t at = depth.begin; at < depth.end; at = (at / channels_ + 1) * channels_) {
       const int64_t tap = offset_at(at / channels_, filter_, std::span(weight_strides_).subspan(2));
-      copy_(advance(to, (at - depth.begin) * pitch * copy_.to_bytes()), {pitch, 1},
-            advance(b, (first + tap + at % channels_ * steps.row) * copy_.from_bytes()), steps,
-            std::min(channels_ - at % channels_, depth.end - at), columns.size());
+      copy_right_(advance(to, (at - depth.begin) * pitch * copy_right_.to_bytes()), {pitch, 1},
+                  advance(b, (first + tap + at % channels_ * steps.row) * copy_right_.from_bytes()), steps,
+                  std::min(channels_ - at % channels_, depth.end - at), columns.size());
     }
   }
 
@@ -204,6 +208,7 @@ class ConvOperands final : public Operands {
 
   Conv conv_;
   Transfer copy_;
+  Transfer copy_right_;
   RectangleCopy fill_;
   Shape image_;
   Strides image_strides_;
@@ -217,15 +222,21 @@ class ConvOperands final : public Operands {
 
 }  // namespace
 
-std::unique_ptr<const Operands> matmul_operands(const Group& group, DType type) {
+std::shared_ptr<const Operands> operands_of(const Group& group, BlockTypes types) {
   const Node& node = *group.anchor();
-  return std::make_unique<MatMulOperands>(group.graph.operand(node, 0), group.graph.operand(node, 1), node.shape, type);
-}
+  const Node& a = group.graph.operand(node, 0);
+  const Node& b = group.graph.operand(node, 1);
+  if (node.is<Conv>()) return std::make_shared<ConvOperands>(node.as<Conv>(), a, b, node.shape, types);
+  if (node.is<MatMul>()) return std::make_shared<MatMulOperands>(a, b, node.shape, types);
 
-std::unique_ptr<const Operands> conv_operands(const Group& group, DType type) {
-  const Node& node = *group.anchor();
-  return std::make_unique<ConvOperands>(node.as<Conv>(), group.graph.operand(node, 0), group.graph.operand(node, 1),
-                                        node.shape, type);
+  // An axis in front makes a matrix of a vector.
+  Node rows = a;
+  rows.shape.insert(rows.shape.begin(), 1);
+  rows.strides.insert(rows.strides.begin(), 0);
+  Shape shape = rows.shape;
+  shape.back() = node.shape.back();
+  const Node weights{.op = Input{}, .dtype = types.right, .shape = {a.shape.back(), shape.back()}, .strides = {0, 0}};
+  return std::make_shared<MatMulOperands>(rows, weights, shape, types);
 }
 
 }  // namespace rabbet::detail::cpu

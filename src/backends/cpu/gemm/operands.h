@@ -9,7 +9,15 @@
 
 namespace rabbet::detail::cpu {
 
-/// For each item, c[m, n] = a[m, k] * b[k, n]. Blocks come converted to the type that the sums are in.
+/// How a micro-kernel reads its operands.
+struct BlockTypes {
+  DType left;
+  DType right;
+  /// It takes this many steps of the depth at once, and so may read beyond the end of a row of a.
+  int64_t run = 1;
+};
+
+/// For each item, c[m, n] = a[m, k] * b[k, n]. Blocks come converted to the micro-kernel's types.
 class Operands {
  public:
   struct Block {
@@ -37,7 +45,7 @@ class Operands {
   std::string reading;
 };
 
-std::unique_ptr<const Operands> matmul_operands(const Group& group, DType type);
-std::unique_ptr<const Operands> conv_operands(const Group& group, DType type);
+/// Of a PackedMatMul, only a can be read.
+std::shared_ptr<const Operands> operands_of(const Group& group, BlockTypes types);
 
 }  // namespace rabbet::detail::cpu

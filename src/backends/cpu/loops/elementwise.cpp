@@ -36,6 +36,7 @@ constexpr std::array loops_on{
 }  // namespace
 
 Loop elementwise_loop(Fn fn, DType type) {
+  if (const Loop loop = type == DType::i32 ? vector_loops().i32_arithmetic(fn) : nullptr) return loop;
   return with_type(type, [&]<class T>(T) {
     if constexpr (std::is_same_v<T, float> || is_narrow_float_v<T>) {
       return vector_loops().elementwise(fn);

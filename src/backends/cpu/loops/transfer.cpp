@@ -34,6 +34,7 @@ void convert_through_f32(const void* from, const void* /*b*/, const void* /*c*/,
 Loop conversion_loop(DType from, DType to) {
   if (is_narrow_float(from) && to == DType::f32) return vector_loops().widening(from);
   if (from == DType::f32 && is_narrow_float(to)) return vector_loops().narrowing(to);
+  if (const Loop loop = vector_loops().integer_conversion(from, to)) return loop;
   return with_type(from, [&]<class From>(From) {
     return with_type(to, []<class To>(To) -> Loop {
       if constexpr (is_narrow_float_v<From> || is_narrow_float_v<To>) {
@@ -62,6 +63,17 @@ void Transfer::operator()(void* to, Steps to_steps, const void* from, Steps from
   }
   std::array<std::uint64_t, chunk> gathered;
   std::array<std::uint64_t, chunk> converted;
+  // Short rows, such as the taps of a first layer, share one conversion.
+  if (rows > 1 && columns > 0 && columns <= chunk / 16) {
+    for (int64_t row = 0; row < rows; row += chunk / columns) {
+      const int64_t count = std::min(chunk / columns, rows - row);
+      read_(gathered.data(), {columns, 1}, advance(from, row * from_steps.row * from_bytes_), from_steps, count,
+            columns);
+      convert_(gathered.data(), nullptr, nullptr, converted.data(), count * columns);
+      write_(advance(to, row * to_steps.row * to_bytes_), to_steps, converted.data(), {columns, 1}, count, columns);
+    }
+    return;
+  }
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; column += chunk) {
       const int64_t count = std::min(chunk, columns - column);

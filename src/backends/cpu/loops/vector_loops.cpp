@@ -30,12 +30,12 @@ constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(floats));
 #include "graph/elementwise.def"
 #undef RABBET_OP
 
-template <class Row>
+template <class Row, class T = float>
 void apply_row(const void* first, const void* second, const void* third, void* to, int64_t count) {
-  if constexpr (Row::template takes<float>) {
-    const auto* a = static_cast<const float*>(first);
-    const auto* b = static_cast<const float*>(Row::operands > 1 ? second : first);
-    const auto* c = static_cast<const float*>(Row::operands > 2 ? third : first);
+  if constexpr (Row::template takes<T>) {
+    const auto* a = static_cast<const T*>(first);
+    const auto* b = static_cast<const T*>(Row::operands > 1 ? second : first);
+    const auto* c = static_cast<const T*>(Row::operands > 2 ? third : first);
     auto* results = static_cast<decltype(Row::apply(*a, *b, *c))*>(to);
     // Several vectors at once hide the latency of a long formula.
 #pragma omp simd simdlen(32)
@@ -50,6 +50,16 @@ Loop elementwise(Fn fn) {
 #undef RABBET_OP
   };
   return table[static_cast<size_t>(fn)];
+}
+
+Loop i32_arithmetic(Fn fn) {
+  switch (fn) {
+    case Fn::add: return apply_row<add_op, std::int32_t>;
+    case Fn::subtract: return apply_row<subtract_op, std::int32_t>;
+    case Fn::multiply: return apply_row<multiply_op, std::int32_t>;
+    case Fn::fma: return apply_row<fma_op, std::int32_t>;
+    default: return nullptr;
+  }
 }
 
 template <class From, class To, auto function>
@@ -94,6 +104,36 @@ Loop narrowing(DType to) {
   if (to == DType::f8e4m3) return convert_each<float, std::uint8_t, E4M3::encode>;
   if (to == DType::f8e5m2) return convert_each<float, std::uint8_t, E5M2::encode>;
   return to == DType::f16 ? to_f16 : convert_each<float, std::uint16_t, round_to_bf16>;
+}
+
+/// As `convert`, but with no branches.
+template <class To>
+HWY_INLINE To saturated(float value) {
+  constexpr auto low = static_cast<float>(lowest_integer<To>);
+  constexpr auto high = static_cast<float>(highest_integer<To>);
+  value = value == value ? value : 0;
+  value = value > low ? value : low;
+  return static_cast<To>(static_cast<std::int32_t>(value < high ? value : high));
+}
+
+template <class From, class To>
+constexpr Loop exactly = convert_each<From, To, convert<To, From>>;
+
+template <class Byte>
+Loop from_bytes(DType to) {
+  return to == DType::i16   ? exactly<Byte, std::int16_t>
+         : to == DType::i32 ? exactly<Byte, std::int32_t>
+         : to == DType::f32 ? exactly<Byte, float>
+                            : nullptr;
+}
+
+Loop integer_conversion(DType from, DType to) {
+  if (from == DType::i8) return from_bytes<std::int8_t>(to);
+  if (from == DType::u8) return from_bytes<std::uint8_t>(to);
+  if (from == DType::i32 && to == DType::f32) return exactly<std::int32_t, float>;
+  if (from == DType::f32 && to == DType::i8) return convert_each<float, std::int8_t, saturated<std::int8_t>>;
+  if (from == DType::f32 && to == DType::u8) return convert_each<float, std::uint8_t, saturated<std::uint8_t>>;
+  return nullptr;
 }
 
 /// Short runs, such as a pixel's channels, are not worth a call. The two ranges are equal or apart.
@@ -239,6 +279,8 @@ const VectorLoops* loop_table() {
   static constexpr VectorLoops table{.elementwise = elementwise,
                                      .widening = widening,
                                      .narrowing = narrowing,
+                                     .integer_conversion = integer_conversion,
+                                     .i32_arithmetic = i32_arithmetic,
                                      .copies = {copy_rectangle<std::uint8_t>, copy_rectangle<std::uint16_t>, copy_words,
                                                 copy_rectangle<std::uint64_t>},
                                      .add_to_totals = add_to_totals,
