@@ -11,7 +11,7 @@ from .data import Calls
 from .layers import Layer
 from .network import Network
 from .request import Request
-from .rounding import FP8, FP8_MAX
+from .rounding import FP8_MAX
 
 # A value's bin is the upper half of its f32 bits. The bins are under 1% wide and need no range, so one pass is enough.
 BINS = 1 << 16
@@ -43,10 +43,10 @@ def observe(network: Network, layers: Sequence[Layer], calls: Calls, request: Re
     return totals
 
 
-def choose_step(counts: Array, to: str) -> tuple[float, Array]:
+def choose_step(counts: Array, to: str) -> tuple[float, Array | None]:
     """The scale and the zero point for values with this histogram."""
     signed = counts[1, 1:].any()
-    zero = np.zeros((), FP8 if to == "fp8" else np.int8 if signed else np.uint8)
+    zero = None if to == "fp8" else np.zeros((), np.int8 if signed else np.uint8)
     (used,) = np.nonzero(counts[:, 1:].sum(axis=0))
     if not used.size:
         return 1, zero

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from .._loading import Array
 from .calibration import choose_step
@@ -41,7 +41,11 @@ class Form(abc.ABC):
 
 
 class EightBits(Form):
-    """QuantizeLinear and DequantizeLinear around the float operators."""
+    """QuantizeLinear and DequantizeLinear around the float operators.
+
+    onnxruntime's optimiser takes FP8 for integers: it drops a Relu before a zero point, and fuses a product into an
+    operator that then refuses the type. So FP8 has no zero points, and its weights pass a Reshape that changes nothing.
+    """
 
     def __init__(self, network: Network, to: str, layers: Sequence[Layer], histograms: Mapping[str, Array]) -> None:
         super().__init__(network)
@@ -63,7 +67,10 @@ class EightBits(Form):
                 least = np.maximum(least, np.abs(bias.astype(np.float64)) / step / LARGEST_INTEGER_BIAS)
         values, scales = round_channels(weight, self._to, least)
         parts = {self._to: np.moveaxis(values, 0, layer.axis), "scale": scales}
-        parts["zero"] = np.zeros(len(scales), values.dtype)
+        if self._to == "int8":
+            parts["zero"] = np.zeros(len(scales), np.int8)
+        else:
+            parts["shape"] = np.array(parts[self._to].shape, np.int64)
         self._weights[key] = [self.network.add_constant(f"{layer.weight}_{end}", part) for end, part in parts.items()]
 
     def alone(self, layer: Layer, output: str) -> list[NodeProto]:
@@ -91,17 +98,21 @@ class EightBits(Form):
         """One scale and zero point for the inputs of all these."""
         counts = np.sum([self._histograms[name] for name in {layer.input for layer in layers}], axis=0)
         step, zero = choose_step(counts, self._to)
-        parts = {"scale": as_scale(step, layers[0].dtype), "zero": zero}
+        parts = {"scale": as_scale(step, layers[0].dtype)} | ({} if zero is None else {"zero": zero})
         return [self.network.add_constant(f"{layers[0].input}_{end}", part) for end, part in parts.items()]
 
     def _pair(self, name: str, parameters: Sequence[str]) -> list[NodeProto]:
-        narrow = self._node("QuantizeLinear", [name, *parameters], f"{name}_{self._to}")
+        typed = {"output_dtype": TensorProto.FLOAT8E4M3FN} if self._to == "fp8" else {}
+        narrow = self._node("QuantizeLinear", [name, *parameters], f"{name}_{self._to}", **typed)
         return [narrow, self._node("DequantizeLinear", [*narrow.output, *parameters], f"{name}_rounded")]
 
     def _product(self, layer: Layer, operand: str, output: str) -> list[NodeProto]:
         parts = self._weights[layer.weight, layer.axis]
-        weight = self._node("DequantizeLinear", parts, f"{layer.weight}_rounded", axis=layer.axis)
-        return [weight, rewired(layer.node, [operand, *weight.output, *layer.node.input[2:]], [output])]
+        operands = parts if self._to == "int8" else parts[:-1]
+        nodes = [self._node("DequantizeLinear", operands, f"{layer.weight}_rounded", axis=layer.axis)]
+        if self._to == "fp8":
+            nodes.append(self._node("Reshape", [*nodes[0].output, parts[-1]], f"{layer.weight}_unfused"))
+        return [*nodes, rewired(layer.node, [operand, *nodes[-1].output, *layer.node.input[2:]], [output])]
 
 
 class FourBits(Form):

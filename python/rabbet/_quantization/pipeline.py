@@ -22,7 +22,8 @@ from .sources import collect
 
 OPSET_WITH_WHERE = 9
 OPSET_WITH_CHANNEL_SCALES = 13
-OPSET_WITH_FP8_AND_F16_SCALES = 19
+OPSET_WITH_F16_SCALES = 19
+OPSET_WITH_OUTPUT_DTYPE = 21
 
 
 def fulfil(request: Request) -> QuantizationReport:
@@ -96,8 +97,10 @@ def prepare(network: Network, to: str) -> tuple[list[Layer], dict[str, str]]:
         return layers, skipped
     if to == "int4":
         raise_opset(network, OPSET_WITH_WHERE)
-    elif to == "fp8" or any(layer.dtype == np.float16 for layer in layers):
-        raise_opset(network, OPSET_WITH_FP8_AND_F16_SCALES)
+    elif to == "fp8":
+        raise_opset(network, OPSET_WITH_OUTPUT_DTYPE)
+    elif any(layer.dtype == np.float16 for layer in layers):
+        raise_opset(network, OPSET_WITH_F16_SCALES)
     else:
         raise_opset(network, OPSET_WITH_CHANNEL_SCALES)
     return find_layers(network, to)
