@@ -24,8 +24,8 @@ target_compile_options(rabbet_cpu PRIVATE -fopenmp-simd -fno-trapping-math -ffp-
 # An FFT has no use for the products of infinities that C's rules recover.
 target_compile_options(rabbet_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fcx-limited-range>)
 # Each instruction set is one more copy to compile. These remain: the baseline, AVX2, AVX-512 and NEON.
-target_compile_definitions(rabbet_cpu PRIVATE
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|(HWY_AVX3-1)|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+target_compile_definitions(rabbet_cpu PRIVATE HWY_DISABLED_TARGETS=RABBET_UNUSED_TARGETS
+  "RABBET_UNUSED_TARGETS=(HWY_SSSE3|HWY_SSE4|(HWY_AVX3-1)|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 
 # Not through its CMake package, which on Debian asks for OpenCL's headers.
 find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.hpp)

@@ -10,6 +10,12 @@ int64_t SupportedTargets() {  // NOLINT(readability-identifier-naming)
   if (!__builtin_cpu_supports("aes") || !__builtin_cpu_supports("pclmul")) return targets;
   if (__builtin_cpu_supports("x86-64-v3")) targets |= HWY_AVX2;
   if (__builtin_cpu_supports("x86-64-v4")) targets |= HWY_AVX3;
+  if ((targets & HWY_AVX3) != 0 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vbmi") &&
+      __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bitalg") &&
+      __builtin_cpu_supports("avx512vpopcntdq") && __builtin_cpu_supports("vaes") &&
+      __builtin_cpu_supports("vpclmulqdq") && __builtin_cpu_supports("gfni")) {
+    targets |= HWY_AVX3_DL;
+  }
 #endif
   return targets;
 }

@@ -2,6 +2,10 @@
 
 #include <cstring>
 
+// No other file gains from VNNI.
+#undef HWY_DISABLED_TARGETS
+#define HWY_DISABLED_TARGETS (RABBET_UNUSED_TARGETS & ~HWY_AVX3_DL)
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/gemm/byte_kernels.cpp"
 #include <hwy/foreach_target.h>
