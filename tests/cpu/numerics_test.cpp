@@ -4,6 +4,8 @@
 #include <bit>
 #include <cmath>
 
+#include "backends/cpu/loops/loops.h"
+#include "core/convert.h"
 #include "cpu/group_case.h"
 
 namespace rabbet::detail::cpu {
@@ -67,6 +69,22 @@ void expect_exact_conversions() {
 TEST(CpuNumerics, NarrowFloatsConvertExactly) {
   expect_exact_conversions<Half>();
   expect_exact_conversions<BFloat16>();
+}
+
+template <class Byte>
+void expect_saturation() {
+  std::vector<float> x = float_sample();
+  for (int i = -600; i <= 600; ++i) x.insert(x.end(), {static_cast<float>(i) / 2, static_cast<float>(i) * 128});
+  std::vector<Byte> codes(x.size());
+  conversion_loop(DType::f32, dtype_of<Byte>())(x.data(), nullptr, nullptr, codes.data(), std::ssize(x));
+  for (size_t i = 0; i < x.size(); ++i) ASSERT_EQ(codes[i], math::convert<Byte>(x[i])) << x[i];
+}
+
+TEST(CpuNumerics, FloatsSaturateOnTheirWayToBytes) {
+  for_each_seed(12, [](GroupCase& /*c*/) {
+    expect_saturation<std::int8_t>();
+    expect_saturation<std::uint8_t>();
+  });
 }
 
 TEST(CpuNumerics, ALoopsTailGivesTheBitsOfItsBody) {

@@ -103,7 +103,8 @@ struct ByteTile {
     const Left* a = static_cast<const Left*>(product.a) + first_row * pitch;
     const auto* b = static_cast<const Way::Right*>(product.panel);
     Sums<int32_t, rows> sums;
-    Sums<int32_t, rows> more{};
+    Sums<int32_t, rows> more;
+    clear<int32_t, rows>(more);
     start_sums<int32_t, rows>(sums, product, first_row);
 
     // Unrolled, its additions are regrouped until the sums spill.

@@ -74,7 +74,8 @@ void multiply_codes(const PanelProduct& product, const CodeLayout& layout) {
   start_sums<float, rows>(sums, product, 0);
   for (const float* const end = a + product.depth; a != end;) {
     reader.begin_run();
-    Sums<float, rows * turns> unscaled{};
+    Sums<float, rows * turns> unscaled;
+    clear<float, rows * turns>(unscaled);
     for (const float* const run_end = a + layout.run; a != run_end; a += reader.codes_in_word) {
       reader.begin_word();
 #pragma GCC unroll 4

@@ -88,14 +88,20 @@ void multiply_panel(const PanelProduct& product) {
 template <class T, int rows>
 using Sums = hn::Vec<hn::ScalableTag<T>>[rows][2];
 
+/// Empty braces do not clear NEON's vectors.
+template <class T, int rows>
+HWY_INLINE void clear(Sums<T, rows>& sums) {
+#pragma GCC unroll 8
+  for (auto& row : sums) row[0] = row[1] = hn::Zero(hn::ScalableTag<T>());
+}
+
 template <class T, int rows>
 HWY_INLINE void start_sums(Sums<T, rows>& sums, const PanelProduct& product, int64_t first_row) {
+  clear<T, rows>(sums);
   const void* first_touched = product.finish.addend != nullptr ? product.finish.addend : product.c;
 #pragma GCC unroll 8
-  for (int row = 0; row < rows; ++row) {
-    sums[row][0] = sums[row][1] = hn::Zero(hn::ScalableTag<T>());
+  for (int row = 0; row < rows; ++row)
     __builtin_prefetch(static_cast<const T*>(first_touched) + (first_row + row) * product.c_pitch);
-  }
 }
 
 template <class T, int rows>

@@ -106,34 +106,61 @@ Loop narrowing(DType to) {
   return to == DType::f16 ? to_f16 : convert_each<float, std::uint16_t, round_to_bf16>;
 }
 
-/// As `convert`, but with no branches.
-template <class To>
-HWY_INLINE To saturated(float value) {
-  constexpr auto low = static_cast<float>(lowest_integer<To>);
-  constexpr auto high = static_cast<float>(highest_integer<To>);
-  value = value == value ? value : 0;
-  value = value > low ? value : low;
-  return static_cast<To>(static_cast<std::int32_t>(value < high ? value : high));
+/// Compilers vectorise these two poorly.
+template <class Byte, class To>
+void from_bytes(const void* from, const void* /*b*/, const void* /*c*/, void* to, int64_t count) {
+  constexpr hn::ScalableTag<To> wide;
+  constexpr auto step = static_cast<int64_t>(hn::MaxLanes(wide));
+  const auto* bytes = static_cast<const Byte*>(from);
+  auto* results = static_cast<To*>(to);
+  int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + step <= count; i += step) {
+    const auto whole =
+        hn::PromoteTo(hn::RebindToSigned<decltype(wide)>(), hn::LoadU(hn::Rebind<Byte, decltype(wide)>(), bytes + i));
+    if constexpr (is_float<To>) {
+      hn::StoreU(hn::ConvertTo(wide, whole), wide, results + i);
+    } else {
+      hn::StoreU(whole, wide, results + i);
+    }
+  }
+  for (; i < count; ++i) results[i] = convert<To>(bytes[i]);
 }
 
-template <class From, class To>
-constexpr Loop exactly = convert_each<From, To, convert<To, From>>;
+template <class Byte>
+void to_bytes(const void* from, const void* /*b*/, const void* /*c*/, void* to, int64_t count) {
+  constexpr hn::Rebind<Byte, decltype(floats)> narrow;
+  const auto* values = static_cast<const float*>(from);
+  auto* results = static_cast<Byte*>(to);
+  int64_t i = 0;
+#pragma GCC unroll 2
+  for (; i + lanes <= count; i += lanes) {
+    auto value = hn::LoadU(floats, values + i);
+    value = hn::IfThenElseZero(hn::Eq(value, value), value);
+    // Highway 1.0 does not saturate every large word on its way to u8.
+    value = hn::Min(value, hn::Set(floats, highest_integer<Byte>));
+    const auto whole = hn::ConvertTo(hn::RebindToSigned<decltype(floats)>(), value);
+    hn::StoreU(hn::DemoteTo(narrow, whole), narrow, results + i);
+  }
+  for (; i < count; ++i) results[i] = convert<Byte>(values[i]);
+}
 
 template <class Byte>
-Loop from_bytes(DType to) {
-  return to == DType::i16   ? exactly<Byte, std::int16_t>
-         : to == DType::i32 ? exactly<Byte, std::int32_t>
-         : to == DType::f32 ? exactly<Byte, float>
-                            : nullptr;
+Loop widening_of(DType to) {
+  switch (to) {
+    case DType::i16: return from_bytes<Byte, std::int16_t>;
+    case DType::i32: return from_bytes<Byte, std::int32_t>;
+    case DType::f32: return from_bytes<Byte, float>;
+    default: return nullptr;
+  }
 }
 
 Loop integer_conversion(DType from, DType to) {
-  if (from == DType::i8) return from_bytes<std::int8_t>(to);
-  if (from == DType::u8) return from_bytes<std::uint8_t>(to);
-  if (from == DType::i32 && to == DType::f32) return exactly<std::int32_t, float>;
-  if (from == DType::f32 && to == DType::i8) return convert_each<float, std::int8_t, saturated<std::int8_t>>;
-  if (from == DType::f32 && to == DType::u8) return convert_each<float, std::uint8_t, saturated<std::uint8_t>>;
-  return nullptr;
+  if (from == DType::i8) return widening_of<std::int8_t>(to);
+  if (from == DType::u8) return widening_of<std::uint8_t>(to);
+  if (from == DType::i32 && to == DType::f32) return convert_each<std::int32_t, float, convert<float, std::int32_t>>;
+  if (from == DType::f32 && to == DType::i8) return to_bytes<std::int8_t>;
+  return from == DType::f32 && to == DType::u8 ? to_bytes<std::uint8_t> : nullptr;
 }
 
 /// Short runs, such as a pixel's channels, are not worth a call. The two ranges are equal or apart.
