@@ -19,7 +19,12 @@ Tolerance tolerance_for(DType dtype, Precision precision, double root_mean_squar
   Tolerance usual{1e-3, 1e-4};
   if (dtype == DType::f16 || precision != Precision::f32) usual = {1e-2, 2e-2};
   if (dtype == DType::bf16 || precision == Precision::bf16) usual = {5e-2, 1e-1};
-  return {flags.rtol.value_or(usual.relative), flags.atol.value_or(usual.absolute * root_mean_square + 1e-7)};
+  // The least difference before an 8-bit float is rounded may give its neighbour.
+  const Tolerance last_place = dtype == DType::f8e4m3   ? Tolerance{0x1p-3, 0x1p-9}
+                               : dtype == DType::f8e5m2 ? Tolerance{0x1p-2, 0x1p-16}
+                                                        : Tolerance{0, 1e-7};
+  return {flags.rtol.value_or(usual.relative + last_place.relative),
+          flags.atol.value_or(usual.absolute * root_mean_square + last_place.absolute)};
 }
 
 /// Throws, with the first of them, if any pair of values does not `agree`.

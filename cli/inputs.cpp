@@ -99,7 +99,8 @@ FileKind kind_of(const std::string& path, const Port& port) {
 Tensor converted(const Tensor& values, const Port& port, const std::string& path) {
   if (values.dtype() == port.dtype) return values;
   Tensor result = cast(values, port.dtype);
-  const Tensor kept = is_floating(port.dtype) ? equal(isfinite(result), isfinite(values)) : equal(result, values);
+  Tensor kept = is_floating(port.dtype) ? equal(isfinite(result), isfinite(values)) : equal(result, values);
+  if (port.dtype == DType::f8e4m3) kept = kept & logical_not(abs(cast(values, DType::f32)) > 464);  // it saturates
   if (all(kept).item<bool>()) return result;
   fail("{}: holds {} values that do not fit input '{}', which is {}", path, to_string(values.dtype()), port.name,
        to_string(port));

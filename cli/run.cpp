@@ -60,7 +60,9 @@ void save_outputs(const std::vector<Port>& ports, const std::vector<Results>& ca
     std::vector<Tensor> parts;
     for (const Results& results : calls) parts.push_back(results[i]);
     const Tensor joined = parts.size() == 1 ? parts.front() : parts.front().rank() == 0 ? stack(parts) : concat(parts);
-    outputs.push_back(joined.dtype() == DType::bf16 ? cast(joined, DType::f32) : joined);
+    const DType dtype = joined.dtype();
+    const bool numpy_lacks_it = dtype == DType::bf16 || dtype == DType::f8e4m3 || dtype == DType::f8e5m2;
+    outputs.push_back(numpy_lacks_it ? cast(joined, DType::f32) : joined);
   }
   const std::vector<std::string> paths = output_paths(folder, ports.size());
   for (std::size_t i = 0; i < ports.size(); ++i) {

@@ -23,8 +23,11 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Position: TypeAlias = SupportsIndex | slice | EllipsisType | None
 Index: TypeAlias = Position | tuple[Position, ...]
 
-KINDS = {"b": "bfloat", "f": "float", "i": "int", "u": "uint"}
-NUMPY_NAMES = {dtype: KINDS[dtype.name[0]] + dtype.name.lstrip("bfiu") for dtype in DType} | {DType.boolean: "bool"}
+KINDS = {"f": "float", "i": "int", "u": "uint"}
+# NumPy has these only through ml_dtypes.
+ML_DTYPES = {DType.bf16: "bfloat16", DType.f8e4m3: "float8_e4m3fn", DType.f8e5m2: "float8_e5m2"}
+IRREGULAR_NAMES = ML_DTYPES | {DType.boolean: "bool"}
+NUMPY_NAMES = {dtype: IRREGULAR_NAMES.get(dtype) or KINDS[dtype.name[0]] + dtype.name[1:] for dtype in DType}
 DTYPES = {name: dtype for dtype in DType for name in (dtype.name, NUMPY_NAMES[dtype])}
 REFLECTED: dict[np.ufunc, str] = {
     np.add: "__radd__",
@@ -62,14 +65,14 @@ def as_dtype(dtype: DTypeLike) -> DType:
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
-    if dtype is not DType.bf16:
+    if dtype not in ML_DTYPES:
         return np.dtype(NUMPY_NAMES[dtype])
     try:
         import ml_dtypes
     except ImportError:
-        raise Error("NumPy has no bf16: cast the tensor to f32, or install ml_dtypes") from None
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+        raise Error(f"NumPy has no {dtype.name}: cast the tensor to f32, or install ml_dtypes") from None
+    added: np.dtype[Any] = np.dtype(getattr(ml_dtypes, ML_DTYPES[dtype]))
+    return added
 
 
 def is_dtype(dtype: DType, other: Any) -> bool:
@@ -127,7 +130,7 @@ def snapshot(data: Any) -> NumPyArray:
 def needs_native_copy(data: Any) -> bool:
     if not isinstance(data, np.ndarray):
         return False
-    return not (data.flags.aligned and data.dtype.isnative) or data.dtype.name == "bfloat16"
+    return not (data.flags.aligned and data.dtype.isnative) or data.dtype.name in ML_DTYPES.values()
 
 
 def exact_array(data: Any) -> NumPyArray:

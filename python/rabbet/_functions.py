@@ -169,7 +169,7 @@ class Function:
     def bind(self, inputs: Sequence[Any], outputs: Sequence[ArrayLike]) -> Binding:
         function, arrays = self._resolve(tuple(inputs), {})
         if any(isinstance(array, Sequence) or needs_native_copy(array) for array in arrays):
-            raise Error("bind: a list, or a misaligned, byte-swapped or bf16 NumPy array, cannot be read in place")
+            raise Error("bind: a list, or a misaligned, byte-swapped, bf16 or f8 NumPy array, cannot be read in place")
         return Binding([self, function], function._compiled.bind(arrays, outputs), [*arrays, *outputs])
 
     def pin(self, candidate: Candidate) -> None:

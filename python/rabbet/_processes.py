@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from . import _core
-from ._arrays import NumPyArray
+from ._arrays import ML_DTYPES, NumPyArray
 from ._core import Device, DType, Tensor
 
 OMP_PAUSE_SOFT = 1
@@ -31,7 +31,7 @@ def restored(values: NumPyArray, dtype: str, device: Device) -> Tensor:
 
 
 def reduced(tensor: Tensor) -> tuple[Any, ...]:
-    values = _core.cast(tensor, DType.f32) if tensor.dtype is DType.bf16 else tensor  # NumPy may lack bf16
+    values = _core.cast(tensor, DType.f32) if tensor.dtype in ML_DTYPES else tensor  # ml_dtypes may be missing
     return restored, (values.numpy(), tensor.dtype.name, tensor.device)
 
 

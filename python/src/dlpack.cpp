@@ -28,7 +28,7 @@ struct View {
 
 struct Version {
   std::uint32_t major = 1;
-  std::uint32_t minor = 0;
+  std::uint32_t minor = 1;
 };
 
 constexpr std::uint64_t read_only_flag = 1;
@@ -67,7 +67,7 @@ constexpr std::intptr_t unordered_stream = -1;
 constexpr std::intptr_t legacy_stream = 1;
 
 /// In the order of DType.
-constexpr std::array<ElementType, 13> element_types{{{TypeCode::boolean, 8},
+constexpr std::array<ElementType, 15> element_types{{{TypeCode::boolean, 8},
                                                      {TypeCode::signed_integer, 8},
                                                      {TypeCode::signed_integer, 16},
                                                      {TypeCode::signed_integer, 32},
@@ -79,7 +79,9 @@ constexpr std::array<ElementType, 13> element_types{{{TypeCode::boolean, 8},
                                                      {TypeCode::real, 16},
                                                      {TypeCode::bfloat, 16},
                                                      {TypeCode::real, 32},
-                                                     {TypeCode::real, 64}}};
+                                                     {TypeCode::real, 64},
+                                                     {TypeCode::e4m3fn, 8},
+                                                     {TypeCode::e5m2, 8}}};
 
 const Exchange* exchange_of(nb::handle type) {
   static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");

@@ -7,7 +7,15 @@
 
 namespace rabbet::python {
 
-enum class TypeCode : std::uint8_t { signed_integer = 0, unsigned_integer = 1, real = 2, bfloat = 4, boolean = 6 };
+enum class TypeCode : std::uint8_t {
+  signed_integer = 0,
+  unsigned_integer = 1,
+  real = 2,
+  bfloat = 4,
+  boolean = 6,
+  e4m3fn = 10,
+  e5m2 = 12
+};
 
 struct ElementType {
   TypeCode code;

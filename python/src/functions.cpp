@@ -58,7 +58,8 @@ Tensor converted(const Tensor& values, const Port& port) {
     throw Error("compile: input '" + port.name + "' is " + to_string(port) + ", and traced " +
                 to_string(values.dtype()) + " values cannot be checked to fit: cast them first");
   }
-  const Tensor kept = is_floating(port.dtype) ? equal(isfinite(result), isfinite(values)) : equal(result, values);
+  Tensor kept = is_floating(port.dtype) ? equal(isfinite(result), isfinite(values)) : equal(result, values);
+  if (port.dtype == DType::f8e4m3) kept = kept & logical_not(abs(cast(values, DType::f32)) > 464);  // it saturates
   if (all(kept).item<bool>()) return result;
   throw Error("input '" + port.name + "' is " + to_string(port) + ", which cannot hold these " +
               to_string(values.dtype()) + " values");

@@ -119,7 +119,7 @@ nb::any item(const Tensor& self) {
 nb::any to_list(const Tensor& self) {
   const Tensor values = [&] {
     const Unlocked unlocked;
-    return self.dtype() == DType::bf16 ? cast(self, DType::f32) : self;
+    return is_floating(self.dtype()) && size_of(self.dtype()) < 4 ? cast(self, DType::f32) : self;
   }();
   return nb::borrow<nb::any>(as_numpy(values, false).attr("tolist")());
 }

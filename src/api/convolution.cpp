@@ -57,6 +57,7 @@ Tensor pool(Pooling kind, const Tensor& x, const PerAxis& window, const PoolOpti
 
 Tensor conv(const Tensor& x, const Tensor& weight, const ConvOptions& options) {
   const DType dtype = promote(x.dtype(), weight.dtype());
+  if (is_8bit_float(dtype)) return cast(conv(cast(x, DType::f32), cast(weight, DType::f32), options), dtype);
   Tensor filter = cast(weight, dtype);
   for (int64_t axis = 2; options.flip && axis < weight.rank(); ++axis) filter = flip(filter, axis);
   return dispatch(conv_op(header_of(x).shape, options), {cast(x, dtype), filter});

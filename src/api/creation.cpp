@@ -18,9 +18,20 @@ Tensor random_bits(const Tensor& counter, const Tensor& seed) {
   return dispatch(Elementwise{Fn::random_bits, DType::u64}, {counter, seed});
 }
 
+int significant_bits(DType dtype) {
+  switch (dtype) {
+    case DType::f8e5m2: return 3;
+    case DType::f8e4m3: return 4;
+    case DType::bf16: return 8;
+    case DType::f16: return 11;
+    case DType::f32: return 24;
+    default: return 53;
+  }
+}
+
 /// On [0, 1), from as many of the top bits as `dtype` holds exactly.
 Tensor unit_interval(const Tensor& bits, DType dtype) {
-  const int digits = dtype == DType::f64 ? 53 : dtype == DType::f32 ? 24 : dtype == DType::f16 ? 11 : 8;
+  const int digits = significant_bits(dtype);
   return cast(bits >> (64 - digits), compute_type(dtype)) * std::ldexp(1.0, -digits);
 }
 

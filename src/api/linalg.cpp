@@ -17,6 +17,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
     return squeeze(matmul(unsqueeze(a, 0), b), -2);
   }
   const DType dtype = promote(a.dtype(), b.dtype());
+  if (is_8bit_float(dtype)) return cast(matmul(cast(a, DType::f32), cast(b, DType::f32)), dtype);
   return dispatch(MatMul{}, {cast(a, dtype), cast(b, dtype)});
 }
 

@@ -28,9 +28,10 @@ struct TypeName {
 };
 
 constexpr TypeName type_names[] = {
-    {"BOOL", DType::boolean}, {"I8", DType::i8},   {"I16", DType::i16}, {"I32", DType::i32}, {"I64", DType::i64},
-    {"U8", DType::u8},        {"U16", DType::u16}, {"U32", DType::u32}, {"U64", DType::u64}, {"F16", DType::f16},
-    {"BF16", DType::bf16},    {"F32", DType::f32}, {"F64", DType::f64},
+    {"BOOL", DType::boolean}, {"I8", DType::i8},          {"I16", DType::i16},        {"I32", DType::i32},
+    {"I64", DType::i64},      {"U8", DType::u8},          {"U16", DType::u16},        {"U32", DType::u32},
+    {"U64", DType::u64},      {"F16", DType::f16},        {"BF16", DType::bf16},      {"F32", DType::f32},
+    {"F64", DType::f64},      {"F8_E4M3", DType::f8e4m3}, {"F8_E5M2", DType::f8e5m2},
 };
 
 struct Entry {

@@ -125,7 +125,7 @@ TEST_F(Safetensors, RefusesWithTheCause) {
   };
   const std::string first = entry("a", "F32", "[1]", "[0,4]");
   const std::pair<std::string, std::string> cases[] = {
-      {entry("a", "F8_E4M3", "[8]", "[0,8]"), "tensor 'a': the type F8_E4M3 is not supported"},
+      {entry("a", "F8_E8M0", "[8]", "[0,8]"), "tensor 'a': the type F8_E8M0 is not supported"},
       {entry("a", "F32", "[3]", "[0,8]"), "needs 12 bytes, but its offsets are 0 and 8"},
       {entry("a", "F32", "[3]", "[0,12]"), "cut short"},
       {entry("a", "F32", "[-2]", "[0,8]"), "its shape is malformed"},

@@ -102,7 +102,9 @@ def address(tensor):
 
 
 @pytest.mark.parametrize("way", ["direct", "plain"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.int64, torch.bool]
+)
 def test_memory_is_shared_both_ways(way, dtype):
     x = torch.arange(48, device="cuda").reshape(6, 8).to(dtype)[1:, ::2].T
     taken = rb.from_dlpack(WAYS[way](x))

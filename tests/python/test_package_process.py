@@ -102,13 +102,13 @@ def test_it_works_before_and_after(python, save, tmp_path, other, rabbet_first):
 def test_torchs_cpu_tensors_cross_with_no_copy(python):
     python("""
 import torch, rabbet
-for dtype in torch.float32, torch.bfloat16, torch.int8, torch.bool:
+for dtype in torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.bool:
     x = torch.arange(12).reshape(3, 4).to(dtype).T[1:]
     taken = rabbet.from_dlpack(x)
     back = torch.from_dlpack(taken)
     assert (taken.tolist(), taken.dtype) == (x.tolist(), rabbet.zeros(1, dtype).dtype)
     assert (back.data_ptr(), back.stride(), back.dtype) == (x.data_ptr(), x.stride(), dtype)
-    assert torch.equal(torch.from_dlpack(taken[::-1]), x.flip(0))
+    assert torch.equal(torch.from_dlpack(taken[::-1]).float(), x.float().flip(0))
 assert rabbet.negative(torch.ones(2, requires_grad=True)).tolist() == [-1, -1]
 assert rabbet.negative(torch.empty(0, 3)).shape == (0, 3)
 """)

@@ -118,7 +118,8 @@ Outputs trace_recurrence(Call& call, const Kind& kind) {
   const std::string_view way = call.choice("direction", {"forward", "reverse", "bidirectional"});
   const std::int64_t directions = way == "bidirectional" ? 2 : 1;
   const Tensor x = transpose(with_rank(call.input(0), 3, "input"), 0, batch_first ? 1 : 0);
-  if (!is_floating(x.dtype())) fail("its input must hold floats, but is {}", to_string(x.spec()));
+  if (!is_floating(x.dtype()) || size_of(x.dtype()) == 1)
+    fail("its input must hold floats of at least 16 bits, but is {}", to_string(x.spec()));
   const Size steps = followed_dim(x, 0);
   // Each step may be a launch of its own.
   if (const std::size_t most = call.walker().model().limits.max_nodes;
