@@ -1,6 +1,7 @@
 #include "api/quantization.h"
 
 #include "api/dispatch.h"
+#include "api/sizes.h"
 #include "rabbet/creation.h"
 #include "rabbet/elementwise.h"
 
@@ -23,12 +24,12 @@ Tensor dequantized(const Tensor& codes, const Tensor& scale, const Tensor& zero_
   Shape added(codes.rank());
   added[axis] = round_up(size, block) - size;
   const Tensor whole = added[axis] > 0 ? pad(codes, Shape(codes.rank()), added) : codes;
-  Shape blocks = whole.shape();
+  Sizes blocks = followed_shape(whole);
   blocks[axis] = block;
   blocks.insert(blocks.begin() + axis, ceil_div(size, block));
   const auto by_block = [&](const Tensor& given) { return given.defined() ? unsqueeze(given, axis + 1) : given; };
-  const Tensor values = dequantized(reshape(whole, blocks), by_block(scale), by_block(zero_point));
-  return slice(reshape(values, whole.shape()), axis, 0, size);
+  const Tensor values = dequantized(reshape_to(whole, blocks), by_block(scale), by_block(zero_point));
+  return slice(reshape_to(values, followed_shape(whole)), axis, 0, size);
 }
 
 Tensor centred(const Tensor& codes, const Tensor& zero_point) {
@@ -39,10 +40,10 @@ Tensor centred(const Tensor& codes, const Tensor& zero_point) {
 Tensor unpacked(const Tensor& bytes, int64_t bits) {
   if (bits == 8) return bytes;
   const DType dtype = bytes.dtype();
-  Shape shape = bytes.shape();
-  shape.back() *= 8 / bits;
+  Sizes shape = followed_shape(bytes);
+  shape.back() = shape.back() * (8 / bits);
   const Elementwise extract{Fn::extract_bits, dtype};
-  return reshape(dispatch(extract, {unsqueeze(bytes, -1), arange(0, 8, bits, dtype), full({}, bits, dtype)}), shape);
+  return reshape_to(dispatch(extract, {unsqueeze(bytes, -1), arange(0, 8, bits, dtype), full({}, bits, dtype)}), shape);
 }
 
 }  // namespace rabbet::detail

@@ -135,7 +135,7 @@ def one_gigabyte():
         (weight_only(data_type=1, dims=[1 << 62, 1 << 62]), "(max_tensor_bytes)"),
         (weight_only(data_type=1, dims=[-1]), "has a negative size"),
         (weight_only(data_type=1, dims=[1] * 100), "axes"),
-        (weight_only(data_type=TensorProto.FLOAT8E5M2), "the element type float8e5m2 is not supported"),
+        (weight_only(data_type=TensorProto.FLOAT8E5M2FNUZ), "the element type float8e5m2fnuz is not supported"),
         (model([], [helper.make_tensor_sequence_value_info("y", 1, None)]), "input 'y': only tensors are supported"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

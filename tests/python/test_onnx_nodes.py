@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 ELEMENT_TYPES = {
     code
     for name, code in onnx.TensorProto.DataType.items()
-    if re.fullmatch("BOOL|U?INT(8|16|32|64)|B?FLOAT(16)?|DOUBLE", name)
+    if re.fullmatch("BOOL|U?INT(2|4|8|16|32|64)|B?FLOAT(16)?|FLOAT8E(4M3FN|5M2)|DOUBLE", name)
 }
 
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "formats/onnx/registry.h"
+#include "formats/onnx/walker.h"
 #include "rabbet/views.h"
 
 namespace rabbet::detail::onnx {
@@ -48,6 +50,24 @@ std::vector<Tensor> Call::inputs() {
   std::vector<Tensor> tensors{input(0)};
   for (std::size_t index = 1; index < inputs_.size(); ++index) tensors.push_back(input(index));
   return tensors;
+}
+
+const Source& Call::source(std::size_t index) {
+  input(index);
+  return walker_.model().sources[node_.reads[index]];
+}
+
+std::vector<Tensor> Call::trace_as(std::string_view domain, std::string_view type, std::int64_t opset,
+                                   const std::vector<Tensor>& inputs) {
+  Node other{.domain = domain, .type = type, .outputs = node_.outputs, .attributes = node_.attributes, .opset = opset};
+  other.inputs.resize(inputs.size());
+  std::vector<Value> values(inputs.size());
+  std::ranges::transform(inputs, values.begin(), [](const Tensor& input) { return Value{input}; });
+  Call call(other, std::move(values), walker_);
+  call.attributes_read_ = attributes_read_;
+  std::vector<Tensor> results = find_operator(other, opset)->trace(call).tensors;
+  attributes_read_ = call.attributes_read_;
+  return results;
 }
 
 bool Call::is_constant(std::size_t index) const { return index < inputs_.size() && inputs_[index].constant; }

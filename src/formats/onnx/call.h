@@ -54,6 +54,12 @@ class Call {
   /// For running subgraphs.
   Walker& walker() const { return walker_; }
 
+  /// Of an input that is there.
+  const Source& source(std::size_t index);
+  /// The results of another operator on other inputs, with this node's attributes. Inputs may be undefined.
+  std::vector<Tensor> trace_as(std::string_view domain, std::string_view type, std::int64_t opset,
+                               const std::vector<Tensor>& inputs);
+
   bool is_constant(std::size_t index) const;
   bool all_constant() const;
   // These read an input's values now. If those depend on the model's data, that cuts the model into segments, as does

@@ -6,6 +6,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -29,11 +30,22 @@ constexpr ValueId no_value = std::numeric_limits<ValueId>::max();
 
 struct Graph;
 
+/// Integers smaller than a byte count as i8 or u8. Only a file's own tensors hold several in a byte.
+struct Packing {
+  std::int64_t bits = 8;
+  std::optional<Shape> shape;  ///< Of the values, if the tensor holds their packed bytes.
+};
+
+struct PackedTensor {
+  Tensor bytes;
+  Packing packing;
+};
+
 struct Attribute {
   std::string_view name;
   /// Empty for the kinds that no supported operator takes.
   std::variant<std::monostate, std::int64_t, float, std::string_view, Integers, std::vector<float>, Tensor,
-               std::vector<std::string_view>, std::shared_ptr<const Graph>>
+               std::vector<std::string_view>, std::shared_ptr<const Graph>, PackedTensor>
       value;
   std::string_view reference;  ///< In a function's body: the caller's attribute that gives the value.
 };
@@ -71,7 +83,8 @@ struct Graph {
   std::set<std::size_t> untyped_outputs;  ///< Those that have only a name, as a user adds one to see an inner value.
   std::vector<std::pair<std::string_view, Tensor>> initializers;
   std::vector<Node> nodes;
-  std::vector<Port> declared_inputs;  ///< With those that an initializer is the default of.
+  std::vector<Port> declared_inputs;             ///< With those that an initializer is the default of.
+  std::map<std::string_view, Packing> packings;  ///< Of the inputs and initializers that are smaller than a byte.
 
   // Linking fills in the rest, and moves what weights alone decide to the model's sources.
   std::vector<ValueId> parameters;
@@ -100,6 +113,7 @@ struct Source {
   std::string_view name;
   Tensor weight;
   std::shared_ptr<const Node> recipe;
+  Packing packing;
 
   bool is_fixed() const { return weight.defined() || recipe != nullptr; }
 };

@@ -4,6 +4,7 @@
 
 #include "formats/limits.h"
 #include "formats/onnx/graph.h"
+#include "formats/onnx/packing.h"
 #include "formats/onnx/registry.h"
 
 namespace rabbet::detail::onnx {
@@ -90,6 +91,9 @@ class Linker {
       const ValueId id = define(scope, name);
       if (id != no_value) model_.sources[id].weight = weight;
       model_.weight_bytes += bytes_of(weight);
+    }
+    for (const auto& [name, packing] : source.packings) {
+      if (const auto own = scope.ids.find(name); own != scope.ids.end()) model_.sources[own->second].packing = packing;
     }
     define_outputs(source, scope);
     for (const Port& output : source.outputs) graph.results.push_back(find_output(scope, output));
@@ -200,6 +204,7 @@ class Linker {
   void add_attribute(const Attribute& attribute, const Scope& scope, Node& node) {
     if (attribute.reference.empty()) {
       if (const auto* tensor = std::get_if<Tensor>(&attribute.value)) model_.weight_bytes += bytes_of(*tensor);
+      if (const auto* held = std::get_if<PackedTensor>(&attribute.value)) model_.weight_bytes += bytes_of(held->bytes);
       node.attributes.push_back(attribute);
     } else if (const auto given = std::ranges::find(scope.arguments, attribute.reference, &Attribute::name);
                given != scope.arguments.end()) {
@@ -266,6 +271,7 @@ void link(ModelImpl& model, Unlinked source) {
   Linker linker(model, source.functions);
   std::vector<ValueId> captures;
   model.graph = linker.link_graph(source.graph, {.opset = model.opset}, captures);
+  follow_bits(model, model.graph);
   linker.list_nodes(model.graph, true);
   linker.extract_recipes(model.graph);
 

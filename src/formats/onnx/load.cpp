@@ -7,6 +7,7 @@
 #include "formats/onnx/fields.h"
 #include "formats/onnx/graph.h"
 #include "formats/onnx/message.h"
+#include "formats/onnx/packing.h"
 #include "formats/onnx/registry.h"
 #include "formats/onnx/tensor_reader.h"
 #include "formats/signature.h"
@@ -49,6 +50,14 @@ std::vector<T> read_numbers(std::string_view bytes, AttributeField field) {
   return numbers;
 }
 
+/// Notes it if a graph's input is smaller than a byte.
+void note_packing(Graph& graph, std::string_view input) {
+  const auto tensor = find_bytes(find_bytes(input, ValueInfoField::type).value_or(""), TypeField::tensor_type);
+  const std::int64_t code = find_integer(tensor.value_or(""), TensorTypeField::elem_type).value_or(0);
+  if (is_supported_type(code) && element_type(code).bits < 8)
+    graph.packings[find_bytes(input, ValueInfoField::name).value_or("")] = {element_type(code).bits};
+}
+
 class GraphReader {
  public:
   GraphReader(const ReadLimits& limits, TensorReader& tensors) : limits_(limits), tensors_(tensors) {}
@@ -74,6 +83,7 @@ class GraphReader {
       const auto found = defaults.find(find_bytes(input, ValueInfoField::name).value_or(""));
       if (found == defaults.end()) {
         graph.declared_inputs.push_back(graph.inputs.emplace_back(read_port(input, "input", depth)));
+        note_packing(graph, input);
       } else if (found->second.defined()) {
         graph.declared_inputs.push_back(read_optional_input(input, found->first, found->second));
       }
@@ -123,7 +133,9 @@ class GraphReader {
         if (read.empty()) add_names_read(graph, read);
         if (!read.contains(name_of(bytes))) continue;
       }
-      tensor = graph.initializers.emplace_back(tensors_.read(bytes)).second;
+      const TensorReader::Stored stored = tensors_.read(bytes);
+      tensor = graph.initializers.emplace_back(stored.name, stored.tensor).second;
+      if (stored.packing.shape) graph.packings[stored.name] = stored.packing;
     }
     return defaults;
   }
@@ -194,9 +206,12 @@ class GraphReader {
         case AttributeField::f: attribute.value = message.number<float>(); break;
         case AttributeField::i: attribute.value = message.number<std::int64_t>(); break;
         case AttributeField::s: attribute.value = message.bytes(); break;
-        case AttributeField::t:
-          attribute.value = within(node.description(), [&] { return tensors_.read(message.bytes()).second; });
+        case AttributeField::t: {
+          const auto stored = within(node.description(), [&] { return tensors_.read(message.bytes()); });
+          attribute.value = stored.tensor;
+          if (stored.packing.shape) attribute.value = PackedTensor{stored.tensor, stored.packing};
           break;
+        }
         case AttributeField::g:
           attribute.value = std::make_shared<const Graph>(read_graph(message.bytes(), depth + 1));
           break;
@@ -231,7 +246,7 @@ class GraphReader {
       if (depth > 0 && find_integer(tensor.value_or(""), TensorTypeField::elem_type).value_or(0) == 0) return;
       if (!type) fail("it has no type");
       if (!tensor) fail("only tensors are supported, not sequences, maps or optionals");
-      port.dtype = dtype_from_onnx(find_integer(*tensor, TensorTypeField::elem_type).value_or(0));
+      port.dtype = element_type(find_integer(*tensor, TensorTypeField::elem_type).value_or(0)).dtype;
       if (const auto shape = find_bytes(*tensor, TensorTypeField::shape)) port.dims = read_dims(*shape);
     });
     return port;
@@ -323,9 +338,9 @@ std::pair<std::string, Tensor> load_named_onnx_tensor(const std::string& path, c
   return read_protobuf(path, "an ONNX tensor", [&](const detail::formats::InputFile& file) {
     const std::string outline = read_outline(file, MessageKind::tensor);
     TensorReader reader(path, file, limits);
-    std::pair<std::string, Tensor> named(reader.read(outline));
+    const TensorReader::Stored stored = reader.read(outline);
     reader.finish();
-    return named;
+    return std::pair(std::string(stored.name), values_of(stored.tensor, stored.packing));
   });
 }
 

@@ -228,7 +228,10 @@ Model Model::with_defaults(const std::map<std::string, Tensor>& defaults) const 
   }
   Unlinked source = *impl_->unlinked;
   for (auto& [name, weight] : source.graph.initializers) {
-    if (const auto given = defaults.find(std::string(name)); given != defaults.end()) weight = clone(given->second);
+    if (const auto given = defaults.find(std::string(name)); given != defaults.end()) {
+      weight = clone(given->second);
+      if (source.graph.packings.contains(name)) source.graph.packings[name].shape.reset();
+    }
   }
   return Model(relinked(*impl_, std::move(source)));
 }

@@ -7,19 +7,21 @@
 
 #include "formats/onnx/fields.h"
 #include "formats/onnx/message.h"
+#include "formats/onnx/packing.h"
 #include "formats/signature.h"
 #include "formats/stored_tensor.h"
 
 namespace rabbet::detail::onnx {
 namespace {
 
-struct ElementType {
+struct NamedType {
   std::string_view name;
   std::optional<DType> dtype;
+  std::int64_t bits = 8;
 };
 
 /// In the order of TensorProto.DataType.
-constexpr ElementType element_types[] = {
+constexpr NamedType element_types[] = {
     {"undefined"},
     {"float", DType::f32},
     {"uint8", DType::u8},
@@ -41,12 +43,12 @@ constexpr ElementType element_types[] = {
     {"float8e4m3fnuz"},
     {"float8e5m2", DType::f8e5m2},
     {"float8e5m2fnuz"},
-    {"uint4"},
-    {"int4"},
+    {"uint4", DType::u8, 4},
+    {"int4", DType::i8, 4},
     {"float4e2m1"},
     {"float8e8m0"},
-    {"uint2"},
-    {"int2"},
+    {"uint2", DType::u8, 2},
+    {"int2", DType::i8, 2},
     {"float6e2m3"},
     {"float6e3m2"},
 };
@@ -63,7 +65,8 @@ std::pair<std::string_view, std::string_view> read_entry(std::string_view bytes)
   return entry;
 }
 
-/// The field that lists a type's values when they are not raw bytes. The 16-bit floats are listed as their bits.
+/// The field that lists a type's values when they are not raw bytes. Narrow floats are listed as their bits, and
+/// packed integers as their bytes.
 TensorField list_field(DType dtype) {
   switch (dtype) {
     case DType::f32: return TensorField::float_data;
@@ -99,11 +102,17 @@ std::size_t parse_byte_count(std::string_view digits, std::string_view what) {
 
 }  // namespace
 
-DType dtype_from_onnx(std::int64_t code) {
+ElementType element_type(std::int64_t code) {
   if (code < 0 || code >= std::ssize(element_types)) fail("the element type number {} is unknown", code);
-  const ElementType& type = element_types[code];
+  const NamedType& type = element_types[code];
   if (!type.dtype) fail("the element type {} is not supported", type.name);
-  return *type.dtype;
+  return {*type.dtype, type.bits};
+}
+
+DType dtype_from_onnx(std::int64_t code) {
+  const ElementType type = element_type(code);
+  if (type.bits < 8) fail("the element type {} is not supported here", element_types[code].name);
+  return type.dtype;
 }
 
 bool is_supported_type(std::int64_t code) {
@@ -222,17 +231,23 @@ Tensor TensorReader::read_external(const Description& description, const TensorS
   return claim(*claims, offset, spec, needed);
 }
 
-std::pair<std::string_view, Tensor> TensorReader::read(std::string_view message) {
+TensorReader::Stored TensorReader::read(std::string_view message) {
   const Description tensor = describe(message);
+  Packing packing;
   const auto read_values = [&] {
     if (tensor.segmented) fail("tensors in segments are not supported");
-    const TensorSpec spec{tensor.shape, dtype_from_onnx(tensor.type)};
+    const ElementType type = element_type(tensor.type);
+    TensorSpec spec{tensor.shape, type.dtype};
+    if (type.bits < 8) {
+      formats::checked_bytes(spec, limits_);
+      packing = {type.bits, std::exchange(spec.shape, packed_shape(spec.shape, type.bits))};
+    }
     const std::size_t needed = formats::checked_bytes(spec, limits_);
     if (!tensor.external) return read_inline(message, tensor, spec, needed);
     return within(fmt::format("external data '{}'", tensor.location),
                   [&] { return read_external(tensor, spec, needed); });
   };
-  return {tensor.name, within(fmt::format("tensor '{}'", tensor.name), read_values)};
+  return {tensor.name, within(fmt::format("tensor '{}'", tensor.name), read_values), packing};
 }
 
 std::vector<std::string> TensorReader::finish() {

@@ -13,7 +13,15 @@
 
 namespace rabbet::detail::onnx {
 
+struct ElementType {
+  DType dtype;
+  std::int64_t bits = 8;  ///< Fewer for the integers that are smaller than a byte, and for no other type.
+  bool operator==(const ElementType&) const = default;
+};
+
 /// For a number of TensorProto.DataType. Refuses the types that Rabbet lacks by name.
+ElementType element_type(std::int64_t code);
+/// Also refuses those that are smaller than a byte.
 DType dtype_from_onnx(std::int64_t code);
 bool is_supported_type(std::int64_t code);
 
@@ -24,8 +32,13 @@ class TensorReader {
   TensorReader(std::string path, const formats::InputFile& file, const ReadLimits& limits, bool reads_values = true)
       : path_(std::move(path)), file_(file), limits_(limits), reads_values_(reads_values) {}
 
-  /// The tensor's name, and the tensor. It may have no values until `finish`.
-  std::pair<std::string_view, Tensor> read(std::string_view message);
+  struct Stored {
+    std::string_view name;
+    Tensor tensor;  ///< It may have no values until `finish`.
+    Packing packing;
+  };
+
+  Stored read(std::string_view message);
   /// Reads the values that are still in files, and gives the paths of the external ones.
   std::vector<std::string> finish();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/limits.h"
+#include "formats/onnx/packing.h"
 #include "formats/onnx/registry.h"
 #include "formats/stored_tensor.h"
 
@@ -51,7 +52,7 @@ const Value& Walker::get(ValueId id) {
   static const Value left_out{{}, true};
   if (id == no_value) return left_out;
   const Source& source = model_.sources[id];
-  if (!has(id) && source.weight.defined()) set(id, {source.weight, true});
+  if (!has(id) && source.weight.defined()) set(id, {values_of(source.weight, source.packing), true});
   if (!has(id) && source.recipe) step(*source.recipe);
   if (!has(id)) throw NeedsValues(fmt::format("the sequence '{}' comes from an earlier segment", source.name));
   return values_.at(id);

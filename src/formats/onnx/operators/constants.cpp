@@ -3,12 +3,20 @@
 #include <cmath>
 
 #include "formats/onnx/operators/common.h"
+#include "formats/onnx/packing.h"
 
 namespace rabbet::detail::onnx {
 namespace {
 
+std::optional<Tensor> tensor_value(Call& call) {
+  const PackedTensor* packed = packed_value(call.node());
+  if (packed == nullptr) return call.find<Tensor>("value");
+  call.ignore("value");
+  return values_of(packed->bytes, packed->packing);
+}
+
 Outputs trace_constant(Call& call) {
-  if (const auto tensor = call.find<Tensor>("value")) return *tensor;
+  if (const auto tensor = tensor_value(call)) return *tensor;
   if (const auto real = call.find<float>("value_float")) return from_host({*real}, {});
   if (const auto integer = call.find<std::int64_t>("value_int")) return from_host({*integer}, {});
   if (const auto reals = call.find<std::vector<float>>("value_floats")) return list_tensor(*reals);
@@ -19,7 +27,7 @@ Outputs trace_constant(Call& call) {
 
 Outputs trace_constant_of_shape(Call& call) {
   const Sizes shape = call.input_sizes(0);
-  const auto value = call.find<Tensor>("value");
+  const auto value = tensor_value(call);
   return expand_to(value ? reshape(*value, {}) : zeros({}), shape);
 }
 

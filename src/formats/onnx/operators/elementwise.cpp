@@ -1,7 +1,6 @@
 // Arithmetic, comparisons, logic and casts.
 #include "rabbet/elementwise.h"
-#include "formats/onnx/operators/common.h"
-#include "formats/onnx/tensor_reader.h"
+#include "formats/onnx/operators/codes.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -70,15 +69,13 @@ Outputs clip_by_inputs(Call& call) {
   return high.defined() ? minimum(x, high) : x;
 }
 
-Outputs cast_input(Call& call, DType dtype) {
-  // Both apply only to the 8-bit floats.
-  call.ignore("saturate");
-  call.ignore("round_mode");
-  return cast(call.input(0), dtype);
+Outputs cast_input(Call& call, ElementType type) {
+  call.ignore("round_mode");  // it applies only to float8e8m0
+  return converted(call.input(0), type, call.flag("saturate", true));
 }
 
-Outputs trace_cast(Call& call) { return cast_input(call, dtype_from_onnx(call.require<std::int64_t>("to"))); }
-Outputs trace_cast_like(Call& call) { return cast_input(call, call.input(1).dtype()); }
+Outputs trace_cast(Call& call) { return cast_input(call, element_type(call.require<std::int64_t>("to"))); }
+Outputs trace_cast_like(Call& call) { return cast_input(call, type_of(call, 1)); }
 
 /// Between integers of one width a cast wraps, which keeps the bits.
 Outputs trace_bit_cast(Call& call) {
