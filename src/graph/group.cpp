@@ -80,7 +80,8 @@ std::string Group::family_key() const {
     }
     key.add(node.dtype, node.shape.size(), node.operands);
     if (node.is<Conv>()) key.add(graph.operand(node, 1).shape, is_channels_last(output(0).shape, output(0).strides));
-    const auto* matrix = node.is<MatMul>() ? std::get_if<Input>(&graph.operand(node, 1).op) : nullptr;
+    const bool multiplies = node.is<MatMul>() || node.is<PackedMatMul>();
+    const auto* matrix = multiplies ? std::get_if<Input>(&graph.operand(node, 1).op) : nullptr;
     if (matrix != nullptr && matrix->constant) key.add(graph.operand(node, 1).shape);
   }
   return key.add(graph.outputs, allow_tf32).bytes();

@@ -110,7 +110,9 @@ class ConcatEliminator {
         return false;
       const bool writes_anywhere = node.is<Elementwise>() || node.role() == Role::contraction ||
                                    (node.role() == Role::fetch && !node.is<Concat>());
-      if (!writes_anywhere || constant_[part] || in_library_[part] || must_stay(part, whole, offset))
+      // A packed product writes one matrix, whose rows must stay evenly spaced.
+      const bool parts_rows = node.is<PackedMatMul>() && whole.as<Concat>().axis + 1 < std::ssize(whole.shape);
+      if (!writes_anywhere || parts_rows || constant_[part] || in_library_[part] || must_stay(part, whole, offset))
         stuck.push_back(part);
       offset += bytes_along(part, whole);
     }

@@ -19,7 +19,27 @@ Value value_of(KernelBench::Injection injection) {
   return {.real = injection == KernelBench::Injection::nan ? Limits::quiet_NaN() : Limits::infinity()};
 }
 
-std::vector<std::byte> random_pattern(const Node& input, size_t seed, bool holds_indices) {
+/// Made-up numbers lie within `reach` of `middle`.
+struct Spread {
+  double middle = 0;
+  double reach = 1;
+};
+
+/// Packed weights use all their bits, and come out about as large as other weights.
+Spread spread_of(const Graph& graph, NodeId input) {
+  for (const Node& node : graph.nodes) {
+    if (!node.is<PackedMatMul>() && !node.is<Unpack>()) continue;
+    const bool multiplies = node.is<PackedMatMul>();
+    const auto weights = std::span(node.operands).subspan(multiplies ? 1 : 0);
+    const double middle = 1 << ((multiplies ? node.as<PackedMatMul>().format : node.as<Unpack>().format).bits - 1);
+    if (input == weights[0]) return {128, 128};
+    if (input == weights[1]) return {0, 1 / middle};
+    if (input == weights.back()) return {middle, middle};
+  }
+  return {0, is_floating(graph[input].dtype) ? 1.0 : 5.0};
+}
+
+std::vector<std::byte> random_pattern(const Node& input, size_t seed, bool holds_indices, Spread spread) {
   const DType dtype = input.dtype;
   std::vector<std::byte> pattern(period * size_of(dtype));
   if (const auto& op = input.as<Input>(); op.settled && !op.bounds.empty()) {  // a length
@@ -29,7 +49,7 @@ std::vector<std::byte> random_pattern(const Node& input, size_t seed, bool holds
   if (holds_indices && is_integer(dtype)) return pattern;
   for (int64_t i = 0; i < period; ++i) {
     const double unit = static_cast<double>(math::scramble(seed * period + i + 1) >> 40) * 0x1p-23 - 1;
-    const double value = is_floating(dtype) ? unit : dtype == DType::boolean ? static_cast<double>(unit > 0) : 5 * unit;
+    const double value = dtype == DType::boolean ? static_cast<double>(unit > 0) : spread.middle + spread.reach * unit;
     store_value(dtype, to_value(value, dtype), &pattern[i * size_of(dtype)]);
   }
   return pattern;
@@ -98,8 +118,10 @@ bool KernelBench::suits(const Group& group) {
 KernelBench::KernelBench(const Group& group, DeviceImpl& device)
     : group_(group), device_(device), stream_(device.current_stream()) {
   const bool indexes = group.graph.takes_indices();
-  for (size_t i = 0; i < group.graph.inputs.size(); ++i)
-    inputs_.push_back(make_operand(group.input(i), random_pattern(group.input(i), i, indexes)));
+  for (size_t i = 0; i < group.graph.inputs.size(); ++i) {
+    const Spread spread = spread_of(group.graph, group.graph.inputs[i]);
+    inputs_.push_back(make_operand(group.input(i), random_pattern(group.input(i), i, indexes, spread)));
+  }
   for (size_t i = 0; i < group.graph.outputs.size(); ++i) {
     const Node& output = group.output(i);
     outputs_.push_back(output.is<Append>() ? inputs_[group.input_index(output.operands[0])]

@@ -29,6 +29,7 @@ class Picker final : public Provider {
   bool takes_strided(const Graph& graph, const Node& conv, const Target& target) const override {
     return inner_.takes_strided(graph, conv, target);
   }
+  bool knows_quantized(const Op& op) const override { return inner_.knows_quantized(op); }
   Fit accepts(const Group& group, const Target& target) const override { return inner_.accepts(group, target); }
   Fit accepts_merged(const Group& group, const Target& target) const override {
     return inner_.accepts_merged(group, target);

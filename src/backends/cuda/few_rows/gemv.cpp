@@ -4,7 +4,7 @@
 #include <bit>
 #include <map>
 
-#include "backends/cuda/few_rows/device/params.h"
+#include "backends/cuda/codegen/device/gemm_params.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -97,7 +97,7 @@ class Gemv::Code {
   std::string formula(NodeId id) const {
     const Node& node = graph_[id];
     if (node.is<Input>()) return cat("to_compute(", name(id), "[0])");
-    if (node.is<MatMul>()) return "gemv.total(i)";
+    if (id == gemv_.matmul_) return "gemv.total(i)";
     if (node.is<Slice>()) return cat(name(node.operands[0]), '[', node.as<Slice>().start / gemv_.width_, ']');
     return node.is<Reshape>() ? Writer::value(node.operands[0]) : writer_.formula(id);
   }
@@ -107,7 +107,7 @@ class Gemv::Code {
     const Node& node = graph_[id];
     writer_.line("UNROLL for (int i = 0; i < ", count_, "; ++i) {");
     for (const NodeId operand : std::set(node.operands.begin(), node.operands.end())) {
-      if (!node.is<MatMul>() && is_array(operand))
+      if (id != gemv_.matmul_ && is_array(operand))
         writer_.line("const auto ", Writer::value(operand), " = to_compute(", name(operand), "[i]);");
     }
     body();
@@ -149,6 +149,7 @@ class Gemv::Code {
 Gemv::Gemv(const Group& group, NodeId matmul)
     : group_(&group),
       matmul_(matmul),
+      packed_(PackedInputs::of(group, group.graph[matmul])),
       m_(group.graph[matmul].size() / group.graph[matmul].shape.back()),
       n_(group.graph[matmul].shape.back()),
       k_(group.graph.operand(group.graph[matmul], 0).shape.back()),
@@ -167,23 +168,32 @@ Gemv::Gemv(const Group& group, NodeId matmul)
   }
 }
 
-std::optional<Gemv> Gemv::of(const Group& group) {
+std::optional<Gemv> Gemv::of(const Group& group, const Target& target) {
   const Graph& graph = group.graph;
-  const auto matmul = std::ranges::find_if(graph.nodes, &Node::is<MatMul>);
-  if (matmul == graph.nodes.end() || !is_16bit_float(matmul->dtype) || !fits_32_bits(group)) return std::nullopt;
-  const Node& weights = graph.operand(*matmul, 1);
-  if (!weights.is<Input>() || !weights.as<Input>().constant || weights.shape.size() != 2 || weights.strides[0] != 1 ||
-      weights.shape[0] % 8 != 0 || weights.strides[1] % 8 != 0 || weights.alignment != vector_bytes) {
-    return std::nullopt;
-  }
+  const auto is_product = [](const Node& node) { return node.is<MatMul>() || node.is<PackedMatMul>(); };
+  const auto matmul = std::ranges::find_if(graph.nodes, is_product);
+  if (!target.has_mma_sync || matmul == graph.nodes.end() || !fits_32_bits(group)) return std::nullopt;
   Gemv gemv(group, static_cast<NodeId>(matmul - graph.nodes.begin()));
+  if (!gemv.can_read_weights()) return std::nullopt;
   if (gemv.m_ > most_gemv_rows || gemv.width_ < 8 || gemv.n_ % gemv.width_ != 0 || gemv.parts() > most_parts ||
       gemv.vectors() > most_vectors || std::ranges::count_if(graph.nodes, &Node::is<Reduce>) > gemv_most_sums) {
     return std::nullopt;
   }
   const bool fits = std::ranges::all_of(gemv.prologue_, [&](NodeId id) { return gemv.is_row_work(id, true); }) &&
                     std::ranges::all_of(gemv.epilogue_, [&](NodeId id) { return gemv.is_row_work(id, false); });
-  return fits ? std::optional(std::move(gemv)) : std::nullopt;
+  if (!fits || gemv.share_on(target).shared_bytes > target.shared_bytes_per_sm - reserved_shared_bytes)
+    return std::nullopt;
+  return gemv;
+}
+
+bool Gemv::can_read_weights() const {
+  const Node& matmul = group_->graph[matmul_];
+  if (k_ % 8 != 0) return false;
+  if (matmul.is<PackedMatMul>()) return packed_ && (width_ == n_ || width_ % 8 == 0);
+  const Node& weights = group_->graph.operand(matmul, 1);
+  return is_16bit_float(matmul.dtype) && weights.is<Input>() && weights.as<Input>().constant &&
+         weights.shape.size() == 2 && weights.strides[0] == 1 && weights.strides[1] % 8 == 0 &&
+         weights.alignment == vector_bytes;
 }
 
 bool Gemv::is_row_work(NodeId id, bool in_prologue) const {
@@ -216,28 +226,45 @@ std::optional<int64_t> Gemv::row_stride(NodeId id) const {
 int64_t Gemv::rows() const { return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(m_))); }
 int64_t Gemv::vectors() const { return ceil_div(k_ / 8 * rows(), gemv_threads); }
 
-KernelSpec Gemv::write(const Target& target) const {
-  const Graph& graph = group_->graph;
-  const Node& matmul = graph[matmul_];
-
+Gemv::Share Gemv::share_on(const Target& target) const {
   // One CTA an SM, unless a thread would then have several results.
   const int64_t all_tiles = ceil_div(width_, 8);
   const int64_t waves = ceil_div(all_tiles, target.processors * (gemv_threads / (8 * rows())));
   const int64_t tiles = ceil_div(all_tiles, waves * target.processors);
   const auto k = static_cast<int>(k_);
+  const int terms = group_->graph[matmul_].dtype == DType::f32 ? f32_parts : 1;
+  const GemvStaging staging = packed_ ? packed_staging(k, packed_->layout(), terms) : dense_staging(k);
   const int64_t units = tiles * parts();
-  const int64_t stage_bytes = int64_t{8} * gemv_row_bytes(gemv_chunk_k(k));
-  const int64_t other_bytes = gemv_header_bytes + rows() * (gemv_row_bytes(k) + units * gemv_warps * 32);
+  const int64_t other_bytes = gemv_header_bytes + rows() * (staging.row_bytes + units * gemv_warps * 32);
   // Two CTAs fit on an SM, beside attention. A third would let those of one kernel crowd onto a few SMs.
-  const int64_t share = target.shared_bytes_per_sm / 2 - (6 << 10);
-  const int64_t room = share - other_bytes;
-  const int64_t stages = std::min(std::clamp<int64_t>(room / stage_bytes, 2, gemv_most_stages), units * gemv_chunks(k));
+  const int64_t half = target.shared_bytes_per_sm / 2 - (6 << 10);
+  const int64_t stages = std::min(std::clamp<int64_t>((half - other_bytes) / staging.stage_bytes, 2, gemv_most_stages),
+                                  units * staging.chunks);
+  return {tiles, stages, std::max(other_bytes + stages * staging.stage_bytes, half * 3 / 4)};
+}
+
+std::unique_ptr<Kernel> Gemv::build(DeviceImpl& device) const {
+  KernelSpec spec = write(device.target());
+  return packed_ ? packed_->load_reader(std::move(spec), device) : load(std::move(spec), device);
+}
+
+KernelSpec Gemv::write(const Target& target) const {
+  const Graph& graph = group_->graph;
+  const Node& matmul = graph[matmul_];
+  const Share share = share_on(target);
 
   Writer writer(*group_);
   auto& params = writer.param<GemvParams>("GemvParams", "gemv");
-  writer.bind(params.b, matmul.operands[1]);
-  std::tie(params.column_stride, params.m, params.width) = std::tie(graph.operand(matmul, 1).strides[1], m_, width_);
-  writer.line(instance("Gemv", matmul.dtype, rows(), k_, parts(), tiles, stages), " gemv(p.gemv);");
+  std::tie(params.m, params.width) = std::tie(m_, width_);
+  if (packed_) {
+    packed_->bind(writer, params.packed);
+  } else {
+    writer.bind(params.b, matmul.operands[1]);
+    params.column_stride = static_cast<int>(graph.operand(matmul, 1).strides[1]);
+  }
+  const std::string weights = packed_ ? instance("PackedWeights", matmul.dtype, packed_->format(), k_)
+                                      : instance("DenseWeights", matmul.dtype, k_);
+  writer.line(instance("Gemv", weights, rows(), parts(), share.tiles, share.stages), " gemv(p.gemv);");
   writer.define_immediates();
   Code prologue(*this, writer, true);
   Code epilogue(*this, writer, false);
@@ -257,9 +284,9 @@ KernelSpec Gemv::write(const Target& target) const {
   writer.line("if (!gemv.has_result()) return;");
   epilogue.write_work();
 
-  const int64_t shared_bytes = std::max(other_bytes + stages * stage_bytes, share * 3 / 4);
-  KernelSpec spec = writer.finish({"few_rows/device/gemv.cuh"}, {.most_threads = gemv_threads, .waits_by_itself = true},
-                                  {{ceil_div(all_tiles, tiles), 1, gemv_threads, static_cast<size_t>(shared_bytes)}});
+  KernelSpec spec =
+      writer.finish({"few_rows/device/gemv.cuh"}, {.most_threads = gemv_threads, .waits_by_itself = true},
+                    {{ceil_div(width_, 8 * share.tiles), 1, gemv_threads, static_cast<size_t>(share.shared_bytes)}});
   spec.takes_most_shared_memory = true;
   return spec;
 }

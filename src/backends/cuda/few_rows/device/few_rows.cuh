@@ -5,11 +5,11 @@
 // registers before the previous kernel ends. The warps' accumulators are added in a fixed order.
 #pragma once
 
-#include "backends/cuda/codegen/device/mma_sync.cuh"
-#include "backends/cuda/few_rows/device/params.h"
+#include "backends/cuda/few_rows/device/packed.cuh"
 
 /// A warp takes `Tiles` times 8 columns of `Rows` rows, 8 or 16, and has `KTiles` K tiles in flight.
-template <class T, class Bias, class Result, bool HasResidual, int Rows, int Tiles, int KTiles>
+/// `Format` is that of packed weights, or void.
+template <class T, class Format, class Bias, class Result, bool HasResidual, int Rows, int Tiles, int KTiles>
 struct FewRows {
   FewRowsParams<T, Bias, Result> params;
 
@@ -23,7 +23,7 @@ struct FewRows {
     };
 
     int first = warp_index() * warp_k;
-    Vectors<Tiles> b = load<Tiles>(params.b, blockIdx.x * block_columns, params.n, first);
+    auto b = load_weights(first);
     f32 offset = 0;
     if constexpr (!is_same<Bias, void>) offset = to_compute(params.bias[min(column, params.n - 1)]);
     griddepcontrol_wait();
@@ -37,7 +37,7 @@ struct FewRows {
       accumulate(acc, a, b);
       first += blockDim.x / warp_size * warp_k;
       if (first >= params.k) break;
-      b = load<Tiles>(params.b, blockIdx.x * block_columns, params.n, first);
+      b = load_weights(first);
     }
     publish(acc);
     __syncthreads();
@@ -55,7 +55,7 @@ struct FewRows {
 
   /// Each quad of lanes holds one line, a row or a column, of each of `Count` eights.
   template <int Count>
-  using Vectors = Array<Array<Array<u32, 4>, KTiles>, Count>;
+  using Vectors = Array<Array<Array<u32, 2 * sizeof(T)>, KTiles>, Count>;
 
   /// What lies outside the matrix is zero.
   template <int Count, class Matrix>
@@ -64,12 +64,57 @@ struct FewRows {
     const int k = first_k + threadIdx.x % 4 * 8;
     UNROLL for (int i = 0; i < Count; ++i) {
       const int line = first_line + 8 * i + lane_index() / 4;
-      const u32* pairs = reinterpret_cast<const u32*>(from.data + min(line, lines - 1) * from.stride(0) + k);
+      const u32* words = reinterpret_cast<const u32*>(from.data + min(line, lines - 1) * from.stride(0) + k);
       UNROLL for (int step = 0; step < KTiles; ++step) {
-        if (line < lines && k + k_tile * step < params.k) vectors[i][step] = load_vector<4>(pairs + k_tile / 2 * step);
+        if (line < lines && k + k_tile * step < params.k)
+          vectors[i][step] = load_vector<2 * sizeof(T)>(words + k_tile * sizeof(T) / 4 * step);
       }
     }
     return vectors;
+  }
+
+  RABBET_INLINE auto load_weights(int first_k) const {
+    if constexpr (is_same<Format, void>) {
+      return load<Tiles>(params.b, blockIdx.x * block_columns, params.n, first_k);
+    } else {
+      // Tiles past the end repeat the last.
+      constexpr int count = KTiles / Format::k_tiles;
+      const int all_steps = (params.k - 1) / Format::step_k + 1;
+      Array<Array<typename Format::template Step<2>, count>, Tiles> steps{};
+      UNROLL for (int tile = 0; tile < Tiles; ++tile) {
+        const int first = min(int(blockIdx.x) * Tiles + tile, (params.n - 1) / 8) * all_steps;
+        UNROLL for (int i = 0; i < count; ++i) {
+          if (const int step = first_k / Format::step_k + i; step < all_steps)
+            steps[tile][i] = Format::template load<2>(params.packed, first + step, threadIdx.x % 4 * 2);
+        }
+      }
+      return steps;
+    }
+  }
+
+  template <class Steps>
+  RABBET_INLINE static void accumulate(Fragment (&acc)[Tiles], const Vectors<Rows / 8>& a, const Steps& b) {
+    UNROLL for (int index = 0; index < KTiles; ++index) {
+      const auto upper = Format::split(bits_as<Array<T, 8>>(a[0][index]));
+      const auto lower = Rows > 8 ? Format::split(bits_as<Array<T, 8>>(a[Rows / 8 - 1][index])) : decltype(upper){};
+      UNROLL for (int tile = 0; tile < Tiles; ++tile) {
+        const auto& step = b[tile][index / Format::k_tiles];
+        const Array<u32, 4> pairs = step.pairs(index % Format::k_tiles);
+        UNROLL for (int block = 0; block < Format::tile_blocks; ++block) {
+          const auto own = [&](u32 pair) { return Format::within(block, pair); };
+          Fragment sums{};
+          UNROLL for (int term = Format::terms - 1; term >= 0; --term) {
+            UNROLL for (int i = 0; i < 4; i += 2) {
+              mma_m16n8k16<typename Format::Half>(
+                  sums, {own(upper[term][i]), own(lower[term][i]), own(upper[term][i + 1]), own(lower[term][i + 1])},
+                  pairs[i], pairs[i + 1]);
+            }
+          }
+          UNROLL for (int i = 0; i < Rows / 4; ++i) acc[tile][i] =
+              fmaf(sums[i], step.scale(index % Format::k_tiles, block, i % 2), acc[tile][i]);
+        }
+      }
+    }
   }
 
   RABBET_INLINE static void accumulate(Fragment (&acc)[Tiles], const Vectors<Rows / 8>& a, const Vectors<Tiles>& b) {

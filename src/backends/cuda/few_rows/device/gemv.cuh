@@ -1,48 +1,52 @@
 // A decoder's GEMM: a few rows, whose norm it computes itself, times weights that stream through shared memory.
 //
-// A CTA takes some tiles of 8 columns, and its warps split K. Each warp copies one column of a tile into a ring of
+// A CTA takes some tiles of 8 columns, and its warps split K. Together they copy each tile into a ring of
 // stages. From sm_90 that is a bulk copy, since plain loads would queue up in front of the running kernel's. The ring
 // fills before the wait, and it leaves room on the SM for the next kernel to fill its own, which keeps the memory busy
 // across the border. A gated product has several `Parts`, and a thread gets the same column of each.
 #pragma once
 
 #include "backends/cuda/codegen/device/cp_async.cuh"
-#include "backends/cuda/codegen/device/mma_sync.cuh"
 #include "backends/cuda/codegen/device/tma.cuh"
-#include "backends/cuda/few_rows/device/params.h"
+#include "backends/cuda/few_rows/device/gemv_weights.cuh"
 
 /// A unit is one tile of one part. A stage holds one chunk of a unit.
-template <class T, int Rows, int K, int Parts, int Tiles, int Stages>
+template <class Weights, int Rows, int Parts, int Tiles, int Stages>
 class Gemv {
+  using T = typename Weights::Element;
+  static constexpr int K = Weights::k;
+
  public:
   RABBET_INLINE explicit Gemv(const GemvParams& params) : p_(params) {}
 
   RABBET_INLINE void start() {
 #if RABBET_ARCH >= 900
-    if (threadIdx.x < Stages) full(threadIdx.x).init(gemv_warps);
+    if (threadIdx.x < Stages) full(threadIdx.x).init(Weights::copiers);
     fence_mbarrier_init<false>();
     UNROLL for (int stage = 0; stage < Stages; ++stage) {
-      // Two at a time fill the memory's pipes. A burst would hold up the running kernel's loads.
-      if (stage >= 2) wait(stage - 2, 0);
+      // About 32 KB at a time fill the memory's pipes. A burst would hold up the running kernel's loads.
+      if (stage >= in_flight) wait(stage - in_flight, 0);
       fill(stage, stage);
     }
     // A gated product follows attention and its small projection, under which the memory would idle.
     if constexpr (!is_resident && Parts > 1) {
-      wait(Stages - 2, 0);
+      wait(max(Stages - in_flight, 0), 0);
       NO_UNROLL for (int index = Stages; index < min(Stages + prefetched_stages, units * chunks); ++index) {
-        if (elect_sync())
-          cp_async_bulk_prefetch(weights(index / chunks) + index % chunks * chunk_k, 2 * size_of_chunk(index % chunks));
-        __nanosleep(500);
+        const StageCopy copy = copy_of(index);
+        if (copy.bytes > 0 && elect_sync()) cp_async_bulk_prefetch(copy.from, copy.bytes);
+        __nanosleep(1000 / in_flight);
       }
     }
 #else
     UNROLL for (int stage = 0; stage < Stages; ++stage) fill(stage, stage);
 #endif
+    Weights::pad(row_of_a(own_row()), threadIdx.x % row_threads, row_threads);
     if constexpr (is_resident) {
       UNROLL for (int stage = 0; stage < Stages; ++stage) wait(stage, 0);
     }
     if constexpr (is_held) {
-      UNROLL for (int i = 0; i < Stages * steps; ++i) held_[i] = load_b(i / steps, i / steps % chunks, i % steps);
+      UNROLL for (int i = 0; i < Stages * steps; ++i) held_[i] =
+          Weights::load(stage_at(i / steps), i / steps % chunks, i % steps);
     }
   }
 
@@ -68,10 +72,7 @@ class Gemv {
   }
 
   RABBET_INLINE void put(int vector, const Array<T, 8>& values) const {
-    const auto pairs = bits_as<Array<u32, 4>>(values);
-    if (holds(vector))
-      store_vector(reinterpret_cast<u32*>(row_of_a(own_row()) + own_k(vector)),
-                   Array<u32, 4>{pairs[0], pairs[2], pairs[1], pairs[3]});
+    if (holds(vector)) Weights::put(row_of_a(own_row()), own_k(vector), values);
   }
 
   RABBET_INLINE void multiply() const {
@@ -111,13 +112,13 @@ class Gemv {
   }
 
  private:
-  static constexpr int units = Tiles * Parts, chunks = gemv_chunks(K), chunk_k = gemv_chunk_k(K);
-  static constexpr int prefetched_stages = 4;  ///< Into the L2 cache. More, or faster, hold up the running kernel.
-  static constexpr int stage_bytes = 8 * gemv_row_bytes(chunk_k);
-  static constexpr int a_offset = gemv_header_bytes + Stages * stage_bytes;
-  static constexpr int step_k = gemv_warps * k_tile, steps = (chunk_k - 1) / step_k + 1;
+  static constexpr int units = Tiles * Parts, chunks = Weights::staging.chunks, steps = Weights::staging.steps;
+  static constexpr int in_flight = Weights::stages_in_flight;
+  /// Into the L2 cache. More, or faster, hold up the running kernel.
+  static constexpr int prefetched_stages = 2 * in_flight;
   /// Whether the ring has room for all the weights, and whether the registers have.
-  static constexpr bool is_resident = Stages == units * chunks, is_held = is_resident && Stages * steps <= 12;
+  static constexpr bool is_resident = Stages == units * chunks;
+  static constexpr bool is_held = is_resident && Stages * steps <= Weights::most_held;
   static constexpr int row_groups = (Rows + 3) / 4;
   using Accumulators = Array<Fragment, row_groups>;
 
@@ -127,42 +128,38 @@ class Gemv {
   RABBET_INLINE static int result_column() { return first_column() + 8 * tile() + threadIdx.x % 8; }
   RABBET_INLINE static int tile() { return threadIdx.x / (8 * Rows); }
   RABBET_INLINE static int first_column() { return blockIdx.x * Tiles * 8; }
-  RABBET_INLINE static int size_of_chunk(int chunk) { return min(chunk_k, K - chunk * chunk_k); }
 
   RABBET_INLINE static char* shared() {
     extern __shared__ uint4 words[];
     return reinterpret_cast<char*>(words);
   }
   RABBET_INLINE static Mbarrier full(int stage) { return {u32(__cvta_generic_to_shared(shared() + 8 * stage))}; }
-  RABBET_INLINE static T* column_of_b(int stage, int column) {
-    return reinterpret_cast<T*>(shared() + gemv_header_bytes + stage * stage_bytes + column * gemv_row_bytes(chunk_k));
+  RABBET_INLINE static char* stage_at(int stage) {
+    return shared() + gemv_header_bytes + stage * Weights::staging.stage_bytes;
   }
-  RABBET_INLINE static T* row_of_a(int row) {
-    return reinterpret_cast<T*>(shared() + a_offset + row * gemv_row_bytes(K));
-  }
+  RABBET_INLINE static char* row_of_a(int row) { return stage_at(Stages) + row * Weights::staging.row_bytes; }
   RABBET_INLINE static f32* partials(int unit, int row, int warp) {
     return reinterpret_cast<f32*>(row_of_a(Rows)) + ((warp * units + unit) * Rows + row) * 8;
   }
 
-  /// This warp's column of a unit. Those past the end repeat the last.
-  RABBET_INLINE const T* weights(int unit) const {
-    const int column =
-        unit % Parts * p_.width + min(first_column() + unit / Parts * 8 + int(warp_index()), p_.width - 1);
-    return static_cast<const T*>(p_.b) + column * p_.column_stride;
+  /// This warp's part of a chunk, counted over all units.
+  RABBET_INLINE StageCopy copy_of(int index) const {
+    const int unit = index / chunks;
+    return Weights::copy(p_, unit % Parts, first_column() + unit / Parts * 8, index % chunks);
   }
 
-  /// Starts to copy a chunk, counted over all units, if there is one.
+  /// Starts to copy that, if there is such a chunk.
   RABBET_INLINE void fill(int stage, int index) const {
-    const T* const from = weights(index / chunks) + index % chunks * chunk_k;
-    const u32 to = __cvta_generic_to_shared(column_of_b(stage, warp_index()));
-    const int bytes = index < units * chunks ? 2 * size_of_chunk(index % chunks) : 0;
+    const StageCopy copy = copy_of(index);
+    const u32 to = __cvta_generic_to_shared(stage_at(stage) + copy.offset);
+    const int bytes = index < units * chunks ? copy.bytes : 0;
 #if RABBET_ARCH >= 900
     if (bytes > 0 && elect_sync()) {
       full(stage).arrive_expect_tx(bytes);
-      cp_async_bulk_once(to, from, bytes, full(stage));
+      cp_async_bulk_once(to, copy.from, bytes, full(stage));
     }
 #else
-    for (int i = 16 * lane_index(); i < bytes; i += 16 * warp_size) cp_async<16>(to + i, from + i / 2, true);
+    for (int i = 16 * lane_index(); i < bytes; i += 16 * warp_size) cp_async<16>(to + i, copy.from + i, true);
     cp_async_commit();
 #endif
   }
@@ -184,28 +181,13 @@ class Gemv {
 #endif
   }
 
-  RABBET_INLINE static int first_k() { return warp_index() * k_tile + threadIdx.x % 4 * 8; }
-  RABBET_INLINE static bool is_inside(int chunk, int step) {
-    return (step + 1) * step_k <= size_of_chunk(chunks - 1) || first_k() < size_of_chunk(chunk) - step * step_k;
-  }
-  RABBET_INLINE static Array<u32, 4> load_b(int stage, int chunk, int step) {
-    const auto* const from =
-        reinterpret_cast<const u32*>(column_of_b(stage, lane_index() / 4) + first_k() + step * step_k);
-    return is_inside(chunk, step) ? load_vector<4>(from) : Array<u32, 4>{};
-  }
-
-  /// The weights are the MMA's first operand, just as they are loaded: its rows i and i + 8 each get half of column i.
-  /// So a row of A takes two columns of the second, and `put` has sorted its elements for them.
   RABBET_INLINE void accumulate(Accumulators& acc, int stage, int chunk) const {
+    LaneRows<row_groups> rows;
+    UNROLL for (int group = 0; group < row_groups; ++group) rows[group] =
+        row_of_a((4 * group + lane_index() / 8) % Rows);
     UNROLL for (int step = 0; step < steps; ++step) {
-      const Array<u32, 4> b = is_held ? held_[stage * steps + step] : load_b(stage, chunk, step);
-      UNROLL for (int group = 0; group < row_groups; ++group) {
-        const T* const from = row_of_a((4 * group + lane_index() / 8) % Rows) + (first_k() + (threadIdx.x & 4)) +
-                              chunk * chunk_k + step * step_k;
-        const Array<u32, 2> a =
-            is_inside(chunk, step) ? load_vector<2>(reinterpret_cast<const u32*>(from)) : Array<u32, 2>{};
-        mma_m16n8k16<T>(acc[group], b, a[0], a[1]);
-      }
+      const auto b = is_held ? held_[stage * steps + step] : Weights::load(stage_at(stage), chunk, step);
+      Weights::accumulate(acc, rows, b, chunk, step);
     }
   }
 
@@ -217,5 +199,5 @@ class Gemv {
   }
 
   const GemvParams& p_;
-  Array<Array<u32, 4>, is_held ? Stages * steps : 1> held_;
+  Array<typename Weights::Step, is_held ? Stages * steps : 1> held_;
 };
