@@ -220,8 +220,9 @@ struct Pool {
 
 // The last two are plain loops, for the types and sizes that no library takes.
 
-template <class T, class U, class Result, int Rank>
+template <class T, class U, class Sum, int Rank>
 struct MatMul {
+  using Result = Sum;
   Operand<const T, Rank> a;  ///< These two have no strides along the sum.
   Operand<const U, Rank> b;
   i64 length, a_step, b_step;
@@ -240,9 +241,9 @@ struct MatMul {
   }
 };
 
-template <class T, class U, class Result, int Rank, int Channel, bool Transposed, class Depth, class Height,
-          class Width>
+template <class T, class U, class Sum, int Rank, int Channel, bool Transposed, class Depth, class Height, class Width>
 struct Conv {
+  using Result = Sum;
   Operand<const T, Rank> images;  ///< With a stride on the batch axis alone.
   const U* weight;
   i64 inputs_per_group, image_input_step, weight_input_step, weight_output_step, weight_group_step;
