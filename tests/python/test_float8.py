@@ -97,14 +97,13 @@ def test_check_allows_a_neighbour_and_no_more(dtype, rabbet, tmp_path):
     assert [line[:4] for line in rabbet.verdicts(folders).values()] == ["PASS", "PASS", "FAIL"]
 
 
-ROWS = np.array([3, 0, 3])
 OPERATIONS = {
     "transpose": lambda x: rb.contiguous(rb.transpose(x)),
     "slice": lambda x: rb.clone(x[1:, ::-3]),
     "concat": lambda x: rb.concat([x, x[:2]]),
     "pad": lambda x: rb.pad(x, [1, 0], [0, 2], value=1.5),
-    "take": lambda x: rb.take(x, ROWS, 1),
-    "scatter": lambda x: rb.scatter(x, ROWS[:2, None], x[:2], 0, mode="add"),
+    "take": lambda x: rb.take(x, rb.tensor([3, 0, 3], device=x.device), 1),
+    "scatter": lambda x: rb.scatter(x, rb.tensor([[3], [0]], device=x.device), x[:2], 0, mode="add"),
     "add": lambda x: x + x[0],
     "scale": lambda x: x * 300,
     "divide": lambda x: x / x[:1],
