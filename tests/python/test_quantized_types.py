@@ -112,6 +112,25 @@ def test_any_gather_of_packed_weights(shape, axis):
     check(*one_node(node, "Gather", codes(uint4, *shape), Given([[2, 0], [-1, 2]]), axis=axis))
 
 
+@pytest.mark.parametrize(("shape", "attributes"), GRANULARITIES.values(), ids=GRANULARITIES)
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_any_gather_of_dequantised_weights(shape, attributes, axis):
+    nodes = [node("DequantizeLinear", "w s z", "table", **attributes), node("Gather", "table rows", axis=axis)]
+    operands = {"w": codes(uint4, 3, 10, 5), "s": scales(*shape), "z": codes(uint4, *shape)}
+    for rows in ([[2, 0], [-1, 2]], 1):
+        check(*graph_model(nodes, operands | {"rows": Given(rows)}))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(int4, 0.5), (np.int8, 1), (float8_e4m3fn, 1)])
+@pytest.mark.parametrize(("shape", "attributes"), [((300,), {"axis": 0}), ((300, 2), {"block_size": 32})])
+def test_a_gathered_table_is_never_dequantised_whole(dtype, size, shape, attributes):
+    nodes = [node("DequantizeLinear", "w s", "table", **attributes), node("Gather", "table rows")]
+    table = codes(int4, 300, 64).astype(np.float32).astype(dtype)
+    proto, arguments = graph_model(nodes, {"w": table, "s": scales(*shape), "rows": Given([7, 299])})
+    check(proto, arguments)
+    assert load(proto).explain(*arguments).constant_bytes < table.size * (size + 0.2)
+
+
 def branch(*nodes):
     return helper.make_graph(nodes, "branch", [], [helper.make_empty_tensor_value_info(nodes[-1].output[0])])
 

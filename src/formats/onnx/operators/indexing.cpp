@@ -1,6 +1,6 @@
 // Operators that read or write where indices say.
 #include "formats/onnx/operators/common.h"
-#include "formats/onnx/packing.h"
+#include "formats/onnx/operators/quantization.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -10,7 +10,7 @@ Outputs trace_gather(Call& call) {
   // This is how exporters write x[:, 0], which needs no copy.
   if (call.input(1).rank() == 0 && call.is_constant(1))
     return select_at(call.input(0), axis, call.input_sizes(1).front());
-  return take_packed(call, 0, call.input(1), axis);
+  return take_from_table(call, call.input(1), axis);
 }
 
 /// On the other axes ONNX's indices cover the front of the data, where Rabbet's would broadcast.

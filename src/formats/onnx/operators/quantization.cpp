@@ -1,6 +1,10 @@
 // From floats to codes, and back.
+#include "formats/onnx/operators/quantization.h"
+
 #include "core/dtypes.h"
 #include "formats/onnx/operators/codes.h"
+#include "formats/onnx/packing.h"
+#include "formats/onnx/walker.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -95,6 +99,32 @@ constexpr Operator quantization_table[] = {
 };
 
 }  // namespace
+
+Tensor take_from_table(Call& call, const Tensor& indices, std::int64_t axis) {
+  const Node* recipe = call.source(0).recipe.get();
+  if (recipe == nullptr || recipe->type != "DequantizeLinear") return take_packed(call, 0, indices, axis);
+  std::vector<Value> inputs;
+  for (const ValueId id : recipe->reads) inputs.push_back(call.walker().get(id));
+  Call maker(*recipe, std::move(inputs), call.walker());  // it has run, so its inputs are valid
+  const Granularity granularity(maker);
+  const Tensor& table = call.input(0);
+  axis = normal_axis(axis, table.rank());
+  const auto own_axis = [&] { return normal_axis(granularity.axis, table.rank()); };
+  const auto moved_axis = [&] { return own_axis() + (own_axis() > axis ? indices.rank() - 1 : 0); };
+
+  const Codes rows{take_packed(maker, 0, indices, axis), maker.input(1), maker.optional_input(2)};
+  if (granularity.has_blocks(rows.scale)) {
+    if (own_axis() == axis) return take(table, indices, axis);
+    const Codes blocks = rows.laid_out([&](auto& part, auto /*role*/) { return take(part, indices, axis); });
+    return cast(dequantized(blocks.values, blocks.scale, blocks.zero, moved_axis(), granularity.block), table.dtype());
+  }
+  const auto lay = [&](const Tensor& parameter, std::string_view role) {
+    if (is_single(parameter)) return single(parameter, role);
+    if (own_axis() != axis) return per_axis(parameter, rows.values, moved_axis(), role);
+    return take(per_axis(parameter, table, axis, role), indices, axis);
+  };
+  return cast(rows.laid_out(lay).real(), table.dtype());
+}
 
 Operators quantization_operators() { return quantization_table; }
 

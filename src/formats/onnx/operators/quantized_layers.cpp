@@ -26,32 +26,34 @@ Tensor pooled(Call& call, std::string_view type, const Tensor& x, bool is_channe
   return is_channels_last ? channels_to_back(in_floats(call, type, channels_to_front(x))) : in_floats(call, type, x);
 }
 
-Outputs trace_add(Call& call) { return as_codes(call, real_input(call, 0) + real_input(call, 3), 6); }
-Outputs trace_mul(Call& call) { return as_codes(call, real_input(call, 0) * real_input(call, 3), 6); }
-Outputs trace_sigmoid(Call& call) { return as_codes(call, sigmoid(real_input(call, 0)), 3); }
-Outputs trace_leaky_relu(Call& call) { return as_codes(call, in_floats(call, "LeakyRelu", real_input(call, 0)), 3); }
-Outputs trace_max_pool(Call& call) { return pooled(call, "MaxPool", call.input(0), true); }
+Outputs trace_quantized_add(Call& call) { return as_codes(call, real_input(call, 0) + real_input(call, 3), 6); }
+Outputs trace_quantized_mul(Call& call) { return as_codes(call, real_input(call, 0) * real_input(call, 3), 6); }
+Outputs trace_quantized_sigmoid(Call& call) { return as_codes(call, sigmoid(real_input(call, 0)), 3); }
+Outputs trace_quantized_leaky_relu(Call& call) {
+  return as_codes(call, in_floats(call, "LeakyRelu", real_input(call, 0)), 3);
+}
+Outputs trace_nhwc_max_pool(Call& call) { return pooled(call, "MaxPool", call.input(0), true); }
 
-Outputs trace_average_pool(Call& call) {
+Outputs trace_quantized_average_pool(Call& call) {
   return as_codes(call, pooled(call, "AveragePool", real_input(call, 0), call.flag("channels_last")), 3);
 }
 
-Outputs trace_global_average_pool(Call& call) {
+Outputs trace_quantized_global_average_pool(Call& call) {
   return as_codes(call, pooled(call, "GlobalAveragePool", real_input(call, 0), call.flag("channels_last")), 3);
 }
 
 /// It names the opset of the Softmax that it stands for, but its axis is the last by default in any.
-Outputs trace_softmax(Call& call) {
+Outputs trace_quantized_softmax(Call& call) {
   const auto stated = call.require<std::int64_t>("opset");
   const std::int64_t opset = stated < 13 && call.find<std::int64_t>("axis") ? oldest_opset : newest_opset;
   return as_codes(call, in_floats(call, "Softmax", real_input(call, 0), opset), 3);
 }
 
-Outputs trace_where(Call& call) {
+Outputs trace_quantized_where(Call& call) {
   return as_codes(call, where(call.input(0), real_input(call, 1), real_input(call, 4)), 7, 1);
 }
 
-Outputs trace_concat(Call& call) {
+Outputs trace_quantized_concat(Call& call) {
   if (call.input_count() < 5 || call.input_count() % 3 != 2)
     fail("it needs the result's scale and zero point, and then three inputs for each part");
   // Each part is quantised first, so that only bytes are joined.
@@ -60,7 +62,7 @@ Outputs trace_concat(Call& call) {
   return concat(parts, call.require<std::int64_t>("axis"));
 }
 
-Outputs trace_attention(Call& call) {
+Outputs trace_quantized_attention(Call& call) {
   const Codes x = byte_codes(call.input(0), call.input(3), call.optional_input(6), "input").laid_out(single);
   const Codes given = byte_codes(call.input(1), call.input(4), call.optional_input(7), "weight");
   const Codes weight = given.laid_out([&](auto& part, auto role) { return per_axis(part, given.values, 1, role); });
@@ -72,7 +74,7 @@ Outputs trace_attention(Call& call) {
 }
 
 /// Its five weights are inputs 2 to 6, with their scales from 8 on and their zero points from 13 on.
-Outputs trace_embed_layer_norm(Call& call) {
+Outputs trace_quantized_embed_layer_norm(Call& call) {
   std::vector<Tensor> inputs{call.input(0), call.optional_input(1)};
   for (std::size_t i = 2; i <= 6; ++i) {
     const auto real = [&] {
@@ -97,7 +99,7 @@ Tensor lstm_weights(Call& call, std::size_t index, std::size_t scale, std::strin
 }
 
 /// onnxruntime also quantises the hidden state at each step. Here it stays a float, so one kernel runs all steps.
-Outputs trace_lstm(Call& call) {
+Outputs trace_quantized_lstm(Call& call) {
   const Tensor& x = call.input(0);
   std::vector inputs{cast(dynamic_codes(x).real(), x.dtype()), lstm_weights(call, 1, 8, "W"),
                      lstm_weights(call, 2, 10, "R")};
@@ -106,19 +108,19 @@ Outputs trace_lstm(Call& call) {
 }
 
 constexpr Operator quantized_layer_table[] = {
-    {"com.microsoft.DynamicQuantizeLSTM", 0, trace_lstm},
-    {"com.microsoft.NhwcMaxPool", 0, trace_max_pool},
-    {"com.microsoft.QAttention", 0, trace_attention},
-    {"com.microsoft.QEmbedLayerNormalization", 0, trace_embed_layer_norm},
-    {"com.microsoft.QLinearAdd", 0, trace_add},
-    {"com.microsoft.QLinearAveragePool", 0, trace_average_pool},
-    {"com.microsoft.QLinearConcat", 0, trace_concat},
-    {"com.microsoft.QLinearGlobalAveragePool", 0, trace_global_average_pool},
-    {"com.microsoft.QLinearLeakyRelu", 0, trace_leaky_relu},
-    {"com.microsoft.QLinearMul", 0, trace_mul},
-    {"com.microsoft.QLinearSigmoid", 0, trace_sigmoid},
-    {"com.microsoft.QLinearSoftmax", 0, trace_softmax},
-    {"com.microsoft.QLinearWhere", 0, trace_where},
+    {"com.microsoft.DynamicQuantizeLSTM", 0, trace_quantized_lstm},
+    {"com.microsoft.NhwcMaxPool", 0, trace_nhwc_max_pool},
+    {"com.microsoft.QAttention", 0, trace_quantized_attention},
+    {"com.microsoft.QEmbedLayerNormalization", 0, trace_quantized_embed_layer_norm},
+    {"com.microsoft.QLinearAdd", 0, trace_quantized_add},
+    {"com.microsoft.QLinearAveragePool", 0, trace_quantized_average_pool},
+    {"com.microsoft.QLinearConcat", 0, trace_quantized_concat},
+    {"com.microsoft.QLinearGlobalAveragePool", 0, trace_quantized_global_average_pool},
+    {"com.microsoft.QLinearLeakyRelu", 0, trace_quantized_leaky_relu},
+    {"com.microsoft.QLinearMul", 0, trace_quantized_mul},
+    {"com.microsoft.QLinearSigmoid", 0, trace_quantized_sigmoid},
+    {"com.microsoft.QLinearSoftmax", 0, trace_quantized_softmax},
+    {"com.microsoft.QLinearWhere", 0, trace_quantized_where},
 };
 
 }  // namespace
