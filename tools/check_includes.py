@@ -18,7 +18,9 @@ API_USERS = {
     "src/formats/onnx": "src/formats",
 }
 # The importer may include these too: they show nothing of the engine.
-IMPORTER_HEADERS = {Path(f"src/api/{name}.h") for name in ["segmented", "cubic", "attention", "recurrence", "sizes"]}
+IMPORTER_HEADERS = {
+    Path(f"src/api/{name}.h") for name in ["segmented", "cubic", "attention", "recurrence", "sizes", "quantization"]
+}
 GPU_BACK_END = Path("src/backends/cuda")
 # Its other folders are providers, which do not include each other.
 GPU_SHARED_FOLDERS = {"codegen", "runtime"}

@@ -3,9 +3,8 @@
 #include <algorithm>
 
 #include "api/quantization.h"
-#include "core/shapes.h"
+#include "formats/onnx/operators/common.h"
 #include "formats/onnx/tensor_reader.h"
-#include "rabbet/views.h"
 
 namespace rabbet::detail::onnx {
 namespace {
@@ -45,9 +44,11 @@ void hand_on(ModelImpl& model, std::span<const ValueId> from, std::span<const Va
 
 }  // namespace
 
+std::int64_t bytes_for(std::int64_t count, std::int64_t bits) { return count == 0 ? 0 : (count - 1) / (8 / bits) + 1; }
+
 Shape packed_shape(const Shape& shape, std::int64_t bits) {
-  Shape bytes = keeps_rows(shape, bits) ? shape : Shape{element_count(shape)};
-  bytes.back() = ceil_div(bytes.back(), 8 / bits);
+  Shape bytes = keeps_rows(shape, bits) ? shape : Shape{product(shape)};
+  bytes.back() = bytes_for(bytes.back(), bits);
   return bytes;
 }
 
@@ -55,7 +56,7 @@ Tensor values_of(const Tensor& stored, const Packing& packing) {
   if (!packing.shape) return stored;
   const Shape& shape = *packing.shape;
   const Tensor fields = unpacked(stored, packing.bits);
-  return keeps_rows(shape, packing.bits) ? fields : reshape(slice(fields, 0, 0, element_count(shape)), shape);
+  return keeps_rows(shape, packing.bits) ? fields : reshape(slice(fields, 0, 0, product(shape)), shape);
 }
 
 const PackedTensor* packed_value(const Node& node) { return attribute_of<PackedTensor>(node, "value"); }

@@ -5,6 +5,7 @@
 
 namespace rabbet::detail::onnx {
 
+std::int64_t bytes_for(std::int64_t count, std::int64_t bits);
 /// Of the bytes that hold values of this shape. They keep its rows if each starts a byte, and are else one list.
 Shape packed_shape(const Shape& shape, std::int64_t bits);
 /// A file's tensor with an element for each value.

@@ -7,6 +7,9 @@
 
 namespace rabbet::detail::onnx {
 
+inline bool is_byte_integer(DType dtype) { return is_integer(dtype) && size_of(dtype) == 1; }
+inline bool is_byte_float(DType dtype) { return is_floating(dtype) && size_of(dtype) == 1; }
+
 struct Codes {
   Tensor values;
   Tensor scale;  ///< Undefined for the operators whose results are sums.

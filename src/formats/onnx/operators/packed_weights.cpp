@@ -11,8 +11,6 @@ std::int64_t bits_attribute(Call& call) {
   return bits;
 }
 
-std::int64_t bytes_for(std::int64_t count, std::int64_t bits) { return count == 0 ? 0 : (count - 1) / (8 / bits) + 1; }
-
 /// Writers flatten these inputs in several ways.
 Tensor as_matrix(const Tensor& x, std::int64_t rows, std::int64_t columns, std::string_view role) {
   if (x.size() != product({rows, columns}))
