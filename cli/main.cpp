@@ -2,11 +2,13 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstdio>
 #include <numeric>
 #include <utility>
 
 #include "commands.h"
+#include "quantize.h"
 #include "terminal.h"
 
 namespace rabbet::cli {
@@ -112,9 +114,7 @@ void add_limits(CLI::App& command, ReadLimits& limits) {
   add_amount(command, "--max-loop-trips", limits.max_loop_trips, "Of all the loops in one call");
 }
 
-void add_settings(CLI::App& command, Settings& settings) {
-  CompileOptions& options = settings.compile;
-  options.on_progress = show_tuning;
+void add_device(CLI::App& command, Settings& settings) {
   command.option_defaults()->group("Engine");
   command
       .add_option("--device", settings.device,
@@ -122,6 +122,12 @@ void add_settings(CLI::App& command, Settings& settings) {
       ->type_name("auto|cpu|cuda|cuda:N|all")
       ->check(CLI::Validator(check_device_name, ""))
       ->capture_default_str();
+}
+
+void add_settings(CLI::App& command, Settings& settings) {
+  CompileOptions& options = settings.compile;
+  options.on_progress = show_tuning;
+  add_device(command, settings);
   add_choice(command, "--precision", options.precision, {precisions.begin(), precisions.end()},
              "How the f32 parts of the model run");
   add_list(command, "--keep-f32", options.keep_f32, "Nodes that stay f32 under f16 and bf16")->type_name("NODE[,NODE]");
@@ -207,6 +213,7 @@ struct CommandLine {
     add_explain();
     add_profile();
     add_check();
+    add_quantize();
     add_inspect();
     app.add_subcommand("devices", "List devices and library versions, and say why a back end is off")->callback([this] {
       status = devices();
@@ -321,6 +328,40 @@ struct CommandLine {
     });
   }
 
+  void add_quantize() {
+    QuantizeFlags& flags = quantize_flags;
+    CLI::App& command =
+        add_model_command(app, "quantize", "Write a model in int8, fp8 or int4, and report its error", request);
+    command
+        .add_option("DATA", request.files,
+                    "[NAME=]FILE or FOLDER of typical inputs: .npy, .npz, JPEG or PNG; int4 needs none")
+        ->type_name("");
+    command.add_option("--to", flags.to, "Weights and activations in 8 bits, or only the weights in 4")
+        ->required()
+        ->check(CLI::IsMember({"int8", "fp8", "int4"}).description(""))
+        ->type_name("int8|fp8|int4");
+    command.add_option("--out", flags.out, "The ONNX file to write")->required()->type_name("FILE");
+    const auto set_limit = [&flags](double limit) {
+      if (!std::isfinite(limit) || limit <= 0) throw CLI::ValidationError("--max-error", "must be a positive number");
+      flags.max_error = limit;
+    };
+    CLI::Option* limit =
+        command
+            .add_option_function<double>("--max-error", set_limit,
+                                         "Keep the worst layers in floats until the relative error is at most this")
+            ->type_name("X");
+    add_list(command, "--keep", flags.keep, "Layers that stay in floats; * and ? are wildcards")
+        ->type_name("NODE[,NODE]");
+    add_list(command, "--outputs", flags.outputs, "Those whose error counts; by default the float ones but a KV cache")
+        ->type_name("NAME[,NAME]");
+    command.add_flag("--no-measure", flags.no_measure, "Skip the comparison with the float model")->excludes(limit);
+    command.add_flag("--json", json, "Print one JSON object");
+    add_image_flags(command, request.images);
+    add_device(command, request.settings);
+    add_limits(command, request.settings.limits);
+    command.callback([this] { quantize(request, quantize_flags, json); });
+  }
+
   void add_inspect() {
     CLI::App& command =
         add_model_command(app, "inspect", "Describe a model, and list every node that is unsupported", request);
@@ -367,6 +408,7 @@ struct CommandLine {
   GenerateFlags generate_flags;
   ProfileFlags profile_flags;
   CheckFlags check_flags;
+  QuantizeFlags quantize_flags;
   std::string target;
   bool json = false;
   int status = exit_bad_usage;

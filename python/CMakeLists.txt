@@ -22,6 +22,9 @@ foreach(source IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/rabbet/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 
+# For `rabbet quantize`, which hands over to this package.
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/interpreter "${Python_EXECUTABLE}\n")
+
 if(SKBUILD)
   install(TARGETS rabbet_python LIBRARY DESTINATION rabbet COMPONENT python)
   install(TARGETS rabbet_cli RUNTIME DESTINATION rabbet/bin COMPONENT python)

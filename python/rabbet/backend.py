@@ -1,6 +1,6 @@
 """Rabbet as a back end for ONNX's standard runner: `onnx.backend.test.BackendTest(rabbet.backend)`.
 
-This is the one module that imports onnx. Its functions pass `precision` and `tune` on to the session.
+It needs the onnx package. Its functions pass `precision` and `tune` on to the session.
 """
 
 import re

@@ -1,6 +1,7 @@
 """Watches the inputs of the layers while the float model runs, and chooses their scales."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from onnx import helper
@@ -22,25 +23,47 @@ FP8_HEADROOM = 2  # for inputs beyond those seen; it costs a float format only i
 CLIPPING_POINTS = np.geomspace(1, 1 / 16, 97)  # as shares of the largest value
 
 
-def histogram(values: Array) -> Array:
-    """Counts by sign and by magnitude."""
-    bits = np.asarray(values, np.float32).ravel("K").view(np.uint32)
-    return np.bincount(bits >> 16, minlength=BINS).reshape(2, -1)
+class Statistics:
+    """Of one value over all the data, in a fixed amount of memory."""
+
+    def __init__(self, channel_axis: int) -> None:
+        self.channel_axis = channel_axis
+        self.histogram = np.zeros((2, FINITE_BINS), np.int64)  # by sign and magnitude
+        # For each channel.
+        self.count = 0
+        self.peaks: Array = np.zeros(())
+        self.means: Array = np.zeros(())
+        self.mean_squares: Array = np.zeros(())
+
+    def add(self, values: Array) -> None:
+        if not values.size:
+            return
+        bits = values.ravel().view(np.uint32)
+        self.histogram += np.bincount(bits >> 16, minlength=BINS).reshape(2, -1)[:, :FINITE_BINS]
+        axis = self.channel_axis % values.ndim
+        values = values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
+        count = values.size // values.shape[1]
+        self.count += count
+        self.peaks = np.maximum(self.peaks, np.abs(values).max(axis=(0, 2)))
+        self.means = self.means + (values.sum(axis=(0, 2), dtype=np.float64) - count * self.means) / self.count
+        squares = np.einsum("ijk,ijk->j", values, values, dtype=np.float64)
+        self.mean_squares = self.mean_squares + (squares - count * self.mean_squares) / self.count
 
 
-def observe(network: Network, layers: Sequence[Layer], calls: Calls, request: Request) -> dict[str, Array]:
-    """The histogram of each layer's input."""
+def observe(
+    network: Network, layers: Sequence[Layer], calls: Calls, request: Request, factors: Mapping[str, Array]
+) -> dict[str, Statistics]:
+    """Of each layer's input, times its factors if it has any."""
     types = {layer.input: helper.np_dtype_to_tensor_dtype(layer.dtype) for layer in layers}
     ports = [helper.make_tensor_value_info(name, dtype, None) for name, dtype in types.items()]
     model = request.load(network.draft(network.variant(network.nodes, ports)))
-    totals = {name: np.zeros((2, FINITE_BINS), np.int64) for name in types}
-    for call in request.track("calibrating", calls):
+    seen = {layer.input: Statistics(layer.channel_axis) for layer in layers}
+    for call in request.track("balancing channels" if factors else "calibrating", calls):
         for name, values in call.run(model).items():
-            counts = histogram(values)
-            if counts[:, FINITE_BINS:].any():
+            if not np.isfinite(values).all():
                 raise Error(f"{call.title}: the float model gives NaN or an infinity in '{name}'")
-            totals[name] += counts[:, :FINITE_BINS]
-    return totals
+            seen[name].add(np.multiply(values, factors.get(name, 1), dtype=np.float32))
+    return seen
 
 
 def choose_step(counts: Array, to: str) -> tuple[float, Array | None]:

@@ -9,9 +9,9 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from .._loading import Array
-from .calibration import choose_step
+from .calibration import Statistics, choose_step
 from .layers import Layer
-from .network import Network, kind, rewired
+from .network import Network, attribute, kind, rewired
 from .placement import Placement
 from .rounding import BLOCK, as_scale, round_blocks, round_channels
 
@@ -47,25 +47,34 @@ class EightBits(Form):
     operator that then refuses the type. So FP8 has no zero points, and its weights pass a Reshape that changes nothing.
     """
 
-    def __init__(self, network: Network, to: str, layers: Sequence[Layer], histograms: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        network: Network,
+        to: str,
+        layers: Sequence[Layer],
+        seen: Mapping[str, Statistics],
+        factors: Mapping[str, Array],
+    ) -> None:
         super().__init__(network)
         self._to = to
         self._layers = layers
-        self._histograms = histograms
+        self._seen = seen
+        self._factors = factors
         self._weights: dict[tuple[str, int], list[str]] = {}
+        self._biases: dict[Layer, str] = {}
 
     def round_weight(self, layer: Layer) -> None:
         if (key := (layer.weight, layer.axis)) in self._weights:
             return
+        users = [user for user in self._layers if (user.weight, user.axis) == key]
+        weight = np.divide(layer.values(self.network), self._factors.get(layer.input, 1), dtype=np.float32)
+        biases = {user: bias for user in users if (bias := self._bias_of(user, len(weight))) is not None}
         # Engines add the bias to the 32-bit sum, in units of the two scales. A channel of tiny weights would overflow.
-        least: Array | float = 0
-        weight = layer.values(self.network)
-        for user in (user for user in self._layers if (user.weight, user.axis) == key and self._to == "int8"):
-            bias = self.network.constant(user.node.input[2]) if len(user.node.input) > 2 else None
-            if bias is not None and bias.shape == weight.shape[:1]:
-                step, _ = choose_step(self._histograms[user.input], self._to)
-                least = np.maximum(least, np.abs(bias.astype(np.float64)) / step / LARGEST_INTEGER_BIAS)
-        values, scales = round_channels(weight, self._to, least)
+        least = np.zeros(len(weight))
+        for user, bias in biases.items() if self._to == "int8" else ():
+            step, _ = choose_step(self._seen[user.input].histogram, self._to)
+            least = np.maximum(least, np.abs(bias) / step / LARGEST_INTEGER_BIAS)
+        values, scales = round_channels(weight, self._to, layer.dtype, least)
         parts = {self._to: np.moveaxis(values, 0, layer.axis), "scale": scales}
         if self._to == "int8":
             parts["zero"] = np.zeros(len(scales), np.int8)
@@ -73,12 +82,28 @@ class EightBits(Form):
             parts["shape"] = np.array(parts[self._to].shape, np.int64)
         self._weights[key] = [self.network.add_constant(f"{layer.weight}_{end}", part) for end, part in parts.items()]
 
+        # On inputs with a mean, such as those after a ReLU, the weights' errors shift each output. Its bias undoes that.
+        errors = ((values.astype(np.float32).T * scales).T - weight).reshape(*weight.shape[:2], -1).sum(axis=2)
+        for user, bias in biases.items():
+            seen, groups = self._seen[user.input], attribute(user.node, "group", 1)
+            if seen.channel_axis == user.channel_axis and seen.count:
+                shifts = errors.reshape(groups, -1, errors.shape[1]) @ seen.means.reshape(groups, -1, 1)
+                corrected = (bias - shifts.ravel()).astype(user.dtype)
+                self._biases[user] = self.network.add_constant(f"{user.bias or user.output}_corrected", corrected)
+
+    def _bias_of(self, layer: Layer, channels: int) -> Array | None:
+        """If the node can have a constant for each channel, added to its plain sum."""
+        if kind(layer.node) == "MatMul" or any(attribute(layer.node, key, 1) != 1 for key in ("alpha", "beta")):
+            return None
+        bias = self.network.constant(layer.bias) if layer.bias else np.zeros(channels)
+        return bias.astype(np.float64) if bias is not None and bias.shape == (channels,) else None
+
     def alone(self, layer: Layer, output: str) -> list[NodeProto]:
         pair = self._pair(layer.input, self._parameters([layer]))
         return [*pair, *self._product(layer, pair[-1].output[0], output)]
 
     def nodes(self, layers: Collection[Layer]) -> list[NodeProto]:
-        placement = Placement(self.network, layers, between_layers=self._to == "int8")
+        placement = Placement(self.network, layers, between_layers=self._to == "int8", balanced=self._factors)
         parameters = {group: self._parameters(members) for group, members in placement.layers_by_group().items()}
         by_output = {layer.output: layer for layer in layers}
         rounded: dict[str, str] = {}
@@ -96,15 +121,21 @@ class EightBits(Form):
 
     def _parameters(self, layers: Sequence[Layer]) -> list[str]:
         """One scale and zero point for the inputs of all these."""
-        counts = np.sum([self._histograms[name] for name in {layer.input for layer in layers}], axis=0)
+        counts = np.sum([self._seen[name].histogram for name in {layer.input for layer in layers}], axis=0)
         step, zero = choose_step(counts, self._to)
         parts = {"scale": as_scale(step, layers[0].dtype)} | ({} if zero is None else {"zero": zero})
         return [self.network.add_constant(f"{layers[0].input}_{end}", part) for end, part in parts.items()]
 
     def _pair(self, name: str, parameters: Sequence[str]) -> list[NodeProto]:
+        nodes = []
+        if name in self._factors:
+            factors = self.network.add_constant(f"{name}_factors", self._factors[name])
+            nodes.append(self._node("Mul", [name, factors], f"{name}_balanced"))
         typed = {"output_dtype": TensorProto.FLOAT8E4M3FN} if self._to == "fp8" else {}
-        narrow = self._node("QuantizeLinear", [name, *parameters], f"{name}_{self._to}", **typed)
-        return [narrow, self._node("DequantizeLinear", [*narrow.output, *parameters], f"{name}_rounded")]
+        narrow = self._node(
+            "QuantizeLinear", [nodes[0].output[0] if nodes else name, *parameters], f"{name}_{self._to}", **typed
+        )
+        return [*nodes, narrow, self._node("DequantizeLinear", [*narrow.output, *parameters], f"{name}_rounded")]
 
     def _product(self, layer: Layer, operand: str, output: str) -> list[NodeProto]:
         parts = self._weights[layer.weight, layer.axis]
@@ -112,7 +143,8 @@ class EightBits(Form):
         nodes = [self._node("DequantizeLinear", operands, f"{layer.weight}_rounded", axis=layer.axis)]
         if self._to == "fp8":
             nodes.append(self._node("Reshape", [*nodes[0].output, parts[-1]], f"{layer.weight}_unfused"))
-        return [*nodes, rewired(layer.node, [operand, *nodes[-1].output, *layer.node.input[2:]], [output])]
+        bias = self._biases.get(layer, layer.bias)
+        return [*nodes, rewired(layer.node, [operand, *nodes[-1].output, *([bias] if bias else [])], [output])]
 
 
 class FourBits(Form):
@@ -144,8 +176,7 @@ class FourBits(Form):
             inputs = [*table.output, layer.input, scales]
             common |= {"gather_axis": 0, "quantize_axis": 1}
             return [table, helper.make_node("GatherBlockQuantized", inputs, [output], layer.node.name, **common)]
-        bias = [name for name in layer.node.input[2:] if name]
-        product = self.network.fresh_name(f"{output}_product") if bias else output
+        product = self.network.fresh_name(f"{output}_product") if layer.bias else output
         inputs = [layer.input, packed, scales]
         nodes = [helper.make_node("MatMulNBits", inputs, [product], layer.node.name, K=columns, N=rows, **common)]
-        return [*nodes, helper.make_node("Add", [product, *bias], [output])] if bias else nodes
+        return [*nodes, helper.make_node("Add", [product, layer.bias], [output])] if layer.bias else nodes

@@ -30,11 +30,21 @@ class Layer:
 
     @property
     def input(self) -> str:
-        return self.node.input[1 if self.node.op_type == "Gather" else 0]
+        return str(self.node.input[1 if self.node.op_type == "Gather" else 0])
 
     @property
     def output(self) -> str:
-        return self.node.output[0]
+        return str(self.node.output[0])
+
+    @property
+    def bias(self) -> str:
+        """Empty if there is none."""
+        return "".join(self.node.input[2:])
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the input, along which the product sums."""
+        return 1 if self.node.op_type == "Conv" else 0 if attribute(self.node, "transA") else -1
 
     def values(self, network: Network) -> Array:
         """The weight, with its `axis` first."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from .._core import Error
 from .accuracy import Judge, fewest_to_keep, judged_outputs
+from .balancing import balance
 from .calibration import observe
 from .data import Calls
 from .destination import Destination
-from .forms import EightBits, Form, FourBits
+from .forms import EightBits, FourBits
 from .layers import Layer, find_layers, refuse_quantized
 from .network import Network
 from .preparation import fold_batch_norms, raise_opset
@@ -58,9 +59,7 @@ def quantize_in(scratch: Path, destination: Destination, request: Request) -> Qu
         causes = "; ".join(dict.fromkeys(skipped.values())) or "it has no Conv, MatMul or Gemm with constant weights"
         raise Error(f"{request.model}: has nothing to quantise: {'every layer is to be kept' if kept else causes}")
 
-    form: Form = FourBits(network)
-    if request.to != "int4":
-        form = EightBits(network, request.to, layers, observe(network, layers, calls, request))
+    form = FourBits(network) if request.to == "int4" else calibrated(network, layers, calls, request)
     for layer in request.track("rounding weights", layers):
         form.round_weight(layer)
 
@@ -104,6 +103,14 @@ def prepare(network: Network, to: str) -> tuple[list[Layer], dict[str, str]]:
     else:
         raise_opset(network, OPSET_WITH_CHANNEL_SCALES)
     return find_layers(network, to)
+
+
+def calibrated(network: Network, layers: Sequence[Layer], calls: Calls, request: Request) -> EightBits:
+    seen = observe(network, layers, calls, request, {})
+    factors = balance(network, layers, seen) if request.to == "int8" else {}
+    if factors:
+        seen |= observe(network, [layer for layer in layers if layer.input in factors], calls, request, factors)
+    return EightBits(network, request.to, layers, seen, factors)
 
 
 def named_layers(layers: Sequence[Layer], patterns: Sequence[str]) -> list[Layer]:

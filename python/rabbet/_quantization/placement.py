@@ -10,10 +10,13 @@ from .network import Network, kind
 
 
 class Placement:
-    def __init__(self, network: Network, layers: Collection[Layer], between_layers: bool) -> None:
+    def __init__(
+        self, network: Network, layers: Collection[Layer], between_layers: bool, balanced: Collection[str]
+    ) -> None:
         """With `between_layers`, shortcuts, max pools and concats read 8 bits too, so that no floats need be stored."""
         self._network = network
         self._layers = layers
+        self._balanced = balanced  # these are scaled before they are rounded, which suits only their own layers
         self._inputs = {layer.output: [layer.input] for layer in layers}  # by a node's first output
         self._parents: dict[str, str] = {}
         if between_layers:
@@ -52,6 +55,8 @@ class Placement:
                 continue
             result, readers = node.output[0], network.readers[node.output[0]]
             if not readers or not all(result in self.rounded_inputs(reader) for reader in readers):
+                continue
+            if any(name in self._balanced for name in (result, *node.input)):
                 continue
             self._inputs[result] = list(node.input)
             for name in node.input:

@@ -23,13 +23,13 @@ def as_scale(step: Any, dtype: np.dtype[Any]) -> Array:
     return np.where(scale < step, np.nextafter(scale, np.array(np.inf, dtype)), scale)
 
 
-def round_channels(weight: Array, to: str, least_scales: Array | float = 0) -> tuple[Array, Array]:
+def round_channels(weight: Array, to: str, dtype: np.dtype[Any], least_scales: Array) -> tuple[Array, Array]:
     """The symmetric int8 or fp8 values, and a scale for each channel."""
-    rows = weight.reshape(len(weight), -1).astype(np.float32)
+    rows = weight.reshape(len(weight), -1)
     limit = 127 if to == "int8" else FP8_MAX
-    scales = as_scale(np.maximum(np.abs(rows).max(axis=1) / limit, least_scales), weight.dtype)
-    rows = (rows / scales[:, None]).clip(-limit, limit).reshape(weight.shape)
-    return rows.round().astype(np.int8) if to == "int8" else rows.astype(FP8), scales
+    scales = as_scale(np.maximum(np.abs(rows).max(axis=1) / limit, least_scales), dtype)
+    values = (rows / scales[:, None]).clip(-limit, limit).reshape(weight.shape)
+    return values.round().astype(np.int8) if to == "int8" else values.astype(FP8), scales
 
 
 def search_scales(blocks: Array) -> Array:
