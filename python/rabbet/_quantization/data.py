@@ -1,5 +1,6 @@
 """Checks the samples, and cuts or joins them into calls that fit the model. One call is in memory at a time."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,14 @@ MOST_ROWS = 4  # in a call, since calibration holds the inputs of all layers at 
 Feed = dict[str, Array]
 
 
+@contextlib.contextmanager
+def blaming(title: str) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{title}: {error}") from None
+
+
 @dataclass(frozen=True)
 class Call:
     title: str
@@ -26,10 +35,8 @@ class Call:
         names = [port.name for port in model.outputs]
         taken = {port.name for port in (*model.inputs, *model.optional_inputs)}
         feed = {name: values for name, values in self.feed.items() if name in taken} | dict(more or {})
-        try:
+        with blaming(self.title):
             results = run_on_arrays(model, feed, [names.index(name) for name in outputs or names])
-        except Error as error:
-            raise type(error)(f"{self.title}: {error}") from None
         return dict(zip(outputs or names, results, strict=True))
 
 
@@ -70,6 +77,7 @@ class Calls:
         self._ports = {port.name: port for port in (*model.inputs, *model.optional_inputs)}
         firsts = {(fixed_sizes(port) or [None])[0] for port in model.inputs}
         self._fixed_rows = firsts.pop() if len(firsts) == 1 else None
+        self._proofs: dict[str, bool] = {}  # by the shapes
         self._count = sum(1 for _ in self._calls(request.track("reading", samples)))
 
     def __len__(self) -> int:
@@ -118,8 +126,11 @@ class Calls:
     def _keeps_rows_apart(self, call: Call) -> bool:
         """The first axis may as well be time."""
         part = sliced(call.feed, 0, MOST_ROWS)
-        arguments = [converted(call.title, part[port.name], port) for port in self._model.inputs]
-        return len(arguments) == len(part) and self._model.can_batch(*arguments)
+        if (key := repr({name: values.shape for name, values in part.items()})) not in self._proofs:
+            arguments = [converted(call.title, part[port.name], port) for port in self._model.inputs]
+            with blaming(call.title):
+                self._proofs[key] = len(arguments) == len(part) and self._model.can_batch(*arguments)
+        return self._proofs[key]
 
     def _joined(self, calls: Iterator[Call], size: int) -> Iterator[Call]:
         """For a fixed batch size. The last call repeats its rows to fill up."""
