@@ -137,7 +137,7 @@ with pytest.raises(ImportError, match=r"pip install 'rabbet\\[onnx\\]'"):
 
 def test_the_command_passes_its_flags_on_and_shows_progress(rabbet, save, tmp_path):
     path, out = save("m.onnx", residual_classifier()), tmp_path / "a b;$c.onnx"
-    folder = [save(f"photos/{seed}.png", photo(seed)) for seed in range(3)][0].parent
+    (folder,) = {save(f"photos/{seed}.png", photo(seed)).parent for seed in range(3)}
     save("json.py", "raise SystemExit('a module was taken from the current folder')")
     flags = "--to int8 --keep st* --max-error 0.5 --json --crop 1 --resample cubic --bgr --mean 0 --std 2 --device cpu"
     text, shown = rabbet.on_a_terminal("quantize", path, folder, "--out", out, *flags.split(), cwd=tmp_path)

@@ -82,7 +82,7 @@ class EightBits(Form):
             parts["shape"] = np.array(parts[self._to].shape, np.int64)
         self._weights[key] = [self.network.add_constant(f"{layer.weight}_{end}", part) for end, part in parts.items()]
 
-        # On inputs with a mean, such as those after a ReLU, the weights' errors shift each output. Its bias undoes that.
+        # On inputs with a mean, as after a ReLU, the weights' errors shift each output. Its bias undoes that.
         errors = ((values.astype(np.float32).T * scales).T - weight).reshape(*weight.shape[:2], -1).sum(axis=2)
         for user, bias in biases.items():
             seen, groups = self._seen[user.input], attribute(user.node, "group", 1)
