@@ -1,11 +1,14 @@
 """Times a token of an ONNX decoder at batch 1: in the plain loop, in `generate`, and on the CPU in onnxruntime."""
 
 import argparse
+import gc
 import json
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -44,7 +47,7 @@ def timed(tokens: Iterator[Any], count: int) -> tuple[list[int], dict[str, float
     return chosen, {"prompt_ms": prompt, **figures, "worst_at": int(np.argmax(steps))}
 
 
-def onnxruntimes_tokens(path: str, ports: Sequence[rb.Port], prompt: Any) -> Iterator[int]:
+def onnxruntimes_run(path: str, ports: Sequence[rb.Port]) -> Run:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -52,7 +55,57 @@ def onnxruntimes_tokens(path: str, ports: Sequence[rb.Port], prompt: Any) -> Ite
     def run(*arguments: Any) -> Any:
         return session.run(None, {port.name: value for port, value in zip(ports, arguments, strict=True)})
 
-    return plain_loop(run, ports, prompt, lambda logits: int(logits[0, -1].argmax()))
+    return run
+
+
+def first_logits(loop: Callable[[Callable[[Any], int]], Iterator[int]], count: int) -> Any:
+    """Those of the prompt's last token and of the steps after it, which all take the same token."""
+    rows = []
+
+    def record(logits: Any) -> int:
+        last = logits[0, -1]
+        rows.append(np.array(last.to("cpu") if isinstance(last, rb.Tensor) else last, np.float64))
+        return 100
+
+    list(islice(loop(record), count))
+    return np.stack(rows)
+
+
+def measure(path: str, weights: str, prompt: Any, flags: argparse.Namespace) -> tuple[float, int]:
+    """Prints the figures, and returns those of `generate`: milliseconds a token, and the device's bytes in use."""
+    model = rb.load(path, device=flags.device, precision=flags.precision)
+    ways: dict[str, Callable[[], Iterator[Any]]] = {
+        "generate": lambda: model.generate_stream(prompt, max_new_tokens=flags.tokens + 1),
+        "plain loop": lambda: plain_loop(model, model.inputs, prompt, lambda logits: int(rb.argmax(logits[0, -1]))),
+    }
+    if flags.device == "cpu":
+        ways["onnxruntime"] = lambda: plain_loop(
+            onnxruntimes_run(path, model.inputs), model.inputs, prompt, lambda logits: int(logits[0, -1].argmax())
+        )
+    first: list[int] = []
+    results = {}
+    for name, tokens in ways.items():
+        for state in ("cold", "warm"):
+            chosen, figures = timed(tokens(), flags.tokens)
+            first = first or chosen
+            memory = model.device.memory()
+            results[name] = figures["median_ms"], memory.in_use
+            row = {"weights": weights, "way": name, "state": state, "same_tokens": chosen == first}
+            row |= {key: round(value, 4) for key, value in figures.items()}
+            print(json.dumps(row | {"in_use": memory.in_use, "reserved": memory.reserved}), flush=True)
+
+    for done in range(1, flags.generations + 1):
+        model.generate(prompt, max_new_tokens=flags.tokens)
+        if done in (1, flags.generations):
+            memory = model.device.memory()
+            print(json.dumps({"generations": done, "in_use": memory.in_use, "reserved": memory.reserved}))
+
+    if weights == "int4":  # onnxruntime turns the same codes into floats, on the CPU
+        runs = (model, onnxruntimes_run(path, model.inputs))
+        got, want = (first_logits(partial(plain_loop, run, model.inputs, prompt), 2) for run in runs)
+        errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+        print(json.dumps({"weights": weights, "prompt_error": errors[0], "step_error": errors[1]}), flush=True)
+    return results["generate"]
 
 
 def main() -> None:
@@ -63,29 +116,20 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=512, help="its length")
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--generations", type=int, default=0, help="so many more, to see whether memory grows")
+    parser.add_argument(
+        "--int4", metavar="FILE", help="also the model in int4, which is written there if it is missing"
+    )
     flags = parser.parse_args()
-    model = rb.load(flags.model, device=flags.device, precision=flags.precision)
     prompt = np.random.default_rng(0).integers(100, 1000, (1, flags.prompt))
+    if flags.int4 and not Path(flags.int4).exists():
+        rb.quantize(flags.model, to="int4", out=flags.int4, device="cpu")
 
-    ways: dict[str, Callable[[], Iterator[Any]]] = {
-        "plain loop": lambda: plain_loop(model, model.inputs, prompt, lambda logits: int(rb.argmax(logits[0, -1]))),
-        "generate": lambda: model.generate_stream(prompt, max_new_tokens=flags.tokens + 1),
-    }
-    if flags.device == "cpu":
-        ways["onnxruntime"] = lambda: onnxruntimes_tokens(flags.model, model.inputs, prompt)
-    first: list[int] = []
-    for name, tokens in ways.items():
-        for state in ("cold", "warm"):
-            chosen, figures = timed(tokens(), flags.tokens)
-            first = first or chosen
-            row = {"way": name, "state": state, "same_tokens": chosen == first}
-            print(json.dumps(row | {key: round(value, 4) for key, value in figures.items()}), flush=True)
-
-    for done in range(1, flags.generations + 1):
-        model.generate(prompt, max_new_tokens=flags.tokens)
-        if done in (1, flags.generations):
-            memory = model.device.memory()
-            print(json.dumps({"generations": done, "in_use": memory.in_use, "reserved": memory.reserved}))
+    float_ms, float_bytes = measure(flags.model, "float", prompt, flags)
+    if flags.int4:
+        gc.collect()
+        rb.Device(flags.device).trim_memory()
+        int4_ms, int4_bytes = measure(flags.int4, "int4", prompt, flags)
+        print(json.dumps({"gain": round(float_ms / int4_ms, 3), "memory_share": round(int4_bytes / float_bytes, 3)}))
 
 
 if __name__ == "__main__":

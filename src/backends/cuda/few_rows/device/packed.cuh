@@ -36,7 +36,7 @@ class Codes {
     }
   }
   RABBET_INLINE static u32 minus(u32 a, u32 b) { return fma_x2<Half>(b, twice(power(0) | 0x8000), a); }
-  RABBET_INLINE static u32 twice(u32 half) { return __byte_perm(half, 0, 0x1010); }
+  RABBET_INLINE static u32 twice(u32 half) { return half * 0x10001; }
 
  private:
   static constexpr int significand = is_same<Half, f16> ? 10 : 7;
@@ -45,7 +45,7 @@ class Codes {
   RABBET_INLINE static u32 power(int exponent) { return ((1 << (14 - significand)) - 1 + exponent) << significand; }
   /// (word & mask) | base in each half. ptxas would take two instructions for two constants.
   RABBET_INLINE static u32 inserted(u32 word, u32 mask, u32 base) {
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask * 0x10001), "r"(base * 0x10001));
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(twice(mask)), "r"(twice(base)));
     return word;
   }
 };
