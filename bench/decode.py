@@ -90,7 +90,7 @@ def measure(path: str, weights: str, prompt: Any, flags: argparse.Namespace) -> 
             first = first or chosen
             memory = model.device.memory()
             results[name] = figures["median_ms"], memory.in_use
-            row = {"weights": weights, "way": name, "state": state, "same_tokens": chosen == first}
+            row: dict[str, Any] = {"weights": weights, "way": name, "state": state, "same_tokens": chosen == first}
             row |= {key: round(value, 4) for key, value in figures.items()}
             print(json.dumps(row | {"in_use": memory.in_use, "reserved": memory.reserved}), flush=True)
 

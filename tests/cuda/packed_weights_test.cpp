@@ -152,9 +152,10 @@ TEST_F(CudaOwnKernelsForPackedWeights, PlansForFewAndManyRowsShareOneCopy) {
   device.synchronize();
   const size_t before = device.memory().in_use;
   const size_t one_copy = weights.bytes.size() + 2 * weights.scales.size();
-  EXPECT_NEAR(in_use_after(1) - before, one_copy, one_copy / 20);
+  const auto is_one_copy = testing::AllOf(testing::Ge(one_copy), testing::Le(one_copy + one_copy / 20));
+  EXPECT_THAT(in_use_after(1) - before, is_one_copy);
   in_use_after(12);
-  EXPECT_NEAR(in_use_after(70) - before, one_copy, one_copy / 20);
+  EXPECT_THAT(in_use_after(70) - before, is_one_copy);
 }
 
 }  // namespace

@@ -103,6 +103,18 @@ def test_greedy_tokens_are_onnxruntimes(each):
         assert each.generate(prompt(length), 20) == [expected]
 
 
+@pytest.mark.parametrize("name", ["optimum", "genai"])
+def test_int4_weights_stay_packed_and_give_onnxruntimes_logits(decoders, name, tmp_path):
+    rb.quantize(decoders[name].path, to="int4", out=tmp_path / "int4.onnx", device="cpu")
+    decoder = Decoder(tmp_path / "int4.onnx")
+    ours, theirs = decoder.loop()
+    for ids in [prompt(70), prompt(9), prompt(1, 1), prompt(1, 2)]:
+        assert relative_error(ours.step(ids), theirs.step(ids)) < 1e-4
+    steps = decoder.model.explain(*ours.arguments(prompt(1))).steps
+    assert sum(step.operations.count("packed_matmul") for step in steps) == 2 * decoder_models.LAYERS + 1
+    assert decoder.generate(prompt(6), 8) == [decoder.expected(prompt(6), 8)]
+
+
 def test_a_stream_gives_the_same_tokens_and_may_be_left(plain):
     expected = plain.expected(prompt(5), 8)
     assert [step.tolist() for step in plain.model.generate_stream(prompt(5), max_new_tokens=8)] == [
