@@ -112,8 +112,11 @@ def four_bits(symmetric: bool, operators: tuple[str, ...]) -> Quantiser:
     return run
 
 
-def ours(to: str) -> Quantiser:
-    return lambda model, data, out: rb.quantize(model, data, to=to, out=out, measure=False)
+def ours(to: str, with_data: bool = True, symmetric: bool = False) -> Quantiser:
+    def run(model: Path, data: list[Feed], out: Path) -> None:
+        rb.quantize(model, data if with_data else None, to=to, out=out, measure=False, symmetric=symmetric)
+
+    return run
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,8 @@ SUBJECTS = {
         partial(passages, SMOLLM),
         {
             "rabbet int4": ours("int4"),
+            "rabbet int4, no data": ours("int4", with_data=False),
+            "rabbet int4, no data, symmetric": ours("int4", with_data=False, symmetric=True),
             "onnxruntime int4, symmetric": four_bits(True, ("MatMul", "Gather")),
             "onnxruntime int4, zero points": four_bits(False, ("MatMul", "Gather")),
         },

@@ -354,6 +354,7 @@ struct CommandLine {
         ->type_name("NODE[,NODE]");
     add_list(command, "--outputs", flags.outputs, "Those whose error counts; by default the float ones but a KV cache")
         ->type_name("NAME[,NAME]");
+    command.add_flag("--symmetric", flags.symmetric, "For int4: no zero points, which is smaller and less accurate");
     command.add_flag("--no-measure", flags.no_measure, "Skip the comparison with the float model")->excludes(limit);
     command.add_flag("--json", json, "Print one JSON object");
     add_image_flags(command, request.images);

@@ -55,6 +55,7 @@ std::string keywords(const Request& request, const QuantizeFlags& flags) {
                        {"keep", flags.keep},
                        {"outputs", flags.outputs},
                        {"measure", !flags.no_measure},
+                       {"symmetric", flags.symmetric},
                        {"images", image_options(request.images)},
                        {"device", request.settings.device == "all" ? "auto" : request.settings.device},
                        {"limits",

@@ -15,6 +15,7 @@ struct QuantizeFlags {
   std::vector<std::string> keep;
   std::vector<std::string> outputs;
   bool no_measure = false;
+  bool symmetric = false;
 };
 
 /// The Python package does the work: this process becomes its interpreter.

@@ -177,15 +177,34 @@ def test_rare_large_values_are_clipped(quantized):
     assert error(scale) < 1.02 * min(map(error, np.linspace(0.5, 1, 20) * np.abs(x).max() / 127))
 
 
-def test_int4_needs_no_data_and_beats_scaling_by_the_extreme(quantized):
-    weight = random(64, 48)
-    report, new = quantized(perceptron(weight), to="int4")
-    (got,) = reference(new, np.eye(64, dtype=np.float32))
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_int4_needs_no_data_and_beats_scaling_by_the_extremes(quantized, symmetric):
+    weight = random(96, 48)
+    report, new = quantized(perceptron(weight), to="int4", symmetric=symmetric)
+    (got,) = reference(new, np.eye(96, dtype=np.float32))
     blocks = weight.T.reshape(-1, 32)
-    steps = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8
-    plain = (np.round(blocks / steps).clip(-8, 7) * steps).reshape(48, 64).T
-    assert relative_error(got, weight) < 0.96 * relative_error(plain, weight)
+    if symmetric:
+        steps, zeros = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1) / -8, 8
+    else:
+        steps = np.ptp(blocks, axis=1, keepdims=True) / 15
+        zeros = np.round(-blocks.min(axis=1, keepdims=True) / steps)
+    plain = (((np.round(blocks / steps) + zeros).clip(0, 15) - zeros) * steps).reshape(48, 96).T
+    assert relative_error(got, weight) < relative_error(plain, weight)
+    assert len(new.graph.node[0].input) == (3 if symmetric else 4)
     assert (report.error, report.layer_errors) == (None, {})
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_int4_keeps_constant_blocks_of_any_size(quantized, symmetric):
+    weight = np.ones((32, 1), np.float32) * np.float32([0, 1e-30, -1, 1e30])
+    _, new = quantized(perceptron(weight), to="int4", symmetric=symmetric)
+    np.testing.assert_allclose(reference(new, np.eye(32, dtype=np.float32))[0], weight, rtol=1e-5)
+
+
+def test_int4_spends_its_precision_where_the_data_is_large(quantized):
+    proto, x = perceptron(random(64, 64)), random(2, 32, 64) * np.float32([30, *[1] * 31] * 2)
+    blind, informed = (error_of(quantized(proto, data, "int4")[1], proto, x[1]) for data in (None, x[0]))
+    assert informed < 0.6 * blind
 
 
 @pytest.mark.parametrize("tie", ["transposed by a node", "written twice"])
@@ -202,6 +221,9 @@ def test_int4_stores_a_tied_embedding_once(quantized, tie):
     report, new = quantized(proto, to="int4")
     assert report.quantized == ["a", "y"] and report.quantized_bytes < 0.32 * table.nbytes
     assert error_of(new, proto, np.arange(4)) < ROUGHLY["int4"]
+    report, new = quantized(proto, np.arange(4), "int4")
+    assert report.quantized_bytes < 0.32 * table.nbytes
+    assert report.error == pytest.approx(error_of(new, proto, np.arange(4)), rel=0.05)
 
 
 @pytest.mark.parametrize("to", ROUGHLY)

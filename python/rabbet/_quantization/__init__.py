@@ -23,6 +23,7 @@ def quantize(
     keep: Sequence[str] = (),
     outputs: Sequence[str] = (),
     measure: bool = True,
+    symmetric: bool = False,
     images: ImageOptions | None = None,
     device: Device | str = "auto",
     limits: ReadLimits | None = None,
@@ -33,6 +34,7 @@ def quantize(
     `data` is a file, a folder, an array, a dict of those by input name, or any iterable of such. int4 needs none.
     The layers named in `keep` stay in floats, and so do as many more as it takes to meet `max_error`, a relative L2
     error of the `outputs`. `measure=False` skips the comparison. `progress` shows a bar if stderr is a terminal.
+    `symmetric` writes int4 with no zero points, which is smaller and less accurate.
     """
     if to not in ("int8", "fp8", "int4"):
         raise ValueError(f"to must be 'int8', 'fp8' or 'int4', but got {to!r}")
@@ -58,6 +60,7 @@ def quantize(
             keep=keep,
             outputs=outputs,
             measure=measure,
+            symmetric=symmetric,
             images=images or {},
             device=Device(device),
             limits=limits or ReadLimits(),

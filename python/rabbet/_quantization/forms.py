@@ -35,6 +35,9 @@ class Form(abc.ABC):
         parts = {layer.output: self.alone(layer, layer.output) for layer in layers}
         return [part for node in self.network.nodes for part in parts.get(node.output[0], [node])]
 
+    def _constants(self, stem: str, parts: Mapping[str, Array]) -> list[str]:
+        return [self.network.add_constant(f"{stem}_{ending}", part) for ending, part in parts.items()]
+
     def _node(self, op: str, inputs: Sequence[str], wish: str, **attributes: Any) -> NodeProto:
         name = self.network.fresh_name(wish)
         return helper.make_node(op, inputs, [name], name, **attributes)
@@ -80,7 +83,7 @@ class EightBits(Form):
             parts["zero"] = np.zeros(len(scales), np.int8)
         else:
             parts["shape"] = np.array(parts[self._to].shape, np.int64)
-        self._weights[key] = [self.network.add_constant(f"{layer.weight}_{end}", part) for end, part in parts.items()]
+        self._weights[key] = self._constants(layer.weight, parts)
 
         # On inputs with a mean, as after a ReLU, the weights' errors shift each output. Its bias undoes that.
         errors = ((values.astype(np.float32).T * scales).T - weight).reshape(*weight.shape[:2], -1).sum(axis=2)
@@ -124,7 +127,7 @@ class EightBits(Form):
         counts = np.sum([self._seen[name].histogram for name in {layer.input for layer in layers}], axis=0)
         step, zero = choose_step(counts, self._to)
         parts = {"scale": as_scale(step, layers[0].dtype)} | ({} if zero is None else {"zero": zero})
-        return [self.network.add_constant(f"{layers[0].input}_{end}", part) for end, part in parts.items()]
+        return self._constants(layers[0].input, parts)
 
     def _pair(self, name: str, parameters: Sequence[str]) -> list[NodeProto]:
         nodes = []
@@ -150,33 +153,34 @@ class EightBits(Form):
 class FourBits(Form):
     """MatMulNBits and GatherBlockQuantized, which can read the same bytes."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, seen: Mapping[str, Statistics], symmetric: bool) -> None:
         super().__init__(network)
-        self._weights: dict[Layer, tuple[str, str, tuple[int, ...]]] = {}
-        self._by_contents: dict[bytes, tuple[str, str]] = {}
+        self._seen = seen
+        self._symmetric = symmetric
+        self._weights: dict[Layer, tuple[list[str], tuple[int, ...]]] = {}
+        self._by_contents: dict[bytes, list[str]] = {}
 
     def round_weight(self, layer: Layer) -> None:
-        weight = layer.values(self.network)
-        packed, scales = round_blocks(weight)
+        weight = np.ascontiguousarray(layer.values(self.network))
         # Exporters write a tied embedding twice, once transposed.
-        digest = hashlib.blake2b(repr((packed.shape, scales.dtype)).encode())
-        digest.update(packed.data)
-        digest.update(scales.data)
+        digest = hashlib.sha256(repr((weight.shape, weight.dtype)).encode())
+        digest.update(weight.data)
         if (key := digest.digest()) not in self._by_contents:
-            add = self.network.add_constant
-            self._by_contents[key] = add(f"{layer.weight}_int4", packed), add(f"{layer.weight}_scale", scales)
-        self._weights[layer] = *self._by_contents[key], weight.shape
+            seen = self._seen.get(layer.input)
+            parts = round_blocks(weight, seen.mean_squares if seen else None, self._symmetric)
+            self._by_contents[key] = self._constants(layer.weight, parts)
+        self._weights[layer] = self._by_contents[key], weight.shape
 
     def alone(self, layer: Layer, output: str) -> list[NodeProto]:
-        packed, scales, (rows, columns) = self._weights[layer]
+        (packed, *parameters), (rows, columns) = self._weights[layer]
         common: dict[str, Any] = {"domain": "com.microsoft", "bits": 4, "block_size": BLOCK}
         if kind(layer.node) == "Gather":
             shape = self.network.add_constant(f"{packed}_shape", np.array([rows, columns // 2], np.int64))
             table = self._node("Reshape", [packed, shape], f"{packed}_rows")
-            inputs = [*table.output, layer.input, scales]
+            inputs = [*table.output, layer.input, *parameters]
             common |= {"gather_axis": 0, "quantize_axis": 1}
             return [table, helper.make_node("GatherBlockQuantized", inputs, [output], layer.node.name, **common)]
         product = self.network.fresh_name(f"{output}_product") if layer.bias else output
-        inputs = [layer.input, packed, scales]
+        inputs = [layer.input, packed, *parameters]
         nodes = [helper.make_node("MatMulNBits", inputs, [product], layer.node.name, K=columns, N=rows, **common)]
         return [*nodes, helper.make_node("Add", [product, layer.bias], [output])] if layer.bias else nodes

@@ -13,7 +13,7 @@ from .balancing import balance
 from .calibration import observe
 from .data import Calls
 from .destination import Destination
-from .forms import EightBits, FourBits
+from .forms import EightBits, Form, FourBits
 from .layers import Layer, find_layers, refuse_quantized
 from .network import Network
 from .preparation import fold_batch_norms, raise_opset
@@ -59,7 +59,7 @@ def quantize_in(scratch: Path, destination: Destination, request: Request) -> Qu
         causes = "; ".join(dict.fromkeys(skipped.values())) or "it has no Conv, MatMul or Gemm with constant weights"
         raise Error(f"{request.model}: has nothing to quantise: {'every layer is to be kept' if kept else causes}")
 
-    form = FourBits(network) if request.to == "int4" else calibrated(network, layers, calls, request)
+    form = calibrated(network, layers, calls, request)
     for layer in request.track("rounding weights", layers):
         form.round_weight(layer)
 
@@ -105,7 +105,11 @@ def prepare(network: Network, to: str) -> tuple[list[Layer], dict[str, str]]:
     return find_layers(network, to)
 
 
-def calibrated(network: Network, layers: Sequence[Layer], calls: Calls, request: Request) -> EightBits:
+def calibrated(network: Network, layers: Sequence[Layer], calls: Calls, request: Request) -> Form:
+    if request.to == "int4":
+        products = [layer for layer in layers if layer.node.op_type != "Gather"]
+        seen = observe(network, products, calls, request, {}) if products and len(calls) else {}
+        return FourBits(network, seen, request.symmetric)
     seen = observe(network, layers, calls, request, {})
     factors = balance(network, layers, seen) if request.to == "int8" else {}
     if factors:

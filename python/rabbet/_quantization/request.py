@@ -34,6 +34,7 @@ class Request:
     keep: Sequence[str]
     outputs: Sequence[str]
     measure: bool
+    symmetric: bool
     images: ImageOptions
     device: Device
     limits: ReadLimits
