@@ -70,6 +70,7 @@ class Layouts {
     const bool reads_weights_whole = is_16bit_float(node.dtype) || (node.dtype == DType::f32 && rounds_f32_);
     if (node.is<MatMul>() && target_.is_gpu() && reads_weights_whole && constant_[graph_[old].operands[1]])
       node.operands[1] = k_major(out, node.operands[1], node.label);
+    if (node.is<MatMul>() && widens(node.op) && target_.has_mma_sync) read_along_k(out, node);
     if (node.is<MatMul>() && out.operand(node, 1).shape.size() == 2)
       node.operands[0] = as_one_matrix(out, node.operands[0], node.label);
     const bool joins_product = node.is<Elementwise>() && std::ranges::any_of(node.operands, [&](NodeId id) {
@@ -140,7 +141,7 @@ class Layouts {
 
   Strides choose_for_conv(Graph& out, Node& node) {
     const bool channels_last = prefers_channels_last_ || is_only_channels_last(out.operand(node, 0)) ||
-                               (target_.is_gpu() && is_16bit_float(node.dtype));
+                               widens(node.op) || (target_.is_gpu() && is_16bit_float(node.dtype));
     const auto strides_for = channels_last ? channels_last_strides : row_major_strides;
     const bool keeps_input = hooks_.takes_strided(out, node);
     for (NodeId& operand : std::span(node.operands).subspan(keeps_input ? 1 : 0)) {
@@ -210,6 +211,23 @@ class Layouts {
     const Shape& shape = out[weights].shape;
     if (shape.size() != 2 || shape[0] % 8 != 0) return weights;
     return with_strides(out, weights, {1, shape[0]}, label);
+  }
+
+  /// 8-bit tensor cores read both operands K-major, in aligned vectors.
+  void read_along_k(Graph& out, Node& node) {
+    for (size_t i = 0; i < 2; ++i) {
+      const NodeId id = spread_over_batch(out, node.operands[i], node.shape);
+      const Node operand = out[id];
+      const size_t rank = operand.shape.size();
+      const bool fits =
+          is_gemm_operand(operand, node.shape) && operand.alignment == vector_bytes &&
+          std::ranges::all_of(row_major_order(rank), [&](size_t axis) {
+            const int64_t stride = operand.strides[axis];
+            return axis == rank - 1 - i ? stride == 1 : operand.shape[axis] == 1 || stride % vector_bytes == 0;
+          });
+      const Axes order = i == 0 ? row_major_order(rank) : last_two_swapped(rank).order;
+      node.operands[i] = fits ? id : copy(out, id, dense_strides(operand.shape, order), node.label);
+    }
   }
 
   /// A matmul's operand must have either one matrix or the whole batch.

@@ -48,7 +48,7 @@ NodeId patches_of(Graph& out, NodeId image, const Node& conv, const Shape& filte
 Graph im2col_patches(Graph graph, const Target& target) {
   return rewrite(std::move(graph), [&](Graph& out, Node& node, NodeId /*old*/) {
     const bool has_tensor_cores = is_16bit_float(node.dtype) || (node.dtype == DType::f32 && target.has_mma_sync);
-    if (!has_tensor_cores || !is_patch_embedding(out, node)) return out.append(std::move(node));
+    if (!has_tensor_cores || widens(node.op) || !is_patch_embedding(out, node)) return out.append(std::move(node));
     const Shape filter = out.operand(node, 1).shape;
     const NodeId patches = with_whole_vectors(out, patches_of(out, node.operands[0], node, filter), node.label);
     const NodeId flat = out.add_reshape(node.operands[1], {filter[0], element_count(filter) / filter[0]});

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "passes/codes.h"
 #include "passes/magnitude.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
@@ -66,6 +67,8 @@ std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ra
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     if (ranges.of[id] != Range::fits || (storage == DType::f16 && guards_below_f16(graph, node))) wide[id] = true;
+    if (node.is(Fn::quantize)) wide[id] = true;
+    if (quantization_in(graph, node) != nullptr) wide[node.operands[0]] = true;
     if (const NodeId terms = summed_powers(graph, node); terms != no_node) wide[terms] = true;
     if (node.role() == Role::contraction && ranges.needs_f32(node)) {
       for (const NodeId operand : node.operands) wide[graph.root_of(operand)] = true;
@@ -85,6 +88,12 @@ std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ra
   return wide;
 }
 
+/// Whether a value is the sums of a product that widens, with their corrections.
+bool follows_widening(const Graph& graph, NodeId id) {
+  while (graph[id].is(Fn::fma)) id = graph[id].operands[2];
+  return widens(graph[id].op);
+}
+
 class Lowering {
  public:
   Lowering(const Graph& graph, DType storage, const std::vector<std::string>& kept, const PassHooks& hooks)
@@ -100,7 +109,7 @@ class Lowering {
     if (has_several_results(node.op) || node.is<Append>() || node.is<Fft>() ||
         (kept_.contains(node.label) && node.role() != Role::view)) {
       for (size_t i = 0; i < node.operands.size(); ++i) cast(out, node, i, graph_.operand(graph_[old], i).dtype);
-    } else if (node.dtype == DType::f32 && !constant_[old]) {
+    } else if (node.dtype == DType::f32 && !constant_[old] && !widens(node.op)) {
       lower(out, node, old);
     }
     return out.append(std::move(node));
@@ -119,6 +128,8 @@ class Lowering {
 
     if (node.role() == Role::view) {
       node.dtype = out.operand(node, 0).dtype;
+    } else if (node.is(Fn::dequantize)) {
+      if (!wide_[old] && follows_widening(out, node.operands[0])) node.dtype = storage_;
     } else if (node.is<Recurrence>()) {
       if (!ranges_.needs_f32(graph_[old])) node.dtype = storage_;
       for (const size_t i : data) cast(out, node, i, i == 2 ? DType::f32 : node.dtype);

@@ -97,6 +97,11 @@ std::optional<Bounds> bounds_of(const Graph& graph, NodeId constant) {
   return graph[root].is<Constant>() ? stored_bounds(graph[root]) : computed_bounds({ancestry(graph, root)});
 }
 
+std::optional<double> uniform_value(const Graph& graph, NodeId constant) {
+  const std::optional<Bounds> bounds = bounds_of(graph, constant);
+  return bounds && bounds->all_finite && bounds->low == bounds->high ? std::optional(bounds->low) : std::nullopt;
+}
+
 std::optional<Bounds> bounds_of_number(const Graph& graph, NodeId id) {
   if (const std::optional<double> number = graph.literal_value(id)) return Bounds{*number, *number};
   const auto* input = std::get_if<Input>(&graph[graph.root_of(id)].op);

@@ -23,6 +23,9 @@ struct Bounds {
 /// For a value that depends on no input. Nothing if finding out would take long. A stored one is read once.
 std::optional<Bounds> bounds_of(const Graph& graph, NodeId constant);
 
+/// The number that all its elements are, if that is known.
+std::optional<double> uniform_value(const Graph& graph, NodeId constant);
+
 /// For a literal or an input that stands for one, under any views.
 std::optional<Bounds> bounds_of_number(const Graph& graph, NodeId id);
 

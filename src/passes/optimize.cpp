@@ -10,10 +10,13 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   const bool attends = target.is_gpu() || std::ranges::any_of(graph.inputs, is_length);
   graph = inline_composites(std::move(graph), hooks, options, attends);
   graph = recognize_group_norms(recognize_activations(simplify(std::move(graph))));
+  const bool has_codes = std::ranges::any_of(graph.nodes, is_8bit_number, &Node::dtype);
+  if (has_codes) graph = simplify(carry_codes(std::move(graph)));
   if (attends) graph = recognize_attention(simplify(shrink_masks(std::move(graph))), options, hooks);
   if (contains(graph.nodes, Role::composite, &Node::role))
     graph = simplify(inline_composites(std::move(graph), hooks, options));
   graph = merge_matmuls(fold_scales(sink_views(hoist_slices(std::move(graph))), precision), options.keep_f32);
+  if (has_codes) graph = simplify(widen_products(std::move(graph), target));
   if (target.has_mma_sync) graph = fold_upsampling(std::move(graph), options);
   if (target.is_gpu()) graph = sort_scatters(pad_channels(graph, precision, target));
   if (will_be_16bit(DType::f32, precision))
@@ -22,6 +25,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (target.has_mma_sync) graph = fold_taps(split_phases(std::move(graph)));
   if (target.has_wgmma) graph = add_mask_spans(std::move(graph));
   graph = simplify(sink_views(simplify(std::move(graph)), target.has_mma_sync));
+  if (has_codes) graph = simplify(fold_requantization(std::move(graph)));
   graph = keep_packed(std::move(graph), hooks);
   if (target.is_gpu()) graph = pad_products(std::move(graph));
   return assign_layouts(graph, target, precision, hooks, destinations);

@@ -25,11 +25,6 @@ NodeId broadcast(Graph& graph, NodeId value, const Shape& shape) {
   return graph[value].shape == shape ? value : graph.add(Broadcast{shape}, {value});
 }
 
-std::optional<double> uniform_value(const Graph& graph, NodeId constant) {
-  const std::optional<Bounds> bounds = bounds_of(graph, constant);
-  return bounds && bounds->all_finite && bounds->low == bounds->high ? std::optional(bounds->low) : std::nullopt;
-}
-
 /// (codes - zeros) * scales. Along each axis, one scale and one zero serve a run of codes. The last may be short.
 struct Blocked {
   NodeId codes = no_node;

@@ -62,7 +62,8 @@ class ChannelPadder {
 
   bool takes_vectors(const Node& node) const {
     const auto* conv = std::get_if<Conv>(&node.op);
-    if (conv == nullptr || conv->groups > 1 || conv->transposed || is_patch_embedding(graph_, node)) return false;
+    if (conv == nullptr || conv->groups > 1 || conv->transposed || conv->widens || is_patch_embedding(graph_, node))
+      return false;
     if (will_be_16bit(node.dtype, precision_)) return !(target_.has_mma_sync && has_taps_to_fold(graph_, node));
     // In f32, a small or a single convolution is better off with `direct`, and no copy.
     const Node& weights = graph_.operand(node, 1);

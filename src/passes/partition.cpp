@@ -71,8 +71,11 @@ class Grouping {
       const bool from_registers = (node.role() == Role::elementwise || reduces) && graph_[operand].role() != Role::view;
       const bool spreads_a_sum =
           group.reduce != nullptr && graph_[operand].shape != node.shape && node.shape == group.shape;
+      // Codes are the cheapest thing for a product to store.
+      const bool ends_epilogue =
+          is_8bit_number(graph_[operand].dtype) && graph_[operand].is(Fn::cast) && !node.is(Fn::copy);
       if (!fuse || !from_registers || (spreads_a_sum && !rows_fill_a_device(group)) ||
-          (group.role == Role::contraction && !joins_contractions)) {
+          (group.role == Role::contraction && (!joins_contractions || ends_epilogue))) {
         group.open = false;
       }
     }

@@ -110,6 +110,16 @@ Graph sort_scatters(Graph graph);
 /// With `turns_products`, a transposition also moves below a 16-bit product with constant weights, to meet another.
 Graph sink_views(const Graph& graph, bool turns_products = false);
 
+/// Keeps tensors 8-bit across views, max pools, gathers and concats, and gives them the sign whose zero point is 0.
+Graph carry_codes(Graph graph);
+
+/// Multiplies 8-bit codes as they are, and leaves their zero points and scales to the epilogue.
+Graph widen_products(Graph graph, const Target& target);
+
+/// Folds the division of each quantisation into the constants before it, and keeps in floats the codes that would only
+/// be dequantised again.
+Graph fold_requantization(Graph graph);
+
 /// Keeps the dequantised weights of float products packed: as a PackedMatMul where a provider keeps that, or else
 /// behind an Unpack where one keeps that.
 Graph keep_packed(Graph graph, const PassHooks& hooks);

@@ -218,6 +218,7 @@ class Analysis {
         return is_maximum_of(operands[1], operands[0]) ? Bounds{a.low - a.high, 0} : plus(a, {-b.high, -b.low});
       case Fn::multiply: return times(a, b);
       case Fn::fma: return plus(times(a, b), c);
+      case Fn::quantize: return around_zero(255);
       case Fn::dequantize: return times(plus(a, {-c.high, -c.low}), b);
       case Fn::extract_bits: return around_zero(std::exp2(c.high));
       case Fn::divide:

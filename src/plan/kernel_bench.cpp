@@ -68,6 +68,8 @@ double tolerance(const Group& group) {
     if (node.dtype == DType::f32) result = std::max(result, 1e-4);
     if (node.dtype == DType::f16) result = std::max(result, 4e-3);
     if (node.dtype == DType::bf16) result = std::max(result, 3e-2);
+    if (node.dtype == DType::f8e4m3) result = std::max(result, node.is<Input>() ? 4e-3 : 0.13);
+    if (node.dtype == DType::f8e5m2 && !node.is<Input>()) result = std::max(result, 0.26);
   }
   return result;
 }
@@ -287,7 +289,10 @@ std::string KernelBench::compare(size_t output, Injection injection) {
       // Terms that cancel leave a sum that is far smaller than their rounding. It moves as much when they do.
       return excess <= 0 || excess <= std::abs(nudged.at(group_.graph.outputs[output], samples[i].index).real - want);
     };
-    const bool right = !is_floating(dtype)   ? result.whole == samples[i].expected.whole
+    // A code may come of a float that lies near a tie.
+    const bool is_code = is_8bit_integer(dtype) && std::ranges::any_of(group_.graph.nodes, is_floating, &Node::dtype);
+    const bool right = is_code               ? std::abs(got - want) <= 1
+                       : !is_floating(dtype) ? result.whole == samples[i].expected.whole
                        : std::isfinite(want) ? is_close()
                                              : std::isnan(want) || got == want;
     if (!right) return cat("it gives ", got, " where the reference gives ", want);

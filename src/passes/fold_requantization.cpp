@@ -1,0 +1,168 @@
+// An epilogue in 8 bits has half the time for each element that one in f16 has, so every instruction counts.
+#include <algorithm>
+#include <unordered_map>
+
+#include "passes/codes.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace rabbet::detail {
+namespace {
+
+constexpr int longest_chain = 8;
+
+/// The dequantisations whose codes should never reach memory: nothing else reads those, and the work after them can
+/// stay in the kernel that makes them.
+std::vector<bool> round_trips(const Graph& graph, const std::vector<int>& uses) {
+  std::vector<NodeId> last_step(graph.nodes.size(), no_node);  // that elementwise work could follow
+  std::vector<bool> found(graph.nodes.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.role() > Role::elementwise) last_step[id] = id;
+    for (const NodeId operand : node.operands) last_step[id] = std::max(last_step[id], last_step[operand]);
+    for (const NodeId operand : node.operands) {
+      if (node.role() != Role::contraction && last_step[id] != last_step[operand]) found[operand] = false;
+    }
+    found[id] = node.is(Fn::dequantize) && uses[node.operands[0]] == 1;
+  }
+  return found;
+}
+
+class Folder {
+ public:
+  explicit Folder(const Graph& graph)
+      : uses_(graph.use_counts()), was_constant_(graph.constant_nodes()), round_trips_(round_trips(graph, uses_)) {}
+
+  NodeId operator()(Graph& out, Node& node, NodeId old) {
+    out_ = &out;
+    label_ = node.label;
+    NodeId result = was_constant_[old] ? no_node : folded(node, old);
+    if (result == no_node) result = out.append(std::move(node));
+    facts_.resize(out.nodes.size());
+    facts_[result] = {was_constant_[old], uses_[old] > 1};
+    return result;
+  }
+
+ private:
+  struct Facts {
+    bool constant = false;
+    bool shared = false;
+  };
+
+  Facts facts(NodeId id) const { return id < std::ssize(facts_) ? facts_[id] : Facts{}; }
+  bool is_constant(NodeId id) const { return facts(id).constant || (*out_)[id].is<Literal>(); }
+  NodeId number(double value) const { return out_->add_literal({.real = value}, DType::f32); }
+
+  NodeId apply(Fn fn, std::vector<NodeId> operands, DType dtype = DType::f32) {
+    const bool constant = std::ranges::all_of(operands, [&](NodeId id) { return is_constant(id); });
+    const NodeId id = out_->add(Elementwise{fn, DType::f32}, std::move(operands), label_);
+    (*out_)[id].dtype = dtype;
+    facts_.resize(out_->nodes.size());
+    facts_[id].constant = constant;
+    return id;
+  }
+
+  NodeId folded(const Node& node, NodeId old) {
+    if (!node.is<Elementwise>() || !node.strides.empty()) return no_node;
+    if (const auto* operands = quantization_in(*out_, node)) return quantized(*operands, node.dtype);
+    if (node.is(Fn::add) && compute_type(node.dtype) == DType::f32) return with_residual(node);
+    if (!node.is(Fn::dequantize)) return no_node;
+    if (const auto within = centred_.find(node.operands[0]);
+        round_trips_[old] && within != centred_.end() && out_->literal_value(node.operands[2]) == within->second.zero)
+      return apply(Fn::multiply, {within->second.value, node.operands[1]}, node.dtype);
+    const bool is_plain = out_->literal_value(node.operands[2]) == 0.0 && !is_8bit_number(out_->operand(node, 0).dtype);
+    return is_plain ? apply(Fn::multiply, {node.operands[0], node.operands[1]}, node.dtype) : no_node;
+  }
+
+  /// An epilogue holds only what follows from its product, so the residual's codes join it as they are.
+  NodeId with_residual(const Node& sum) {
+    for (const size_t side : {1, 0}) {
+      const Node codes = out_->operand(sum, side);
+      NodeId other = sum.operands[1 - side];
+      if (!codes.is(Fn::dequantize) || is_constant(sum.operands[side]) || is_constant(other) ||
+          (*out_)[other].shape != sum.shape || !is_8bit_number(out_->operand(codes, 0).dtype))
+        continue;
+      const NodeId scale = codes.operands[1];
+      if (const NodeId zero = codes.operands[2]; out_->literal_value(zero) != 0.0)
+        other = apply(Fn::subtract, {other, apply(Fn::multiply, {zero, scale})});
+      return apply(Fn::fma, {codes.operands[0], scale, other}, sum.dtype);
+    }
+    return no_node;
+  }
+
+  /// x / scale, with the division in the constants that x is made with. Else no_node.
+  NodeId divided(NodeId x, NodeId scale, int depth = longest_chain) {
+    if (is_constant(x)) return apply(Fn::divide, {x, scale});
+    const Node node = (*out_)[x];
+    if (depth == 0 || facts(x).shared || !node.is<Elementwise>() || !node.strides.empty() ||
+        compute_type(node.dtype) != DType::f32)
+      return no_node;
+    std::vector<size_t> places;
+    if (node.is(Fn::multiply) || node.is(Fn::fma) || node.is(Fn::dequantize)) {
+      if (!is_constant(node.operands[1])) return no_node;
+      places = node.is(Fn::fma) ? std::vector<size_t>{1, 2} : std::vector<size_t>{1};
+    } else if (node.is(Fn::add) || node.is(Fn::subtract) || node.is(Fn::relu) || node.is(Fn::clip)) {
+      while (places.size() < node.operands.size()) places.push_back(places.size());
+    }
+    std::vector<NodeId> operands = node.operands;
+    for (const size_t i : places) operands[i] = divided(operands[i], scale, depth - 1);
+    return places.empty() || contains(operands, no_node) ? no_node : apply(node.as<Elementwise>().fn, operands);
+  }
+
+  /// The operands are a copy, since the graph grows.
+  NodeId quantized(std::vector<NodeId> operands, DType dtype) {  // NOLINT(performance-unnecessary-value-param)
+    const NodeId x = operands[0];
+    const double scale = out_->literal_value(operands[1]).value_or(0);
+    const std::optional<double> zero = is_floating(dtype) ? 0 : out_->literal_value(operands[2]);
+    if (!zero || !(scale > 0x1p-60 && scale < 0x1p60)) return no_node;
+    NodeId steps = scale == 1 && (*out_)[x].dtype == DType::f32 ? x : no_node;
+    if (steps == no_node && follows_product(x)) steps = divided(x, operands[1]);
+    // A reciprocal may move a tie, which only a value that has been rounded anyway can afford.
+    if (steps == no_node) {
+      steps = follows_product(x) && is_16bit_float((*out_)[x].dtype) ? apply(Fn::multiply, {x, number(1 / scale)})
+                                                                     : apply(Fn::divide, {x, operands[1]});
+    }
+    if (is_floating(dtype)) return out_->add_cast(steps, dtype, label_);
+
+    const double least = to_double(lowest_value(dtype), dtype) - *zero;
+    if (least == 0 && (*out_)[steps].is(Fn::relu)) steps = (*out_)[steps].operands[0];
+    const NodeId centred = apply(Fn::round_within, {steps, number(least), number(least + 255)});
+    if (*zero != 0) steps = apply(Fn::add, {centred, number(*zero)});
+    const NodeId codes = out_->add_cast(apply(Fn::round, {steps}), dtype, label_);
+    centred_[codes] = {centred, *zero};
+    return codes;
+  }
+
+  /// Whether sums have rounded it, or a kernel's own order of work could.
+  bool follows_product(NodeId id) {
+    for (NodeId next = static_cast<NodeId>(after_product_.size()); next <= id; ++next) {
+      const Node& node = (*out_)[next];
+      const auto is_after = [&](NodeId operand) -> bool { return after_product_[operand]; };
+      after_product_.push_back(node.role() == Role::contraction || std::ranges::any_of(node.operands, is_after));
+    }
+    return after_product_[id];
+  }
+
+  struct Centred {
+    NodeId value;
+    double zero;
+  };
+
+  Graph* out_ = nullptr;
+  std::string label_;
+  std::vector<int> uses_;  ///< These three are by old node, and the others by new.
+  std::vector<bool> was_constant_;
+  std::vector<bool> round_trips_;
+  std::vector<Facts> facts_;
+  std::vector<bool> after_product_;
+  std::unordered_map<NodeId, Centred> centred_;  ///< Codes less their zero point, as floats.
+};
+
+}  // namespace
+
+Graph fold_requantization(Graph graph) {
+  Folder folder(graph);
+  return rewrite(std::move(graph), std::ref(folder));
+}
+
+}  // namespace rabbet::detail
