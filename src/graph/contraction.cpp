@@ -95,6 +95,13 @@ std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vec
   return epilogue;
 }
 
+bool is_bare_library_product(const Group& group) {
+  const Node& product = *group.anchor();
+  const DType dtype = group.graph.operand(product, 0).dtype;
+  return &group.output(0) == &product && group.graph.outputs.size() == 1 &&
+         group.graph.operand(product, 1).dtype == dtype && (dtype == DType::i8 || dtype == DType::f8e4m3);
+}
+
 std::optional<int64_t> pixel_stride(const Node& image) {
   const int64_t channels = image.shape[1];
   if (is_channels_last(image.shape, image.strides)) return channels;

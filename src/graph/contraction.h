@@ -28,6 +28,10 @@ struct LinearEpilogue {
 
 std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vector<Fn>& activations = {Fn::relu});
 
+/// Whether a group is the kind of widening product that libraries have.
+bool is_bare_library_product(const Group& group);
+constexpr std::string_view bare_products_only = "in 8 bits it takes two operands of i8 or of FP8, and no epilogue";
+
 /// One operand of a batch of matrix products. Strides are in elements.
 struct MatrixLayout {
   int64_t row_stride = 0;

@@ -55,9 +55,9 @@ class Widener {
   /// Files spell out a zero point for each column, and symmetric u8 weights have 128.
   void settle_zero(Codes& weights) {
     const std::optional<double> zero = uniform_value(out_, weights.zero);
-    if (zero == 128.0)
-      weights.codes = out_.add_cast(decoded(out_, {weights.codes, weights.zero}, DType::i32, {}), DType::i8);
-    if (zero) weights.zero = out_.add_literal({.real = zero == 128.0 ? 0 : *zero}, DType::f32);
+    const bool flips = zero == 128.0 && out_[weights.codes].dtype == DType::u8;
+    if (flips) weights.codes = out_.add_cast(decoded(out_, {weights.codes, weights.zero}, DType::i32, {}), DType::i8);
+    if (zero) weights.zero = out_.add_literal({.real = flips ? 0 : *zero}, DType::f32);
   }
 
   /// Where this says no to floats, the kernels for floats are faster.

@@ -205,6 +205,17 @@ class Autotuner {
     return searches;
   }
 
+  /// Libraries fuse nothing into an 8-bit product, so only a deep one can pay for writing its sums out.
+  bool library_may_win_apart(const Piece& piece) const {
+    const Node& product = *piece.group.anchor();
+    if (!widens(product.op)) return false;
+    const Node& b = piece.group.graph.operand(product, 1);
+    return (product.is<Conv>() ? b.size() / b.shape[0] : b.shape.end()[-2]) >= 4096 &&
+           std::ranges::any_of(
+               Offers::of(partition_.piece_of(std::span(piece.nodes).first(1)).group, settings_).regular,
+               &Provider::is_library);
+  }
+
   /// A library's fused kernel can be far slower than its plain one, so each epilogue is also tried apart.
   std::vector<SplitTrial> enter_splits() {
     std::vector<SplitTrial> split_trials;
@@ -212,7 +223,7 @@ class Autotuner {
       const Piece& piece = pending.assignment.piece;
       if (pending.assignment.kernel || !pending.search->is_open() || !piece.is_contraction() || !can_be_split(piece))
         continue;
-      if (settings_.target.is_gpu() && pending.search->has_own_offer()) continue;
+      if (settings_.target.is_gpu() && pending.search->has_own_offer() && !library_may_win_apart(piece)) continue;
       const std::span nodes(piece.nodes);
       split_trials.push_back({pending.search, search_for(partition_.piece_of(nodes.first(1)).group),
                               search_for(partition_.piece_of(nodes.subspan(1)).group)});

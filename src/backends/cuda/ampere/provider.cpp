@@ -38,8 +38,8 @@ KernelSpec gemm_kernel(const Group& group, const GemmChain& chain, const Schedul
   writer.bind_backward(params.backward);
   const std::string sources = declare_sources(writer, chain, false);
   writer.line("using Config = ",
-              instance("GemmConfig", chain.dtype, chain.splits_f32, rank, has_thin_taps(chain), tiling.warps_m,
-                       tiling.warps_n, tiling.warp_m, tiling.warp_n, tiling.slices, tiling.stages),
+              instance("GemmConfig", chain.element(group.graph), chain.splits_f32, rank, has_thin_taps(chain),
+                       tiling.warps_m, tiling.warps_n, tiling.warp_m, tiling.warp_n, tiling.slices, tiling.stages),
               ';');
   writer.define_immediates();
   const std::string epilogue =
@@ -57,6 +57,7 @@ KernelSpec gemm_kernel(const Group& group, const GemmChain& chain, const Schedul
 class AmpereProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "ampere"; }
+  bool knows_quantized(const Op& op) const override { return widens(op); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
@@ -64,7 +65,7 @@ class AmpereProvider final : public OwnProvider {
     if (!target.has_mma_sync) return Fit::declined("it needs sm_80 or later");
     // Where there is wgmma, `hopper` is faster at all else, and gives the reasons.
     const auto declined = [&](const std::string& reason) { return Fit::declined(target.has_wgmma ? "" : reason); };
-    if (!suits_tensor_cores(anchor->dtype)) return declined("it multiplies only f32, f16 and bf16");
+    if (!suits_tensor_cores(group.graph, *anchor)) return declined(std::string(tensor_core_types));
     try {
       const GemmChain chain = problem_of(group);
       if (schedules_for(chain, target).empty()) return declined("no tile fits");

@@ -56,7 +56,7 @@ std::optional<Schedule> schedule_of(Tiling tiling, const GemmChain& chain, const
   const GemmInputs& first = gemm.inputs[0];
   const int64_t accumulators = tiling.warp_m * tiling.warp_n / warp_size;
   if (tiling.slices > k_tiles || (tiling.n() >= 2 * gemm.n() && tiling.n() > 16) ||
-      (chain.splits_f32 && tiling.warp_m > 32) ||
+      ((chain.splits_f32 || is_8bit_float(chain.dtype)) && tiling.warp_m > 32) ||
       (first.groups != Groups::none && first.group_filters % tiling.n() != 0))
     return std::nullopt;
   const int64_t room = target.shared_bytes_per_sm - reserved_shared_bytes;
@@ -67,7 +67,8 @@ std::optional<Schedule> schedule_of(Tiling tiling, const GemmChain& chain, const
   Schedule schedule{tiling, ceil_div(gemm.m, tiling.m()), ceil_div(gemm.n(), tiling.n())};
   const int64_t partials = tiling.slices > 1 ? 4 * accumulators * tiling.threads() : 0;
   schedule.shared_bytes = std::max(std::min(tiling.stages, ceil_div(k_tiles, tiling.slices)) * all_slices, partials);
-  const int64_t registers = std::min<int64_t>(accumulators + (chain.splits_f32 ? 2 * tiling.warp_m : 0) + 96, 255);
+  const int64_t held = chain.splits_f32 ? 2 * tiling.warp_m : is_8bit_float(chain.dtype) ? tiling.warp_m : 0;
+  const int64_t registers = std::min<int64_t>(accumulators + held + 96, 255);
   schedule.ctas_per_sm = std::max<int64_t>(register_file / (round_up(registers, 8) * tiling.threads()), 1);
   const int64_t resident =
       std::min(schedule.ctas_per_sm, target.shared_bytes_per_sm / (schedule.shared_bytes + reserved_shared_bytes));

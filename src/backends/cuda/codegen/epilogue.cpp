@@ -34,6 +34,7 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
       return std::nullopt;
   }
   if (gemms.empty()) return std::nullopt;
+  const bool is_wide = widens(graph[gemms[0]].op);
 
   // A value can vanish into the sum if nothing else reads it, and it need not be rounded.
   std::vector<bool> is_free = group.rounded_nodes();
@@ -41,6 +42,7 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
   for (NodeId id = 0; id < graph.size(); ++id) is_free[id] = !is_free[id] && uses[id] == 1;
 
   for (const NodeId sum : std::views::reverse(all)) {
+    if (is_wide && sum != gemms[0]) continue;  // its scale comes before any bias
     Epilogue epilogue(graph, result);
     epilogue.sum_ = sum;
     epilogue.gemms = gemms;
@@ -52,7 +54,8 @@ std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool tak
       epilogue.nodes_.push_back(id);
       if (!node.is<Input>()) continue;
       const bool is_residual = takes_residual && epilogue.residual == no_node && node.shape == graph[result].shape &&
-                               node.dtype == graph[gemms[0]].dtype && node.alignment == vector_bytes &&
+                               (is_wide ? size_of(node.dtype) <= 4 : node.dtype == graph[gemms[0]].dtype) &&
+                               node.alignment == vector_bytes &&
                                epilogue.row_stride(id).value_or(1) * size_of(node.dtype) % vector_bytes == 0;
       (is_residual ? epilogue.residual : epilogue.loads_.emplace_back()) = id;
     }
@@ -123,8 +126,8 @@ std::string Epilogue::bias_type() const { return bias != no_node ? cat((*graph_)
 std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
   const Graph& graph = *graph_;
   const std::string name = cat("epilogue", result);
-  writer.line("const auto ", name, " = [&](const Array<f32, ", vector_width,
-              ">& acc, Index row, Index column, const Array<", graph[gemms[0]].dtype, ", ", vector_width,
+  writer.line("const auto ", name, " = [&](const Array<", sum_type(), ", ", vector_width,
+              ">& acc, Index row, Index column, const Array<", residual_type(), ", ", vector_width,
               ">& residual = {}) {");
   for (const NodeId id : loads_) {
     const Strides strides = strides_of(id);
@@ -144,18 +147,25 @@ std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
 
   const Node& last = graph[result];
   const bool has_relu = last.is(Fn::relu) && is_floating(last.dtype);
-  writer.line("Array<", compute_type(last.dtype), ", ", vector_width, "> y;");
+  // One instruction rounds, saturates and packs.
+  const Node* const whole = last.is(Fn::cast) && is_8bit_integer(last.dtype) ? &graph.operand(last, 0) : nullptr;
+  const bool gives_codes =
+      whole != nullptr && whole->dtype == DType::f32 && (whole->is(Fn::round) || whole->is(Fn::quantize));
+  writer.line("Array<", gives_codes ? DType::f32 : compute_type(last.dtype), ", ", vector_width, "> y;");
   writer.line("UNROLL for (int i = 0; i < ", vector_width, "; ++i) {");
   for (const NodeId id : nodes_) {
-    const std::string value = id == sum_                 ? "acc[i]"
-                              : id == residual           ? "to_compute(residual[i])"
-                              : graph[id].is<Input>()    ? cat("to_compute(x", id, "[i])")
+    const std::string value = id == sum_              ? "acc[i]"
+                              : id == residual        ? "to_compute(residual[i])"
+                              : graph[id].is<Input>() ? cat("to_compute(x", id, "[i])")
+                              : id == result && gives_codes
+                                  ? writer.value_as((whole->is(Fn::round) ? *whole : last).operands[0], DType::f32)
                               : id == result && has_relu ? writer.value_as(last.operands[0], last.dtype)
                                                          : writer.formula(id);
     id == result ? writer.line("y[i] = ", value, ';') : writer.define(id, value);
   }
   writer.line('}');
-  writer.line("return to_storage<", last.dtype, ", ", has_relu, ">(y);");
+  writer.line("return ", gives_codes ? instance("to_codes", last.dtype) : instance("to_storage", last.dtype, has_relu),
+              "(y);");
   writer.line("};");
   return name;
 }

@@ -24,8 +24,8 @@ class Epilogue {
   std::vector<NodeId> gemms;
   /// A constant, dense and aligned vector along the columns, which the kernel adds too; or no_node.
   NodeId bias = no_node;
-  /// An aligned input with the result's shape and the GEMMs' dtype, whose columns are dense and whose rows are
-  /// evenly spaced; or no_node.
+  /// An aligned input with the result's shape, whose columns are dense and whose rows are evenly spaced; or no_node.
+  /// It has the GEMMs' dtype, unless they widen.
   NodeId residual = no_node;
   NodeId result = no_node;
 
@@ -38,11 +38,13 @@ class Epilogue {
   /// Whether the lambda reads memory. If so, it must be given only rows and columns that exist.
   bool has_loads() const { return !loads_.empty(); }
 
+  DType sum_type() const { return compute_type((*graph_)[gemms[0]].dtype); }
+  DType residual_type() const { return (*graph_)[residual != no_node ? residual : gemms[0]].dtype; }
   /// The bias's element type as a kernel spells it, or "void".
   std::string bias_type() const;
 
   /// Declares its parameters, and a lambda over `vector_width` neighbouring columns, from a multiple of that:
-  ///   Array<Result, N> name(Array<f32, N> acc, Index row, Index column, Array<T, N> residual = {})
+  ///   Array<Result, N> name(Array<Sum, N> acc, Index row, Index column, Array<Residual, N> residual = {})
   /// The immediates must be defined already. Returns the name.
   std::string write(Writer& writer, int64_t vector_width) const;
 

@@ -67,8 +67,9 @@ std::string declare_epilogue(Writer& writer, const Graph& graph, const GemmProbl
   const Epilogue& epilogue = gemm.epilogue;
   const std::string name = cat("params", epilogue.result);
   auto& params = writer.param<EpilogueParams<>>(
-      instance("GemmEpilogue", graph[epilogue.gemms[0]].dtype, graph[epilogue.result].dtype, epilogue.bias_type(),
-               epilogue.residual != no_node, epilogue.has_loads(), cat("StoreMode(", static_cast<int>(form.mode), ')')),
+      instance("GemmEpilogue", epilogue.sum_type(), epilogue.residual_type(), graph[epilogue.result].dtype,
+               epilogue.bias_type(), epilogue.residual != no_node, epilogue.has_loads(),
+               cat("StoreMode(", static_cast<int>(form.mode), ')')),
       name);
   const auto bind = [&](auto& rows, TensorMap& map, NodeId id, bool uses_tma) {
     const int64_t stride = epilogue.row_stride(id).value_or(0);

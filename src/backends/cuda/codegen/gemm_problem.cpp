@@ -14,7 +14,7 @@ constexpr int64_t widest_head = 128;
 
 int64_t vector_of(DType dtype) { return vector_bytes / static_cast<int64_t>(size_of(dtype)); }
 TensorMapSpec::Element element_of(DType dtype) {
-  return dtype == DType::f32 ? TensorMapSpec::f32 : TensorMapSpec::bits16;
+  return dtype == DType::f32 ? TensorMapSpec::f32 : size_of(dtype) == 2 ? TensorMapSpec::bits16 : TensorMapSpec::bits8;
 }
 
 TensorMapSpec map_of(const Node& tensor, Shape sizes, Strides strides) {
@@ -47,13 +47,14 @@ GemmInputs inputs_of(const Gemm& gemm, const Group& group, const Node& node) {
   inputs.channels = gemm.k;
   inputs.b_mn_major = gemm.b.row_stride != 1;
   inputs.a_map = map_of(graph[inputs.a], {gemm.k, gemm.m, gemm.batch}, {gemm.a.row_stride, gemm.a.batch_stride});
-  if (node.dtype == DType::f32 && !group.allow_tf32) {  // splitting reads B in any layout
+  const DType dtype = graph[inputs.a].dtype;
+  if (dtype == DType::f32 && !group.allow_tf32) {  // splitting reads B in any layout
     inputs.b_mn_major = false;
     inputs.b_strides = {gemm.b.batch_stride, gemm.b.column_stride, 0, gemm.b.row_stride};
     inputs.b_map.sizes = {gemm.k, gemm.n, gemm.b.batch_stride != 0 ? gemm.batch : 1};
     return inputs;
   }
-  if (node.dtype == DType::f32 && inputs.b_mn_major) fail("in TF32, B must be column-major");
+  if (!is_16bit_float(dtype) && inputs.b_mn_major) fail("in TF32 and in 8 bits, B must be column-major");
   inputs.b_strides = {gemm.b.batch_stride, gemm.b.column_stride, 0, 1};
   inputs.b_map =
       inputs.b_mn_major
@@ -78,7 +79,7 @@ GemmInputs inputs_of_conv(const Graph& graph, const Node& conv) {
 GemmProblem gemm_of(const Group& group, NodeId result) {
   const Graph& graph = group.graph;
   std::optional<Epilogue> epilogue = Epilogue::of(group, result, true);
-  if (epilogue && epilogue->columns() % vector_of(graph[epilogue->gemms[0]].dtype) != 0)
+  if (epilogue && epilogue->columns() % vector_of(epilogue->residual_type()) != 0)
     epilogue = Epilogue::of(group, result, false);
   if (!epilogue || epilogue->gemms.size() > 2) fail("its epilogue must be elementwise, with one result");
   if (!epilogue->row_stride(result)) fail("the result's rows must be dense and evenly spaced");
@@ -146,7 +147,8 @@ void settle_f32(GemmChain& chain, const Group& group) {
 int64_t instructions_for(const Node& node) {
   if (!node.is<Elementwise>()) return 0;
   const FnInfo& info = info_of(node.as<Elementwise>().fn);
-  return info.domain == Domain::real && !node.is(Fn::leaky_relu) ? 12 : 1;
+  if (node.is(Fn::round_within)) return 4;
+  return info.domain == Domain::real && !node.is(Fn::leaky_relu) && !node.is(Fn::round) ? 12 : 1;
 }
 
 }  // namespace
@@ -187,6 +189,7 @@ GemmInputs implicit_gemm_of(const Graph& graph, const Node& node) {
   inputs.padding = as_3d(window.before, 0);
   inputs.group_filters = w.shape[0] / conv.groups;
   if (conv.groups > 1) {
+    if (conv.widens) fail("it has no groups in 8 bits");
     const bool are_apart = inputs.group_filters % block_filters == 0 && inputs.channels % box_columns == 0;
     inputs.groups = are_apart ? Groups::apart : Groups::mixed;
     if (!are_apart && x.dtype == DType::f32) fail("in f32, its groups must be multiples of 64 wide");
@@ -222,8 +225,17 @@ int64_t GemmProblem::k_tiles() const {
   return sum;
 }
 
+std::string GemmChain::element(const Graph& graph) const {
+  return has_codes() ? instance("Codes", dtype, graph[gemm.inputs[0].b].dtype) : cat(dtype);
+}
+
+bool suits_tensor_cores(const Graph& graph, const Node& product) {
+  if (widens(product.op)) return size_of(graph.operand(product, 0).dtype) == 1;
+  return product.dtype == DType::f32 || is_16bit_float(product.dtype);
+}
+
 bool is_implicit_gemm(const Graph& graph, const Node& node) {
-  if (!node.is<Conv>() || !is_16bit_float(node.dtype)) return false;
+  if (!node.is<Conv>() || !suits_tensor_cores(graph, node) || graph.operand(node, 0).dtype == DType::f32) return false;
   try {
     const GemmInputs inputs = implicit_gemm_of(graph, node);
     const Node& image = graph[inputs.a];
@@ -250,7 +262,10 @@ GemmChain gemm_chain_of(const Group& group, NodeId result) {
   const Graph& graph = group.graph;
   if (!fits_32_bits(group)) fail("a tensor has too many elements");
   const GemmProblem last = gemm_of(group, result);
-  GemmChain problem{graph[last.epilogue.gemms[0]].dtype, last};
+  const Node& product = graph[last.epilogue.gemms[0]];
+  GemmChain problem{graph.operand(product, 0).dtype, last};
+  if (group.merged && std::ranges::any_of(graph.nodes, widens, &Node::op))
+    fail("in 8 bits a GEMM has only an epilogue");
   if (!graph[last.inputs[0].a].is<Input>()) {
     problem.gemm = gemm_behind(group, last);
     problem.gemm1 = last;
@@ -278,7 +293,7 @@ GemmChain gemm_chain_of(const Group& group, NodeId result) {
     fail("its epilogue must be elementwise, with one result");
   }
   for (const Node& node : graph.nodes) {
-    if (node.role() == Role::contraction && (!suits_tensor_cores(node.dtype) || node.dtype != problem.dtype))
+    if (node.role() == Role::contraction && (!suits_tensor_cores(graph, node) || node.dtype != product.dtype))
       fail("its GEMMs must have one type");
     problem.epilogue_instructions += instructions_for(node);
   }

@@ -29,7 +29,7 @@ struct GemmInputs {
   bool has_depth() const { return a_map.sizes.size() == 5; }
   FilterAxis axis(size_t i) const;
   /// The K of 128 bytes.
-  int64_t k_tile() const { return a_map.element == TensorMapSpec::bits16 ? box_columns : box_columns / 2; }
+  int64_t k_tile() const { return box_row_bytes / a_map.element_bytes(); }
   int64_t tap_k_tiles() const { return ceil_div(channels, k_tile()); }
   int64_t k_tiles() const { return element_count(filter) * tap_k_tiles(); }
 };
@@ -50,7 +50,7 @@ struct GemmProblem {
 
 /// A group's GEMM and, in a merged group, those that pass their results on in registers. Those are not in true f32.
 struct GemmChain {
-  DType dtype;
+  DType dtype;  ///< Of A.
   GemmProblem gemm;
   std::optional<GemmProblem> gemm1;  ///< A back-to-back GEMM of its result with constant weights.
   std::optional<GemmProblem> head;   ///< Ahead of those two.
@@ -58,6 +58,9 @@ struct GemmChain {
   bool has_constant_weights = false;
   int64_t epilogue_instructions = 0;  ///< For each element of the first result, roughly.
 
+  bool has_codes() const { return size_of(dtype) == 1; }
+  /// The operands' type, as a kernel spells it.
+  std::string element(const Graph& graph) const;
   /// The one whose A is in memory.
   const GemmProblem& first() const { return head ? *head : gemm; }
 };
@@ -65,8 +68,9 @@ struct GemmChain {
 /// The spatial sizes of a convolution with fewer than three of them, after those that it lacks.
 Shape as_3d(std::span<const int64_t> values, int64_t missing);
 
-/// The types that tensor cores multiply.
-inline bool suits_tensor_cores(DType dtype) { return dtype == DType::f32 || is_16bit_float(dtype); }
+/// Whether tensor cores multiply the types of a conv's or a matmul's operands.
+bool suits_tensor_cores(const Graph& graph, const Node& product);
+constexpr std::string_view tensor_core_types = "it multiplies only f32, f16, bf16 and quantised codes";
 /// Whether a filter's taps each fill at most a quarter of a K tile, which TMA would pad.
 inline bool has_thin_taps(const GemmChain& chain) {
   const GemmInputs& inputs = chain.first().inputs[0];
@@ -81,7 +85,7 @@ GemmChain gemm_chain_of(const Group& group, NodeId result);
 /// A convolution as an implicit GEMM, apart from its weights' map.
 GemmInputs implicit_gemm_of(const Graph& graph, const Node& node);
 
-/// For Provider::takes_strided: whether that takes a 16-bit convolution, whatever its weights turn out to be.
+/// For Provider::takes_strided: whether that takes a convolution of 8 or 16 bits, whatever its weights turn out to be.
 bool is_implicit_gemm(const Graph& graph, const Node& node);
 
 }  // namespace rabbet::detail::cuda

@@ -32,10 +32,15 @@ cublasLtHandle_t handle_for(CUcontext context) {
 }
 
 cudaDataType_t data_type(DType dtype) {
-  return dtype == DType::f16    ? CUDA_R_16F
-         : dtype == DType::bf16 ? CUDA_R_16BF
-         : dtype == DType::f32  ? CUDA_R_32F
-                                : CUDA_R_64F;
+  switch (dtype) {
+    case DType::i8: return CUDA_R_8I;
+    case DType::i32: return CUDA_R_32I;
+    case DType::f8e4m3: return CUDA_R_8F_E4M3;
+    case DType::f16: return CUDA_R_16F;
+    case DType::bf16: return CUDA_R_16BF;
+    case DType::f32: return CUDA_R_32F;
+    default: return CUDA_R_64F;
+  }
 }
 
 /// cuBLASLt is column-major: it sees a row-major matrix as its transpose.
@@ -74,18 +79,19 @@ void LtProblem::set(cublasLtMatmulDescAttributes_t attribute, const T& value) co
 }
 
 LtProblem::LtProblem(const Group& group, DeviceImpl& device)
-    : context_(context_of(device)), handle_(handle_for(context_)), is_f64_(group.anchor()->dtype == DType::f64) {
+    : context_(context_of(device)), handle_(handle_for(context_)), sum_type_(compute_type(group.anchor()->dtype)) {
   const Node& anchor = *group.anchor();
   const Gemm gemm = as_gemm(group).value_or(Gemm{});
   const LinearEpilogue epilogue = cublaslt_epilogue(group).value_or(LinearEpilogue{});
 
-  const bool tf32 = anchor.dtype == DType::f32 && group.allow_tf32;
+  const bool tf32 = anchor.dtype == DType::f32 && group.allow_tf32 && !widens(anchor.op);
   cublasLtMatmulDesc_t operation = nullptr;
   RABBET_LT(cublasLtMatmulDescCreate, &operation,
-            is_f64_ ? CUBLAS_COMPUTE_64F
-            : tf32  ? CUBLAS_COMPUTE_32F_FAST_TF32
-                    : CUBLAS_COMPUTE_32F,
-            data_type(compute_type(anchor.dtype)));
+            sum_type_ == DType::f64   ? CUBLAS_COMPUTE_64F
+            : sum_type_ == DType::i32 ? CUBLAS_COMPUTE_32I
+            : tf32                    ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                      : CUBLAS_COMPUTE_32F,
+            data_type(sum_type_));
   operation_ = {operation, [](cublasLtMatmulDesc_t old) { RABBET_SYMBOL(cublaslt, cublasLtMatmulDescDestroy)(old); }};
 
   const auto operand = [&](size_t i, int64_t rows, int64_t columns, const MatrixLayout& layout) {
@@ -144,16 +150,13 @@ std::vector<cublasLtMatmulHeuristicResult_t> LtProblem::suggestions(size_t works
 }
 
 void LtProblem::launch(const cublasLtMatmulHeuristicResult_t& choice, const Launch& launch) const {
-  static constexpr float floats[] = {0, 1};
-  static constexpr double doubles[] = {0, 1};
-  const auto factor = [&](bool one) {
-    return is_f64_ ? static_cast<const void*>(&doubles[one ? 1 : 0]) : &floats[one ? 1 : 0];
-  };
+  const Word one = Word::of(to_value(1, sum_type_), sum_type_);
+  const Word zero;
   const ContextScope scope(context_);
   const std::scoped_lock lock(mutex_);
   if (bias_ != absent) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, launch.inputs[bias_]);
-  RABBET_LT(cublasLtMatmul, handle_, operation_.get(), factor(true), launch.inputs[a_.input], a_.layout.get(),
-            launch.inputs[b_.input], b_.layout.get(), factor(residual_ != absent),
+  RABBET_LT(cublasLtMatmul, handle_, operation_.get(), &one, launch.inputs[a_.input], a_.layout.get(),
+            launch.inputs[b_.input], b_.layout.get(), residual_ != absent ? &one : &zero,
             residual_ != absent ? launch.inputs[residual_] : launch.outputs[0], result_.layout.get(), launch.outputs[0],
             result_.layout.get(), &choice.algo, launch.workspace, choice.workspaceSize,
             as_cuda(launch.stream).handle());

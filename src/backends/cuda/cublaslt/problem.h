@@ -37,7 +37,7 @@ class LtProblem {
 
   CUcontext context_;
   cublasLtHandle_t handle_;
-  bool is_f64_;
+  DType sum_type_;
   Owned<cublasLtMatmulDesc_t> operation_{nullptr, nullptr};
   Matrix a_;
   Matrix b_;

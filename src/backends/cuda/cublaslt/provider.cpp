@@ -43,6 +43,7 @@ class LtProvider final : public Provider {
   std::string_view name() const override { return "cublaslt"; }
   std::string version() const override { return cublaslt_version(); }
   bool is_library() const override { return true; }
+  bool knows_quantized(const Op& op) const override { return widens(op); }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     if (group.anchored_by<Recurrence>()) return {};
@@ -52,7 +53,9 @@ class LtProvider final : public Provider {
     if (!gemm)
       return Fit::declined(anchor->is<Conv>() ? "only a 1x1 convolution with stride 1, channels last, is a GEMM"
                                               : "the result's layout is not a matrix's");
-    if (!is_floating(anchor->dtype)) return Fit::declined(cat("it has no ", anchor->dtype, " GEMM"));
+    if (widens(anchor->op) && !is_bare_library_product(group)) return Fit::declined(std::string(bare_products_only));
+    if (!widens(anchor->op) && !is_floating(anchor->dtype))
+      return Fit::declined(cat("it has no ", anchor->dtype, " GEMM"));
     if (std::max({gemm->batch, gemm->m, gemm->n, gemm->k, gemm->a.leading_dimension(), gemm->b.leading_dimension(),
                   gemm->c.leading_dimension()}) > std::numeric_limits<int>::max()) {
       return Fit::declined("a size does not fit in 32 bits");

@@ -167,7 +167,9 @@ bool leaves_gaps(const Conv& op, const Shape& filter) {
 
 Fit conv_fit(const Group& group) {
   const Node& conv = *group.anchor();
-  if (!is_floating(conv.dtype)) return Fit::declined(cat("it has no ", conv.dtype, " convolution"));
+  const bool is_wide = widens(conv.op);
+  if (is_wide && !is_bare_library_product(group)) return Fit::declined(std::string(bare_products_only));
+  if (!is_wide && !is_floating(conv.dtype)) return Fit::declined(cat("it has no ", conv.dtype, " convolution"));
   const std::optional<LinearEpilogue> epilogue = cudnn_epilogue(group);
   if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a common activation");
   // Its fused depthwise kernels are some 15 times slower than its plain ones.
@@ -186,7 +188,7 @@ Fit conv_fit(const Group& group) {
     return Fit::declined("a tensor has too many elements");
   for (const std::vector<NodeId>* operands : {&group.graph.inputs, &group.graph.outputs}) {
     for (const NodeId id : *operands) {
-      if (group.graph[id].dtype != conv.dtype) return Fit::declined("its tensors need one dtype");
+      if (!is_wide && group.graph[id].dtype != conv.dtype) return Fit::declined("its tensors need one dtype");
       if (group.graph[id].alignment < vector_bytes) return Fit::declined("its tensors need 16-byte alignment");
     }
   }

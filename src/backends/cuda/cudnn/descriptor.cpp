@@ -101,10 +101,15 @@ std::vector<Descriptor> Descriptor::read_descriptors(Attribute name, cudnnBacken
 }
 
 cudnnDataType_t data_type(DType dtype) {
-  return dtype == DType::f16    ? CUDNN_DATA_HALF
-         : dtype == DType::bf16 ? CUDNN_DATA_BFLOAT16
-         : dtype == DType::f32  ? CUDNN_DATA_FLOAT
-                                : CUDNN_DATA_DOUBLE;
+  switch (dtype) {
+    case DType::i8: return CUDNN_DATA_INT8;
+    case DType::i32: return CUDNN_DATA_INT32;
+    case DType::f8e4m3: return CUDNN_DATA_FP8_E4M3;
+    case DType::f16: return CUDNN_DATA_HALF;
+    case DType::bf16: return CUDNN_DATA_BFLOAT16;
+    case DType::f32: return CUDNN_DATA_FLOAT;
+    default: return CUDNN_DATA_DOUBLE;
+  }
 }
 
 Descriptor tensor_descriptor(DType dtype, const Shape& shape, const Strides& strides, size_t place, int64_t alignment) {

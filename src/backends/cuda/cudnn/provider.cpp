@@ -59,6 +59,8 @@ class CudnnProvider final : public Provider {
                RABBET_SYMBOL(cudnn, cudnnGetCudartVersion)() / 1000);
   }
 
+  bool knows_quantized(const Op& op) const override { return widens(op); }
+
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     if (group.anchored_by<Attention>()) return attention_fit(group);
     return group.anchored_by<Conv>() ? conv_fit(group) : Fit::declined();
@@ -67,7 +69,7 @@ class CudnnProvider final : public Provider {
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
     const auto handle = cudnn_handles().lease(device);
     const Descriptor graph = graph_of(group, handle.get());
-    const bool exact_f32 = group.anchor()->dtype == DType::f32 && !group.allow_tf32;
+    const bool exact_f32 = group.graph.operand(*group.anchor(), 0).dtype == DType::f32 && !group.allow_tf32;
     // Each attention engine takes a second to compile.
     if (group.anchored_by<Attention>())
       return suggested_engines(graph, CUDNN_HEUR_MODE_A, false, effort == Tune::full ? 8 : 2);

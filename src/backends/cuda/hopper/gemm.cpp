@@ -28,10 +28,12 @@ class GemmWriter {
     const std::vector<GemmInputs>& inputs = problem_.first().inputs;
     inputs.size() == 1 ? declare_mainloop<1>() : declare_mainloop<2>();
     writer_.line("using Config = ",
-                 instance("GemmConfig", problem_.dtype, tiling_.warpgroups, tiling_.m_tiles, schedule_.mainloop_n,
-                          tiling_.ping_pong, tiling_.multicast, inputs[0].b_mn_major,
+                 instance("GemmConfig", problem_.element(group_.graph), tiling_.warpgroups, tiling_.m_tiles,
+                          schedule_.mainloop_n, tiling_.ping_pong, tiling_.multicast, inputs[0].b_mn_major,
                           std::ranges::any_of(inputs, &GemmInputs::has_depth), name_of(inputs[0].groups),
-                          problem_.attention.has_value(), problem_.splits_f32),
+                          problem_.attention.has_value(), problem_.splits_f32,
+                          problem_.has_codes() ? std::min<int64_t>(ceil_div(inputs[0].channels, 32), 4) : 4,
+                          schedule_.store.run),
                  ';');
     writer_.define_immediates();
     arguments_ = {"p.mainloop", problem_.attention ? declare_attention(writer_, group_.graph, gemm, *problem_.attention)
@@ -42,6 +44,7 @@ class GemmWriter {
     if (problem_.splits_f32)
       arguments_.push_back(
           cat("SplitMainloop{", declare_sources(writer_, problem_, true), ", p.params", gemm.epilogue.result, '}'));
+    if (is_8bit_float(problem_.dtype)) arguments_.emplace_back("PromotingMainloop{}");
     if (problem_.gemm1) {
       declare_back_to_back(*problem_.gemm1);
       settings = {tiling_.consumer_registers(), tiling_.n, schedule_.n1, schedule_.store.depth(),
@@ -62,6 +65,7 @@ class GemmWriter {
     std::vector<std::string_view> headers{header};
     if (problem_.attention) headers.emplace_back("hopper/device/attention_epilogue.cuh");
     if (problem_.splits_f32) headers.emplace_back("hopper/device/split_mainloop.cuh");
+    if (problem_.has_codes()) headers.emplace_back("hopper/device/codes.cuh");
     KernelSpec spec = writer_.finish(headers, {threads, tiling_.splits > 0 ? 1 : tiling_.ctas_per_sm, true},
                                      {{schedule_.ctas, 1, threads, schedule_.shared_bytes}});
     spec.cluster = tiling_.multicast ? 2 : std::max<int64_t>(tiling_.splits, 1);
@@ -107,7 +111,11 @@ class GemmWriter {
     const int64_t b_rows =
         from.b_mn_major || problem_.attention ? box_columns : schedule_.mainloop_n / (tiling_.multicast ? 2 : 1);
     writer_.bind(to.a, from.a, with_box(from.a_map, tiling_.m()));
-    writer_.bind(to.b, from.b, with_box(problem_.splits_f32 ? split_map(from) : from.b_map, b_rows));
+    writer_.bind(to.b, from.b,
+                 with_box(problem_.splits_f32       ? split_map(from)
+                          : schedule_.store.run > 2 ? map_in_runs(from, schedule_.store.run)
+                                                    : from.b_map,
+                          b_rows));
     to.k_tiles = from.k_tiles();
     to.tap_k_tiles = fast_divmod(from.tap_k_tiles());
     to.filter_height = fast_divmod(from.filter[1]);
@@ -123,8 +131,9 @@ class GemmWriter {
     const auto map_of = [&](int64_t stride) {
       return TensorMapSpec{{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows};
     };
-    const bool is_direct = tiling_.splits > 0 || problem_.dtype == DType::f32 || mode == StoreMode::vector;
-    return cuda::declare_epilogue(writer_, group_.graph, gemm, {mode, is_direct ? 4 : 2, !is_direct, map_of});
+    const bool by_four = tiling_.splits > 0 || problem_.dtype == DType::f32 || mode == StoreMode::vector;
+    return cuda::declare_epilogue(writer_, group_.graph, gemm,
+                                  {mode, by_four ? 4 : 2, !by_four && !problem_.has_codes(), map_of});
   }
 
   const Group& group_;

@@ -35,7 +35,7 @@ double halo_cycles(const Problem& problem, const HaloSchedule& schedule, int pro
 std::vector<HaloSchedule> halo_schedules(const Group& group, const Problem& problem, const Target& target) {
   const GemmProblem& gemm = problem.gemm;
   const GemmInputs& inputs = gemm.inputs[0];
-  if (problem.dtype == DType::f32 || problem.gemm1 || gemm.inputs.size() > 1 ||
+  if (!is_16bit_float(problem.dtype) || problem.gemm1 || gemm.inputs.size() > 1 ||
       inputs.filter[1] * inputs.filter[2] == 1 || inputs.stride[1] * inputs.stride[2] > 1) {
     return {};
   }

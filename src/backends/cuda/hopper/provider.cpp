@@ -24,12 +24,18 @@ bool is_one_wave(const Schedule& schedule, int processors) {
   return splits == 0 || schedule.ctas <= (splits > 1 ? processors * 11 / 10 : 2 * processors);
 }
 
-KernelSpec kernel_named(const std::string& name, const Group& group, const Problem& problem, const Target& target) {
+std::unique_ptr<Kernel> kernel_named(const std::string& name, const Group& group, const Problem& problem,
+                                     DeviceImpl& device) {
+  const Target target = device.target();
   for (const Schedule& schedule : schedules_for(problem, group, target)) {
-    if (schedule.tiling.name() == name) return gemm_kernel(group, problem, schedule);
+    if (schedule.tiling.name() != name) continue;
+    std::unique_ptr<Kernel> kernel = load_gemm(gemm_kernel(group, problem, schedule), group, problem, true, device);
+    if (schedule.store.run > 2)
+      kernel->packings = {weights_in_runs(group, problem.gemm.inputs[0], schedule.store.run, device)};
+    return kernel;
   }
   for (const HaloSchedule& schedule : halo_schedules(group, problem, target)) {
-    if (schedule.name() == name) return halo_kernel(group, problem, schedule, target);
+    if (schedule.name() == name) return load(halo_kernel(group, problem, schedule, target), device);
   }
   fail("that tile does not suit these sizes");
 }
@@ -37,13 +43,14 @@ KernelSpec kernel_named(const std::string& name, const Group& group, const Probl
 class HopperProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "hopper"; }
+  bool knows_quantized(const Op& op) const override { return widens(op); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
     if (anchor == nullptr || (anchor->role() != Role::contraction && !anchor->is<Attention>())) return Fit::declined();
     if (!target.has_wgmma || !target.has_tma) return Fit::declined("it runs only on sm_90");
     if (anchor->is<Attention>()) return attention_fit(group);
-    if (!suits_tensor_cores(anchor->dtype)) return Fit::declined("it multiplies only f32, f16 and bf16");
+    if (!suits_tensor_cores(group.graph, *anchor)) return Fit::declined(std::string(tensor_core_types));
     try {
       const Problem problem = problem_of(group);
       if (!pays(problem, target.processors)) return Fit::declined();
@@ -110,8 +117,7 @@ class HopperProvider final : public OwnProvider {
     if (group.anchored_by<Attention>()) return load(attention_kernel(group, target, candidate), device);
     if (has_deferred_norm(group)) return deferred_norm_kernel(group, device, candidate);
     const Problem problem = problem_of(group);
-    std::unique_ptr<Kernel> kernel =
-        load_gemm(kernel_named(candidate, group, problem, target), group, problem, true, device);
+    std::unique_ptr<Kernel> kernel = kernel_named(candidate, group, problem, device);
     if (const GemmInputs& inputs = problem.gemm.inputs[0]; inputs.groups == Groups::mixed)
       kernel->packings = {block_diagonal(group, inputs, device)};
     if (problem.gemm1 && problem.dtype == DType::f32) {

@@ -12,6 +12,26 @@ Tiling usual(Tiling tiling) {
   return tiling;
 }
 
+void add_multicast(std::vector<Tiling>& tilings) {
+  for (Tiling tiling : std::vector(tilings)) {
+    tiling.multicast = true;
+    tiling.usual = tiling.usual && tiling.ping_pong;
+    if (tiling.ctas_per_sm == 1 && tiling.n >= 128 && tiling.m() >= 128) tilings.push_back(tiling);
+  }
+}
+
+void add_split_k(std::vector<Tiling>& tilings) {
+  for (const auto& [warpgroups, n] : {std::pair(1, 32), {1, 64}, {1, 128}, {2, 64}, {2, 128}}) {
+    for (const int64_t splits : {1, 2, 3, 4, 6, 8}) {
+      const bool is_usual =
+          splits == 1 ? warpgroups * n <= 128 : n == 64 && splits % (2 * warpgroups) == 0 && splits < 8;
+      if (splits > 4 && warpgroups * n > 128) continue;
+      for (const int64_t ctas_per_sm : {2, 1, 3})
+        tilings.push_back({warpgroups, 1, n, false, ctas_per_sm, splits, false, is_usual});
+    }
+  }
+}
+
 const std::vector<Tiling>& plain_tilings() {
   static const auto* const list = [] {
     // warpgroups, M tiles, N, ping-pong, CTAs an SM
@@ -38,20 +58,8 @@ const std::vector<Tiling>& plain_tilings() {
                                             usual({3, 1, 192}),
                                             {1, 1, 192, false, 2},
                                             {1, 1, 192, true}};
-    for (Tiling tiling : std::vector(*tilings)) {
-      tiling.multicast = true;
-      tiling.usual = tiling.usual && tiling.ping_pong;
-      if (tiling.ctas_per_sm == 1 && tiling.n >= 128 && tiling.m() >= 128) tilings->push_back(tiling);
-    }
-    for (const auto& [warpgroups, n] : {std::pair(1, 32), {1, 64}, {1, 128}, {2, 64}, {2, 128}}) {
-      for (const int64_t splits : {1, 2, 3, 4, 6, 8}) {
-        const bool is_usual =
-            splits == 1 ? warpgroups * n <= 128 : n == 64 && splits % (2 * warpgroups) == 0 && splits < 8;
-        if (splits > 4 && warpgroups * n > 128) continue;
-        for (const int64_t ctas_per_sm : {2, 1, 3})
-          tilings->push_back({warpgroups, 1, n, false, ctas_per_sm, splits, false, is_usual});
-      }
-    }
+    add_multicast(*tilings);
+    add_split_k(*tilings);
     return tilings;
   }();
   return *list;
@@ -78,6 +86,20 @@ const std::vector<Tiling>& split_f32_tilings() {
   return *list;
 }
 
+/// Partial sums take up to 96 more registers, and another warpgroup must be there to multiply while they are added.
+const std::vector<Tiling>& fp8_tilings() {
+  static const auto* const list = [] {
+    auto* tilings = new std::vector<Tiling>{
+        usual({2, 1, 128}),    usual({3, 1, 128}),       usual({2, 2, 128}),           usual({2, 1, 192}),
+        usual({2, 1, 256}),    usual({1, 2, 128, true}), usual({1, 2, 128, false, 2}), usual({1, 1, 128, false, 2}),
+        {1, 1, 192, false, 2}, {1, 1, 192, true},        usual({1, 1, 64, false, 2})};
+    add_multicast(*tilings);
+    add_split_k(*tilings);
+    return tilings;
+  }();
+  return *list;
+}
+
 /// A tile holds a whole sequence.
 const std::vector<Tiling>& attention_tilings() {
   static const auto* const list =
@@ -85,16 +107,36 @@ const std::vector<Tiling>& attention_tilings() {
   return *list;
 }
 
-/// The units of f32 residuals that fit beside the accumulators, four registers each.
-int64_t residuals_ahead(const Problem& problem, const Tiling& tiling, int64_t n) {
+/// What the accumulators leave for residuals.
+int64_t spare_registers(const Problem& problem, const Tiling& tiling) {
   const int64_t registers = gives_up_registers(problem, tiling)
                                 ? tiling.consumer_registers()
                                 : 512 / ceil_div(tiling.ctas_per_sm * (tiling.warps() + 1), 4) / 8 * 8;
   int64_t taken = tiling.m_tiles * tiling.n / 2 + 24;
+  if (is_8bit_float(problem.dtype)) taken += tiling.n > 192 ? 64 : tiling.n / 2;
   if (problem.splits_f32) taken += 96;
   if (problem.gemm1)
     taken += round_up(problem.gemm1->n(), box_columns) / 2 + (problem.head ? problem.head->n() / 2 : 0) + 16;
-  return std::clamp<int64_t>((registers - taken) / 8 * 2, 2, tiling.m_tiles * n / 8);
+  return registers - taken;
+}
+
+/// In units of four f32.
+int64_t residuals_ahead(const Problem& problem, const Tiling& tiling, int64_t n) {
+  return std::clamp<int64_t>(spare_registers(problem, tiling) / 8 * 2, 2, tiling.m_tiles * n / 8);
+}
+
+/// Runs of up to 16 bytes, if B can be reordered once and for all.
+Schedule::Store store_for_codes(const Problem& problem, const Graph& graph, const Tiling& tiling) {
+  const GemmProblem& gemm = problem.gemm;
+  const GemmInputs& inputs = gemm.inputs[0];
+  const bool reorders = problem.has_constant_weights && graph.use_counts()[inputs.b] == 1 && inputs.b_strides[0] == 0;
+  int64_t run = reorders ? vector_bytes / static_cast<int64_t>(size_of(graph[gemm.epilogue.result].dtype)) : 2;
+  while (run > 2 && direct_store_mode(graph, gemm, run) == StoreMode::scalar) run /= 2;
+  const int64_t registers =
+      ceil_div(tiling.m_tiles * run * static_cast<int64_t>(size_of(gemm.epilogue.residual_type())), 2);
+  const int64_t ahead =
+      std::clamp<int64_t>((spare_registers(problem, tiling) - 12) / registers, 1, tiling.n / (4 * run));
+  return {direct_store_mode(graph, gemm, run), 0, gemm.epilogue.residual != no_node ? ahead : 0, run};
 }
 
 Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const Graph& graph, const Tiling& tiling,
@@ -103,6 +145,7 @@ Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const
   const int64_t row_stride = gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1);
   const StoreMode by_four = gemm.stored ? direct_store_mode(graph, gemm, 4) : StoreMode::none;
   if (tiling.splits > 0) return {by_four};
+  if (problem.has_codes()) return store_for_codes(problem, graph, tiling);
   if (problem.dtype == DType::f32) {
     const bool is_last_of_two = problem.gemm1 && &gemm != &problem.gemm;
     return {by_four, 0,
@@ -123,12 +166,14 @@ Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const
   return {mode, mode != StoreMode::tma ? 0 : subtiles < 3 ? subtiles : 2 - subtiles % 2};
 }
 
+/// In a stage. Split weights take two boxes.
+int64_t b_rows(const Problem& problem, int64_t n) { return problem.splits_f32 ? 2 * n : n; }
+
 /// It only orders the candidates. An SM multiplies 2,048 pairs a cycle, and loads about 50 bytes from the L2 cache.
 double predicted_cycles(const Problem& problem, const Schedule& schedule, int processors) {
   const Tiling& tiling = schedule.tiling;
   const auto area = static_cast<double>(tiling.m() * tiling.n);
-  const int64_t loaded =
-      box_row_bytes * (tiling.m() + (problem.splits_f32 ? 2 : 1) * tiling.n / (tiling.multicast ? 2 : 1));
+  const int64_t loaded = box_row_bytes * (tiling.m() + b_rows(problem, tiling.n) / (tiling.multicast ? 2 : 1));
   const double k_tile = std::max(problem.splits_f32 ? area / 10 + 1.5 * static_cast<double>(tiling.m()) : area / 32,
                                  static_cast<double>(loaded) / 50);
   const double epilogue = area * static_cast<double>(3 + problem.epilogue_instructions) / 100;
@@ -221,7 +266,7 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
     fewest_stages = std::max(fewest_stages, std::max(tiling.n, schedule.mainloop_n) / gemm.inputs[0].k_tile());
   }
 
-  const int64_t stage_bytes = (tiling.m() + (problem.splits_f32 ? 2 : 1) * schedule.mainloop_n) * box_row_bytes;
+  const int64_t stage_bytes = (tiling.m() + b_rows(problem, schedule.mainloop_n)) * box_row_bytes;
   const int64_t other_bytes = barrier_bytes + partials_bytes +
                               tiling.warps() * (schedule.store.buffers + schedule.store1.buffers) * subtile_bytes;
   const int64_t room = (shared_bytes_for(tiling.ctas_per_sm, target) - other_bytes) / stage_bytes;
@@ -248,7 +293,8 @@ int64_t Tiling::consumer_registers() const {
 }
 
 bool gives_up_registers(const Problem& problem, const Tiling& tiling) {
-  return problem.gemm1 || (problem.splits_f32 && tiling.splits == 0) || tiling.m_tiles * tiling.n > 256;
+  const bool has_partial_sums = problem.splits_f32 || is_8bit_float(problem.dtype);
+  return problem.gemm1 || (has_partial_sums && tiling.splits == 0) || tiling.m_tiles * tiling.n > 256;
 }
 
 // A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.
@@ -264,10 +310,11 @@ bool pays(const Problem& problem, int64_t processors) {
 
 std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, const Target& target) {
   std::vector<Schedule> schedules;
-  for (const Tiling& tiling : problem.gemm1        ? back_to_back_tilings()
-                              : problem.splits_f32 ? split_f32_tilings()
-                              : problem.attention  ? attention_tilings()
-                                                   : plain_tilings()) {
+  for (const Tiling& tiling : problem.gemm1                  ? back_to_back_tilings()
+                              : problem.splits_f32           ? split_f32_tilings()
+                              : problem.attention            ? attention_tilings()
+                              : is_8bit_float(problem.dtype) ? fp8_tilings()
+                                                             : plain_tilings()) {
     if (const auto schedule = schedule_of(tiling, problem, group, target)) schedules.push_back(*schedule);
   }
   std::ranges::stable_sort(schedules, {}, &Schedule::predicted_cycles);

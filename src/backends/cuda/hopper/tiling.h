@@ -38,6 +38,7 @@ struct Schedule {
     StoreMode mode = StoreMode::none;
     int64_t buffers = 0;    ///< For each warp.
     int64_t residuals = 0;  ///< The units that a direct store holds in registers.
+    int64_t run = 2;        ///< A lane's adjacent columns. For more than two, B is reordered: see device/codes.cuh.
 
     int64_t depth() const { return buffers + residuals; }
   };

@@ -23,12 +23,12 @@ void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map
   auto* const out = static_cast<CUtensorMap*>(map);
   auto* const first = const_cast<void*>(address);
   const auto rank = static_cast<cuuint32_t>(spec.sizes.size());
-  const int bytes = spec.element == TensorMapSpec::bits16 ? 2 : 4;
+  const int bytes = spec.element_bytes();
   const auto sizes = listed<cuuint64_t>(spec.sizes);
   const auto strides = listed<cuuint64_t>(spec.strides, bytes);
-  const auto type =
-      std::array{CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32}.at(
-          spec.element);
+  const auto type = std::array{CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+                               CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32}
+                        .at(spec.element);
   constexpr auto plain = CU_TENSOR_MAP_INTERLEAVE_NONE;
   constexpr auto swizzle = CU_TENSOR_MAP_SWIZZLE_128B;
   constexpr auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;

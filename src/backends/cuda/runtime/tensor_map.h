@@ -17,7 +17,7 @@ struct TensorMapSpec {
     Shape stride;
   };
 
-  enum Element : std::uint8_t { bits16, f32, tf32 };  ///< The last is f32 that is rounded as it is loaded.
+  enum Element : std::uint8_t { bits8, bits16, f32, tf32 };  ///< The last is f32 that is rounded as it is loaded.
 
   Shape sizes;
   Strides strides;  ///< In elements, for the axes after the first.
@@ -25,6 +25,8 @@ struct TensorMapSpec {
   std::optional<Im2col> im2col;
   int64_t box_lines = 1;  ///< Along the third axis.
   Element element = bits16;
+
+  int element_bytes() const { return element >= f32 ? 4 : element == bits16 ? 2 : 1; }
 };
 
 void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map);

@@ -67,13 +67,16 @@ std::optional<StemProblem> StemProblem::of(const Group& group) {
   if (!epilogue || epilogue->gemms.size() != 1 || !graph[epilogue->gemms[0]].is<Conv>()) return std::nullopt;
   const Node& conv = graph[epilogue->gemms[0]];
   const Node& filters = graph.operand(conv, 1);
-  const bool is_tf32 = conv.dtype == DType::f32 && group.allow_tf32;
-  if ((!is_16bit_float(conv.dtype) && !is_tf32) || conv.as<Conv>().transposed || conv.as<Conv>().groups != 1 ||
+  const bool is_tf32 = filters.dtype == DType::f32 && group.allow_tf32;
+  if ((!is_16bit_float(filters.dtype) && !is_tf32) || conv.as<Conv>().transposed || conv.as<Conv>().groups != 1 ||
       !filters.is<Input>() || filters.shape[1] != 4 || !is_channels_last(filters.shape, filters.strides) ||
       filters.alignment < 8) {
     return std::nullopt;
   }
-  if (pool != nullptr && (pool->dtype != conv.dtype || !is_plain_max_pool(graph, *pool))) return std::nullopt;
+  if (pool != nullptr) {
+    const bool is_like_filters = pool->dtype == filters.dtype || (is_8bit_integer(pool->dtype) && !is_tf32);
+    if (!is_like_filters || !is_plain_max_pool(graph, *pool)) return std::nullopt;
+  }
 
   NodeId prepared = unpadded(graph, conv.operands[0]);
   Axes order = row_major_order(4);
@@ -122,9 +125,12 @@ void StemProblem::call(Writer& writer, StemParams<>& params, const Group& group,
   const DType dtype = graph[filters].dtype;
   const std::string prologue = before.write(writer, graph, {image.dtype, image.shape[image_order[1]]}, {dtype, 4});
   const std::string finish = epilogue.write(writer, epilogue_width);
+  const DType pooled = graph[epilogue.result].dtype;
   const std::string last =
-      after_pool ? after_pool->write(writer, graph, {dtype, store_width}, {group.output(0).dtype, store_width})
+      after_pool ? after_pool->write(writer, graph, {pooled, store_width}, {group.output(0).dtype, store_width})
                  : "nullptr";
+  if (after_pool && pooled != dtype)
+    return writer.line(instance("pool_codes", dtype, pooled), "(p.kernel, ", prologue, ", ", finish, ", ", last, ");");
   writer.line("p.kernel(", prologue, ", ", finish, ", ", last, ");");
 }
 

@@ -27,6 +27,7 @@ std::vector<StemCandidate> candidates_for(const Group& group, const DeviceProper
 class StemProvider final : public OwnProvider {
  public:
   std::string_view name() const override { return "stem"; }
+  bool knows_quantized(const Op& op) const override { return widens(op); }
 
   Fit accepts(const Group& group, const Target& target) const override {
     const std::optional<StemProblem> problem = StemProblem::of(group);

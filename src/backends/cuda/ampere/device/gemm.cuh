@@ -7,6 +7,7 @@
 
 template <class Config>
 struct Units {
+  using S = Sum<typename Config::T>;
   static constexpr u32 across = Config::warp_n / 16, of_warp = Config::warp_m / 8 * across;
   /// The warps that have the same warp tile deal its units among them.
   static constexpr u32 rounds = (of_warp + Config::slices - 1) / Config::slices;
@@ -15,9 +16,9 @@ struct Units {
     return Config::slices == 1 ? round : round * Config::slices + warp / Config::slice_warps;
   }
 
-  RABBET_INLINE static Array<f32, 4> share_of(const typename Config::Tile& acc, u32 unit) {
+  RABBET_INLINE static Array<S, 4> share_of(const typename Config::Tile& acc, u32 unit) {
     const u32 half = unit / across % 2 * 2;
-    const Fragment* pair = &acc[unit / across / 2][unit % across * 2];
+    const auto* pair = &acc[unit / across / 2][unit % across * 2];
     return {pair[0][half], pair[0][half + 1], pair[1][half], pair[1][half + 1]};
   }
 
@@ -29,7 +30,7 @@ struct Units {
             tile.column + Config::first_column(warp) + unit % across * 16 + adjacent_column()};
   }
 
-  RABBET_INLINE static Array<f32, 4 * rounds> totals(const typename Config::Tile& acc, u32 warp, f32* shared) {
+  RABBET_INLINE static Array<S, 4 * rounds> totals(const typename Config::Tile& acc, u32 warp, S* shared) {
     const auto partial = [&](u32 slice, u32 unit) {
       return shared + ((slice * Config::slice_warps + warp % Config::slice_warps) * of_warp + unit) * unit_elements +
              4 * lane_index();
@@ -40,16 +41,16 @@ struct Units {
           store_vector(partial(warp / Config::slice_warps, unit), share_of(acc, unit));
       __syncthreads();
     }
-    Array<Array<float2, 2>, rounds> all;
+    Array<Array<S, 4>, rounds> all;
     UNROLL for (u32 round = 0; round < rounds; ++round) {
-      Array<f32, 4> sums = Config::slices == 1 ? share_of(acc, round) : Array<f32, 4>{};
+      Array<S, 4> sums = Config::slices == 1 ? share_of(acc, round) : Array<S, 4>{};
       UNROLL for (u32 slice = 0; Config::slices > 1 && slice < Config::slices; ++slice) {
-        const Array<f32, 4> part = load_vector<4>(partial(slice, min(in_round(round, warp), of_warp - 1)));
+        const Array<S, 4> part = load_vector<4>(partial(slice, min(in_round(round, warp), of_warp - 1)));
         UNROLL for (int i = 0; i < 4; ++i) sums[i] += part[i];
       }
-      all[round] = made_adjacent(float2{sums[0], sums[1]}, float2{sums[2], sums[3]});
+      all[round] = made_adjacent(sums);
     }
-    return bits_as<Array<f32, 4 * rounds>>(all);
+    return bits_as<Array<S, 4 * rounds>>(all);
   }
 };
 
@@ -68,7 +69,7 @@ RABBET_INLINE void multistage_gemm(const TileParams& params, const GemmSource (&
   // The epilogue loads for some units at once. Small tiles are bound by latency, and do so during the mainloop.
   constexpr u32 batched = Unit::rounds < 8 ? Unit::rounds : 8;
   constexpr bool loads_early = Unit::rounds <= 8;
-  Array<Array<typename Config::T, 4>, batched> residuals;
+  Array<Array<typename Epilogue::Residual, 4>, batched> residuals;
   Array<decltype(epilogue.bias_vector(0)), batched> biases;
   const auto load_addends = [&](u32 first) {
     UNROLL for (u32 i = 0; i < batched; ++i) {
@@ -85,7 +86,7 @@ RABBET_INLINE void multistage_gemm(const TileParams& params, const GemmSource (&
       if (loads_early && i == 0) load_addends(0);
     });
   }
-  auto totals = Unit::totals(acc, warp, reinterpret_cast<f32*>(shared));
+  auto totals = Unit::totals(acc, warp, reinterpret_cast<typename Unit::S*>(shared));
   if constexpr (Config::splits_f32) {
     UNROLL for (f32& value : totals.elements) value *= split_unscale;
     redo_unless_finite(totals, [&](u32 i) {
@@ -100,7 +101,7 @@ RABBET_INLINE void multistage_gemm(const TileParams& params, const GemmSource (&
   UNROLL for (u32 round = 0; round < Unit::rounds; ++round) {
     if (!loads_early && round % batched == 0) load_addends(round);
     const TileCoord at = Unit::place(round, warp, tile);
-    Array<f32, 4> sums;
+    Array<typename Unit::S, 4> sums;
     UNROLL for (int i = 0; i < 4; ++i) sums[i] = totals[4 * round + i] + to_compute(biases[round % batched][i]);
     epilogue.store(at, epilogue.apply(op, sums, at, residuals[round % batched]));
   }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backends/cuda/ampere/device/params.h"
+#include "backends/cuda/codegen/device/codes.cuh"
 #include "backends/cuda/codegen/device/cp_async.cuh"
 #include "backends/cuda/codegen/device/split_f32.cuh"
 
@@ -22,7 +23,7 @@ struct GemmConfig {
   static constexpr u32 warp_m = WarpM, warp_n = WarpN, slice_warps = WarpsM * WarpsN, threads = slice_warps * warp_size;
   static constexpr u32 k_tile = box_row_bytes / sizeof(T), b_row_bytes = SplitsF32 ? split_row_bytes : box_row_bytes;
   static constexpr u32 a_bytes = m * box_row_bytes, stage_bytes = a_bytes + n * b_row_bytes;
-  using Tile = Array<Array<Fragment, WarpN / 8>, WarpM / warp_rows>;
+  using Tile = Array<Array<Array<Sum<T>, 4>, WarpN / 8>, WarpM / warp_rows>;
 
   RABBET_INLINE static u32 first_row(u32 warp) { return warp % slice_warps / WarpsN * WarpM; }
   RABBET_INLINE static u32 first_column(u32 warp) { return warp % WarpsN * WarpN; }
@@ -98,12 +99,36 @@ RABBET_INLINE void multiply_stage(typename Config::Tile& acc, u32 a, u32 b) {
     UNROLL for (u32 j = 0; j < Config::warp_n / 16; ++j) {
       const Array<u32, 4> right = load(b, j, part);
       UNROLL for (u32 i = 0; i < Config::warp_m / 8; ++i) {
-        Fragment& sums = acc[i / 2][2 * j + i % 2];
-        if constexpr (is_same<T, f32>)
+        auto& sums = acc[i / 2][2 * j + i % 2];
+        if constexpr (sizeof(T) == 1)
+          mma_m16n8k32(T(), sums, left[i / 2], right[i % 2], right[i % 2 + 2]);
+        else if constexpr (is_same<T, f32>)
           mma_m16n8k8(sums, left[i / 2], right[i % 2], right[i % 2 + 2]);
         else
           mma_m16n8k16<T>(sums, left[i / 2], right[i % 2], right[i % 2 + 2]);
       }
+    }
+  }
+}
+
+/// The same in FP8, with a partial sum for each K tile.
+template <class Config>
+RABBET_INLINE void multiply_and_promote(typename Config::Tile& acc, u32 a, u32 b) {
+  const auto load = [](u32 rows, u32 i) {
+    Array<Array<u32, 4>, 4> parts;
+    UNROLL for (u32 part = 0; part < 4; ++part) parts[part] =
+        ldmatrix_x4<false>(matrix_row(rows + i * warp_rows * box_row_bytes, part));
+    return parts;
+  };
+  Array<decltype(load(a, 0)), Config::warp_m / warp_rows> left;
+  UNROLL for (u32 i = 0; i < Config::warp_m / warp_rows; ++i) left[i] = load(a, i);
+  UNROLL for (u32 j = 0; j < Config::warp_n / 16; ++j) {
+    const auto right = load(b, j);
+    UNROLL for (u32 i = 0; i < Config::warp_m / 8; ++i) {
+      Fragment partial{};
+      UNROLL for (u32 part = 0; part < 4; ++part)
+          mma_m16n8k32(typename Config::T(), partial, left[i / 2][part], right[part][i % 2], right[part][i % 2 + 2]);
+      UNROLL for (int e = 0; e < 4; ++e) acc[i / 2][2 * j + i % 2][e] += partial[e];
     }
   }
 }
@@ -160,6 +185,8 @@ RABBET_INLINE void mma_mainloop(typename Config::Tile& acc, const GemmSource& so
     const u32 b = stage_at(stage) + Config::a_bytes + Config::first_column(warp) * Config::b_row_bytes;
     if constexpr (Config::splits_f32)
       multiply_split_stage<Config>(acc, a, b);
+    else if constexpr (needs_promotion<typename Config::T>)
+      multiply_and_promote<Config>(acc, a, b);
     else
       multiply_stage<Config>(acc, a, b);
     free_stage = stage;

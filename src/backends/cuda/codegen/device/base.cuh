@@ -243,6 +243,26 @@ RABBET_INLINE Array<T, N> to_storage(const Array<Compute<T>, N>& wide) {
   }
 }
 
+/// Rounds to i8 or u8, and saturates. Hopper does two in one instruction.
+template <class T, int N>
+RABBET_INLINE Array<T, N> to_codes(const Array<f32, N>& values) {
+  if constexpr (RABBET_ARCH >= 750 && (N == 2 || N == 4)) {
+    u32 word = 0;
+    UNROLL for (int i = N - 2; i >= 0; i -= 2) {
+      const int low = __float2int_rn(values[i]), high = __float2int_rn(values[i + 1]);
+      if constexpr (is_signed<T>)
+        asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(low), "r"(high));
+      else
+        asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(low), "r"(high));
+    }
+    return bits_as<Array<Array<T, N>, 4 / N>>(word)[0];
+  } else {
+    Array<T, N> codes;
+    UNROLL for (int i = 0; i < N; ++i) codes[i] = convert<T>(rintf(values[i]));
+    return codes;
+  }
+}
+
 template <int Bytes>
 auto word_of() {
   if constexpr (Bytes == 1) return u8();

@@ -4,11 +4,14 @@
 #include "backends/cuda/codegen/device/gemm_params.h"
 #include "backends/cuda/codegen/device/mma_sync.cuh"
 
-/// `Bias` is void if there is none. If the operation `Loads` anything else, it is asked only about places that exist.
-template <class T, class Result, class Bias, bool HasResidual, bool Loads, StoreMode Mode>
+/// `T` is the residual's type, and `Bias` is void if there is none.
+/// If the operation `Loads` anything else, it is asked only about places that exist.
+template <class Accumulator, class T, class Result, class Bias, bool HasResidual, bool Loads, StoreMode Mode>
 struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   using Params = EpilogueParams<T, Result, Bias>;
   using Params::result, Params::bias, Params::m, Params::n;
+  using Sum = Accumulator;
+  using Residual = T;
   static constexpr bool has_residual = HasResidual;
   static constexpr StoreMode mode = Mode;
 
@@ -25,7 +28,7 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   /// Four columns as they are stored, so that nothing waits for them yet. Adding -0 changes nothing.
   RABBET_INLINE auto bias_vector(u32 column) const {
     if constexpr (is_same<Bias, void>)
-      return Array<f32, 4>{-0.f, -0.f, -0.f, -0.f};
+      return Array<Sum, 4>{-Sum(), -Sum(), -Sum(), -Sum()};
     else if constexpr (Mode == StoreMode::scalar)
       return load_elements<Access::strided, 4>(bias + column, 1, int(n - column));
     else
@@ -35,7 +38,7 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   /// Starting the accumulators at the bias takes its load off the epilogue's critical path. Columns past the end repeat
   /// the last, since a test for each would keep the loads from going out together.
   template <int Values, int MTiles>
-  RABBET_INLINE void init(Array<Array<f32, Values>, MTiles>& acc, u32 first_column, bool at_bias = true) const {
+  RABBET_INLINE void init(Array<Array<Sum, Values>, MTiles>& acc, u32 first_column, bool at_bias = true) const {
     acc = {};
     if constexpr (!is_same<Bias, void>) {
       if (!at_bias) return;
@@ -50,17 +53,21 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   }
 
   template <int N, class Op>
-  RABBET_INLINE Array<Result, N> apply(Op op, const Array<f32, N>& acc, TileCoord at,
+  RABBET_INLINE Array<Result, N> apply(Op op, const Array<Sum, N>& acc, TileCoord at,
                                        const Array<T, N>& residual) const {
     if (Loads) at.row = min(at.row, m - 1), at.column = min(at.column, n - N);
     return op(acc, flat_row(at), at.column, residual);
+  }
+
+  RABBET_INLINE const T* residual_address(TileCoord at) const {
+    return Params::residual.data + flat_row(at) * Params::residual.stride(0) + at.column;
   }
 
   /// Straight from memory. Places that do not exist give anything.
   template <int N>
   RABBET_INLINE Array<T, N> residual_at(TileCoord at) const {
     if (!HasResidual || !holds(at)) return {};
-    return load_vector<N>(Params::residual.data + flat_row(at) * Params::residual.stride(0) + at.column);
+    return load_vector<N>(residual_address(at));
   }
 
   template <int N>
@@ -71,5 +78,10 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
       store_elements<Access::strided>(to, 1, n - at.column, values);
     else
       store_vector(to, values);
+  }
+
+  template <int N, class Bits>
+  RABBET_INLINE void store_bits(TileCoord at, const Bits& bits) const {
+    store(at, bits_as<Array<Result, N>>(bits));
   }
 };

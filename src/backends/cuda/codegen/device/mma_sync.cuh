@@ -32,6 +32,14 @@ RABBET_INLINE Array<u32, 4> ldmatrix_x4(u32 row) {
   return m;
 }
 
+template <class T>
+struct SumOf {
+  using Type = f32;
+};
+/// What tensor cores add up products of `T` in.
+template <class T>
+using Sum = typename SumOf<T>::Type;
+
 /// Of a 16 x 8 result, lane i holds columns 2 * (i % 4) and the next, in rows i / 4 and i / 4 + 8.
 using Fragment = Array<f32, 4>;
 
@@ -42,6 +50,12 @@ RABBET_INLINE Array<Pair, 2> made_adjacent(Pair low, Pair high) {
   const bool odd = lane_index() % 2;
   const Pair other = shfl_xor(odd ? low : high, 1);
   return {odd ? other : low, odd ? high : other};
+}
+
+template <class S>
+RABBET_INLINE Array<S, 4> made_adjacent(const Array<S, 4>& sums) {
+  const auto pairs = bits_as<Array<float2, 2>>(sums);
+  return bits_as<Array<S, 4>>(made_adjacent(pairs[0], pairs[1]));
 }
 
 /// The first of those four.

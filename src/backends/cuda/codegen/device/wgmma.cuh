@@ -36,15 +36,14 @@ struct Wgmma;
 #define THIRTY EIGHT ",%8,%9" TEN(1) TEN(2)
 #define SIXTY THIRTY TEN(3) TEN(4) TEN(5)
 #define NINETY SIXTY TEN(6) TEN(7) TEN(8)
-#define ACC_16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define ACC_32(i) ACC_16(i), ACC_16(i + 8)
-#define ACC_64(i) ACC_32(i), ACC_32(i + 16)
-#define ACC_112(i) ACC_64(i), ACC_32(i + 32), ACC_16(i + 48)
-#define ACC_128(i) ACC_64(i), ACC_64(i + 32)
-#define ACC_192(i) ACC_128(i), ACC_64(i + 64)
-#define ACC_224(i) ACC_192(i), ACC_32(i + 96)
-#define ACC_256(i) ACC_128(i), ACC_128(i + 64)
+#define ACC_16(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define ACC_32(c, i) ACC_16(c, i), ACC_16(c, i + 8)
+#define ACC_64(c, i) ACC_32(c, i), ACC_32(c, i + 16)
+#define ACC_112(c, i) ACC_64(c, i), ACC_32(c, i + 32), ACC_16(c, i + 48)
+#define ACC_128(c, i) ACC_64(c, i), ACC_64(c, i + 32)
+#define ACC_192(c, i) ACC_128(c, i), ACC_64(c, i + 64)
+#define ACC_224(c, i) ACC_192(c, i), ACC_32(c, i + 96)
+#define ACC_256(c, i) ACC_128(c, i), ACC_128(c, i + 64)
 #define OPCODE(T, N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #T "." #T
 
 #define WGMMA(T, N, acc, o1, o2, o3, o4, o5, o6)                                                                       \
@@ -53,18 +52,18 @@ struct Wgmma;
     template <bool MnMajor>                                                                                            \
     RABBET_INLINE static void mma_async(Accumulators<N>& d, SmemDescriptor<false> a, SmemDescriptor<MnMajor> b) {      \
       asm volatile(OPCODE(T, N) " {" acc "}, %" #o1 ", %" #o2 ", 1, 1, 1, 0, %" #o3 ";"                                \
-                   : ACC_##N(0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(MnMajor)));                        \
+                   : ACC_##N("+f", 0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(MnMajor)));                  \
     }                                                                                                                  \
     template <bool MnMajor>                                                                                            \
     RABBET_INLINE static void mma_async(Accumulators<N>& d, const Array<u32, 4>& a, SmemDescriptor<MnMajor> b) {       \
       asm volatile(OPCODE(T, N) " {" acc "}, {%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 1, 1, 1, %" #o6 ";"      \
-                   : ACC_##N(0)                                                                                        \
+                   : ACC_##N("+f", 0)                                                                                  \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int(MnMajor)));              \
     }                                                                                                                  \
     /* D = A * B. */                                                                                                   \
     RABBET_INLINE static void start_async(Accumulators<N>& d, const Array<u32, 4>& a, SmemDescriptor<false> b) {       \
       asm volatile(OPCODE(T, N) " {" acc "}, {%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 0, 1, 1, 0;"             \
-                   : ACC_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));                    \
+                   : ACC_##N("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));              \
     }                                                                                                                  \
   };
 #define WGMMA_TF32(T, N, acc, o1, o2, o3, o4, o5, o6)                                                                  \
@@ -72,12 +71,12 @@ struct Wgmma;
   struct Wgmma<T, N> {                                                                                                 \
     RABBET_INLINE static void mma_async(Accumulators<N>& d, SmemDescriptor<false> a, SmemDescriptor<false> b) {        \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" acc "}, %" #o1 ", %" #o2 ", 1, 1, 1;"   \
-                   : ACC_##N(0) : "l"(a.descriptor()), "l"(b.descriptor()));                                           \
+                   : ACC_##N("+f", 0) : "l"(a.descriptor()), "l"(b.descriptor()));                                     \
     }                                                                                                                  \
     RABBET_INLINE static void mma_async(Accumulators<N>& d, const Array<u32, 4>& a, SmemDescriptor<false> b) {         \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" acc "}, "                               \
                    "{%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 1, 1, 1;"                                         \
-                   : ACC_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));                    \
+                   : ACC_##N("+f", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));              \
     }                                                                                                                  \
   };
 #define EVERY_WIDTH(WGMMA, T)                                                                                          \
@@ -124,6 +123,7 @@ RABBET_INLINE void redefine(Array<T, N>& values, u32 zero) {
 
 // The compiler does not know that wgmma is asynchronous: these keep it from moving a register's use across a wait.
 RABBET_INLINE void fence_operand(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
+RABBET_INLINE void fence_operand(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
 RABBET_INLINE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <class T, int N>

@@ -126,8 +126,18 @@ class EpilogueStore {
   u32 phase_ = 0;
 };
 
-/// The same with no shared memory, in units of 8 rows by 16 columns, which fill whole sectors. Residuals come into
-/// registers so many units `Ahead`, and the first of them during the mainloop.
+/// Brings a warp's residuals into the L2 cache, in pieces of 32 columns.
+template <u32 MTiles, u32 N, class Epilogue>
+RABBET_INLINE void prefetch_rows(const Epilogue& epilogue, TileCoord first) {
+  UNROLL for (u32 i = 0; i < MTiles * N / box_columns; ++i) {
+    const TileCoord at{first.batch, first.row + i % MTiles * wgmma_m + lane_index() / 2,
+                       first.column + i / MTiles * box_columns + lane_index() % 2 * 32};
+    if (epilogue.holds(at)) asm volatile("prefetch.global.L2 [%0];" ::"l"(epilogue.residual_address(at)));
+  }
+}
+
+/// A warp's stores with no shared memory, in units of 8 rows by 16 columns, which fill whole sectors. Residuals come
+/// into registers so many units `Ahead`, and the first of them during the mainloop.
 template <class T, class Epilogue, u32 MTiles, u32 N, u32 Ahead>
 class DirectStore {
  public:
@@ -142,12 +152,7 @@ class DirectStore {
   }
 
   RABBET_INLINE void prefetch_residual(TileCoord first) const {
-    UNROLL for (u32 i = 0; Epilogue::has_residual && i < MTiles * N / box_columns; ++i) {
-      const TileCoord at{first.batch, first.row + i % MTiles * wgmma_m + lane_index() / 2,
-                         first.column + i / MTiles * box_columns + lane_index() % 2 * 32};
-      const T* line = epilogue_.residual.data + epilogue_.flat_row(at) * epilogue_.residual.stride(0) + at.column;
-      if (epilogue_.holds(at)) asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-    }
+    if constexpr (Epilogue::has_residual) prefetch_rows<MTiles, N>(epilogue_, first);
   }
 
   /// Returns the first M tile's results too, if they are f32.
@@ -156,7 +161,7 @@ class DirectStore {
     Array<Subtile, N * sizeof(T) / box_row_bytes> results{};
     UNROLL for (u32 i = 0; i < units; ++i) {
       const f32* sums = &acc[m_tile_of(i)][column_of(i) / 2 + i % 2 * 2];
-      const auto four = bits_as<Array<f32, 4>>(made_adjacent(float2{sums[0], sums[1]}, float2{sums[4], sums[5]}));
+      const auto four = made_adjacent(Array<f32, 4>{sums[0], sums[1], sums[4], sums[5]});
       const auto values = epilogue_.apply(op, four, place(first, i), residuals_[i % Ahead]);
       epilogue_.store(place(first, i), values);
       if (i + Ahead < units) residuals_[i % Ahead] = epilogue_.template residual_at<4>(place(first, i + Ahead));
@@ -183,11 +188,16 @@ class DirectStore {
   Array<Array<T, 4>, Ahead> residuals_;
 };
 
+template <class Epilogue, u32 MTiles, u32 N, u32 Run, u32 Ahead>
+class RunStore;
+
 /// A warp's store, for tiles `N` wide. A direct one has no `Buffers`, and takes that count for its residuals.
 template <class Config, u32 N, u32 Buffers, class Epilogue>
 RABBET_INLINE auto store_for(const Epilogue& epilogue, u32 buffers, Mbarrier mbarrier) {
   using T = typename Config::T;
-  if constexpr (is_same<T, f32> || Epilogue::mode == StoreMode::vector)
+  if constexpr (sizeof(T) == 1)
+    return RunStore<Epilogue, Config::m_tiles, N, Config::run, (Buffers > 0 ? Buffers : 1)>(epilogue);
+  else if constexpr (is_same<T, f32> || Epilogue::mode == StoreMode::vector)
     return DirectStore<T, Epilogue, Config::m_tiles, N, (Buffers > 0 ? Buffers : 1)>(epilogue);
   else
     return EpilogueStore<T, Epilogue, Config::m_tiles, N, Buffers>(epilogue, buffers, mbarrier);

@@ -9,16 +9,16 @@
 
 /// A CTA's tile is `Warpgroups` x `MTiles` x 64 rows by `N`. In a `PingPong`, two sets of such warpgroups take tiles in
 /// turn, so that one's epilogue hides under the other's mainloop. With `Multicast`, two CTAs have the same columns, and
-/// each loads half of B for both. With `Thirds`, a tile has the same 64 columns of each third of B. hopper/tiling.h is
-/// the host's side of this.
+/// each loads half of B for both. With `Thirds`, a tile has the same 64 columns of each third of B. A K tile holds
+/// codes in only `KSteps` of its four wgmmas, and for `Run` see codes.cuh. hopper/tiling.h is the host's side of this.
 template <class Element, int Warpgroups, int MTiles, int N, bool PingPong, bool Multicast, bool BMnMajor, bool HasDepth,
-          Groups Grouping, bool Thirds, bool SplitsF32>
+          Groups Grouping, bool Thirds, bool SplitsF32, u32 KSteps, u32 Run>
 struct GemmConfig {
   using T = Element;
-  using Tile = Array<Accumulators<N>, MTiles>;
+  using Tile = Array<Array<Sum<T>, N / 2>, MTiles>;
   static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor, has_depth = HasDepth,
                         thirds = Thirds, splits_f32 = SplitsF32;
-  static constexpr u32 k_tile = box_row_bytes / sizeof(T);
+  static constexpr u32 k_tile = box_row_bytes / sizeof(T), k_steps = KSteps, run = Run;
   static constexpr Groups groups = Grouping;
   static constexpr u32 m_tiles = MTiles, m = Warpgroups * MTiles * wgmma_m, n = N;
   static constexpr u32 tile_warps = Warpgroups * warpgroup_warps, warps = (PingPong ? 2 : 1) * tile_warps;
@@ -63,7 +63,7 @@ RABBET_INLINE void mma_mainloop(Pipeline<Config>& pipeline, typename Config::Til
     const auto b = SmemDescriptor<Config::b_mn_major>::at(pipeline.stage()).after(Config::a_bytes);
     pipeline.consumer_wait();
     wgmma_fence();
-    UNROLL for (u32 k = 0; k < box_columns / mma_k; ++k) {
+    UNROLL for (u32 k = 0; k < Config::k_steps; ++k) {
       UNROLL for (u32 i = 0; i < Config::m_tiles; ++i) {
         Wgmma<typename Config::T, Config::n>::mma_async(acc[i], a.after(i * m_tile_bytes).at_k(k), b.at_k(k));
       }

@@ -11,6 +11,7 @@
 
 template <class Config, u32 Splits>
 struct Units {
+  using Sums = Array<Sum<typename Config::T>, 4>;
   static constexpr u32 bytes = unit_bytes, of_warp = Config::n / 8, count = Config::warps * of_warp;
   static constexpr u32 of_cta = (count + Splits - 1) / Splits, rounds = (of_cta + Config::warps - 1) / Config::warps;
 
@@ -19,8 +20,8 @@ struct Units {
     return Splits == 1 ? warp * of_warp + round : (round * Config::warps + warp) * Splits + rank;
   }
 
-  RABBET_INLINE static Array<f32, 4> share_of(const typename Config::Tile& acc, u32 i) {
-    const f32* first = &acc[0][i / 2 * 8 + i % 2 * 2];
+  RABBET_INLINE static Sums share_of(const typename Config::Tile& acc, u32 i) {
+    const auto* first = &acc[0][i / 2 * 8 + i % 2 * 2];
     return {first[0], first[1], first[4], first[5]};
   }
 
@@ -70,7 +71,7 @@ RABBET_INLINE void split_k_gemm(const MainloopParams<Count>& params, const Epilo
     fence_operand(remote_barriers[i] = mapa(unit % Splits, mbarrier.address));
   }
   griddepcontrol_wait();
-  Array<typename Config::T, 4> residuals[Unit::rounds];
+  Array<typename Epilogue::Residual, 4> residuals[Unit::rounds];
   UNROLL for (u32 round = 0; round < Unit::rounds; ++round) residuals[round] =
       epilogue.template residual_at<4>(places[round]);
   const u32 row = tile.row + Config::first_row(warp);
@@ -81,22 +82,23 @@ RABBET_INLINE void split_k_gemm(const MainloopParams<Count>& params, const Epilo
     UNROLL for (u32 i = 0; i < Unit::of_warp; ++i) {
       const u32 unit = warp * Unit::of_warp + i;
       if (unit % Splits == rank)
-        store_vector(static_cast<f32*>(__cvta_shared_to_generic(partials(unit, rank))), Unit::share_of(acc, i));
+        store_vector(static_cast<typename Epilogue::Sum*>(__cvta_shared_to_generic(partials(unit, rank))),
+                     Unit::share_of(acc, i));
       else
-        st_async(destinations[i], {remote_barriers[i]}, Unit::share_of(acc, i));
+        st_async(destinations[i], {remote_barriers[i]}, bits_as<Array<f32, 4>>(Unit::share_of(acc, i)));
     }
     bar_sync<Config::warps>();  // for the CTA's own units, which take the short way
     mbarrier.template wait<true>(0);
   }
   UNROLL for (u32 round = 0; round < Unit::rounds; ++round) {
     const u32 unit = Unit::in_round(round, warp, rank);
-    Array<f32, 4> total = Splits == 1 ? Unit::share_of(acc, round) : Array<f32, 4>{};
+    auto total = Splits == 1 ? Unit::share_of(acc, round) : typename Unit::Sums{};
     UNROLL for (u32 from = 0; Splits > 1 && from < Splits; ++from) {
-      const Array<f32, 4> partial =
-          load_vector<4>(static_cast<f32*>(__cvta_shared_to_generic(partials(unit < Unit::count ? unit : rank, from))));
+      const auto partial = load_vector<4>(static_cast<typename Epilogue::Sum*>(
+          __cvta_shared_to_generic(partials(unit < Unit::count ? unit : rank, from))));
       UNROLL for (int i = 0; i < 4; ++i) total[i] += partial[i];
     }
-    total = bits_as<Array<f32, 4>>(made_adjacent(float2{total[0], total[1]}, float2{total[2], total[3]}));
+    total = made_adjacent(total);
     epilogue.store(places[round], epilogue.apply(op, total, places[round], residuals[round]));
   }
 }

@@ -70,6 +70,27 @@ RABBET_INLINE uint2 max_nan_x2(uint2 a, uint2 b) {
   return {larger(a.x, b.x), larger(a.y, b.y)};
 }
 
+/// Runs a kernel whose pool takes 8-bit codes. Each passes for the 16-bit float with its rank as bits, which sorts
+/// alike.
+template <class T, class Code, class Kernel, class Prologue, class Epilogue, class AfterPool>
+RABBET_INLINE void pool_codes(const Kernel& kernel, Prologue prologue, Epilogue epilogue, AfterPool after_pool) {
+  constexpr u32 signs = is_signed<Code> ? 0x8080 : 0;
+  kernel(
+      prologue,
+      [&]<int N>(const Array<f32, N>& sums, Index row, Index column) {
+        const auto pairs = bits_as<Array<u16, N / 2>>(epilogue(sums, row, column));
+        Array<u32, N / 2> spread;
+        UNROLL for (int i = 0; i < N / 2; ++i) spread[i] = __byte_perm(pairs[i] ^ signs, 0, 0x4140);
+        return bits_as<Array<T, N>>(spread);
+      },
+      [&]<int N>(const Array<T, N>& pooled, int channel) {
+        const auto spread = bits_as<Array<u32, N / 2>>(pooled);
+        Array<u16, N / 2> pairs;
+        UNROLL for (int i = 0; i < N / 2; ++i) pairs[i] = __byte_perm(spread[i], 0, 0x20) ^ signs;
+        return after_pool(bits_as<Array<Code, N>>(pairs), channel);
+      });
+}
+
 struct StemForm {
   int image_channels;
   int filter_height, filter_width;

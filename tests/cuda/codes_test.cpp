@@ -1,0 +1,139 @@
+// Products of 8-bit codes on tensor cores.
+#include "support/codes.h"
+
+#include "core/text.h"
+#include "cuda/own_kernels.h"
+
+namespace rabbet::test {
+namespace {
+
+using namespace detail;
+
+class CudaOwnKernelsCodes : public CudaTest, public testing::WithParamInterface<std::tuple<std::string, bool>> {
+ protected:
+  static std::string provider() { return std::get<0>(GetParam()); }
+  static bool is_fp8() { return std::get<1>(GetParam()); }
+
+  void SetUp() override {
+    CudaTest::SetUp();
+    const int capability = device.properties().compute_capability;
+    if (provider() == "hopper" ? capability != 90 : capability < (is_fp8() ? 89 : 80))
+      GTEST_SKIP() << "not on this GPU";
+  }
+
+  /// `product` takes the operands as floats. Weights of this shape have their columns on `axis`.
+  void check(TensorDice& dice, const Shape& a, const Shape& b, int64_t axis, bool is_constant,
+             const std::function<Tensor(const Tensor&, const Tensor&)>& product) {
+    const auto dtype = [&] { return is_fp8() ? DType::f8e4m3 : random_sign(dice); };
+    const Tensor left = random_codes(dice, a, dtype());
+    const Tensor right = random_codes(dice, b, dtype());
+    const Grid input{is_fp8() ? 0.25 : 0x1p-7, is_fp8() || dice.one_in(2) ? 0 : dice.between(1, 127), left.dtype()};
+    const Grid output{0.25, is_fp8() || dice.one_in(2) ? 0 : dice.between(1, 127), dtype()};
+    Shape columns(b.size(), 1);
+    columns[axis] = b[axis];
+    const Tensor scales = exact_scales(dice, columns, is_fp8() ? 0.125 : 0x1p-7);
+    const Tensor zero = full({}, right.dtype() == DType::u8 ? dice.between(127, 128) : 0, right.dtype());
+    const Shape result = product(zeros(a), zeros(b)).shape();
+    const int64_t kind = dice.between(0, 4);
+    const auto laid_out = [&](const Tensor& x) { return axis == 0 ? channels_last(x) : x; };
+    const auto body = [=](const Tensors& in) -> Tensors {
+      const Tensor y = product(input.dequantize(in[0]), dequantized(in[2], in[3], zero));
+      switch (kind) {
+        case 0: return {y};
+        case 1: return {output.quantize(relu(y + 0.5))};
+        case 2: return {output.quantize(output.round_trip(y) + output.dequantize(in[1]))};
+        case 3: return {cast(cast(y, DType::f16) * in[1], DType::f32)};
+        default: return {cast(y + in[1], DType::f16)};
+      }
+    };
+    const Tensor residual = random_codes(dice, result, output.dtype);
+    KernelCase item{provider(), body, {laid_out(left), laid_out(cast(residual, kind < 3 ? output.dtype : DType::f16))}};
+    (is_constant ? item.constants : item.arguments).push_back(right);
+    item.constants.push_back(scales);
+    item.candidates = 2;
+    SCOPED_TRACE(cat("kind ", kind));
+    EXPECT_THAT(check_kernels(item, device, dice), testing::ContainsRegex("conv|matmul"));
+  }
+
+  void for_seeds(int count, const std::function<void(TensorDice&)>& make) {
+    for (int seed = 0; seed < shape_count(count) && !HasFailure(); ++seed) {
+      SCOPED_TRACE(cat("seed ", seed));
+      TensorDice dice(seed + (is_fp8() ? 1000 : 0));
+      make(dice);
+    }
+  }
+};
+
+TEST_P(CudaOwnKernelsCodes, Products) {
+  for_seeds(5, [&](TensorDice& dice) {
+    const int64_t rows = dice.between(1, dice.one_in(3) ? 20 : 300);
+    const int64_t depth = dice.one_in(4) ? dice.between(2, 300) : 16 * dice.between(1, 24);
+    const int64_t columns = dice.one_in(2) ? 16 * dice.between(1, 18) : dice.between(1, 40) << dice.between(0, 3);
+    const bool is_batched = dice.one_in(4);
+    check(dice, {is_batched ? 2 : 1, rows, depth}, is_batched ? Shape{2, depth, columns} : Shape{depth, columns},
+          is_batched ? 2 : 1, !is_batched, [](const Tensor& a, const Tensor& b) { return matmul(a, b); });
+  });
+}
+
+TEST_P(CudaOwnKernelsCodes, Convolutions) {
+  for_seeds(4, [&](TensorDice& dice) {
+    const int64_t channels = dice.one_in(4) ? dice.between(8, 40) : 16 * dice.between(1, 10);
+    Shape image{dice.between(1, 2), channels};
+    Shape filter{8 * dice.between(1, 12), channels};
+    for (int64_t axes = dice.one_in(3) ? dice.between(1, 3) : 2, axis = 0; axis < axes; ++axis) {
+      image.push_back(dice.between(5, axes == 3 ? 6 : 11));
+      filter.push_back(dice.between(1, axes == 3 ? 2 : 3));
+    }
+    const ConvOptions options{
+        .stride = dice.between(1, 2), .padding = dice.between(0, 1), .dilation = dice.between(1, 2)};
+    check(dice, image, filter, 0, true, [=](const Tensor& x, const Tensor& w) { return conv(x, w, options); });
+  });
+}
+
+/// In the tensor cores' own accumulators, the later terms would be too small to count.
+TEST_P(CudaOwnKernelsCodes, LongSumsLoseNothing) {
+  constexpr int64_t depth = 8192;
+  const DType dtype = is_fp8() ? DType::f8e4m3 : DType::u8;
+  const double code = is_fp8() ? 1.875 : 255;
+  const Grid grid{1, 0, dtype};
+  const Tensor weights = full({depth, 64}, code, dtype).to(device);
+  const Function product =
+      compile([&](const Tensor& x) { return matmul(grid.dequantize(x), grid.dequantize(weights)); },
+              {.tune = Tune::off, .providers = {provider()}});
+  const Tensor x = full({64, depth}, code, dtype).to(device);
+  EXPECT_EQ(product.explain({x}).steps.back().winner.provider, provider());
+  EXPECT_THAT(product(x).to_vector<float>(), testing::Each(static_cast<float>(depth * code * code)));
+}
+
+INSTANTIATE_TEST_SUITE_P(, CudaOwnKernelsCodes, testing::Combine(testing::Values("hopper", "ampere"), testing::Bool()),
+                         [](const auto& of) {
+                           return std::get<0>(of.param) + (std::get<1>(of.param) ? "_fp8" : "_int8");
+                         });
+
+using CudaOwnKernelsCodesStem = CudaTest;
+
+TEST_F(CudaOwnKernelsCodesStem, QuantisesConvolvesAndPoolsInOneStep) {
+  if (device.properties().compute_capability < 80) GTEST_SKIP() << "it needs sm_80";
+  for (int seed = 0; seed < shape_count(3); ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    TensorDice dice(seed);
+    const Grid input{0x1p-5, dice.between(0, 127), random_sign(dice)};
+    const Grid output{0x1p-3, seed % 2 == 0 ? -128 : 5, DType::i8};
+    const int64_t filters = 8 * dice.between(1, 3);
+    const auto body = [=](const Tensors& in) -> Tensors {
+      const Tensor y = conv(input.round_trip(in[0]), dequantized(in[1], in[2], {}), {.stride = 2, .padding = 3});
+      return {output.dequantize(output.quantize(max_pool(output.round_trip(y), 3, {.stride = 2, .padding = 1})))};
+    };
+    const KernelCase item{
+        "stem",
+        body,
+        {dice.normal({dice.between(1, 2), 3, dice.between(9, 24), dice.between(9, 24)}, DType::f32)},
+        {random_codes(dice, {filters, 3, 7, 7}, DType::i8), exact_scales(dice, {filters, 1, 1, 1}, 0x1p-7)},
+        Precision::f32,
+        3};
+    EXPECT_THAT(check_kernels(item, device, dice), testing::ContainsRegex("^[^,]*pad[^,]*conv[^,]*max_pool"));
+  }
+}
+
+}  // namespace
+}  // namespace rabbet::test
