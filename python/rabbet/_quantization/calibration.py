@@ -66,15 +66,16 @@ def observe(
     return seen
 
 
-def choose_step(counts: Array, to: str) -> tuple[float, Array | None]:
-    """The scale and the zero point for values with this histogram."""
+def choose_step(values: Sequence[Statistics], to: str) -> tuple[float, Array | None]:
+    """One scale and zero point for all these."""
+    counts = np.sum([seen.histogram for seen in values], axis=0)
     signed = counts[1, 1:].any()
     zero = None if to == "fp8" else np.zeros((), np.int8 if signed else np.uint8)
     (used,) = np.nonzero(counts[:, 1:].sum(axis=0))
     if not used.size:
         return 1, zero
     used += 1
-    largest = EDGES[used[-1] + 1]
+    largest = max(float(seen.peaks.max()) for seen in values)  # exact, so that engines can drop a Clip before it
     if to == "fp8":
         return largest * FP8_HEADROOM / FP8_MAX, zero
     # Clipping rare large values gives the rest a finer step. Take the least squared error of the two together.

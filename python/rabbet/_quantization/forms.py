@@ -75,7 +75,7 @@ class EightBits(Form):
         # Engines add the bias to the 32-bit sum, in units of the two scales. A channel of tiny weights would overflow.
         least = np.zeros(len(weight))
         for user, bias in biases.items() if self._to == "int8" else ():
-            step, _ = choose_step(self._seen[user.input].histogram, self._to)
+            step, _ = choose_step([self._seen[user.input]], self._to)
             least = np.maximum(least, np.abs(bias) / step / LARGEST_INTEGER_BIAS)
         values, scales = round_channels(weight, self._to, layer.dtype, least)
         parts = {self._to: np.moveaxis(values, 0, layer.axis), "scale": scales}
@@ -124,8 +124,7 @@ class EightBits(Form):
 
     def _parameters(self, layers: Sequence[Layer]) -> list[str]:
         """One scale and zero point for the inputs of all these."""
-        counts = np.sum([self._seen[name].histogram for name in {layer.input for layer in layers}], axis=0)
-        step, zero = choose_step(counts, self._to)
+        step, zero = choose_step([self._seen[name] for name in {layer.input for layer in layers}], self._to)
         parts = {"scale": as_scale(step, layers[0].dtype)} | ({} if zero is None else {"zero": zero})
         return self._constants(layers[0].input, parts)
 
