@@ -79,7 +79,8 @@ def search_grid(blocks: Array, importance: Array, symmetric: bool) -> tuple[Arra
 def in_pairs(codes: Array) -> Array:
     """Two to a byte along the last axis, the low half first."""
     codes = np.pad(codes.astype(np.uint8), [(0, 0), (0, codes.shape[1] % 2)])
-    return codes[:, 0::2] | codes[:, 1::2] << 4
+    pairs: Array = codes[:, 0::2] | codes[:, 1::2] << 4
+    return pairs
 
 
 def round_blocks(weight: Array, mean_squares: Array | None, symmetric: bool) -> dict[str, Array]:
