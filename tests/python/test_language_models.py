@@ -27,18 +27,25 @@ NEW_TOKENS = 30
 DEVICE = os.environ.get("RABBET_TEST_DEVICE", "cpu")
 
 
-@pytest.mark.skipif(SEEDED, reason="needs a download")
-def test_minilm_gives_onnxruntimes_embeddings(save, outputs_of):
+def minilm_file(name):
     from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
+
+
+def minilm_inputs(sentences):
     from tokenizers import Tokenizer
 
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(minilm_file("tokenizer.json"))
     tokenizer.enable_padding()
-    encodings = tokenizer.encode_batch(SENTENCES)
+    encodings = tokenizer.encode_batch(sentences)
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    inputs = {name: np.array([getattr(each, field) for each in encodings]) for name, field in fields.items()}
+    return {name: np.array([getattr(each, field) for each in encodings]) for name, field in fields.items()}
 
+
+@pytest.mark.skipif(SEEDED, reason="needs a download")
+def test_minilm_gives_onnxruntimes_embeddings(save, outputs_of):
+    path, inputs = minilm_file("onnx/model.onnx"), minilm_inputs(SENTENCES)
     (expected,) = onnxruntime.InferenceSession(path).run(None, inputs)
     files = [f"{name}={save(f'{name}.npy', value)}" for name, value in inputs.items()]
     (states,) = outputs_of(path, *files)
@@ -52,6 +59,16 @@ def test_minilm_gives_onnxruntimes_embeddings(save, outputs_of):
     assert cat @ kitten > 0.5 > cat @ rates
     (narrow,) = outputs_of(path, *files, "--precision", "f16")
     assert (embeddings(narrow) * embeddings(expected)).sum(axis=1).min() > 0.9999
+
+
+@pytest.mark.skipif(SEEDED, reason="needs a download")
+def test_int8_minilm_is_as_close_to_its_float_model_as_in_onnxruntime():
+    path, inputs = minilm_file("onnx/model_quantized.onnx"), minilm_inputs(SENTENCES)
+    (floats,) = onnxruntime.InferenceSession(minilm_file("onnx/model.onnx")).run(None, inputs)
+    (theirs,) = onnxruntime.InferenceSession(path).run(None, inputs)
+    ours = np.asarray(rb.load(path, device=DEVICE, tune="off")(**inputs))
+    # A last bit can change a code, and then the rounding in every later layer: the errors are alike only in size.
+    assert np.linalg.norm(ours - floats) < 1.05 * np.linalg.norm(theirs - floats)
 
 
 def gpt2_and_prompt():
