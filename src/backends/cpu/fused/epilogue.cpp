@@ -80,6 +80,7 @@ BlockEpilogue::BlockEpilogue(const Group& group, DType type, int64_t pitch, int6
   const bool crossed = interpreter_.space.crossing_loop(columns_.last) != columns_.last;
   interpreter_.space.cut_exactly(rows_.last, columns_.last, 2 * tile_elements,
                                  crossed ? std::min<int64_t>(max_columns, 16) : max_columns);
+  by_column_ = translator.hoist_columns();
   body_ = translator.begin_tiles();
   for (size_t output = 0; output < group.graph.outputs.size(); ++output) translator.store(output);
   interpreter_.finish();
@@ -95,6 +96,8 @@ void BlockEpilogue::run(const Launch& launch, const void* block, Range rows, Ran
   for (int64_t column = columns.begin; column < columns.end; column += tile.columns) {
     tile.index[columns_.last] = column;
     tile.columns = std::min(largest.columns, columns.end - column);
+    tile.rows = std::min(largest.rows, rows.size());
+    frame.run(by_column_, tile);
     for (int64_t row = rows.begin; row < rows.end; row += tile.rows) {
       space.seek_element(tile, rows_, row);
       tile.rows = std::min({largest.rows, rows.end - row, space.size(rows_.last) - tile.index[rows_.last]});

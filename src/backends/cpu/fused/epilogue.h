@@ -23,6 +23,7 @@ class BlockEpilogue {
   int64_t element_bytes_;
   Loops rows_;
   Loops columns_;
+  Section by_column_ = 0;
   Section body_ = 0;
 };
 

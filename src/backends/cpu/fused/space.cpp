@@ -75,8 +75,13 @@ int64_t Space::position(const Tile& tile, Loops loops) const {
 }
 
 bool Space::is_invariant(Track track) const {
+  return follows_columns(track) &&
+         (loop_strides_[track][column_loop_] == 0 || extents_[column_loop_] == sizes_[column_loop_]);
+}
+
+bool Space::follows_columns(Track track) const {
   for (size_t loop = 0; loop < sizes_.size(); ++loop) {
-    if (loop_strides_[track][loop] != 0 && (loop != column_loop_ || extents_[loop] < sizes_[loop])) return false;
+    if (loop_strides_[track][loop] != 0 && loop != column_loop_) return false;
   }
   return true;
 }

@@ -80,6 +80,8 @@ class Space {
   }
   /// Whether every tile sees the same rows of it.
   bool is_invariant(Track track) const;
+  /// Whether it moves with the columns alone.
+  bool follows_columns(Track track) const;
 
  private:
   Shape shape_;

@@ -119,7 +119,8 @@ Register Translator::load(NodeId id) {
   };
   const Space& space = interpreter_.space;
   const bool once = !on_lanes_ && space.is_invariant(track) && space.tile_count(space.loops()) > 1;
-  return interpreter_.add(once ? TileInterpreter::prologue : section_, {read, {}, type_in_memory(node.dtype)});
+  const Section section = columns_ && space.follows_columns(track) ? *columns_ : section_;
+  return interpreter_.add(once ? TileInterpreter::prologue : section, {read, {}, type_in_memory(node.dtype)});
 }
 
 Register Translator::apply(Loop loop, std::vector<Register> operands, DType result, int64_t cost) {

@@ -13,6 +13,9 @@ class Translator {
   /// Adds the group's tracks to the interpreter's space, which must be cut before anything is translated.
   Translator(const Group& group, TileInterpreter& interpreter);
 
+  /// Adds a section for the inputs that are the same in every row, such as a bias. The caller runs it on the tallest
+  /// of the tiles that share their columns, before any of them.
+  Section hoist_columns() { return *(columns_ = interpreter_.add_section()); }
   /// Starts a section that runs on whole tiles. If `same_tile`, the last such section's values are still good.
   Section begin_tiles(bool same_tile = false);
   /// Starts a section that runs on one value for each lane of a reduction. Tiles read those with `steps`.
@@ -45,6 +48,7 @@ class Translator {
   std::map<NodeId, Instruction> fetches_;
 
   Section section_ = TileInterpreter::prologue;
+  std::optional<Section> columns_;
   bool on_lanes_ = false;
   Steps lane_steps_;
   Values lane_values_;

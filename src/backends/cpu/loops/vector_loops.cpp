@@ -1,5 +1,6 @@
 #include "backends/cpu/loops/vector_loops.h"
 
+#include <algorithm>
 #include <cstring>
 
 #undef HWY_TARGET_INCLUDE
@@ -29,6 +30,12 @@ constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(floats));
   };
 #include "graph/elementwise.def"
 #undef RABBET_OP
+
+/// Its bounds are never NaN, which leaves the processor's own maximum and minimum.
+template <>
+RABBET_INLINE float round_within_row::apply(float a, float b, float c) {
+  return rint(std::min(std::max(a, b), c));
+}
 
 template <class Row, class T = float>
 void apply_row(const void* first, const void* second, const void* third, void* to, int64_t count) {
