@@ -63,12 +63,20 @@ def test_minilm_gives_onnxruntimes_embeddings(save, outputs_of):
 
 @pytest.mark.skipif(SEEDED, reason="needs a download")
 def test_int8_minilm_is_as_close_to_its_float_model_as_in_onnxruntime():
-    path, inputs = minilm_file("onnx/model_quantized.onnx"), minilm_inputs(SENTENCES)
-    (floats,) = onnxruntime.InferenceSession(minilm_file("onnx/model.onnx")).run(None, inputs)
-    (theirs,) = onnxruntime.InferenceSession(path).run(None, inputs)
-    ours = np.asarray(rb.load(path, device=DEVICE, tune="off")(**inputs))
-    # A last bit can change a code, and then the rounding in every later layer: the errors are alike only in size.
-    assert np.linalg.norm(ours - floats) < 1.05 * np.linalg.norm(theirs - floats)
+    path = minilm_file("onnx/model_quantized.onnx")
+    floats, peer = (onnxruntime.InferenceSession(each) for each in (minilm_file("onnx/model.onnx"), path))
+    model = rb.load(path, device=DEVICE, tune="off")
+    # A last bit can change a code, and with it the rounding in every later layer. So one call's errors can differ
+    # by a tenth either way, and only those of many are alike.
+    ours = theirs = 0.0
+    for seed in range(24):
+        words = np.random.default_rng(seed).permutation(" ".join(SENTENCES).split())
+        inputs = minilm_inputs([" ".join(words), " ".join(words[:9])])
+        (expected,) = floats.run(None, inputs)
+        ours += np.linalg.norm(np.asarray(model(**inputs)) - expected)
+        theirs += np.linalg.norm(peer.run(None, inputs)[0] - expected)
+    assert ours < 1.03 * theirs
+    assert "i8[384,1536]" in str(model.explain(**inputs))
 
 
 def gpt2_and_prompt():

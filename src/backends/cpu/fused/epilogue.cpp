@@ -78,7 +78,7 @@ BlockEpilogue::BlockEpilogue(const Group& group, DType type, int64_t pitch, int6
   columns_ = interpreter_.space.nest({axis});
   // Tall tiles suit an output or an operand that is channels first.
   const bool crossed = interpreter_.space.crossing_loop(columns_.last) != columns_.last;
-  interpreter_.space.cut_exactly(rows_.last, columns_.last, 2 * tile_elements,
+  interpreter_.space.cut_exactly(rows_.last, columns_.last, (crossed ? 2 : 1) * tile_elements,
                                  crossed ? std::min<int64_t>(max_columns, 16) : max_columns);
   by_column_ = translator.hoist_columns();
   body_ = translator.begin_tiles();
