@@ -167,10 +167,10 @@ RABBET_INLINE T bit_field(T word, T first, T count) {
   return T(at_top >> ((0 - wrapping(count)) & last));
 }
 
-/// For magnitudes below 2^22.
+/// For magnitudes below 2^22. Like an integer, it is never -0.
 template <class T>
 RABBET_INLINE T small_rint(T a) {
-  return rint(a);
+  return rint(a) + T(0);
 }
 
 #ifdef __CUDA_ARCH__

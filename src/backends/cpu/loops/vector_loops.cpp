@@ -34,7 +34,7 @@ constexpr auto lanes = static_cast<int64_t>(hn::MaxLanes(floats));
 /// Its bounds are never NaN, which leaves the processor's own maximum and minimum.
 template <>
 RABBET_INLINE float round_within_row::apply(float a, float b, float c) {
-  return rint(std::min(std::max(a, b), c));
+  return small_rint(std::min(std::max(a, b), c));
 }
 
 template <class Row, class T = float>
