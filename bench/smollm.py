@@ -81,6 +81,7 @@ def write(folder: Path) -> tuple[Path, Path]:
     from huggingface_hub import hf_hub_download
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.disable(logging.INFO)  # the import has turned it on
     floats, packed = folder / "smollm2.onnx", folder / "smollm2_int4.onnx"
     if not packed.exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,7 +89,6 @@ def write(folder: Path) -> tuple[Path, Path]:
         stored = rb.load_safetensors(hf_hub_download(REPOSITORY, "model.safetensors"))
         model = decoder(config, {name: np.asarray(rb.cast(value, "f32")) for name, value in stored.items()})
         onnx.save(model, floats)
-        logging.disable(logging.INFO)
         quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True)
         quantizer.process()
         onnx.save(quantizer.model.model, packed)
