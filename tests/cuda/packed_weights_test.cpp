@@ -74,11 +74,11 @@ TEST_F(CudaOwnKernelsForPackedWeights, AGemvTakesLongRowsInChunks) {
   }
 }
 
-TEST_F(CudaOwnKernelsForPackedWeights, UpTo64RowsReadThemPacked) {
+TEST_F(CudaOwnKernelsForPackedWeights, UpTo48RowsReadThemPacked) {
   TensorDice dice(53);
   for (int i = 0; i < shape_count(9); ++i) {
     const Case one(i, dice);
-    const Shape rows{dice.between(1, 2), dice.one_of({1, 5, 9, 17, 32}), 8 * dice.one_of({1, 9, 40, 163, 300})};
+    const Shape rows{dice.between(1, 2), dice.one_of({1, 5, 9, 17, 24}), 8 * dice.one_of({1, 9, 40, 163, 300})};
     const int64_t n = dice.between(1, 70);
     SCOPED_TRACE(one.name(rows[0] * rows[1], rows[2], n));
     const QuantizedWeights weights(rows[2], n, one.format, i);
@@ -99,7 +99,7 @@ TEST_F(CudaOwnKernelsForPackedWeights, MoreRowsAndOddDepthsHaveThemUnpacked) {
   for (int i = 0; i < shape_count(9); ++i) {
     Case one(i, dice);
     if (dice.one_in(3)) one.format.zeros = DType::f32;
-    const int64_t m = i % 2 == 0 ? dice.between(65, 80) : 2;
+    const int64_t m = i % 2 == 0 ? dice.between(49, 80) : 2;
     const int64_t k = 8 * dice.between(1, 40) + (i % 2 == 0 ? 0 : dice.between(1, 7));
     const int64_t n = dice.between(1, 50);
     SCOPED_TRACE(one.name(m, k, n));

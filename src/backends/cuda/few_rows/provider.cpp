@@ -16,8 +16,8 @@ constexpr int64_t most_block_rows = 16;
 /// More rows take further blocks, which read the weights again. That is cheap only for small weights.
 constexpr int64_t most_rows = 64;
 constexpr int64_t most_reread_weights = 1 << 22;
-/// Packed weights of any size are worth reading again, since more rows have them unpacked first.
-constexpr int64_t most_packed_rows = 64;
+/// Packed weights of any size are read up to three times. A fourth costs more than unpacking them for a GEMM.
+constexpr int64_t most_packed_rows = 3 * most_block_rows;
 
 /// What a candidate's name says.
 struct Config {

@@ -34,7 +34,7 @@ class Gemv {
       NO_UNROLL for (int index = Stages; index < min(Stages + prefetched_stages, units * chunks); ++index) {
         const StageCopy copy = copy_of(index);
         if (copy.bytes > 0 && elect_sync()) cp_async_bulk_prefetch(copy.from, copy.bytes);
-        __nanosleep(1000 / in_flight);
+        __nanosleep(500);
       }
     }
 #else
@@ -83,16 +83,19 @@ class Gemv {
       UNROLL for (int unit = 0; unit < units; ++unit) publish(acc[unit], unit);
     } else {
       int stage = 0, parity = 0, next = Stages;
-      NO_UNROLL for (int unit = 0; unit < units; ++unit) {
-        Accumulators acc{};
-        NO_UNROLL for (int chunk = 0; chunk < chunks; ++chunk, ++next) {
-          wait(stage, parity);
-          accumulate(acc, stage, chunk);
+      NO_UNROLL for (int unit = 0; unit < units; unit += batch) {
+        Array<Accumulators, batch> acc{};
+        NO_UNROLL for (int chunk = 0; chunk < chunks; ++chunk, next += batch) {
+          Array<int, batch> stages;
+          UNROLL for (int i = 0; i < batch; ++i) {
+            wait(stages[i] = stage, parity);
+            if (++stage == Stages) stage = 0, parity ^= 1;
+          }
+          UNROLL for (int i = 0; i < batch; ++i) accumulate(acc[i], stages[i], chunk);
           if (next < units * chunks) release();
-          fill(stage, next);
-          if (++stage == Stages) stage = 0, parity ^= 1;
+          UNROLL for (int i = 0; i < batch; ++i) fill(stages[i], next + i);
         }
-        publish(acc, unit);
+        UNROLL for (int i = 0; i < batch; ++i) publish(acc[i], unit + i);
       }
     }
     __syncthreads();
@@ -113,9 +116,11 @@ class Gemv {
 
  private:
   static constexpr int units = Tiles * Parts, chunks = Weights::staging.chunks, steps = Weights::staging.steps;
-  static constexpr int in_flight = Weights::stages_in_flight;
-  /// Into the L2 cache. More, or faster, hold up the running kernel.
-  static constexpr int prefetched_stages = 2 * in_flight;
+  static constexpr int in_flight = Weights::has_short_stages ? 4 : 2;
+  /// The stages that are multiplied side by side, which hides the latency of unpacking.
+  static constexpr int batch = RABBET_ARCH >= 900 && Weights::has_short_stages && units % 2 == 0 && Stages >= 4 ? 2 : 1;
+  /// Into the L2 cache. More, or faster, hold up the running kernel, and short ones only delay this one.
+  static constexpr int prefetched_stages = Weights::has_short_stages ? 0 : 4;
   /// Whether the ring has room for all the weights, and whether the registers have.
   static constexpr bool is_resident = Stages == units * chunks;
   static constexpr bool is_held = is_resident && Stages * steps <= Weights::most_held;

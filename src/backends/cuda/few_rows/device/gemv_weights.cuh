@@ -23,7 +23,7 @@ struct DenseWeights {
   using Step = Array<u32, 4>;
   static constexpr GemvStaging staging = dense_staging(K);
   static constexpr int k = K, copiers = gemv_warps;
-  static constexpr int stages_in_flight = 2;
+  static constexpr bool has_short_stages = false;
   static constexpr int most_held = 12;  ///< The steps that a thread's registers have room for.
 
   RABBET_INLINE static StageCopy copy(const GemvParams& p, int part, int first_column, int chunk) {
@@ -74,8 +74,8 @@ struct PackedWeights {
   using Step = typename Format::template Step<1>;
   static constexpr GemvStaging staging = packed_staging(K, Format::layout, Format::terms);
   static constexpr int k = K, copiers = Format::has_zeros ? 6 : 5;
-  static constexpr int stages_in_flight = staging.stage_bytes <= 12 << 10 ? 4 : 2;
-  static constexpr int most_held = 192 / sizeof(Step);
+  static constexpr bool has_short_stages = staging.chunks == 1 && staging.stage_bytes <= 12 << 10;
+  static constexpr int most_held = 0;  ///< The registers are worth more to the kernels that share the SM.
 
   RABBET_INLINE static StageCopy copy(const GemvParams& p, int part, int first_column, int chunk) {
     const int warp = warp_index(), steps = steps_of(chunk);
