@@ -21,17 +21,21 @@ std::vector<bool> round_trips(const Graph& graph, const std::vector<int>& uses) 
     if (node.role() > Role::elementwise) last_step[id] = id;
     for (const NodeId operand : node.operands) last_step[id] = std::max(last_step[id], last_step[operand]);
     for (const NodeId operand : node.operands) {
-      if (node.role() != Role::contraction && last_step[id] != last_step[operand]) found[operand] = false;
+      if (node.role() != Role::contraction && !node.is<Pad>() && last_step[id] != last_step[operand])
+        found[operand] = false;
     }
-    found[id] = node.is(Fn::dequantize) && uses[node.operands[0]] == 1;
+    found[id] = (node.is(Fn::dequantize) || node.is(Fn::subtract)) && uses[node.operands[0]] == 1;
   }
   return found;
 }
 
 class Folder {
  public:
-  explicit Folder(const Graph& graph)
-      : uses_(graph.use_counts()), was_constant_(graph.constant_nodes()), round_trips_(round_trips(graph, uses_)) {}
+  Folder(const Graph& graph, const Target& target)
+      : on_gpu_(target.is_gpu()),
+        uses_(graph.use_counts()),
+        was_constant_(graph.constant_nodes()),
+        round_trips_(round_trips(graph, uses_)) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
     out_ = &out;
@@ -66,10 +70,13 @@ class Folder {
     if (!node.is<Elementwise>() || !node.strides.empty()) return no_node;
     if (const auto* operands = quantization_in(*out_, node)) return quantized(*operands, node.dtype);
     if (node.is(Fn::add) && compute_type(node.dtype) == DType::f32) return with_residual(node);
+    if (const auto known = centred_.find(node.operands[0]);
+        round_trips_[old] && known != centred_.end() && is_floating(node.dtype) &&
+        out_->literal_value(node.operands.back()) == known->second.zero) {
+      return node.is(Fn::subtract) ? out_->add_cast(known->second.value, node.dtype, label_)
+                                   : apply(Fn::multiply, {known->second.value, node.operands[1]}, node.dtype);
+    }
     if (!node.is(Fn::dequantize)) return no_node;
-    if (const auto within = centred_.find(node.operands[0]);
-        round_trips_[old] && within != centred_.end() && out_->literal_value(node.operands[2]) == within->second.zero)
-      return apply(Fn::multiply, {within->second.value, node.operands[1]}, node.dtype);
     const bool is_plain = out_->literal_value(node.operands[2]) == 0.0 && !is_8bit_number(out_->operand(node, 0).dtype);
     return is_plain ? apply(Fn::multiply, {node.operands[0], node.operands[1]}, node.dtype) : no_node;
   }
@@ -109,6 +116,13 @@ class Folder {
     return places.empty() || contains(operands, no_node) ? no_node : apply(node.as<Elementwise>().fn, operands);
   }
 
+  /// A GPU's division has branches. Where the quotient is small, one correction of a product gives its bits.
+  NodeId quotient(NodeId x, double scale) {
+    const NodeId finite = apply(Fn::clip, {x, number(-512 * scale), number(512 * scale)});
+    const NodeId guess = apply(Fn::multiply, {finite, number(1 / scale)});
+    return apply(Fn::fma, {apply(Fn::fma, {guess, number(-scale), finite}), number(1 / scale), guess});
+  }
+
   /// The operands are a copy, since the graph grows.
   NodeId quantized(std::vector<NodeId> operands, DType dtype) {  // NOLINT(performance-unnecessary-value-param)
     const NodeId x = operands[0];
@@ -118,10 +132,10 @@ class Folder {
     NodeId steps = scale == 1 && (*out_)[x].dtype == DType::f32 ? x : no_node;
     if (steps == no_node && follows_product(x)) steps = divided(x, operands[1]);
     // A reciprocal may move a tie, which only a value that has been rounded anyway can afford.
-    if (steps == no_node) {
-      steps = follows_product(x) && is_16bit_float((*out_)[x].dtype) ? apply(Fn::multiply, {x, number(1 / scale)})
-                                                                     : apply(Fn::divide, {x, operands[1]});
-    }
+    if (steps == no_node && follows_product(x) && (is_floating(dtype) || is_16bit_float((*out_)[x].dtype)))
+      steps = apply(Fn::multiply, {x, number(1 / scale)});
+    if (steps == no_node)
+      steps = on_gpu_ && !is_floating(dtype) ? quotient(x, scale) : apply(Fn::divide, {x, operands[1]});
     if (is_floating(dtype)) return out_->add_cast(steps, dtype, label_);
 
     const double least = to_double(lowest_value(dtype), dtype) - *zero;
@@ -148,6 +162,7 @@ class Folder {
     double zero;
   };
 
+  bool on_gpu_;
   Graph* out_ = nullptr;
   std::string label_;
   std::vector<int> uses_;  ///< These three are by old node, and the others by new.
@@ -160,8 +175,8 @@ class Folder {
 
 }  // namespace
 
-Graph fold_requantization(Graph graph) {
-  Folder folder(graph);
+Graph fold_requantization(Graph graph, const Target& target) {
+  Folder folder(graph, target);
   return rewrite(std::move(graph), std::ref(folder));
 }
 

@@ -25,7 +25,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (target.has_mma_sync) graph = fold_taps(split_phases(std::move(graph)));
   if (target.has_wgmma) graph = add_mask_spans(std::move(graph));
   graph = simplify(sink_views(simplify(std::move(graph)), target.has_mma_sync));
-  if (has_codes) graph = simplify(fold_requantization(std::move(graph)));
+  if (has_codes) graph = simplify(fold_requantization(std::move(graph), target));
   graph = keep_packed(std::move(graph), hooks);
   if (target.is_gpu()) graph = pad_products(std::move(graph));
   return assign_layouts(graph, target, precision, hooks, destinations);

@@ -118,7 +118,7 @@ Graph widen_products(Graph graph, const Target& target);
 
 /// Folds the division of each quantisation into the constants before it, and keeps in floats the codes that would only
 /// be dequantised again.
-Graph fold_requantization(Graph graph);
+Graph fold_requantization(Graph graph, const Target& target);
 
 /// Keeps the dequantised weights of float products packed: as a PackedMatMul where a provider keeps that, or else
 /// behind an Unpack where one keeps that.

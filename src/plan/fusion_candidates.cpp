@@ -13,7 +13,8 @@ constexpr size_t longest_run = 10;
 
 bool is_worth_offering(const std::vector<const Piece*>& run) {
   if (std::ranges::any_of(run, &Piece::is_contraction)) return run.size() <= longest_gemm_run;
-  return run.back()->group.anchored_by<Attention>();
+  const bool quantizes = run.size() == 2 && is_8bit_number(run[1]->group.output(0).dtype);
+  return (quantizes ? run[0] : run.back())->group.anchored_by<Attention>();
 }
 
 /// In nanoseconds, and one for each launch that it saves. A pin outweighs any time. It goes by the fastest candidate,

@@ -1,6 +1,7 @@
 // Products of 8-bit codes on tensor cores.
 #include "support/codes.h"
 
+#include "api/attention.h"
 #include "core/text.h"
 #include "cuda/own_kernels.h"
 
@@ -110,9 +111,27 @@ INSTANTIATE_TEST_SUITE_P(, CudaOwnKernelsCodes, testing::Combine(testing::Values
                            return std::get<0>(of.param) + (std::get<1>(of.param) ? "_fp8" : "_int8");
                          });
 
-using CudaOwnKernelsCodesStem = CudaTest;
+using CudaOwnKernelsAroundCodes = CudaTest;
 
-TEST_F(CudaOwnKernelsCodesStem, QuantisesConvolvesAndPoolsInOneStep) {
+/// Equal scores make each result the mean of its values, which are too coarse for it to lie near a tie.
+TEST_F(CudaOwnKernelsAroundCodes, AttentionQuantisesItsResult) {
+  if (device.properties().compute_capability != 90) GTEST_SKIP() << "no Hopper GPU";
+  for (const Grid grid : {Grid{0x1p-6, 0, DType::f8e4m3}, Grid{0x1p-6, 3, DType::i8}}) {
+    TensorDice dice(1);
+    const auto body = [=](const Tensors& in) -> Tensors {
+      const auto heads = [](const Tensor& x) { return permute(x, {0, 2, 1, 3}); };
+      const Tensor mixed = attention(heads(in[0]), heads(in[1]), heads(in[1]), {}, 0.125);
+      return {grid.quantize(reshape(heads(mixed), {2, 37, 120}))};
+    };
+    const KernelCase item{
+        "hopper",
+        body,
+        {zeros({2, 37, 3, 40}, DType::f16), cast(random_codes(dice, {2, 64, 3, 40}, DType::f8e4m3), DType::f16)}};
+    EXPECT_THAT(check_kernels(item, device, dice), testing::MatchesRegex("attention[^,]*cast"));
+  }
+}
+
+TEST_F(CudaOwnKernelsAroundCodes, AStemQuantisesConvolvesAndPoolsInOneStep) {
   if (device.properties().compute_capability < 80) GTEST_SKIP() << "it needs sm_80";
   for (int seed = 0; seed < shape_count(3); ++seed) {
     SCOPED_TRACE(cat("seed ", seed));

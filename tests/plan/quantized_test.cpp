@@ -108,6 +108,14 @@ TEST_P(Quantized, TiesRoundToEvenBeforeAnOddZeroPoint) {
   }
 }
 
+TEST_P(Quantized, ValuesNextToTiesRoundAsADivisionWould) {
+  const Tensor ties = arange(-140, 140, 1, DType::f32) + 0.5;
+  for (const double scale : {0.1, 0.0359437, 7.3, 0x1.fffffep-4}) {
+    const Tensor near = ties * scale * reshape(1 + arange(-2, 3, 1, DType::f32) * 0x1p-23, {5, 1});
+    expect_exact([&](const Tensor& x) { return Grid{scale, 1, DType::i8}.quantize(x); }, concat({near, near / 0}, 0));
+  }
+}
+
 TEST_P(Quantized, CodesCrossConcatsAndPoolsOnlyWhereThatIsExact) {
   const Grid grid{0x1p-3, 20, DType::u8};
   Dice dice(6);

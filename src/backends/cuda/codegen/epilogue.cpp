@@ -152,8 +152,18 @@ std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
   const bool gives_codes =
       whole != nullptr && whole->dtype == DType::f32 && (whole->is(Fn::round) || whole->is(Fn::quantize));
   writer.line("Array<", gives_codes ? DType::f32 : compute_type(last.dtype), ", ", vector_width, "> y;");
+  const bool reads_codes =
+      residual != no_node && is_8bit_integer(residual_type()) && std::ranges::all_of(nodes_, [&](NodeId id) {
+        return !contains(graph[id].operands, residual) ||
+               compute_type(graph[id].as<Elementwise>().operand_type) == DType::f32;
+      });
+  if (reads_codes) writer.line("const auto codes = from_codes(residual);");
   writer.line("UNROLL for (int i = 0; i < ", vector_width, "; ++i) {");
   for (const NodeId id : nodes_) {
+    if (id == residual && reads_codes) {
+      writer.line("const f32 ", Writer::value(id), " = codes[i];");
+      continue;
+    }
     const std::string value = id == sum_              ? "acc[i]"
                               : id == residual        ? "to_compute(residual[i])"
                               : graph[id].is<Input>() ? cat("to_compute(x", id, "[i])")

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/codegen/attention_operands.h"
+#include "backends/cuda/codegen/channel_chain.h"
 #include "backends/cuda/hopper/tiling.h"
 
 namespace rabbet::detail::cuda::hopper {
@@ -23,6 +24,7 @@ struct TileShape {
 /// The operands with exactly three leading axes: q, k, v, the result, the bias, and any spans.
 struct Layout {
   explicit Layout(const Group& group) : node(*group.anchor()), ids(attention_operands(group)) {
+    ids[3] = group.anchor_id();  // whatever follows it in a merged group lies as it would
     if (node.spans() != no_node) ids.push_back(node.spans());
     const size_t rank = node.shape.size();
     std::vector<Strides> all;
@@ -88,10 +90,26 @@ void bind_heads(Writer& writer, AttentionOperand& to, const Layout& layout, size
   writer.bind(to.map, layout.ids[i], map);
 }
 
+/// The work after attention, which is none unless the group is merged. It must leave each element in its place.
+std::optional<ChannelChain> finish_of(const Group& group) {
+  const Graph& graph = group.graph;
+  const Node& result = group.output(0);
+  const std::optional<ChannelChain> chain = ChannelChain::of(graph, graph.outputs[0], 0);
+  if (!chain || !group.merged) return chain;
+  for (NodeId id = chain->source; id != group.anchor_id(); id = graph[id].operands[0]) {
+    if (!graph[id].is<Reshape>() && !graph[id].is<Permute>()) return std::nullopt;
+  }
+  const auto is_work = [&](NodeId id) { return id == chain->source || graph[id].is<Elementwise>(); };
+  const bool fits = graph.outputs.size() == 1 && std::ranges::all_of(chain->nodes, is_work) &&
+                    result.alignment == vector_bytes &&
+                    same_layout(result.shape, result.strides, graph[chain->source].strides);
+  return fits ? chain : std::nullopt;
+}
+
 }  // namespace
 
 Fit attention_fit(const Group& group) {
-  if (!suits_tensor_cores(group)) return Fit::declined();
+  if (!suits_tensor_cores(group) || !finish_of(group)) return Fit::declined();
   const Layout layout(group);
   if (layout.heads.size() > head_axes) return Fit::declined("the heads lie along more than three axes");
   if (!fits_32_bits(group)) return Fit::declined("a tensor has too many elements");
@@ -128,8 +146,9 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
 
   Writer writer(group);
   auto& params = writer.param<AttentionParams<>>(
-      instance("FlashAttention", layout.node.dtype, tile->warpgroups, tile->keys, layout.key_size, value_size,
-               op.zero_for_nan, op.has_count, op.has_spans, bias_arguments(group.graph, layout.node)),
+      instance("FlashAttention", layout.node.dtype, group.output(0).dtype, tile->warpgroups, tile->keys,
+               layout.key_size, value_size, op.zero_for_nan, op.has_count, op.has_spans,
+               bias_arguments(group.graph, layout.node)),
       "kernel");
   bind_heads(writer, params.q, layout, 0, layout.queries, layout.key_size, warp_rows);
   bind_heads(writer, params.k, layout, 1, layout.keys, layout.key_size, tile->keys);
@@ -137,14 +156,16 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
   Shape tiles = layout.heads;
   tiles.push_back(ceil_div(layout.queries, wgmma_m * tile->warpgroups));
   params.tiles = index_space<4>(tiles);
-  writer.bind(params.out, layout.ids[3], layout.strides[3]);
+  writer.bind(params.out, group.graph.outputs[0], layout.strides[3]);
   writer.bind(params.bias, layout.ids[4], layout.strides[4]);
   if (op.has_spans) writer.bind(params.spans, layout.ids[5], layout.strides[5]);
   params.section_heads = layout.section_heads();
   writer.bind(params.count, layout.node.key_count());
   std::tie(params.queries, params.capacity, params.stages, params.scale) =
       std::tie(layout.queries, layout.keys, stages, op.scale);
-  writer.line("p.kernel();");
+  writer.define_immediates();
+  const ChannelChain finish = finish_of(group).value_or(ChannelChain{});
+  writer.line("p.kernel(", finish.write(writer, group.graph, {layout.node.dtype, 4}, {group.output(0).dtype, 4}), ");");
 
   const int64_t threads = warpgroup_threads * tile->warpgroups;
   KernelSpec spec = writer.finish({"hopper/device/flash_attention.cuh"}, {threads, tile->ctas_per_sm, true},

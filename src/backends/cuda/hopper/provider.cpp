@@ -63,6 +63,7 @@ class HopperProvider final : public OwnProvider {
   }
 
   Fit accepts_merged(const Group& group, const Target& target) const override {
+    if (group.anchored_by<Attention>()) return accepts(group, target);
     if (!target.has_wgmma || !target.has_tma || group.anchor() == nullptr ||
         group.anchor()->role() != Role::contraction)
       return Fit::declined();

@@ -294,7 +294,10 @@ int64_t Tiling::consumer_registers() const {
 
 bool gives_up_registers(const Problem& problem, const Tiling& tiling) {
   const bool has_partial_sums = problem.splits_f32 || is_8bit_float(problem.dtype);
-  return problem.gemm1 || (has_partial_sums && tiling.splits == 0) || tiling.m_tiles * tiling.n > 256;
+  const bool holds_residuals = problem.has_codes() && problem.gemm.epilogue.residual != no_node &&
+                               tiling.ctas_per_sm == 1 && tiling.n * tiling.m_tiles >= 128;
+  return problem.gemm1 || ((has_partial_sums || holds_residuals) && tiling.splits == 0) ||
+         tiling.m_tiles * tiling.n > 256;
 }
 
 // A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.

@@ -243,6 +243,19 @@ RABBET_INLINE Array<T, N> to_storage(const Array<Compute<T>, N>& wide) {
   }
 }
 
+template <int Bytes>
+auto word_of() {
+  if constexpr (Bytes == 1) return u8();
+  if constexpr (Bytes == 2) return u16();
+  if constexpr (Bytes == 4) return u32();
+  if constexpr (Bytes == 8) return uint2();
+  if constexpr (Bytes > 8) return uint4();
+}
+
+/// The type that moves this many bytes in one instruction, or 16 of them at a time.
+template <int Bytes>
+using Word = decltype(word_of<Bytes>());
+
 /// Rounds to i8 or u8, and saturates. Hopper does two in one instruction.
 template <class T, int N>
 RABBET_INLINE Array<T, N> to_codes(const Array<f32, N>& values) {
@@ -263,18 +276,16 @@ RABBET_INLINE Array<T, N> to_codes(const Array<f32, N>& values) {
   }
 }
 
-template <int Bytes>
-auto word_of() {
-  if constexpr (Bytes == 1) return u8();
-  if constexpr (Bytes == 2) return u16();
-  if constexpr (Bytes == 4) return u32();
-  if constexpr (Bytes == 8) return uint2();
-  if constexpr (Bytes > 8) return uint4();
+/// The other way. Each code becomes the low byte of a large float, since converting is slower than adding.
+template <class T, int N>
+RABBET_INLINE Array<f32, N> from_codes(const Array<T, N>& codes) {
+  static_assert(N <= 4);
+  const u32 word = bits_as<Word<N>>(codes) ^ (is_signed<T> ? 0x80808080 : 0);
+  Array<f32, N> values;
+  UNROLL for (int i = 0; i < N; ++i) values[i] =
+      __uint_as_float(__byte_perm(word, 0x4b000000, 0x7440 + i)) - (is_signed<T> ? 0x1p23f + 128 : 0x1p23f);
+  return values;
 }
-
-/// The type that moves this many bytes in one instruction, or 16 of them at a time.
-template <int Bytes>
-using Word = decltype(word_of<Bytes>());
 
 template <int N, class T>
 RABBET_INLINE Array<T, N> load_vector(const T* from) {

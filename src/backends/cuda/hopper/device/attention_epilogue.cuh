@@ -103,8 +103,8 @@ struct AttentionEpilogue : AttentionEpilogueParams<T, Bias, Mask> {
       wgmma_commit_group();
       wgmma_wait_group<0>();
       fence_operand(weights), fence_operand(output);
-      store_head<HeadSize>(&output[column / 2], softmax, p_.out.data + p_.out.offset(head), p_.out.stride(2), row,
-                           p_.m);
+      store_head<HeadSize>(&output[column / 2], softmax, p_.out.data + p_.out.offset(head), p_.out.stride(2), row, p_.m,
+                           [](const Array<T, 4>& four, int) { return four; });
     }
 
     const Params& p_;

@@ -19,10 +19,10 @@ RABBET_INLINE void load_boxes(const AttentionOperand& from, u32 to, u32 box_byte
 }
 
 /// `Bias` is void if there is none.
-template <class T, u32 Warpgroups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, bool Counted, bool Spanned,
-          class Bias, Access BiasAccess, bool BiasIsAlike, bool BiasFills>
-struct FlashAttention : AttentionParams<T, Bias> {
-  using Params = AttentionParams<T, Bias>;
+template <class T, class Result, u32 Warpgroups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, bool Counted,
+          bool Spanned, class Bias, Access BiasAccess, bool BiasIsAlike, bool BiasFills>
+struct FlashAttention : AttentionParams<Result, Bias> {
+  using Params = AttentionParams<Result, Bias>;
   using Params::q, Params::k, Params::v, Params::tiles, Params::out, Params::bias, Params::queries;
   using Params::stages, Params::scale, Params::spans;
 
@@ -38,7 +38,8 @@ struct FlashAttention : AttentionParams<T, Bias> {
   };
   static_assert(value_boxes == 1 || Keys == 64, "a SmemDescriptor's boxes have 64 rows");
 
-  RABBET_INLINE void operator()() const {
+  template <class Finish>
+  RABBET_INLINE void operator()(Finish finish) const {
     const u32 warp = uniform(warp_index());
     if (warp == 0 && elect_sync()) prefetch_tensormap(q.map), prefetch_tensormap(k.map), prefetch_tensormap(v.map);
     Pipeline<Config> pipeline(stages);
@@ -96,7 +97,8 @@ struct FlashAttention : AttentionParams<T, Bias> {
           attend(output, softmax, query, pipeline.stage(), lines, false, key == 0, keys - key, has_rows, refill);
         pipeline.consumer_release(pipeline.empty());
       }
-      if (has_rows) store_head<ValueSize>(&output[0], softmax, out.data + out.offset(at), out.stride(3), row, queries);
+      if (has_rows)
+        store_head<ValueSize>(&output[0], softmax, out.data + out.offset(at), out.stride(3), row, queries, finish);
     }
   }
 

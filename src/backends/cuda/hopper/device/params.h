@@ -83,11 +83,11 @@ struct AttentionOperand {
   unsigned varies[3];  ///< 0 along an axis that it is broadcast over.
 };
 
-template <class T = void, class Bias = void>
+template <class Result = void, class Bias = void>
 struct AttentionParams {
   AttentionOperand q, k, v;
   IndexSpace<4> tiles;
-  Operand<T, 5> out;
+  Operand<Result, 5> out;
   Operand<const Bias, 5> bias;
   Operand<const int, 5> spans;  ///< See Attention in graph/ops.h.
   const int64_t* count;         ///< Of the keys, if there may be fewer than `capacity`.
