@@ -30,6 +30,7 @@ from peers import PEERS
 from timing import gpu_turn, median_ms, synchronized_clock, take_gpu
 
 Times = dict[str, float]
+CODES = (rb.DType.i8, rb.DType.u8, rb.DType.f8e4m3)
 
 
 def network(name: str) -> tuple[Recipe, int]:
@@ -77,8 +78,9 @@ def furthest_steps(plan: rb.Explanation, ceilings: Ceilings, count: int) -> list
     """Equal steps count together."""
     kinds: dict[str, list[tuple[float, float]]] = {}
     for step in plan.steps:
-        # In f16 products: one in TF32 takes as long as two, and one in f32 as six.
-        products = step.work.operations * (1 if step.work.dtype != rb.DType.f32 else 2 if step.work.tf32 else 6)
+        # In f16 products: one in 8 bits takes half as long, one in TF32 as long as two, and one in f32 as six.
+        cost = 0.5 if step.work.dtype in CODES else 1 if step.work.dtype != rb.DType.f32 else 2 if step.work.tf32 else 6
+        products = step.work.operations * cost
         floor = 1000 * max(products / ceilings.operations_a_ms, step.work.bytes / ceilings.bytes_a_ms)
         operands = ", ".join("x".join(map(str, spec.shape)) for spec in step.inputs[:2])
         title = f"{'+'.join(step.operations)[:60]} of {operands}, by {step.winner.provider} {step.winner.name}"
@@ -90,8 +92,10 @@ def furthest_steps(plan: rb.Explanation, ceilings: Ceilings, count: int) -> list
     ]
 
 
-def measure(folder: Path, options: dict[str, Any], ceilings: Ceilings, steps: int) -> tuple[Times, list[str]]:
-    model = rb.load(folder / "model.onnx", device="cuda", **options)
+def measure(
+    folder: Path, options: dict[str, Any], ceilings: Ceilings, steps: int, file: str = "model.onnx"
+) -> tuple[Times, list[str]]:
+    model = rb.load(folder / file, device="cuda", **options)
     case = case_in(folder, [port.name for port in model.inputs], options["precision"])
     inputs = [rb.tensor(np.load(path)).to("cuda") for path in case.inputs.values()]
     start = time.perf_counter()
