@@ -240,7 +240,8 @@ Gemv::Share Gemv::share_on(const Target& target) const {
   const int64_t half = target.shared_bytes_per_sm / 2 - (6 << 10);
   const int64_t stages = std::min(std::clamp<int64_t>((half - other_bytes) / staging.stage_bytes, 2, gemv_most_stages),
                                   units * staging.chunks);
-  return {tiles, stages, std::max(other_bytes + stages * staging.stage_bytes, half * 3 / 4)};
+  return {tiles, stages, std::max(other_bytes + stages * staging.stage_bytes, half * 3 / 4),
+          stages < units * staging.chunks};
 }
 
 std::unique_ptr<Kernel> Gemv::build(DeviceImpl& device) const {
@@ -284,8 +285,11 @@ KernelSpec Gemv::write(const Target& target) const {
   writer.line("if (!gemv.has_result()) return;");
   epilogue.write_work();
 
+  // Without a bound, ptxas saves registers by unpacking one fragment at a time. A larger prologue would spill with it.
+  const bool is_bounded = packed_ && share.refills && vectors() == 1 && is_16bit_float(matmul.dtype);
   KernelSpec spec =
-      writer.finish({"few_rows/device/gemv.cuh"}, {.most_threads = gemv_threads, .waits_by_itself = true},
+      writer.finish({"few_rows/device/gemv.cuh"},
+                    {.most_threads = gemv_threads, .least_blocks = is_bounded ? 3 : 0, .waits_by_itself = true},
                     {{ceil_div(width_, 8 * share.tiles), 1, gemv_threads, static_cast<size_t>(share.shared_bytes)}});
   spec.takes_most_shared_memory = true;
   return spec;

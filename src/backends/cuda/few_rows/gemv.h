@@ -26,6 +26,7 @@ class Gemv {
   /// What a CTA takes.
   struct Share {
     int64_t tiles, stages, shared_bytes;
+    bool refills;  ///< Whether its weights outgrow its stages.
   };
 
   bool can_read_weights() const;

@@ -103,21 +103,27 @@ struct PackedWeights {
 
   RABBET_INLINE static Step load(const char* stage, int chunk, int step) {
     if (!is_inside(chunk, step)) return {};
-    return Format::template load<1>({stage, stage + scales_offset, stage + zeros_offset}, own(step), lane_index() / 4);
+    // Apart from the lane's place, the step's offsets become constants in the instructions.
+    const int skipped = step * gemv_warps;
+    const PackedOperands from{stage + skipped * layout.code_bytes(),
+                              stage + scales_offset + skipped * layout.scale_bytes(),
+                              stage + zeros_offset + skipped * layout.zero_bytes()};
+    return Format::template load<1>(from, warp_index(), lane_index() / 4);
   }
 
   template <int Groups>
   RABBET_INLINE static void accumulate(Array<Fragment, Groups>& acc, const LaneRows<Groups>& rows, const Step& b,
                                        int chunk, int step) {
     if (!is_inside(chunk, step)) return;
-    const int first = (chunk * chunk_steps + own(step)) * Format::step_k + threadIdx.x % 8 * 8;
+    const int first = (chunk * chunk_steps + step * gemv_warps) * Format::step_k;
+    const int own_bytes = 2 * (warp_index() * Format::step_k + threadIdx.x % 8 * 8);
     UNROLL for (int tile = 0; tile < Format::k_tiles; tile += 2) {
       const Array<u32, 4> even = b.pairs(tile), odd = b.pairs(tile + 1);
       UNROLL for (int group = 0; group < Groups; ++group) {
         UNROLL for (int block = 0; block < Format::tile_blocks; ++block) {
           Fragment sums{};
           UNROLL for (int term = Format::terms - 1; term >= 0; --term) {
-            const char* const from = rows[group] + 2 * (term * padded_k + first + tile * k_tile);
+            const char* const from = rows[group] + own_bytes + 2 * (term * padded_k + first + tile * k_tile);
             const Array<u32, 4> a = load_vector<4>(reinterpret_cast<const u32*>(from));
             UNROLL for (int i = 0; i < 4; i += 2) {
               mma_m16n8k16<typename Format::Half>(sums, {even[i], odd[i], even[i + 1], odd[i + 1]},
