@@ -2,6 +2,7 @@
 #include <map>
 #include <utility>
 
+#include "passes/packed_weights.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -19,6 +20,16 @@ struct Sibling {
   NodeId result = no_node;
 };
 
+bool is_dequantized(const Graph& graph, NodeId id) {
+  for (NodeId last = no_node; id != last;) id = graph.root_of(before_float_casts(graph, last = id));
+  return graph[id].is(Fn::dequantize);
+}
+
+/// Such weights are there to save memory, so they are merged alike for any rows, and all plans share them.
+bool has_only_weights_quantized(const Graph& graph, const Node& product) {
+  return is_dequantized(graph, product.operands[1]) && !is_dequantized(graph, product.operands[0]);
+}
+
 /// Products that are multiplied together, as in a gated SiLU. Merged, they need a pass over both results. Apart, one's
 /// epilogue does that work, which is better if each is large.
 std::vector<bool> large_gates(const Graph& graph) {
@@ -26,7 +37,7 @@ std::vector<bool> large_gates(const Graph& graph) {
   std::vector<NodeId> product(graph.nodes.size(), no_node);  // in whose epilogue a value could be
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
-    if (node.is<MatMul>() && node.size() >= fills_a_gpu) product[id] = id;
+    if (node.is<MatMul>() && node.size() >= fills_a_gpu && !has_only_weights_quantized(graph, node)) product[id] = id;
     if (!node.is<Elementwise>()) continue;
     for (const NodeId operand : node.operands) {
       if (product[operand] == no_node || product[operand] == product[id] || graph[operand].shape != node.shape)

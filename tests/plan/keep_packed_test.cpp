@@ -134,6 +134,14 @@ TEST(KeepPacked, SeesThroughMergedProductsAndFoldedScales) {
   EXPECT_EQ(check(layer, {2, 64}, Precision::f16).steps[1].outputs[0].dtype, DType::f16);
 }
 
+TEST(KeepPacked, MergesALargeGateAsItDoesASmallOne) {
+  const QuantizedWeights gate(32, 2048, {}, 1);
+  const QuantizedWeights up(32, 2048, {}, 5);
+  const auto layer = [&](const Tensor& x) { return silu(gate(x)) * up(x); };
+  const auto plan = plan_of(body_of(layer), {normal({1024, 32}, 1)}, settings_for(packer));
+  EXPECT_EQ(steps_of(plan->explanation()), "unpack, matmul, silu+multiply");
+}
+
 TEST(KeepPacked, PartsMergedProductsOfDifferentFormats) {
   const QuantizedWeights narrow(64, 16, {}, 1);
   const QuantizedWeights wide(64, 16, {.bits = 8}, 5);
