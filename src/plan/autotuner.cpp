@@ -147,7 +147,9 @@ class Autotuner {
   void merge(FusionCandidate& fusion) {
     auto pending = first_step_of(fusion);
     while (pending != pending_.end() && pending->origin < fusion.end) pending = pending_.erase(pending);
-    const auto kernel = fusion.search != nullptr ? fusion.search->selection().kernel : nullptr;
+    const auto kernel = fusion.search != nullptr
+                            ? fusion.search->adapted(fusion.search->selection().kernel, fusion.piece.group)
+                            : nullptr;
     pending_.insert(pending, {{std::move(fusion.piece), kernel}, fusion.begin, fusion.search});
   }
 
@@ -180,7 +182,7 @@ class Autotuner {
       if (pending->assignment.kernel || pending->search == nullptr) continue;
       const Piece& piece = pending->assignment.piece;
       if (!can_be_split(piece)) pending->search->take_last_resort();
-      pending->assignment.kernel = pending->search->selection().kernel;
+      pending->assignment.kernel = pending->search->adapted(pending->search->selection().kernel, piece.group);
       if (pending->assignment.kernel) continue;
       const size_t cut = pending->search->selection().best_split();
       split(pending, cut > 0 && cut < piece.nodes.size() ? cut : longest_accepted(piece, piece.nodes.size() - 1));
@@ -189,7 +191,7 @@ class Autotuner {
 
   /// Equal groups share one.
   KernelSearch* search_for(const Group& group) {
-    std::unique_ptr<KernelSearch>& search = searches_[group.key()];
+    std::unique_ptr<KernelSearch>& search = searches_[search_key(group)];
     if (!search) {
       search = std::make_unique<KernelSearch>(group, settings_);
       unstarted_.push_back(search.get());

@@ -93,7 +93,7 @@ void tune_in_plan(const Graph& graph, std::vector<Assignment>& assignments, cons
   std::ranges::stable_sort(undecided, std::greater{}, [&](const KernelSearch* one) { return steps_of[one]; });
   const auto assign = [&](const KernelSearch* search, const std::shared_ptr<const Kernel>& kernel) {
     for (size_t i = 0; i < searches.size(); ++i) {
-      if (searches[i] == search) assignments[i].kernel = kernel;
+      if (searches[i] == search) assignments[i].kernel = search->adapted(kernel, assignments[i].piece.group);
     }
   };
   const int repeats = std::clamp(static_cast<int>(round_microseconds / std::max(estimate, 1.0)), 1, 8);

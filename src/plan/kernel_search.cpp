@@ -1,5 +1,6 @@
 #include "plan/kernel_search.h"
 
+#include <array>
 #include <limits>
 #include <utility>
 
@@ -21,7 +22,24 @@ std::pair<bool, double> standing(const Candidate& candidate) {
 
 }  // namespace
 
-std::string step_id(const Group& group) { return digest(group.key()).substr(0, 12); }
+std::string search_key(const Group& group) {
+  const auto is_code = [&](NodeId id) { return group.graph[id].is(Fn::cast) && is_8bit_number(group.graph[id].dtype); };
+  if (!std::ranges::any_of(group.graph.outputs, is_code) && std::ranges::none_of(group.graph.nodes, widens, &Node::op))
+    return group.key();
+  Group blank = group;
+  std::vector<int> other_uses = group.graph.use_counts();
+  for (const Node& node : group.graph.nodes) {
+    const auto is_its = [&](Fn fn) { return node.is(fn); };
+    if (std::ranges::none_of(std::array{Fn::multiply, Fn::fma, Fn::add, Fn::subtract, Fn::round_within}, is_its))
+      continue;
+    for (const NodeId id : node.operands) {
+      if (--other_uses[id] == 0 && group.graph[id].is<Literal>()) blank.graph[id].op = Literal{};
+    }
+  }
+  return blank.key();
+}
+
+std::string step_id(const Group& group) { return digest(search_key(group)).substr(0, 12); }
 
 KernelSearch::KernelSearch(Group group, const PlanSettings& settings)
     : group_(std::move(group)),
@@ -303,6 +321,18 @@ bool KernelSearch::promote(const std::shared_ptr<const Kernel>& runner_up) {
   best_.kernel = runner_up;
   store();
   return true;
+}
+
+std::shared_ptr<const Kernel> KernelSearch::adapted(const std::shared_ptr<const Kernel>& kernel,
+                                                    const Group& group) const {
+  const auto is_alike = [](const Node& a, const Node& b) {
+    return !a.is<Literal>() || a.as<Literal>().word.bits == b.as<Literal>().word.bits;
+  };
+  if (!kernel || std::ranges::equal(group.graph.nodes, group_.graph.nodes, is_alike)) return kernel;
+  const Candidate& candidate =
+      kernel == best_.kernel ? best_.ranking[0] : std::ranges::find(runners_up_, kernel, &Entry::kernel)->candidate;
+  const Provider* provider = *std::ranges::find(settings_.providers, candidate.provider, &Provider::name);
+  return provider->build(group, *settings_.device, candidate.name);
 }
 
 void KernelSearch::take_last_resort() {

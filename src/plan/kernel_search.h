@@ -46,6 +46,8 @@ class KernelSearch {
   std::vector<std::shared_ptr<const Kernel>> runners_up() const;
   /// Makes a runner-up the winner, if it is right.
   bool promote(const std::shared_ptr<const Kernel>& runner_up);
+  /// The winner or a runner-up, built again if need be for a group with the same `search_key`.
+  std::shared_ptr<const Kernel> adapted(const std::shared_ptr<const Kernel>& kernel, const Group& group) const;
   /// For a single operation that nothing else could run. Throws if this cannot either.
   void take_last_resort();
 
@@ -98,6 +100,9 @@ class KernelSearch {
   Selection best_;
 };
 
+/// Equal for groups that one search serves. Each layer of a quantised network has scales of its own, and those change
+/// only a kernel's parameters.
+std::string search_key(const Group& group);
 /// A short id for `explain` and `pin`.
 std::string step_id(const Group& group);
 

@@ -91,11 +91,23 @@ TEST_P(CudaOwnKernelsCodes, Convolutions) {
   });
 }
 
+TEST_P(CudaOwnKernelsCodes, ConvolutionsOfFewChannels) {
+  for_seeds(3, [&](TensorDice& dice) {
+    const int64_t channels = 16 * dice.between(1, 4);
+    const int64_t taps = dice.between(1, 4);
+    const int64_t before = dice.between(0, taps - 1);
+    const ConvOptions options{.padding = {0, before, 0, taps - 1 - before}};
+    check(dice, {dice.between(1, 2), channels, dice.between(3, 20), 2 * dice.between(2, 9)},
+          {16 * dice.between(1, 9), channels, dice.between(1, taps / 2 + 1), taps}, 0, true,
+          [=](const Tensor& x, const Tensor& w) { return conv(x, w, options); });
+  });
+}
+
 /// In the tensor cores' own accumulators, the later terms would be too small to count.
 TEST_P(CudaOwnKernelsCodes, LongSumsLoseNothing) {
   constexpr int64_t depth = 8192;
   const DType dtype = is_fp8() ? DType::f8e4m3 : DType::u8;
-  const double code = is_fp8() ? 1.875 : 255;
+  const double code = is_fp8() ? 1.25 : 255;
   const Grid grid{1, 0, dtype};
   const Tensor weights = full({depth, 64}, code, dtype).to(device);
   const Function product =

@@ -178,8 +178,10 @@ Tensor Author::any_operation(const Tensor& x) {
 }
 
 Tensor Author::map(const Tensor& x) {
-  const auto fn = chance(0.35) ? one_of({Fn::add, Fn::subtract, Fn::multiply, Fn::where, Fn::maximum})
-                               : static_cast<Fn>(between(static_cast<int>(Fn::add), static_cast<int>(Fn::random_bits)));
+  auto fn = chance(0.35) ? one_of({Fn::add, Fn::subtract, Fn::multiply, Fn::where, Fn::maximum})
+                         : static_cast<Fn>(between(static_cast<int>(Fn::add), static_cast<int>(Fn::random_bits)));
+  if (fn >= Fn::quantize && fn <= Fn::extract_bits)
+    fn = Fn::fma;  // those take only what `quantized_product` gives them
   Tensors operands{x};
   DType common = x.dtype();
   while (std::ssize(operands) < info_of(fn).operands) {

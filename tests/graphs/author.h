@@ -63,6 +63,7 @@ class Author : Dice {
   Tensor convolved(const Tensor& x, int64_t channels, int64_t taps, const ConvOptions& options);
   Tensor product();
   Tensor convolution();
+  Tensor quantized_product();
   Tensor block();
   Tensor norm(const Tensor& x);
   Tensor embedding();

@@ -4,13 +4,15 @@
 #include <limits>
 #include <numbers>
 
+#include "api/quantization.h"
 #include "graphs/author.h"
 #include "graphs/range.h"
 
 namespace rabbet::test::graphs {
 
 Tensor Author::any_pattern() {
-  switch (between(0, 17)) {
+  switch (between(-1, 17)) {
+    case -1: return quantized_product();
     case 0:
     case 1: return product();
     case 2:
@@ -135,6 +137,34 @@ Tensor Author::convolution() {
   if (!chance(0.2)) return y;
   const Tensor branch = convolved(x, channels, taps, options);
   return relu(y + (branch + per_channel(branch, 1, {})));
+}
+
+Tensor Author::quantized_product() {
+  const bool convolves = chance(0.5);
+  const int64_t depth = one_of({3, 8, 16, 20, 32});
+  const int64_t taps = one_of({1, 3});
+  const Shape shape = convolves ? Shape{width(), depth, taps, taps} : Shape{depth, width()};
+  const auto sign = [&] { return one_of({DType::i8, DType::u8}); };
+  const DType left = sign();
+  const auto zero = [&](DType dtype) {
+    return full({}, is_floating(dtype) ? 0 : one_of({0, 0, 5, dtype == DType::i8 ? -128 : 128}), dtype);
+  };
+  const Tensor scale = full({}, one_of({0.03, 0.0625, 0.011}), DType::f32);
+  const Tensor point = zero(left);
+  // What a NaN quantises to is not defined.
+  const Shape image = convolves ? Shape{between(1, 2), depth, between(3, 6), between(3, 6)} : Shape{length(), depth};
+  Tensor x = cast(
+      dequantized(kept(quantized(argument({image, DType::f32}, {-2, 2, false}), scale, point)), scale, point), real_);
+  if (convolves && chance(0.3)) x = max_pool(kept(x), 2, {.stride = 1});
+
+  const DType right = strays() ? DType::f8e4m3 : sign();
+  Shape columns(shape.size(), 1);
+  const size_t axis = convolves != strays() ? 0 : 1;
+  if (chance(0.7)) columns[axis] = shape[axis];
+  const Tensor whole = round(constant({shape, DType::f32}, {-4, 4, false}));
+  const Tensor codes = cast(is_floating(right) ? whole : whole * 30 + (right == DType::u8 ? 128 : 0), right);
+  const Tensor w = cast(dequantized(codes, constant({columns, DType::f32}, {0.001, 0.004, false}), zero(right)), real_);
+  return epilogue(convolves ? conv(kept(x), w, {one_of({1, 1, 2}), taps / 2}) : matmul(kept(x), w), 1);
 }
 
 Tensor Author::block() {

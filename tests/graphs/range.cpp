@@ -139,6 +139,9 @@ void bound_elementwise(const Graph& graph, const Node& node, std::span<const Ran
         result.include(to_double(value, node.dtype));
         if (fn == Fn::trunc_divide && type == DType::f32)  // its quotient is rounded before the step
           result.include(std::trunc(static_cast<float>(probes[0].values[a].real / probes[1].values[b].real)));
+        if (fn == Fn::quantize)
+          result.include(std::rint(static_cast<float>(probes[0].values[a].real / probes[1].values[b].real)) +
+                         probes[2].values[c].real);
         agree = agree && value.whole == result.value.whole;
       }
     }
@@ -152,7 +155,7 @@ void bound_elementwise(const Graph& graph, const Node& node, std::span<const Ran
   const Format format(stored);
   const Format computed(type);
   if (is_among(fn, {Fn::copy, Fn::cast, Fn::where, Fn::minimum, Fn::maximum, Fn::clip, Fn::negative, Fn::abs, Fn::sign,
-                    Fn::relu, Fn::floor, Fn::ceil, Fn::trunc, Fn::round}))
+                    Fn::relu, Fn::floor, Fn::ceil, Fn::trunc, Fn::round, Fn::quantize}))
     return round_or_not(result, format);
   if (!result.has_numbers()) return;
   const bool is_arithmetic = is_among(fn, {Fn::add, Fn::subtract, Fn::multiply, Fn::divide, Fn::square, Fn::fma});

@@ -1,9 +1,17 @@
 #include <array>
 
+#include "api/dispatch.h"
+#include "api/quantization.h"
 #include "ops/case_list.h"
 
 namespace rabbet::test::cases {
 namespace {
+
+using detail::dequantized, detail::quantized, detail::unpacked;
+
+Tensor round_within(const Tensor& x, const Tensor& least, const Tensor& most) {
+  return detail::dispatch(detail::Elementwise{detail::Fn::round_within, x.dtype()}, {x, least, most});
+}
 
 constexpr std::array all_types{boolean, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64};
 
@@ -174,6 +182,11 @@ void add_numbers(CaseList& list) {
   list.add(CALL(pow(a, 0.5)), {in({19, 31})}, {f32});
   list.add(CALL(pow(2, a)), {x}, {i32, f32});
   list.add(CALL(fma(a, 2, b)), {x, x}, {i32, f32});
+  const Pattern quarters = in({19, 31}, f32, whole(-1200, 1200));
+  list.add(CALL(quantized(a / 4, abs(b), c)), {quarters, in({31}, f32, whole(1, 2)), in({31})}, {i8, u8});
+  list.add(CALL(dequantized(a, abs(b), c)), {x, in({31}, f32), in({31})}, {i8, u8});
+  list.add(CALL(round_within(a / 4, -abs(b), b)), {quarters, in({31}, whole(0, 255))}, {f32});
+  list.add(CALL(cast(unpacked(a, 4), i32)), {x}, {i8, u8});
   list.add(CALL(clip(a, 0, 6)), {x}, {i8, f16, f32});
   list.add(CALL(maximum(0, a)), {x}, {f32});
   list.add(CALL(where(a, 1, 0.5)), {x}, {boolean});

@@ -51,6 +51,23 @@ TEST_P(Quantized, AResidualNetworkStays8BitBetweenItsLayers) {
   }
 }
 
+TEST_P(Quantized, LayersThatDifferOnlyInTheirScalesShareATuning) {
+  const auto layers = [](Tensor x) {
+    Dice dice(7);
+    Grid grid{0x1p-4, 0, DType::i8};
+    for (const Grid next : {Grid{0x1p-3, 0, DType::i8}, Grid{0x1p-5, 0, DType::i8}, Grid{0x1p-2, 0, DType::i8}}) {
+      const Tensor in = grid.dequantize(x);
+      x = (grid = next).quantize(matmul(in, weights(dice, {16, 16}, 1)) + in);
+    }
+    return x;
+  };
+  Dice dice(8);
+  const Explanation plan = expect_exact(layers, random_codes(dice, {5, 16}, DType::i8));
+  if (!has_kernels()) return;
+  ASSERT_EQ(plan.steps.size(), 3) << plan;
+  EXPECT_EQ(plan.steps[0].id, plan.steps[2].id);
+}
+
 TEST_P(Quantized, AnyZeroPointsGiveExactSums) {
   for (int seed = 0; seed < 8; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));

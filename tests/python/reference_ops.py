@@ -56,6 +56,29 @@ def like_first(function):
     return rounded
 
 
+@operation
+def quantized(x, scale, zero):
+    limits = np.iinfo(zero.dtype)
+    return np.clip(np.rint(x / scale) + zero, limits.min, limits.max).astype(zero.dtype)
+
+
+@operation
+def dequantized(codes, scale, zero):
+    return ((wide(codes) - zero) * scale).astype(np.float32)
+
+
+@operation
+def round_within(x, least, most):
+    return np.clip(np.rint(x), least, most)
+
+
+@operation
+def unpacked(packed, bits):
+    fields = np.stack([packed.view(np.uint8) >> first & 2**bits - 1 for first in range(0, 8, bits)], -1).astype(int)
+    sign = 2 ** (bits - 1) * (packed.dtype == np.int8)
+    return ((fields ^ sign) - sign).astype(packed.dtype).reshape(*packed.shape[:-1], -1)
+
+
 erf = np.vectorize(math.erf)
 OPERATIONS |= {
     "reciprocal": real(lambda x: 1 / x),

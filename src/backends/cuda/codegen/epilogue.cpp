@@ -113,6 +113,7 @@ Shape Epilogue::row_shape() const {
 }
 
 std::optional<int64_t> Epilogue::row_stride(NodeId id) const {
+  if (rows_in_one > 1) return columns();
   const Strides strides = strides_of(id);
   if (strides.back() != 1 && columns() > 1) return std::nullopt;
   if (rows() == 1) return round_up(columns(), vector_bytes);
@@ -129,6 +130,10 @@ std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
   writer.line("const auto ", name, " = [&](const Array<", sum_type(), ", ", vector_width,
               ">& acc, Index row, Index column, const Array<", residual_type(), ", ", vector_width,
               ">& residual = {}) {");
+  if (rows_in_one > 1) {
+    const std::string width = cat("Index(", writer.integer(columns() / 2), ')');
+    writer.line("row = 2 * row + (column >= ", width, "), column = min(u32(column), u32(column - ", width, "));");
+  }
   for (const NodeId id : loads_) {
     const Strides strides = strides_of(id);
     const LoopNest nest = coalesce(row_shape(), row_major_order(strides.size() - 1), {strides});
@@ -154,7 +159,7 @@ std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
   writer.line("Array<", gives_codes ? DType::f32 : compute_type(last.dtype), ", ", vector_width, "> y;");
   const bool reads_codes =
       residual != no_node && is_8bit_integer(residual_type()) && std::ranges::all_of(nodes_, [&](NodeId id) {
-        return !contains(graph[id].operands, residual) ||
+        return id == sum_ || !contains(graph[id].operands, residual) ||
                compute_type(graph[id].as<Elementwise>().operand_type) == DType::f32;
       });
   if (reads_codes) writer.line("const auto codes = from_codes(residual);");

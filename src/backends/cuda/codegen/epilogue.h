@@ -28,10 +28,12 @@ class Epilogue {
   /// It has the GEMMs' dtype, unless they widen.
   NodeId residual = no_node;
   NodeId result = no_node;
+  /// 2 where the kernel takes two dense rows as one, of twice the width.
+  int64_t rows_in_one = 1;
 
   NodeId source() const { return sum_; }
   size_t column_axis() const;
-  int64_t columns() const { return (*graph_)[result].shape[column_axis()]; }
+  int64_t columns() const { return rows_in_one * (*graph_)[result].shape[column_axis()]; }
   int64_t rows() const { return (*graph_)[result].size() / columns(); }
   /// The leading dimension of a tensor with the result's shape, if it has one and its columns are dense.
   std::optional<int64_t> row_stride(NodeId id) const;

@@ -13,9 +13,6 @@ constexpr int64_t widest_gemm1 = 256;
 constexpr int64_t widest_head = 128;
 
 int64_t vector_of(DType dtype) { return vector_bytes / static_cast<int64_t>(size_of(dtype)); }
-TensorMapSpec::Element element_of(DType dtype) {
-  return dtype == DType::f32 ? TensorMapSpec::f32 : size_of(dtype) == 2 ? TensorMapSpec::bits16 : TensorMapSpec::bits8;
-}
 
 TensorMapSpec map_of(const Node& tensor, Shape sizes, Strides strides) {
   const int64_t vector_elements = vector_of(tensor.dtype);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/hopper/attention_epilogue.h"
+#include "backends/cuda/hopper/codes.h"
 #include "backends/cuda/hopper/deferred_norm.h"
 #include "backends/cuda/hopper/operands.h"
 
@@ -112,9 +113,9 @@ class GemmWriter {
         from.b_mn_major || problem_.attention ? box_columns : schedule_.mainloop_n / (tiling_.multicast ? 2 : 1);
     writer_.bind(to.a, from.a, with_box(from.a_map, tiling_.m()));
     writer_.bind(to.b, from.b,
-                 with_box(problem_.splits_f32       ? split_map(from)
-                          : schedule_.store.run > 2 ? map_in_runs(from, schedule_.store.run)
-                                                    : from.b_map,
+                 with_box(problem_.splits_f32                ? split_map(from)
+                          : packs_codes(problem_, schedule_) ? codes_map(from, schedule_.store.run)
+                                                             : from.b_map,
                           b_rows));
     to.k_tiles = from.k_tiles();
     to.tap_k_tiles = fast_divmod(from.tap_k_tiles());
@@ -129,11 +130,14 @@ class GemmWriter {
   /// Returns the parameters and the operation, as arguments.
   std::string declare_epilogue(const GemmProblem& gemm, StoreMode mode) {
     const auto map_of = [&](int64_t stride) {
-      return TensorMapSpec{{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows};
+      TensorMapSpec map{{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows};
+      if (problem_.has_codes()) map.element = element_of(group_.graph[gemm.epilogue.result].dtype);
+      return map;
     };
-    const bool by_four = tiling_.splits > 0 || problem_.dtype == DType::f32 || mode == StoreMode::vector;
-    return cuda::declare_epilogue(writer_, group_.graph, gemm,
-                                  {mode, by_four ? 4 : 2, !by_four && !problem_.has_codes(), map_of});
+    const bool by_four =
+        tiling_.splits > 0 || problem_.dtype == DType::f32 || mode == StoreMode::vector || schedule_.store.run > 2;
+    const bool maps_residual = problem_.has_codes() ? mode == StoreMode::tma : !by_four;
+    return cuda::declare_epilogue(writer_, group_.graph, gemm, {mode, by_four ? 4 : 2, maps_residual, map_of});
   }
 
   const Group& group_;

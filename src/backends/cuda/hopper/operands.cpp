@@ -46,34 +46,6 @@ Packing permuted_weights(const Group& group, const GemmInputs& inputs, DeviceImp
   return packing_by(std::move(spec), device, {group.input_index(inputs.b), "permuted", count * sizeof(float)});
 }
 
-TensorMapSpec map_in_runs(const GemmInputs& inputs, int64_t run) {
-  TensorMapSpec map = inputs.b_map;
-  map.sizes[1] = round_up(map.sizes[1], 4 * run);
-  map.strides[0] = round_up(element_count(inputs.filter) * inputs.channels, vector_bytes);
-  return map;
-}
-
-Packing weights_in_runs(const Group& group, const GemmInputs& inputs, int64_t run, DeviceImpl& device) {
-  constexpr int64_t threads = 256;
-  const TensorMapSpec map = map_in_runs(inputs, run);
-  const int64_t vectors = map.strides[0] / vector_bytes;
-  const int64_t count = map.sizes[1] * vectors;
-  Group alone;
-  const NodeId from = alone.graph.append({Input{}, {}, DType::u8, {count * vector_bytes}, {1}});
-  Writer writer(alone);
-  const std::array arguments{writer.operand(from, {inputs.b_strides[1], 1}),
-                             writer.patched("uint4*", ParamPatch::output),
-                             writer.integer(run),
-                             writer.integer(inputs.b_map.sizes[1]),
-                             writer.integer(vectors),
-                             writer.integer(count)};
-  writer.line("order_in_runs(", join(arguments, ", "), ");");
-  KernelSpec spec =
-      writer.finish({"hopper/device/codes.cuh"}, {threads}, {{ceil_div(count, threads), 1, threads}}, "order_in_runs");
-  return packing_by(std::move(spec), device,
-                    {group.input_index(inputs.b), cat("runs/", run), static_cast<size_t>(count) * vector_bytes});
-}
-
 Packing block_diagonal(const Group& group, const GemmInputs& inputs, DeviceImpl& device) {
   constexpr int64_t threads = 256;
   const Node& weights = group.graph[inputs.b];

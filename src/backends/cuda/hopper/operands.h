@@ -13,9 +13,6 @@ std::string name_of(Groups groups);
 void bind_groups(Writer& writer, GroupParams& params, const Graph& graph, const GemmInputs& inputs);
 /// For a later GEMM of a chain in TF32.
 Packing permuted_weights(const Group& group, const GemmInputs& inputs, DeviceImpl& device);
-/// For codes whose results leave in runs of so many columns, and the map that then reads them.
-Packing weights_in_runs(const Group& group, const GemmInputs& inputs, int64_t run, DeviceImpl& device);
-TensorMapSpec map_in_runs(const GemmInputs& inputs, int64_t run);
 /// Spreads the weights of mixed groups over their blocks' spans.
 Packing block_diagonal(const Group& group, const GemmInputs& inputs, DeviceImpl& device);
 

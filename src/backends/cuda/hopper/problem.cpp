@@ -1,6 +1,7 @@
 #include "backends/cuda/hopper/problem.h"
 
 #include "backends/cuda/hopper/attention_epilogue.h"
+#include "backends/cuda/hopper/codes.h"
 
 namespace rabbet::detail::cuda::hopper {
 
@@ -9,6 +10,7 @@ Problem problem_of(const Group& group) {
   const bool attends = graph.outputs.size() == 1 && group.output(0).is<Attention>();
   Problem problem{gemm_chain_of(group, attends ? graph.root_of(group.output(0).operands[0]) : graph.outputs.back())};
   if (attends) add_attention(problem, graph);
+  pair_pixels(problem, graph);
   return problem;
 }
 

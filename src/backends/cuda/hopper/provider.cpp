@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
+#include "backends/cuda/hopper/codes.h"
 #include "backends/cuda/hopper/deferred_norm.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/hopper/operands.h"
@@ -30,8 +31,8 @@ std::unique_ptr<Kernel> kernel_named(const std::string& name, const Group& group
   for (const Schedule& schedule : schedules_for(problem, group, target)) {
     if (schedule.tiling.name() != name) continue;
     std::unique_ptr<Kernel> kernel = load_gemm(gemm_kernel(group, problem, schedule), group, problem, true, device);
-    if (schedule.store.run > 2)
-      kernel->packings = {weights_in_runs(group, problem.gemm.inputs[0], schedule.store.run, device)};
+    if (packs_codes(problem, schedule))
+      kernel->packings = {packed_codes(group, problem.gemm, schedule.store.run, device)};
     return kernel;
   }
   for (const HaloSchedule& schedule : halo_schedules(group, problem, target)) {

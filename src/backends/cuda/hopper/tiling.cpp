@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/codegen/gemm_operands.h"
+#include "backends/cuda/hopper/codes.h"
 
 namespace rabbet::detail::cuda::hopper {
 namespace {
@@ -125,18 +126,27 @@ int64_t residuals_ahead(const Problem& problem, const Tiling& tiling, int64_t n)
   return std::clamp<int64_t>(spare_registers(problem, tiling) / 8 * 2, 2, tiling.m_tiles * n / 8);
 }
 
-/// Runs of up to 16 bytes, if B can be reordered once and for all.
+/// For each warp.
+int64_t buffers_for(int64_t subtiles, bool has_residual) {
+  return has_residual || subtiles < 3 ? subtiles : 2 - subtiles % 2;
+}
+
+/// Whole cache lines by TMA, or else runs of up to 16 bytes. Both need B reordered.
 Schedule::Store store_for_codes(const Problem& problem, const Graph& graph, const Tiling& tiling) {
   const GemmProblem& gemm = problem.gemm;
-  const GemmInputs& inputs = gemm.inputs[0];
-  const bool reorders = problem.has_constant_weights && graph.use_counts()[inputs.b] == 1 && inputs.b_strides[0] == 0;
-  int64_t run = reorders ? vector_bytes / static_cast<int64_t>(size_of(graph[gemm.epilogue.result].dtype)) : 2;
+  const auto bytes = static_cast<int64_t>(size_of(graph[gemm.epilogue.result].dtype));
+  const bool has_residual = gemm.epilogue.residual != no_node;
+  const int64_t line = box_row_bytes / bytes;
+  int64_t run = can_pack_codes(problem, graph) ? vector_bytes / bytes : 2;
+  if (run > 2 && tiling.n % line == 0 && gemm.n() >= line && direct_store_mode(graph, gemm, run) == StoreMode::vector &&
+      (!has_residual || size_of(gemm.epilogue.residual_type()) == bytes))
+    return {StoreMode::tma, buffers_for(tiling.m_tiles * tiling.n / line, has_residual), 0, 2 * run};
   while (run > 2 && direct_store_mode(graph, gemm, run) == StoreMode::scalar) run /= 2;
   const int64_t registers =
       ceil_div(tiling.m_tiles * run * static_cast<int64_t>(size_of(gemm.epilogue.residual_type())), 2);
   const int64_t ahead =
       std::clamp<int64_t>((spare_registers(problem, tiling) - 12) / registers, 1, tiling.n / (4 * run));
-  return {direct_store_mode(graph, gemm, run), 0, gemm.epilogue.residual != no_node ? ahead : 0, run};
+  return {direct_store_mode(graph, gemm, run), 0, has_residual ? ahead : 0, run};
 }
 
 Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const Graph& graph, const Tiling& tiling,
@@ -163,7 +173,7 @@ Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const
   if (gemm.epilogue.residual != no_node) return {mode, subtiles};
   const bool is_one_run = gemm.n() <= n && row_stride == gemm.n() && row_stride % 16 == 0;
   if (mode == StoreMode::tma && is_one_run && row_stride % box_columns != 0) return {StoreMode::bulk, subtiles};
-  return {mode, mode != StoreMode::tma ? 0 : subtiles < 3 ? subtiles : 2 - subtiles % 2};
+  return {mode, mode == StoreMode::tma ? buffers_for(subtiles, false) : 0};
 }
 
 /// In a stage. Split weights take two boxes.
@@ -174,8 +184,10 @@ double predicted_cycles(const Problem& problem, const Schedule& schedule, int pr
   const Tiling& tiling = schedule.tiling;
   const auto area = static_cast<double>(tiling.m() * tiling.n);
   const int64_t loaded = box_row_bytes * (tiling.m() + b_rows(problem, tiling.n) / (tiling.multicast ? 2 : 1));
-  const double k_tile = std::max(problem.splits_f32 ? area / 10 + 1.5 * static_cast<double>(tiling.m()) : area / 32,
-                                 static_cast<double>(loaded) / 50);
+  double k_tile = std::max(problem.splits_f32 ? area / 10 + 1.5 * static_cast<double>(tiling.m()) : area / 32,
+                           static_cast<double>(loaded) / 50);
+  // Promotion leaves the tensor cores idle, unless another warpgroup is in its mainloop.
+  if (is_8bit_float(problem.dtype) && tiling.warpgroups == 1) k_tile *= 1.4;
   const double epilogue = area * static_cast<double>(3 + problem.epilogue_instructions) / 100;
   const auto turns = [&](int64_t ctas) { return static_cast<double>(ceil_div(ctas, processors)); };
   if (tiling.splits > 0) {
@@ -294,10 +306,9 @@ int64_t Tiling::consumer_registers() const {
 
 bool gives_up_registers(const Problem& problem, const Tiling& tiling) {
   const bool has_partial_sums = problem.splits_f32 || is_8bit_float(problem.dtype);
-  const bool holds_residuals = problem.has_codes() && problem.gemm.epilogue.residual != no_node &&
-                               tiling.ctas_per_sm == 1 && tiling.n * tiling.m_tiles >= 128;
-  return problem.gemm1 || ((has_partial_sums || holds_residuals) && tiling.splits == 0) ||
-         tiling.m_tiles * tiling.n > 256;
+  // An epilogue in 8 bits holds each column's scale and bias.
+  const bool holds_scales = problem.has_codes() && tiling.ctas_per_sm == 1 && tiling.n * tiling.m_tiles >= 128;
+  return problem.gemm1 || ((has_partial_sums || holds_scales) && tiling.splits == 0) || tiling.m_tiles * tiling.n > 256;
 }
 
 // A back-to-back GEMM has no tiles across, so it needs rows for every SM. It rereads its weights for each tile.

@@ -57,6 +57,10 @@ struct Schedule {
   double predicted_cycles = 0;
 };
 
+inline bool packs_codes(const Problem& problem, const Schedule& schedule) {
+  return schedule.store.run > 2 || problem.gemm.epilogue.rows_in_one > 1;
+}
+
 /// Whether the producer is a whole warpgroup, so that its registers can go to consumers with many accumulators.
 bool gives_up_registers(const Problem& problem, const Tiling& tiling);
 

@@ -29,6 +29,11 @@ struct TensorMapSpec {
   int element_bytes() const { return element >= f32 ? 4 : element == bits16 ? 2 : 1; }
 };
 
+/// For a type of up to 4 bytes, which is then copied as it is.
+inline TensorMapSpec::Element element_of(DType dtype) {
+  return size_of(dtype) == 4 ? TensorMapSpec::f32 : size_of(dtype) == 2 ? TensorMapSpec::bits16 : TensorMapSpec::bits8;
+}
+
 void encode_tensor_map(const TensorMapSpec& spec, const void* address, void* map);
 
 }  // namespace rabbet::detail::cuda

@@ -47,7 +47,7 @@ struct SplitParams {
 
 /// How results leave the registers.
 enum class StoreMode : unsigned char {
-  tma,     ///< Through shared memory: 16-bit results with aligned rows.
+  tma,     ///< Through shared memory: aligned rows of 16-bit results, or of a product of codes.
   bulk,    ///< The same for a tile as wide as a dense result: 16 rows at once, since boxes would split cache lines.
   vector,  ///< Straight from registers, four columns a lane.
   pairs,   ///< The same, with two.

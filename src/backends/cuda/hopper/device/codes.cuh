@@ -1,4 +1,4 @@
-// What a GEMM of 8-bit codes has of its own: its wgmma, FP8's mainloop, and an epilogue that needs no shared memory.
+// What a GEMM of 8-bit codes has of its own: its wgmma, FP8's mainloop, and the order of its weights.
 #pragma once
 
 #include "backends/cuda/codegen/device/codes.cuh"
@@ -67,27 +67,29 @@ RABBET_INLINE u32 column_in_runs(u32 place, u32 run) {
   return place / (4 * run) * 4 * run + place % 8 / 2 * run + place % (4 * run) / 8 * 2 + place % 2;
 }
 
-/// Columns past the end repeat the last.
-RABBET_INLINE void order_in_runs(const Operand<const u8, 2>& from, uint4* to, u32 run, u32 columns, u32 vectors,
-                                 u32 count) {
+/// A thread packs 16 bytes. Columns past the end repeat the last.
+RABBET_INLINE void pack_codes(const CodeWeightsParams& p, uint4* to) {
   const u32 own = blockIdx.x * blockDim.x + threadIdx.x;
-  const Index column = min(column_in_runs(own / vectors, run), columns - 1);
-  if (own < count) to[own] = reinterpret_cast<const uint4*>(from.address({column, 0}))[own % vectors];
+  if (own >= p.vectors.count) return;
+  const auto [place, line, pair, half, vector] = p.vectors.coords(own).elements;
+  const u32 pixels = p.vectors.sizes[3].value, column = min(column_in_runs(place, p.run), pixels * p.columns - 1);
+  const u32 tap = pixels * pair + half - column / p.columns - p.skipped_taps;
+  const uint4* from = reinterpret_cast<const uint4*>(p.from.data + column % p.columns * p.from.stride(0));
+  to[own] = tap < p.taps ? from[(line * p.taps + tap) * p.vectors.sizes[4].value + vector] : uint4{};
 }
 
-/// A warp's stores, straight from registers, a run of one row at a time. The residuals of the first `Ahead` runs of
-/// each row come into registers during the mainloop.
+/// Where TMA cannot store: a warp's stores straight from registers, a run of one row at a time. The residuals of the
+/// first `Ahead` runs of each row come into registers during the mainloop.
 template <class Epilogue, u32 MTiles, u32 N, u32 Run, u32 Ahead>
 class RunStore {
  public:
   RABBET_INLINE explicit RunStore(const Epilogue& epilogue) : epilogue_(epilogue) {}
 
   RABBET_INLINE void load_residual(TileCoord first) {
-    if constexpr (Epilogue::has_residual) {
-      if (Ahead < runs) prefetch_rows<MTiles, N>(epilogue_, first);
-      UNROLL for (u32 i = 0; i < Ahead * rows; ++i) ahead_[i] = residual(first, i);
-    }
+    UNROLL for (u32 i = 0; i < Ahead * rows; ++i) ahead_[i] = residual(first, i);
   }
+
+  RABBET_INLINE void prefetch_residual(TileCoord first) const { prefetch_rows<MTiles, N>(epilogue_, first); }
 
   /// All stores come last, so that the rows can share what the operation loads for a column.
   template <class Op, class Tile>

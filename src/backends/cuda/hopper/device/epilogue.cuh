@@ -4,12 +4,12 @@
 #include "backends/cuda/codegen/device/gemm_epilogue.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
 
-/// A warp's stores, in subtiles of 16 rows by 64 columns. Each passes through one of its `Buffers`, where it
-/// takes the place of its residual.
-template <class T, class Epilogue, u32 MTiles, u32 N, u32 Buffers>
+/// A warp's stores, in subtiles of 16 rows by 128 bytes. Each passes through one of its `Buffers`, where it
+/// takes the place of its residual. For `Run`, see codes.cuh.
+template <class T, class Epilogue, u32 MTiles, u32 N, u32 Buffers, u32 Run>
 class EpilogueStore {
  public:
-  static constexpr u32 subtiles_n = N / box_columns, subtiles = MTiles * subtiles_n;
+  static constexpr u32 width = Run > 2 ? 4 * Run : box_columns, subtiles_n = N / width, subtiles = MTiles * subtiles_n;
   static constexpr u32 bytes = Buffers * subtile_bytes;
   /// Four A fragments for another GEMM, as it happens.
   using Subtile = Array<Array<u32, 4>, box_columns / mma_k>;
@@ -50,7 +50,7 @@ class EpilogueStore {
 
   /// Returns the results too, if they have the operands' type.
   template <class Op>
-  RABBET_INLINE Array<Subtile, subtiles> run(Op op, const Array<Accumulators<N>, MTiles>& acc, TileCoord first) {
+  RABBET_INLINE Array<Subtile, subtiles> run(Op op, const Array<Array<Sum<T>, N / 2>, MTiles>& acc, TileCoord first) {
     if (Epilogue::has_residual) mbarrier_.wait(phase_);
     phase_ ^= 1;
     if constexpr (Epilogue::mode == StoreMode::bulk) {
@@ -60,8 +60,7 @@ class EpilogueStore {
     Array<Subtile, subtiles> results{};
     UNROLL for (u32 c = 0; c < subtiles; ++c) {
       const TileCoord at = coord(first, c);
-      if (epilogue_.holds(at))
-        results[c] = run_subtile(op, &acc[c / subtiles_n][c % subtiles_n * box_columns / 2], at, c);
+      if (epilogue_.holds(at)) results[c] = run_subtile(op, &acc[c / subtiles_n][c % subtiles_n * width / 2], at, c);
       if (Epilogue::mode == StoreMode::tma && elect_sync())
         cp_async_bulk_commit();  // even an empty one, since they are counted
       if (Epilogue::mode == StoreMode::bulk && c % subtiles_n == subtiles_n - 1)
@@ -73,7 +72,7 @@ class EpilogueStore {
  private:
   RABBET_INLINE u32 buffer(u32 c) const { return buffers_ + c % (Buffers > 0 ? Buffers : 1) * subtile_bytes; }
   RABBET_INLINE static TileCoord coord(TileCoord first, u32 c) {
-    return {first.batch, first.row + c / subtiles_n * wgmma_m, first.column + c % subtiles_n * box_columns};
+    return {first.batch, first.row + c / subtiles_n * wgmma_m, first.column + c % subtiles_n * width};
   }
 
   /// An M tile's rows lie in its subtiles' buffers as they do in memory.
@@ -87,15 +86,56 @@ class EpilogueStore {
     cp_async_bulk_commit();
   }
 
+  RABBET_INLINE void wait_for_buffer() const {
+    if (elect_sync()) cp_async_bulk_wait_read<Buffers - 1>();
+    __syncwarp();
+  }
+
+  RABBET_INLINE void store_box(TileCoord at, u32 c) const {
+    fence_proxy_async();
+    __syncwarp();
+    if (elect_sync()) cp_async_bulk_tensor_store(epilogue_.result_map, at, buffer(c));
+  }
+
+  /// A lane has 32 adjacent bytes of two rows, which puts its neighbours' in other banks.
   template <class Op>
-  RABBET_INLINE Subtile run_subtile(Op op, const f32* acc, TileCoord at, u32 c) const {
+  RABBET_INLINE Subtile run_subtile(Op op, const Sum<T>* acc, TileCoord at, u32 c) const
+    requires(Run > 2)
+  {
+    constexpr u32 parts = Run / 8;
+    using Bits = Word<16 / parts>;
+    const u32 row = lane_index() / 4, quad = lane_index() % 4;
+    const auto vector = [&](u32 i) {
+      return static_cast<Bits*>(
+          __cvta_shared_to_generic(buffer(c) + (row + i % 2 * 8) * box_row_bytes + ((2 * quad + i / 2) ^ row) * 16));
+    };
+    Array<Array<Bits, parts>, 4> vectors{};
+    UNROLL for (u32 i = 0; Epilogue::has_residual && i < 4; ++i) vectors[i] = load_vector<parts>(vector(i));
+    UNROLL for (u32 i = 0; i < 4 * parts; ++i) {
+      const u32 half = i % 2, part = i / 2;
+      const Sum<T>* sums = acc + 8 * part + 2 * half;
+      Bits& bits = vectors[part / parts * 2 + half][part % parts];
+      Array<typename Epilogue::Residual, 4> residual{};
+      if constexpr (Epilogue::has_residual) residual = bits_as<decltype(residual)>(bits);
+      const TileCoord spot{at.batch, at.row + 8 * half + row, at.column + quad * Run + 4 * part};
+      bits = bits_as<Bits>(epilogue_.apply(op, Array<Sum<T>, 4>{sums[0], sums[1], sums[4], sums[5]}, spot, residual));
+    }
+    if (!Epilogue::has_residual) wait_for_buffer();
+    UNROLL for (u32 i = 0; i < 4; ++i) store_vector(vector(i), vectors[i]);
+    store_box(at, c);
+    return {};
+  }
+
+  template <class Op>
+  RABBET_INLINE Subtile run_subtile(Op op, const f32* acc, TileCoord at, u32 c) const
+    requires(Run == 2)
+  {
     const u32 lane = lane_index();
     Subtile subtile{};
     if constexpr (Epilogue::has_residual) {
       UNROLL for (u32 j = 0; j < 4; ++j) subtile[j] = ldmatrix_x4<false>(matrix_row(buffer(c), j));
     } else if constexpr (Epilogue::mode == StoreMode::tma) {
-      if (elect_sync()) cp_async_bulk_wait_read<Buffers - 1>();
-      __syncwarp();
+      wait_for_buffer();
     }
     UNROLL for (u32 j = 0; j < 4; ++j) {
       UNROLL for (u32 i = 0; i < 4; ++i) {
@@ -112,11 +152,7 @@ class EpilogueStore {
         stmatrix_x4(buffer(c / subtiles_n * subtiles_n) + element * sizeof(T), subtile[j]);
       }
     }
-    if constexpr (Epilogue::mode == StoreMode::tma) {
-      fence_proxy_async();
-      __syncwarp();
-      if (elect_sync()) cp_async_bulk_tensor_store(epilogue_.result_map, at, buffer(c));
-    }
+    if constexpr (Epilogue::mode == StoreMode::tma) store_box(at, c);
     return subtile;
   }
 
@@ -195,10 +231,10 @@ class RunStore;
 template <class Config, u32 N, u32 Buffers, class Epilogue>
 RABBET_INLINE auto store_for(const Epilogue& epilogue, u32 buffers, Mbarrier mbarrier) {
   using T = typename Config::T;
-  if constexpr (sizeof(T) == 1)
+  if constexpr (sizeof(T) == 1 && Epilogue::mode != StoreMode::tma)
     return RunStore<Epilogue, Config::m_tiles, N, Config::run, (Buffers > 0 ? Buffers : 1)>(epilogue);
   else if constexpr (is_same<T, f32> || Epilogue::mode == StoreMode::vector)
     return DirectStore<T, Epilogue, Config::m_tiles, N, (Buffers > 0 ? Buffers : 1)>(epilogue);
   else
-    return EpilogueStore<T, Epilogue, Config::m_tiles, N, Buffers>(epilogue, buffers, mbarrier);
+    return EpilogueStore<T, Epilogue, Config::m_tiles, N, Buffers, Config::run>(epilogue, buffers, mbarrier);
 }

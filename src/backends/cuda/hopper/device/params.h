@@ -38,6 +38,13 @@ struct MainloopParams {
   bool b_is_constant, backward;
 };
 
+/// See hopper/codes.h.
+struct CodeWeightsParams {
+  Operand<const unsigned char, 1> from;       ///< By column.
+  IndexSpace<5> vectors;                      ///< By column, line of the filter, tap along it, pixel and channel.
+  unsigned run, columns, taps, skipped_taps;  ///< The last three are of the filter as it was.
+};
+
 /// Over the columns of a row that one tile holds. See deferred_norm.cuh for these three.
 struct alignas(8) RowMoments {
   float sum, squares;

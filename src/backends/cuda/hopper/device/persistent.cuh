@@ -75,6 +75,13 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
       prologue.template warm<Config>(first.row, 0, k_tiles);
     }
     store.load_residual(first);
+    if constexpr (sizeof(typename Config::T) == 1) {
+      // A mainloop in 8 bits is too short to hide a trip to memory.
+      if (Epilogue::has_residual && tile + sides * tile_step < tiles) {
+        const TileCoord next = Config::tile_at(params, tile + sides * tile_step);
+        store.prefetch_residual({next.batch, next.row + Config::first_row(warp), next.column});
+      }
+    }
     const TileCoord flat{0, first.batch * epilogue.m + first.row, first.column};
     const auto fetched = norm.template fetch<Config>(flat);
     // The order is needed to be right, too: a wait for a stage that is two phases ahead would pass at once.
