@@ -67,8 +67,8 @@ class Layouts {
       if (!takes_immediates && out[out.root_of(node.operands[i])].is_immediate())
         node.operands[i] = copy(out, node.operands[i], row_major_strides(out.operand(node, i).shape), node.label);
     }
-    const bool reads_weights_whole = is_16bit_float(node.dtype) || (node.dtype == DType::f32 && rounds_f32_);
-    if (node.is<MatMul>() && target_.is_gpu() && reads_weights_whole && constant_[graph_[old].operands[1]])
+    const bool is_k_major_best = is_16bit_float(node.dtype) || (node.dtype == DType::f32 && rounds_f32_);
+    if (node.is<MatMul>() && target_.is_gpu() && is_k_major_best && constant_[graph_[old].operands[1]])
       node.operands[1] = k_major(out, node.operands[1], node.label);
     if (node.is<MatMul>() && widens(node.op) && target_.has_mma_sync) read_along_k(out, node);
     if (node.is<MatMul>() && out.operand(node, 1).shape.size() == 2)

@@ -123,6 +123,30 @@ INSTANTIATE_TEST_SUITE_P(, CudaOwnKernelsCodes, testing::Combine(testing::Values
                            return std::get<0>(of.param) + (std::get<1>(of.param) ? "_fp8" : "_int8");
                          });
 
+using CudaLibrariesCodes = CudaTest;
+
+TEST_F(CudaLibrariesCodes, TakeAProductWithItsEpilogueApart) {
+  if (device.properties().compute_capability < 89) GTEST_SKIP() << "it needs sm_89";
+  for (const DType dtype : {DType::i8, DType::f8e4m3}) {
+    SCOPED_TRACE(to_string(dtype));
+    TensorDice dice(1);
+    const Grid grid{0x1p-3, 0, dtype};
+    const auto product = [=](const Tensors& in) -> Tensors {
+      return {matmul(grid.dequantize(in[0]), grid.dequantize(in[1]))};
+    };
+    check_kernels({"cublaslt", product, {random_codes(dice, {48, 64}, dtype)}, {random_codes(dice, {64, 32}, dtype)}},
+                  device, dice);
+    const auto convolution = [=](const Tensors& in) -> Tensors {
+      return {conv(grid.dequantize(in[0]), grid.dequantize(in[1]), {.padding = 1})};
+    };
+    check_kernels({"cudnn",
+                   convolution,
+                   {channels_last(random_codes(dice, {2, 32, 6, 6}, dtype))},
+                   {random_codes(dice, {32, 32, 3, 3}, dtype)}},
+                  device, dice);
+  }
+}
+
 using CudaOwnKernelsAroundCodes = CudaTest;
 
 /// Equal scores make each result the mean of its values, which are too coarse for it to lie near a tie.

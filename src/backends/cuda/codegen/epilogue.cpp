@@ -122,8 +122,6 @@ std::optional<int64_t> Epilogue::row_stride(NodeId id) const {
   return nest.strides[0][0];
 }
 
-std::string Epilogue::bias_type() const { return bias != no_node ? cat((*graph_)[bias].dtype) : "void"; }
-
 std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
   const Graph& graph = *graph_;
   const std::string name = cat("epilogue", result);

@@ -42,8 +42,7 @@ class Epilogue {
 
   DType sum_type() const { return compute_type((*graph_)[gemms[0]].dtype); }
   DType residual_type() const { return (*graph_)[residual != no_node ? residual : gemms[0]].dtype; }
-  /// The bias's element type as a kernel spells it, or "void".
-  std::string bias_type() const;
+  std::string bias_type() const { return type_of(*graph_, bias); }
 
   /// Declares its parameters, and a lambda over `vector_width` neighbouring columns, from a multiple of that:
   ///   Array<Result, N> name(Array<Sum, N> acc, Index row, Index column, Array<Residual, N> residual = {})

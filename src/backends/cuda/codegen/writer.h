@@ -126,6 +126,9 @@ int64_t widest_vector(const std::vector<OperandLayout>& operands);
 /// The widest vector, up to this width, that divides a size.
 int64_t vector_dividing(int64_t size, int64_t vector_width);
 
+/// A node's element type as a kernel spells it, or "void" for no_node.
+inline std::string type_of(const Graph& graph, NodeId id) { return id != no_node ? cat(graph[id].dtype) : "void"; }
+
 /// A template with these arguments, as the kernel spells it. A bool is 0 or 1.
 template <class... Arguments>
 std::string instance(std::string_view name, const Arguments&... arguments) {

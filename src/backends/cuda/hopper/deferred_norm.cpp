@@ -14,8 +14,6 @@ constexpr int64_t widest_norm = 1536;
 /// With fewer, the GEMMs are better off with split-K.
 constexpr int64_t fewest_rows_an_sm = 12;
 
-std::string type_of(const Graph& graph, NodeId id) { return id != no_node ? cat(graph[id].dtype) : "void"; }
-
 /// What leads to one value, as a group with all the inputs of the whole. Nodes keep their places, so the others
 /// become inputs that nothing reads.
 Group part_of(Group group, NodeId output) {
