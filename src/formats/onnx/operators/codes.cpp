@@ -3,7 +3,7 @@
 namespace rabbet::detail::onnx {
 
 Codes byte_codes(const Tensor& values, const Tensor& scale, const Tensor& zero, std::string_view role) {
-  if (!is_8bit_integer(values.dtype())) fail("its {} must hold i8 or u8, but is {}", role, to_string(values.spec()));
+  if (!is_byte_integer(values.dtype())) fail("its {} must hold i8 or u8, but is {}", role, to_string(values.spec()));
   within(fmt::format("its {}", role), [&] {
     check_zero_type(values, zero);
     if (scale.defined()) with_floats(scale, "scale");

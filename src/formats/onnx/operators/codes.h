@@ -2,11 +2,13 @@
 #pragma once
 
 #include "api/quantization.h"
-#include "core/dtypes.h"
 #include "formats/onnx/operators/common.h"
 #include "formats/onnx/tensor_reader.h"
 
 namespace rabbet::detail::onnx {
+
+inline bool is_byte_integer(DType dtype) { return is_integer(dtype) && size_of(dtype) == 1; }
+inline bool is_byte_float(DType dtype) { return is_floating(dtype) && size_of(dtype) == 1; }
 
 struct Codes {
   Tensor values;

@@ -33,7 +33,7 @@ Tensor with_integers(const Tensor& bias) {
 
 /// The zero point of a result that is given in its own steps.
 Tensor result_zero(const Tensor& zero) {
-  if (!is_8bit_integer(zero.dtype()))
+  if (!is_byte_integer(zero.dtype()))
     fail("its result's zero point must be i8 or u8, but is {}", to_string(zero.spec()));
   return zero;
 }
@@ -55,7 +55,7 @@ Outputs trace_matmul_integer(Call& call) {
 /// From opset 21, any of the three may be 8-bit floats.
 Outputs trace_quantized_matmul(Call& call) {
   const auto operand = [&](std::size_t first, std::string_view role) {
-    if (!is_8bit_float(call.input(first).dtype())) return byte_codes(call, first, role);
+    if (!is_byte_float(call.input(first).dtype())) return byte_codes(call, first, role);
     check_zero_type(call.input(first), call.optional_input(first + 2));
     return Codes{call.input(first), with_floats(call.input(first + 1), "scale"), call.optional_input(first + 2)};
   };
@@ -64,9 +64,9 @@ Outputs trace_quantized_matmul(Call& call) {
   const bool is_exact = is_integer(a.values.dtype()) && is_integer(b.values.dtype());
   const Tensor product = is_exact ? matmul(a.whole(), b.whole()) : matmul(a.real(), b.real());
   const Codes y = by_rows({product, with_floats(call.input(6), "result's scale"), call.input(7)});
-  if (is_exact && !is_8bit_float(y.zero.dtype())) return requantized(product, unit_of(a, b) / y.scale, y.zero);
+  if (is_exact && !is_byte_float(y.zero.dtype())) return requantized(product, unit_of(a, b) / y.scale, y.zero);
   const Tensor real = is_exact ? cast(product, DType::f32) * unit_of(a, b) : product;
-  if (is_8bit_float(y.zero.dtype())) return converted(real / y.scale, {y.zero.dtype()}, true);
+  if (is_byte_float(y.zero.dtype())) return converted(real / y.scale, {y.zero.dtype()}, true);
   return quantized(real, y.scale, result_zero(y.zero));
 }
 

@@ -31,7 +31,7 @@ struct Granularity {
   std::int64_t block;
 };
 
-bool is_code_type(DType dtype) { return is_8bit_float(dtype) || (is_integer(dtype) && size_of(dtype) <= 2); }
+bool is_code_type(DType dtype) { return is_byte_float(dtype) || (is_integer(dtype) && size_of(dtype) <= 2); }
 
 ElementType code_type(Call& call) {
   const std::int64_t stated = call.integer("output_dtype", 0);
