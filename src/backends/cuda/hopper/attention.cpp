@@ -99,6 +99,8 @@ std::optional<ChannelChain> finish_of(const Group& group) {
   for (NodeId id = chain->source; id != group.anchor_id(); id = graph[id].operands[0]) {
     if (!graph[id].is<Reshape>() && !graph[id].is<Permute>()) return std::nullopt;
   }
+  const auto is_in_memory = [&](NodeId id) { return graph[id].is<Input>(); };
+  if (!std::ranges::all_of(group.anchor()->operands, is_in_memory)) return std::nullopt;
   const auto is_work = [&](NodeId id) { return id == chain->source || graph[id].is<Elementwise>(); };
   const bool fits = graph.outputs.size() == 1 && std::ranges::all_of(chain->nodes, is_work) &&
                     result.alignment == vector_bytes &&
