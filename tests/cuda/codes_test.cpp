@@ -136,6 +136,7 @@ TEST_F(CudaLibrariesCodes, TakeAProductWithItsEpilogueApart) {
     };
     check_kernels({"cublaslt", product, {random_codes(dice, {48, 64}, dtype)}, {random_codes(dice, {64, 32}, dtype)}},
                   device, dice);
+    if (dtype == DType::i8) continue;
     const auto convolution = [=](const Tensors& in) -> Tensors {
       return {conv(grid.dequantize(in[0]), grid.dequantize(in[1]), {.padding = 1})};
     };

@@ -169,7 +169,8 @@ Fit conv_fit(const Group& group) {
   const Node& conv = *group.anchor();
   const bool is_wide = widens(conv.op);
   if (is_wide && !is_bare_library_product(group)) return Fit::declined(std::string(bare_products_only));
-  if (!is_wide && !is_floating(conv.dtype)) return Fit::declined(cat("it has no ", conv.dtype, " convolution"));
+  // Asked for sums in i32, its first engine writes saturated bytes.
+  if (!is_floating(conv.dtype)) return Fit::declined(cat("it has no ", conv.dtype, " convolution"));
   const std::optional<LinearEpilogue> epilogue = cudnn_epilogue(group);
   if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a common activation");
   // Its fused depthwise kernels are some 15 times slower than its plain ones.

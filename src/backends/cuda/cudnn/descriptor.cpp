@@ -102,8 +102,6 @@ std::vector<Descriptor> Descriptor::read_descriptors(Attribute name, cudnnBacken
 
 cudnnDataType_t data_type(DType dtype) {
   switch (dtype) {
-    case DType::i8: return CUDNN_DATA_INT8;
-    case DType::i32: return CUDNN_DATA_INT32;
     case DType::f8e4m3: return CUDNN_DATA_FP8_E4M3;
     case DType::f16: return CUDNN_DATA_HALF;
     case DType::bf16: return CUDNN_DATA_BFLOAT16;
