@@ -131,16 +131,18 @@ int64_t buffers_for(int64_t subtiles, bool has_residual) {
   return has_residual || subtiles < 3 ? subtiles : 2 - subtiles % 2;
 }
 
-/// Whole cache lines by TMA, or else runs of up to 16 bytes. Both need B reordered.
+/// Whole cache lines by TMA, from a word a lane, or else runs of up to 16 bytes.
 Schedule::Store store_for_codes(const Problem& problem, const Graph& graph, const Tiling& tiling) {
   const GemmProblem& gemm = problem.gemm;
   const auto bytes = static_cast<int64_t>(size_of(graph[gemm.epilogue.result].dtype));
   const bool has_residual = gemm.epilogue.residual != no_node;
+  const bool reorders = can_pack_codes(problem, graph);
   const int64_t line = box_row_bytes / bytes;
-  int64_t run = can_pack_codes(problem, graph) ? vector_bytes / bytes : 2;
-  if (run > 2 && tiling.n % line == 0 && gemm.n() >= line && direct_store_mode(graph, gemm, run) == StoreMode::vector &&
+  if ((bytes == 2 || (bytes == 1 && reorders)) && tiling.n % line == 0 && gemm.n() >= line &&
+      direct_store_mode(graph, gemm, vector_bytes / bytes) == StoreMode::vector &&
       (!has_residual || size_of(gemm.epilogue.residual_type()) == bytes))
-    return {StoreMode::tma, buffers_for(tiling.m_tiles * tiling.n / line, has_residual), 0, 2 * run};
+    return {StoreMode::tma, buffers_for(tiling.m_tiles * tiling.n / line, has_residual), 0, 4 / bytes};
+  int64_t run = reorders ? vector_bytes / bytes : 2;
   while (run > 2 && direct_store_mode(graph, gemm, run) == StoreMode::scalar) run /= 2;
   const int64_t registers =
       ceil_div(tiling.m_tiles * run * static_cast<int64_t>(size_of(gemm.epilogue.residual_type())), 2);

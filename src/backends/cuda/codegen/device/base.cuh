@@ -268,7 +268,7 @@ RABBET_INLINE Array<T, N> to_codes(const Array<f32, N>& values) {
       else
         asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(low), "r"(high));
     }
-    return bits_as<Array<Array<T, N>, 4 / N>>(word)[0];
+    return bits_as<Array<T, N>>(Word<N>(word));
   } else {
     Array<T, N> codes;
     UNROLL for (int i = 0; i < N; ++i) codes[i] = convert<T>(rintf(values[i]));

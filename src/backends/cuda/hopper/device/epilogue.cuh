@@ -5,11 +5,11 @@
 #include "backends/cuda/hopper/device/pipeline.cuh"
 
 /// A warp's stores, in subtiles of 16 rows by 128 bytes. Each passes through one of its `Buffers`, where it
-/// takes the place of its residual. For `Run`, see codes.cuh.
+/// takes the place of its residual. A lane has `Run` adjacent columns, which make a word: see codes.cuh.
 template <class T, class Epilogue, u32 MTiles, u32 N, u32 Buffers, u32 Run>
 class EpilogueStore {
  public:
-  static constexpr u32 width = Run > 2 ? 4 * Run : box_columns, subtiles_n = N / width, subtiles = MTiles * subtiles_n;
+  static constexpr u32 width = 32 * Run, subtiles_n = N / width, subtiles = MTiles * subtiles_n;
   static constexpr u32 bytes = Buffers * subtile_bytes;
   /// Four A fragments for another GEMM, as it happens.
   using Subtile = Array<Array<u32, 4>, box_columns / mma_k>;
@@ -91,68 +91,45 @@ class EpilogueStore {
     __syncwarp();
   }
 
-  RABBET_INLINE void store_box(TileCoord at, u32 c) const {
-    fence_proxy_async();
-    __syncwarp();
-    if (elect_sync()) cp_async_bulk_tensor_store(epilogue_.result_map, at, buffer(c));
-  }
-
-  /// A lane has 32 adjacent bytes of two rows, which puts its neighbours' in other banks.
   template <class Op>
-  RABBET_INLINE Subtile run_subtile(Op op, const Sum<T>* acc, TileCoord at, u32 c) const
-    requires(Run > 2)
-  {
-    constexpr u32 parts = Run / 8;
-    using Bits = Word<16 / parts>;
-    const u32 row = lane_index() / 4, quad = lane_index() % 4;
-    const auto vector = [&](u32 i) {
-      return static_cast<Bits*>(
-          __cvta_shared_to_generic(buffer(c) + (row + i % 2 * 8) * box_row_bytes + ((2 * quad + i / 2) ^ row) * 16));
-    };
-    Array<Array<Bits, parts>, 4> vectors{};
-    UNROLL for (u32 i = 0; Epilogue::has_residual && i < 4; ++i) vectors[i] = load_vector<parts>(vector(i));
-    UNROLL for (u32 i = 0; i < 4 * parts; ++i) {
-      const u32 half = i % 2, part = i / 2;
-      const Sum<T>* sums = acc + 8 * part + 2 * half;
-      Bits& bits = vectors[part / parts * 2 + half][part % parts];
-      Array<typename Epilogue::Residual, 4> residual{};
-      if constexpr (Epilogue::has_residual) residual = bits_as<decltype(residual)>(bits);
-      const TileCoord spot{at.batch, at.row + 8 * half + row, at.column + quad * Run + 4 * part};
-      bits = bits_as<Bits>(epilogue_.apply(op, Array<Sum<T>, 4>{sums[0], sums[1], sums[4], sums[5]}, spot, residual));
-    }
-    if (!Epilogue::has_residual) wait_for_buffer();
-    UNROLL for (u32 i = 0; i < 4; ++i) store_vector(vector(i), vectors[i]);
-    store_box(at, c);
-    return {};
-  }
-
-  template <class Op>
-  RABBET_INLINE Subtile run_subtile(Op op, const f32* acc, TileCoord at, u32 c) const
-    requires(Run == 2)
-  {
+  RABBET_INLINE Subtile run_subtile(Op op, const Sum<T>* acc, TileCoord at, u32 c) const {
+    // What the operation loads for codes cannot move ahead of a store, so those come last.
+    constexpr bool by_tma = Epilogue::mode == StoreMode::tma, stores_last = sizeof(T) == 1;
     const u32 lane = lane_index();
     Subtile subtile{};
     if constexpr (Epilogue::has_residual) {
       UNROLL for (u32 j = 0; j < 4; ++j) subtile[j] = ldmatrix_x4<false>(matrix_row(buffer(c), j));
-    } else if constexpr (Epilogue::mode == StoreMode::tma) {
+    } else if constexpr (by_tma && !stores_last) {
       wait_for_buffer();
     }
     UNROLL for (u32 j = 0; j < 4; ++j) {
       UNROLL for (u32 i = 0; i < 4; ++i) {
-        const TileCoord spot{at.batch, at.row + i % 2 * 8 + lane / 4, at.column + 16 * j + i / 2 * 8 + lane % 4 * 2};
-        const Array<f32, 2> pair{acc[8 * j + 2 * i], acc[8 * j + 2 * i + 1]};
-        const auto values = epilogue_.apply(op, pair, spot, bits_as<Array<T, 2>>(subtile[j][i]));
+        const u32 run = 2 * j + i / 2;
+        const TileCoord spot{at.batch, at.row + i % 2 * 8 + lane / 4, at.column + (4 * run + lane % 4) * Run};
+        Array<Sum<T>, Run> sums;
+        UNROLL for (u32 e = 0; e < Run; ++e) sums[e] = acc[2 * Run * run + e / 2 * 4 + i % 2 * 2 + e % 2];
+        Array<typename Epilogue::Residual, Run> residual{};
+        if constexpr (Epilogue::has_residual) residual = bits_as<decltype(residual)>(subtile[j][i]);
+        const auto values = epilogue_.apply(op, sums, spot, residual);
         if constexpr (sizeof values == sizeof(u32)) subtile[j][i] = bits_as<u32>(values);
         if constexpr (Epilogue::mode == StoreMode::pairs || Epilogue::mode == StoreMode::scalar)
           epilogue_.store(spot, values);
       }
-      if constexpr (Epilogue::mode == StoreMode::tma) stmatrix_x4(matrix_row(buffer(c), j), subtile[j]);
+      if constexpr (by_tma && !stores_last) stmatrix_x4(matrix_row(buffer(c), j), subtile[j]);
       if (Epilogue::mode == StoreMode::bulk && at.column + 16 * j < epilogue_.n) {
         const u32 element = lane % 16 * epilogue_.n + at.column + 16 * j + lane / 16 * 8;
         stmatrix_x4(buffer(c / subtiles_n * subtiles_n) + element * sizeof(T), subtile[j]);
       }
     }
-    if constexpr (Epilogue::mode == StoreMode::tma) store_box(at, c);
+    if constexpr (by_tma && stores_last) {
+      if (!Epilogue::has_residual) wait_for_buffer();
+      UNROLL for (u32 j = 0; j < 4; ++j) stmatrix_x4(matrix_row(buffer(c), j), subtile[j]);
+    }
+    if constexpr (by_tma) {
+      fence_proxy_async();
+      __syncwarp();
+      if (elect_sync()) cp_async_bulk_tensor_store(epilogue_.result_map, at, buffer(c));
+    }
     return subtile;
   }
 
