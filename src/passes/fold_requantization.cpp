@@ -113,7 +113,12 @@ class Folder {
     }
     std::vector<NodeId> operands = node.operands;
     for (const size_t i : places) operands[i] = divided(operands[i], scale, depth - 1);
-    return places.empty() || contains(operands, no_node) ? no_node : apply(node.as<Elementwise>().fn, operands);
+    if (places.empty() || contains(operands, no_node)) return no_node;
+    // One of a sum's two products reaches memory, where it should be no wider than it was.
+    if (node.is(Fn::add) && !is_constant(operands[0]) && !is_constant(operands[1])) {
+      for (const size_t i : places) (*out_)[operands[i]].dtype = out_->operand(node, i).dtype;
+    }
+    return apply(node.as<Elementwise>().fn, operands);
   }
 
   /// A GPU's division has branches. Where the quotient is small, one correction of a product gives its bits.

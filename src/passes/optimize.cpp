@@ -16,7 +16,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (contains(graph.nodes, Role::composite, &Node::role))
     graph = simplify(inline_composites(std::move(graph), hooks, options));
   graph = merge_matmuls(fold_scales(sink_views(hoist_slices(std::move(graph))), precision), options.keep_f32);
-  if (has_codes) graph = simplify(widen_products(std::move(graph), target));
+  if (has_codes) graph = simplify(widen_products(std::move(graph), target, precision));
   if (target.has_mma_sync) graph = fold_upsampling(std::move(graph), options);
   if (target.is_gpu()) graph = sort_scatters(pad_channels(graph, precision, target));
   if (will_be_16bit(DType::f32, precision))

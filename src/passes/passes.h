@@ -114,7 +114,7 @@ Graph sink_views(const Graph& graph, bool turns_products = false);
 Graph carry_codes(Graph graph);
 
 /// Multiplies 8-bit codes as they are, and leaves their zero points and scales to the epilogue.
-Graph widen_products(Graph graph, const Target& target);
+Graph widen_products(Graph graph, const Target& target, Precision precision);
 
 /// Folds the division of each quantisation into the constants before it, and keeps in floats the codes that would only
 /// be dequantised again.

@@ -17,8 +17,12 @@ constexpr int64_t most_exact_terms = (1 << 24) / (255 * 255);
 
 class Widener {
  public:
-  Widener(Graph& out, const Node& product, const Target& target)
-      : out_(out), product_(product), target_(target), conv_(std::get_if<Conv>(&product.op)) {}
+  Widener(Graph& out, const Node& product, const Target& target, Precision precision)
+      : out_(out),
+        product_(product),
+        target_(target),
+        conv_(std::get_if<Conv>(&product.op)),
+        has_exact_f32_(!target.is_gpu() && !will_be_16bit(DType::f32, precision)) {}
 
   /// The replacement, or no_node. Only constants are read to find their zero points.
   NodeId widened(Codes a, Codes b, bool has_constant_weights) {
@@ -26,6 +30,11 @@ class Widener {
     const Axes summed = conv_ != nullptr ? axes_from(1, rank) : Axes{static_cast<int64_t>(rank) - 2};
     const Axes summed_in_a = conv_ != nullptr ? axes_from(0, rank) : Axes{std::ssize(out_[a.codes].shape) - 1};
     if (has_constant_weights) settle_zero(b);
+    if (sums_in_floats(a, b)) {
+      const NodeId weights = decoded(out_, b, DType::f32, product_.label);
+      const NodeId image = decoded(out_, a, DType::f32, product_.label);
+      return out_.add_cast(out_.add(product_.op, {image, weights}, product_.label), DType::i32, product_.label);
+    }
     if (varies(a, summed_in_a) || varies(b, summed) || (a.scale == no_node) != (b.scale == no_node) || !suits(a, b))
       return no_node;
     const NodeId sums = is_thin(b) ? thin_sums(a, b) : corrected_sums(a, b, summed);
@@ -58,6 +67,12 @@ class Widener {
     const bool flips = zero == 128.0 && out_[weights.codes].dtype == DType::u8;
     if (flips) weights.codes = out_.add_cast(decoded(out_, {weights.codes, weights.zero}, DType::i32, {}), DType::i8);
     if (zero) weights.zero = out_.add_literal({.real = flips ? 0 : *zero}, DType::f32);
+  }
+
+  /// The CPU has no grouped convolution of integers, and its f32 one is exact for so few terms.
+  bool sums_in_floats(const Codes& a, const Codes& b) const {
+    return has_exact_f32_ && a.scale == no_node && b.scale == no_node && conv_ != nullptr && conv_->groups > 1 &&
+           !conv_->transposed && terms(b) <= most_exact_terms;
   }
 
   /// Where this says no to floats, the kernels for floats are faster.
@@ -166,18 +181,19 @@ class Widener {
   const Node& product_;
   const Target& target_;
   const Conv* conv_;
+  bool has_exact_f32_;
 };
 
 }  // namespace
 
-Graph widen_products(Graph graph, const Target& target) {
+Graph widen_products(Graph graph, const Target& target, Precision precision) {
   const std::vector<bool> constant = graph.constant_nodes();
   return rewrite(graph, [&](Graph& out, Node& node, NodeId old) {
     const bool may_widen = (node.is<Conv>() || node.is<MatMul>()) && !constant[old];
     const std::optional<Codes> a = may_widen ? codes_behind(out, node.operands[0]) : std::nullopt;
     const std::optional<Codes> b = a ? codes_behind(out, node.operands[1]) : std::nullopt;
     const NodeId result =
-        a && b ? Widener(out, node, target).widened(*a, *b, constant[graph[old].operands[1]]) : no_node;
+        a && b ? Widener(out, node, target, precision).widened(*a, *b, constant[graph[old].operands[1]]) : no_node;
     return result != no_node ? result : out.append(std::move(node));
   });
 }

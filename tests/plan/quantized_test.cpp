@@ -89,6 +89,39 @@ TEST_P(Quantized, AnyZeroPointsGiveExactSums) {
   }
 }
 
+TEST_P(Quantized, AGroupedConvolutionOfIntegersIsExactAtItsLargestSums) {
+  for (const int64_t width : {1, 28, 29}) {
+    const Tensor codes = full({2, width, 3, 3}, -128, DType::i8);
+    const auto sums = [&](const Tensor& x) {
+      const Tensor w = centred(codes, full({}, 127, DType::i8));
+      return conv(centred(x, full({}, 0, DType::u8)), w, {.padding = 1, .groups = 2});
+    };
+    const Explanation plan = expect_exact(sums, full({1, 2 * width, 4, 4}, 255, DType::u8));
+    const auto in_f32 = [](const Step& step) { return step.work.operations > 0 && step.work.dtype == DType::f32; };
+    EXPECT_TRUE(device.kind() != DeviceKind::cpu || width > 28 || std::ranges::any_of(plan.steps, in_f32)) << plan;
+  }
+}
+
+TEST_P(Quantized, AShortcutThatIsNotQuantisedStays16Bit) {
+  const auto block = [](const Tensor& x) {
+    Dice dice(3);
+    const Grid grid{0x1p-5, 0, DType::i8};
+    const auto layer = [&](int64_t size) {
+      return conv(grid.dequantize(x), weights(dice, {16, 16, size, size}, 0), {.padding = size / 2});
+    };
+    const Tensor shortcut = layer(1);
+    return grid.quantize(relu(layer(3) + shortcut));
+  };
+  Dice dice(4);
+  const Tensor x = channels_last(random_codes(dice, {2, 16, 6, 6}, DType::i8)).to(device);
+  if (!has_kernels()) return;
+  const Explanation plan = compile(block, {.precision = Precision::f16, .tune = Tune::off}).explain({x});
+  for (const Step& step : plan.steps) {
+    for (const TensorSpec& output : step.outputs)
+      EXPECT_TRUE(size_of(output.dtype) <= 2 || device.kind() == DeviceKind::cpu) << plan;
+  }
+}
+
 TEST_P(Quantized, ProjectionsWithTheirOwnScalesAreOneProduct) {
   const auto projections = [](const Tensor& x) {
     Dice dice(3);

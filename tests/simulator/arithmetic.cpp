@@ -113,6 +113,12 @@ u64 permute(u64 a, u64 b, u64 selectors) {
   return result;
 }
 
+u64 dot_of_bytes(u64 a, Type a_byte, u64 b, Type b_byte) {
+  u64 sum = 0;
+  for (int shift = 0; shift < 32; shift += 8) sum += a_byte.extend(a >> shift) * b_byte.extend(b >> shift);
+  return sum;
+}
+
 u64 low_bits(u64 count) { return count >= 64 ? ~0ULL : (1ULL << count) - 1; }
 
 #define INTEGER(expression) \
@@ -165,6 +171,10 @@ Handler integer_arithmetic(Statement& s) {
     return INTEGER(t.extend(a) == 0 ? -1
                    : as_shift       ? bits - std::bit_width(t.extend(a))
                                     : std::bit_width(t.extend(a)) - 1);
+  }
+  if (name == "dp4a") {
+    const char second = s.types[1].kind;
+    return INTEGER(dot_of_bytes(a, {t.kind, 8}, b, {second, 8}) + c);
   }
   if (name == "prmt") return INTEGER(permute(a, b, c));
   if (name == "shf") {
