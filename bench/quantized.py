@@ -1,7 +1,7 @@
 """Times quantised networks on the GPU, beside Rabbet's own f16 and the best f16 PyTorch peer.
 
 onnxruntime's quantiser makes the INT8 files, as QDQ with a scale for each channel, and `rabbet.quantize` the FP8 ones.
-Each error is against the float model in f32. onnxruntime's is that of the same file on the CPU, for its first items.
+Each error is the worst item's, against the float model in f32. onnxruntime's is that of the same file on the CPU.
 """
 
 import argparse
@@ -20,9 +20,7 @@ from onnxruntime import quantization
 
 import rabbet as rb
 from floors import measure_ceilings
-from survey import measure, network, prepare
-
-CHECKED_ITEMS = 4
+from survey import case_in, measure, network, prepare
 
 
 class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -45,9 +43,7 @@ def quantize(case: str, folder: Path, with_peers: bool) -> None:
         quantization.quantize_static(source, target, Samples(samples), per_channel=True)
     else:
         rb.quantize(source, samples, to=kind, out=target, measure=False, device="cpu")
-    got = onnxruntime.InferenceSession(target).run(None, {key: value[:CHECKED_ITEMS] for key, value in inputs.items()})
-    expected = np.load(folder / "expected.npy")[:CHECKED_ITEMS]
-    error = float(np.linalg.norm(got[0] - expected) / np.linalg.norm(expected))
+    error = case_in(folder, list(inputs), "f16").error_of(onnxruntime.InferenceSession(target).run(None, inputs)[0])
     (folder / "known.json").write_text(json.dumps({"peer": min(peers.values(), default=np.nan), "error": error}))
 
 
