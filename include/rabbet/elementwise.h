@@ -25,7 +25,7 @@ class Operand {
 };
 
 /// Floats round to nearest. A float becomes an integer by truncation, saturating, with NaN as 0. Integers wrap.
-/// f16 and bf16 are reached through f32. Returns `x` itself if it has that type.
+/// Narrower floats are reached through f32. Returns `x` itself if it has that type.
 Tensor cast(const Tensor& x, DType dtype);
 
 // Arithmetic. Integers wrap around; dividing one by zero gives 0, and so does the remainder.

@@ -21,7 +21,7 @@ struct ReadLimits {
 
 /// Any version, byte order and memory order. The result is a row-major copy.
 Tensor load_npy(const std::string& path, const ReadLimits& limits = {});
-/// Replaces the file in one step, so a failure leaves the old one whole. NumPy has no bf16: cast that first.
+/// Replaces the file in one step, so a failure leaves the old one whole. NumPy has no bf16 or FP8: cast those first.
 void save_npy(const std::string& path, const Tensor& tensor);
 
 /// The tensors are read-only copies.

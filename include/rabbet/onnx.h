@@ -89,6 +89,7 @@ Function compile(const Model& model, CompileOptions options = {});
 Function compile(const Model& model, const std::vector<std::string>& values, CompileOptions options);
 
 /// A file that holds one TensorProto, such as input_0.pb of ONNX's test layout. The result is read-only.
+/// Integers of 2 or 4 bits come as i8 or u8.
 Tensor load_onnx_tensor(const std::string& path, const ReadLimits& limits = {});
 /// The same, after the name that the file gives it, which may be empty.
 std::pair<std::string, Tensor> load_named_onnx_tensor(const std::string& path, const ReadLimits& limits = {});

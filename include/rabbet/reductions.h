@@ -1,4 +1,4 @@
-// Operations along axes. f16 and bf16 accumulate in f32.
+// Operations along axes. Floats narrower than f32 accumulate in it.
 #pragma once
 
 #include <cstdint>
