@@ -8,7 +8,7 @@
 namespace rabbet::detail {
 namespace {
 
-constexpr int deepest_expression = 12;
+constexpr int deepest_view = 12;
 
 NodeId aligned(Graph& graph, NodeId parameter, size_t rank) {
   Shape shape = graph[parameter].shape;
@@ -85,7 +85,7 @@ std::optional<Codes> codes_in(Graph& graph, NodeId id) {
                centres ? no_node : aligned(graph, node.operands[1], rank)};
 }
 
-std::optional<Codes> codes_behind(Graph& graph, NodeId id) { return behind(graph, id, deepest_expression); }
+std::optional<Codes> codes_behind(Graph& graph, NodeId id) { return behind(graph, id, deepest_view); }
 
 NodeId decoded(Graph& graph, const Codes& codes, DType dtype, const std::string& label) {
   if (codes.scale == no_node) return graph.add(Elementwise{Fn::subtract, dtype}, {codes.codes, codes.zero}, label);

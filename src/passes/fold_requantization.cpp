@@ -29,9 +29,9 @@ std::vector<bool> round_trips(const Graph& graph, const std::vector<int>& uses) 
   return found;
 }
 
-class Folder {
+class Requantizer {
  public:
-  Folder(const Graph& graph, const Target& target)
+  Requantizer(const Graph& graph, const Target& target)
       : on_gpu_(target.is_gpu()),
         uses_(graph.use_counts()),
         was_constant_(graph.constant_nodes()),
@@ -181,8 +181,8 @@ class Folder {
 }  // namespace
 
 Graph fold_requantization(Graph graph, const Target& target) {
-  Folder folder(graph, target);
-  return rewrite(std::move(graph), std::ref(folder));
+  Requantizer requantizer(graph, target);
+  return rewrite(std::move(graph), std::ref(requantizer));
 }
 
 }  // namespace rabbet::detail
