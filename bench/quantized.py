@@ -23,7 +23,7 @@ from floors import measure_ceilings
 from survey import case_in, measure, network, prepare
 
 
-class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
+class Samples(quantization.CalibrationDataReader):
     def __init__(self, samples: list[dict[str, np.ndarray]]) -> None:
         self.samples = iter(samples)
 

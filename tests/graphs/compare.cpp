@@ -17,6 +17,7 @@ class StandIn final : public LikeAGpu {
  public:
   std::string_view name() const override { return "stand_in"; }
   std::string version() const override { return "1"; }
+  bool knows_quantized(const Op& /*op*/) const override { return true; }
   Fit accepts(const Group& /*group*/, const Target& /*target*/) const override { return {}; }
   Fit accepts_merged(const Group& group, const Target& target) const override {
     const auto accepts = [&](const Provider* real) { return real->accepts_merged(group, target).kind == Fit::yes; };

@@ -94,7 +94,7 @@ void bind_heads(Writer& writer, AttentionOperand& to, const Layout& layout, size
 std::optional<ChannelChain> finish_of(const Group& group) {
   const Graph& graph = group.graph;
   const Node& result = group.output(0);
-  const std::optional<ChannelChain> chain = ChannelChain::of(graph, graph.outputs[0], 0);
+  std::optional<ChannelChain> chain = ChannelChain::of(graph, graph.outputs[0], 0);
   if (!chain || !group.merged) return chain;
   for (NodeId id = chain->source; id != group.anchor_id(); id = graph[id].operands[0]) {
     if (!graph[id].is<Reshape>() && !graph[id].is<Permute>()) return std::nullopt;
