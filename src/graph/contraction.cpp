@@ -95,6 +95,10 @@ std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vec
   return epilogue;
 }
 
+int64_t summed_terms(const Node& product, const Node& weights) {
+  return product.is<Conv>() ? weights.size() / weights.shape[0] : weights.shape.end()[-2];
+}
+
 bool is_bare_library_product(const Group& group) {
   const Node& product = *group.anchor();
   const DType dtype = group.graph.operand(product, 0).dtype;

@@ -28,6 +28,9 @@ struct LinearEpilogue {
 
 std::optional<LinearEpilogue> linear_epilogue(const Group& group, const std::vector<Fn>& activations = {Fn::relu});
 
+/// How many products each result of a matmul, or of a convolution that is not transposed, adds up.
+int64_t summed_terms(const Node& product, const Node& weights);
+
 /// Whether a group is the kind of widening product that libraries have.
 bool is_bare_library_product(const Group& group);
 constexpr std::string_view bare_products_only = "in 8 bits it takes two operands of i8 or of FP8, and no epilogue";

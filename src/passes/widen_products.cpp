@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "graph/contraction.h"
 #include "passes/codes.h"
 #include "passes/magnitude.h"
 #include "passes/passes.h"
@@ -92,10 +93,7 @@ class Widener {
     return is_integral || is_thin(b) || !target_.is_gpu() || out_[b.codes].shape[1] >= 8;
   }
 
-  int64_t terms(const Codes& b) const {
-    const Node& weights = out_[b.codes];
-    return conv_ != nullptr ? weights.size() / weights.shape[0] : weights.shape.end()[-2];
-  }
+  int64_t terms(const Codes& b) const { return summed_terms(product_, out_[b.codes]); }
 
   /// A parameter of the weights, to broadcast against the result.
   NodeId by_column(NodeId parameter) {

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "core/parallel.h"
+#include "graph/contraction.h"
 #include "plan/fusion_candidates.h"
 
 namespace rabbet::detail {
@@ -210,9 +211,7 @@ class Autotuner {
   /// Libraries fuse nothing into an 8-bit product, so only a deep one can pay for writing its sums out.
   bool library_may_win_apart(const Piece& piece) const {
     const Node& product = *piece.group.anchor();
-    if (!widens(product.op)) return false;
-    const Node& b = piece.group.graph.operand(product, 1);
-    return (product.is<Conv>() ? b.size() / b.shape[0] : b.shape.end()[-2]) >= 4096 &&
+    return widens(product.op) && summed_terms(product, piece.group.graph.operand(product, 1)) >= 4096 &&
            std::ranges::any_of(
                Offers::of(partition_.piece_of(std::span(piece.nodes).first(1)).group, settings_).regular,
                &Provider::is_library);
