@@ -179,6 +179,20 @@ RABBET_INLINE float small_rint(float a) { return __fadd_rn(__fadd_rn(a, 0x1.8p23
 #endif
 
 template <class T>
+RABBET_INLINE T scaled_byte(T a, T scale, T zero) {
+  return ((a > T(0) ? small_rint(lesser(a, T(255))) : T(0)) - zero) * scale + T(0);
+}
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+// One instruction rounds and saturates. The byte needs none to become a float: as it is, it is a subnormal one.
+RABBET_INLINE float scaled_byte(float a, float scale, float zero) {
+  unsigned bits;
+  asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(bits) : "f"(a));
+  return fmaf(fmaf(__uint_as_float(bits), 0x1p127F, zero * -0x1p-22F), scale * 0x1p22F, 0.0F);
+}
+#endif
+
+template <class T>
 RABBET_INLINE T unit_ramp(T a) {
   return lesser(greater(a * T(1.0 / 6) + T(0.5), T(0)), T(1));
 }

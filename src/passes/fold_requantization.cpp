@@ -1,5 +1,6 @@
 // An epilogue in 8 bits has half the time for each element that one in f16 has, so every instruction counts.
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
 
 #include "passes/codes.h"
@@ -10,6 +11,8 @@ namespace rabbet::detail {
 namespace {
 
 constexpr int longest_chain = 8;
+
+bool is_moderate(double scale) { return scale > 0x1p-48 && scale < 0x1p48; }
 
 /// The dequantisations whose codes should never reach memory: nothing else reads those, and the work after them can
 /// stay in the kernel that makes them.
@@ -74,11 +77,28 @@ class Requantizer {
         round_trips_[old] && known != centred_.end() && is_floating(node.dtype) &&
         out_->literal_value(node.operands.back()) == known->second.zero) {
       return node.is(Fn::subtract) ? out_->add_cast(known->second.value, node.dtype, label_)
-                                   : apply(Fn::multiply, {known->second.value, node.operands[1]}, node.dtype);
+                                   : scaled(known->second.value, node.operands[1], node.dtype);
     }
     if (!node.is(Fn::dequantize)) return no_node;
     const bool is_plain = out_->literal_value(node.operands[2]) == 0.0 && !is_8bit_number(out_->operand(node, 0).dtype);
     return is_plain ? apply(Fn::multiply, {node.operands[0], node.operands[1]}, node.dtype) : no_node;
+  }
+
+  NodeId scaled(NodeId centred, NodeId scale, DType dtype) {
+    std::vector<NodeId> operands = (*out_)[centred].operands;
+    if (!(*out_)[centred].is(Fn::round_to_byte) || !is_moderate(out_->literal_value(scale).value_or(0)))
+      return apply(Fn::multiply, {centred, scale}, dtype);
+    operands[1] = apply(Fn::multiply, {operands[1], scale});
+    return apply(Fn::round_to_byte, operands, dtype);
+  }
+
+  /// x - amount.
+  NodeId lowered(NodeId x, NodeId amount) {
+    const Node node = (*out_)[x];
+    if (!node.is(Fn::round_to_byte) || node.dtype != DType::f32 || facts(x).shared || !is_constant(amount))
+      return apply(Fn::subtract, {x, amount});
+    const NodeId zero = apply(Fn::add, {node.operands[2], apply(Fn::divide, {amount, node.operands[1]})});
+    return apply(Fn::round_to_byte, {node.operands[0], node.operands[1], zero});
   }
 
   /// An epilogue holds only what follows from its product, so the residual's codes join it as they are.
@@ -91,7 +111,7 @@ class Requantizer {
         continue;
       const NodeId scale = codes.operands[1];
       if (const NodeId zero = codes.operands[2]; out_->literal_value(zero) != 0.0)
-        other = apply(Fn::subtract, {other, apply(Fn::multiply, {zero, scale})});
+        other = lowered(other, apply(Fn::multiply, {zero, scale}));
       return apply(Fn::fma, {codes.operands[0], scale, other}, sum.dtype);
     }
     return no_node;
@@ -105,7 +125,7 @@ class Requantizer {
         compute_type(node.dtype) != DType::f32)
       return no_node;
     std::vector<size_t> places;
-    if (node.is(Fn::multiply) || node.is(Fn::fma) || node.is(Fn::dequantize)) {
+    if (node.is(Fn::multiply) || node.is(Fn::fma) || node.is(Fn::dequantize) || node.is(Fn::round_to_byte)) {
       if (!is_constant(node.operands[1])) return no_node;
       places = node.is(Fn::fma) ? std::vector<size_t>{1, 2} : std::vector<size_t>{1};
     } else if (node.is(Fn::add) || node.is(Fn::subtract) || node.is(Fn::relu) || node.is(Fn::clip)) {
@@ -121,6 +141,20 @@ class Requantizer {
     return apply(node.as<Elementwise>().fn, operands);
   }
 
+  /// x * sign + offset, in the constants that x is made with where it has a scale and a bias.
+  NodeId shifted(NodeId x, double sign, double offset) {
+    const auto is_own = [&](NodeId id, Fn fn) {
+      const Node& node = (*out_)[id];
+      return node.is(fn) && node.dtype == DType::f32 && !facts(id).shared && is_constant(node.operands[1]);
+    };
+    if (!is_own(x, Fn::add) || !is_own((*out_)[x].operands[0], Fn::multiply))
+      return apply(Fn::fma, {x, number(sign), number(offset)});
+    const NodeId bias = (*out_)[x].operands[1];
+    const std::vector<NodeId> factors = out_->operand((*out_)[x], 0).operands;
+    const NodeId product = apply(Fn::multiply, {factors[0], apply(Fn::multiply, {factors[1], number(sign)})});
+    return apply(Fn::add, {product, apply(Fn::fma, {bias, number(sign), number(offset)})});
+  }
+
   /// A GPU's division has branches. Where the quotient is small, one correction of a product gives its bits.
   NodeId quotient(NodeId x, double scale) {
     const NodeId finite = apply(Fn::clip, {x, number(-512 * scale), number(512 * scale)});
@@ -133,20 +167,31 @@ class Requantizer {
     const NodeId x = operands[0];
     const double scale = out_->literal_value(operands[1]).value_or(0);
     const std::optional<double> zero = is_floating(dtype) ? 0 : out_->literal_value(operands[2]);
-    if (!zero || !(scale > 0x1p-60 && scale < 0x1p60)) return no_node;
+    if (!zero || !is_moderate(scale)) return no_node;
     NodeId steps = scale == 1 && (*out_)[x].dtype == DType::f32 ? x : no_node;
     if (steps == no_node && follows_product(x)) steps = divided(x, operands[1]);
     // A reciprocal may move a tie, which only a value that has been rounded anyway can afford.
     if (steps == no_node && follows_product(x) && (is_floating(dtype) || is_16bit_float((*out_)[x].dtype)))
       steps = apply(Fn::multiply, {x, number(1 / scale)});
+    const bool is_exact = steps == no_node || steps == x;
     if (steps == no_node)
       steps = on_gpu_ && !is_floating(dtype) ? quotient(x, scale) : apply(Fn::divide, {x, operands[1]});
     if (is_floating(dtype)) return out_->add_cast(steps, dtype, label_);
 
     const double least = to_double(lowest_value(dtype), dtype) - *zero;
     if (least == 0 && (*out_)[steps].is(Fn::relu)) steps = (*out_)[steps].operands[0];
-    const NodeId centred = apply(Fn::round_within, {steps, number(least), number(least + 255)});
-    if (*zero != 0) steps = apply(Fn::add, {centred, number(*zero)});
+    NodeId centred = no_node;
+    if (on_gpu_ && !is_exact) {
+      // Ties go to even steps, so count them from the end of the range that is even.
+      const double sign = std::fmod(least, 2) == 0 ? 1 : -1;
+      const double end = sign > 0 ? least : least + 255;
+      const NodeId from_end = least == 0 ? steps : shifted(steps, sign, -sign * end);
+      centred = apply(Fn::round_to_byte, {from_end, number(sign), number(-sign * end)});
+      if (*zero != 0) steps = apply(Fn::round_to_byte, {from_end, number(sign), number(-sign * (end + *zero))});
+    } else {
+      centred = apply(Fn::round_within, {steps, number(least), number(least + 255)});
+      if (*zero != 0) steps = apply(Fn::add, {centred, number(*zero)});
+    }
     const NodeId codes = out_->add_cast(apply(Fn::round, {steps}), dtype, label_);
     centred_[codes] = {centred, *zero};
     return codes;

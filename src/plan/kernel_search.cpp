@@ -30,8 +30,8 @@ std::string search_key(const Group& group) {
   std::vector<int> other_uses = group.graph.use_counts();
   for (const Node& node : group.graph.nodes) {
     const auto is_its = [&](Fn fn) { return node.is(fn); };
-    if (std::ranges::none_of(std::array{Fn::multiply, Fn::fma, Fn::add, Fn::subtract, Fn::round_within}, is_its))
-      continue;
+    constexpr std::array scaling{Fn::multiply, Fn::fma, Fn::add, Fn::subtract, Fn::round_within, Fn::round_to_byte};
+    if (std::ranges::none_of(scaling, is_its)) continue;
     for (const NodeId id : node.operands) {
       if (--other_uses[id] == 0 && group.graph[id].is<Literal>()) blank.graph[id].op = Literal{};
     }

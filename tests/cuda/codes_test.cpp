@@ -92,7 +92,7 @@ TEST_P(CudaOwnKernelsCodes, Convolutions) {
 }
 
 TEST_P(CudaOwnKernelsCodes, ConvolutionsOfFewChannels) {
-  for_seeds(3, [&](TensorDice& dice) {
+  for_seeds(is_fp8() || provider() != "hopper" ? 3 : 8, [&](TensorDice& dice) {
     const int64_t channels = 16 * dice.between(1, 4);
     const int64_t taps = dice.between(1, 4);
     const int64_t before = dice.between(0, taps - 1);
@@ -149,6 +149,37 @@ TEST_F(CudaLibrariesCodes, TakeAProductWithItsEpilogueApart) {
 }
 
 using CudaOwnKernelsAroundCodes = CudaTest;
+
+TEST_F(CudaOwnKernelsAroundCodes, ABottlenecksConvolutionsRunBackToBack) {
+  if (device.properties().compute_capability != 90) GTEST_SKIP() << "no Hopper GPU";
+  for (int seed = 0; seed < shape_count(64) / 16; ++seed) {
+    SCOPED_TRACE(cat("seed ", seed));
+    TensorDice dice(seed);
+    const Grid positive{0x1p-3, 0, DType::u8};
+    const Grid inner{0x1p-2, dice.between(-20, 20), DType::i8};
+    const Grid shortcut{0x1p-3, seed % 2 * 77, DType::u8};
+    const int64_t narrow = 16 * dice.between(1, 10);
+    const int64_t wide = 128 * dice.between(1, 2);
+    const int64_t next = seed % 4 == 0 ? 64 : 8 * dice.between(1, 16);
+    const auto body = [=](const Tensors& in) -> Tensors {
+      const auto layer = [&](const Tensor& x, size_t i) { return conv(x, dequantized(in[i], in[i + 1], {})) + 0.5; };
+      const Tensor branch = inner.round_trip(layer(positive.dequantize(in[0]), 2));
+      const Tensor sum = positive.quantize(relu(branch + shortcut.dequantize(in[1])));
+      const Tensor last = positive.quantize(relu(layer(positive.dequantize(sum), 4)));
+      return seed % 4 == 3 ? Tensors{last} : Tensors{sum, last};
+    };
+    const auto image = [&](int64_t channels) {
+      return channels_last(random_codes(dice, {device.properties().processors / 2 + 1, channels, 13, 11}, DType::u8));
+    };
+    KernelCase item{"hopper", body, {image(narrow), image(wide)}};
+    for (const Shape& filter : {Shape{wide, narrow, 1, 1}, {next, wide, 1, 1}}) {
+      item.constants.push_back(random_codes(dice, filter, DType::i8));
+      item.constants.push_back(exact_scales(dice, {filter[0], 1, 1, 1}, 0x1p-10));
+    }
+    item.candidates = 3;
+    EXPECT_THAT(check_kernels(item, device, dice), testing::MatchesRegex("conv[^,]*conv[^,]*"));
+  }
+}
 
 /// Equal scores make each result the mean of its values, which are too coarse for it to lie near a tie.
 TEST_F(CudaOwnKernelsAroundCodes, AttentionQuantisesItsResult) {

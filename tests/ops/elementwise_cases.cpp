@@ -9,6 +9,10 @@ namespace {
 
 using detail::dequantized, detail::quantized, detail::unpacked;
 
+Tensor round_to_byte(const Tensor& x, const Tensor& scale, const Tensor& zero) {
+  return detail::dispatch(detail::Elementwise{detail::Fn::round_to_byte, x.dtype()}, {x, scale, zero});
+}
+
 Tensor round_within(const Tensor& x, const Tensor& least, const Tensor& most) {
   return detail::dispatch(detail::Elementwise{detail::Fn::round_within, x.dtype()}, {x, least, most});
 }
@@ -185,6 +189,7 @@ void add_numbers(CaseList& list) {
   const Pattern quarters = in({19, 31}, f32, whole(-1200, 1200));
   list.add(CALL(quantized(a / 4, abs(b), c)), {quarters, in({31}, f32, whole(1, 2)), in({31})}, {i8, u8});
   list.add(CALL(dequantized(a, abs(b), c)), {x, in({31}, f32), in({31})}, {i8, u8});
+  list.add(CALL(round_to_byte(a / 4, b / 8 - 9, b)), {quarters, in({31}, whole(0, 255))}, {f32});
   list.add(CALL(round_within(a / 4, -abs(b), b)), {quarters, in({31}, whole(0, 255))}, {f32});
   list.add(CALL(cast(unpacked(a, 4), i32)), {x}, {i8, u8});
   list.add(CALL(clip(a, 0, 6)), {x}, {i8, f16, f32});

@@ -68,6 +68,11 @@ def dequantized(codes, scale, zero):
 
 
 @operation
+def round_to_byte(x, scale, zero):
+    return (np.clip(np.rint(x), 0, 255) - zero) * scale + 0
+
+
+@operation
 def round_within(x, least, most):
     return np.clip(np.rint(x), least, most)
 

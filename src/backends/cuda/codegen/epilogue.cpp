@@ -1,6 +1,7 @@
 #include "backends/cuda/codegen/epilogue.h"
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 #include <set>
 
@@ -129,8 +130,10 @@ std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
               ">& acc, Index row, Index column, const Array<", residual_type(), ", ", vector_width,
               ">& residual = {}) {");
   if (rows_in_one > 1) {
-    const std::string width = cat("Index(", writer.integer(columns() / 2), ')');
-    writer.line("row = 2 * row + (column >= ", width, "), column = min(u32(column), u32(column - ", width, "));");
+    // The mask shows the compiler which columns fall on the same side.
+    const std::string width = writer.integer(columns() / 2);
+    writer.line("const bool is_second = (column & -", std::gcd(columns() / 2, 128), ") >= ", width, ';');
+    writer.line("row = 2 * row + is_second, column -= is_second ? Index(", width, ") : 0;");
   }
   for (const NodeId id : loads_) {
     const Strides strides = strides_of(id);

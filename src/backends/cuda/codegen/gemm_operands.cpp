@@ -68,7 +68,7 @@ std::string declare_epilogue(Writer& writer, const Graph& graph, const GemmProbl
   const std::string name = cat("params", epilogue.result);
   auto& params = writer.param<EpilogueParams<>>(
       instance("GemmEpilogue", epilogue.sum_type(), epilogue.residual_type(), graph[epilogue.result].dtype,
-               epilogue.bias_type(), epilogue.residual != no_node, epilogue.has_loads(),
+               epilogue.bias_type(), epilogue.residual != no_node, epilogue.has_loads(), form.has_whole_tiles,
                cat("StoreMode(", static_cast<int>(form.mode), ')')),
       name);
   const auto bind = [&](auto& rows, TensorMap& map, NodeId id, bool uses_tma) {

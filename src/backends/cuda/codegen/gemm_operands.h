@@ -13,6 +13,7 @@ struct EpilogueForm {
   bool maps_residual;
   /// For a result or a residual whose rows are so far apart.
   std::function<TensorMapSpec(int64_t)> map_of;
+  bool has_whole_tiles = false;  ///< Along the columns.
 };
 
 /// Returns the parameters and the operation, as arguments.

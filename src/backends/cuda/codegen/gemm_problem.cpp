@@ -117,9 +117,19 @@ GemmProblem gemm_behind(const Group& group, const GemmProblem& reader) {
   const GemmProblem gemm = gemm_of(group, inputs.a);
   if (reader.inputs.size() > 1 || inputs.groups != Groups::none || inputs.a_map.im2col || inputs.b_mn_major ||
       !has_constant_weights(group.graph, inputs) || reader.batch > 1 || gemm.batch > 1 ||
-      reader.epilogue.column_axis() != gemm.epilogue.column_axis() || inputs.channels % box_columns != 0)
+      reader.epilogue.column_axis() != gemm.epilogue.column_axis() ||
+      inputs.channels % std::max<int64_t>(box_columns, inputs.k_tile()) != 0)
     fail("a later GEMM must be pointwise, with constant weights");
   return gemm;
+}
+
+/// Three at once would spill.
+void check_chain_of_codes(const GemmChain& chain, const Graph& graph) {
+  if (!chain.gemm1 || chain.head || !is_8bit_integer(chain.dtype)) fail("in 8 bits, only two integer GEMMs are merged");
+  const auto types = [&](const GemmProblem& gemm) {
+    return std::pair(graph[gemm.inputs[0].a].dtype, graph[gemm.inputs[0].b].dtype);
+  };
+  if (types(chain.gemm) != types(*chain.gemm1)) fail("its GEMMs must have one type");
 }
 
 /// Chooses between TF32 and split f32. Either may pack B.
@@ -145,6 +155,7 @@ int64_t instructions_for(const Node& node) {
   if (!node.is<Elementwise>()) return 0;
   const FnInfo& info = info_of(node.as<Elementwise>().fn);
   if (node.is(Fn::round_within)) return 4;
+  if (node.is(Fn::round_to_byte)) return 3;
   return info.domain == Domain::real && !node.is(Fn::leaky_relu) && !node.is(Fn::round) ? 12 : 1;
 }
 
@@ -261,8 +272,6 @@ GemmChain gemm_chain_of(const Group& group, NodeId result) {
   const GemmProblem last = gemm_of(group, result);
   const Node& product = graph[last.epilogue.gemms[0]];
   GemmChain problem{graph.operand(product, 0).dtype, last};
-  if (group.merged && std::ranges::any_of(graph.nodes, widens, &Node::op))
-    fail("in 8 bits a GEMM has only an epilogue");
   if (!graph[last.inputs[0].a].is<Input>()) {
     problem.gemm = gemm_behind(group, last);
     problem.gemm1 = last;
@@ -273,6 +282,8 @@ GemmChain gemm_chain_of(const Group& group, NodeId result) {
     if (head.n() > widest_head || head.stored || head.prologue || head.epilogue.residual != no_node)
       fail("the first of three GEMMs must have a small N, and no residual or other reader");
   }
+
+  if (group.merged && std::ranges::any_of(graph.nodes, widens, &Node::op)) check_chain_of_codes(problem, graph);
 
   const std::vector<GemmInputs>& all = problem.first().inputs;
   for (const GemmInputs& inputs : all) {

@@ -32,13 +32,12 @@ class GemmWriter {
                  instance("GemmConfig", problem_.element(group_.graph), tiling_.warpgroups, tiling_.m_tiles,
                           schedule_.mainloop_n, tiling_.ping_pong, tiling_.multicast, inputs[0].b_mn_major,
                           std::ranges::any_of(inputs, &GemmInputs::has_depth), name_of(inputs[0].groups),
-                          problem_.attention.has_value(), problem_.splits_f32,
-                          problem_.has_codes() ? std::min<int64_t>(ceil_div(inputs[0].channels, 32), 4) : 4,
+                          problem_.attention.has_value(), problem_.splits_f32, k_steps(problem_, tiling_.splits == 0),
                           schedule_.store.run),
                  ';');
     writer_.define_immediates();
     arguments_ = {"p.mainloop", problem_.attention ? declare_attention(writer_, group_.graph, gemm, *problem_.attention)
-                                                   : declare_epilogue(gemm, schedule_.store.mode)};
+                                                   : declare_epilogue(gemm, schedule_.store, tiling_.n)};
     const bool moves_registers = gives_up_registers(problem_, tiling_);
     Shape settings{schedule_.store.depth(), moves_registers ? tiling_.consumer_registers() : 0};
     if (tiling_.splits > 0) settings = {tiling_.splits};
@@ -48,8 +47,8 @@ class GemmWriter {
     if (is_8bit_float(problem_.dtype)) arguments_.emplace_back("PromotingMainloop{}");
     if (problem_.gemm1) {
       declare_back_to_back(*problem_.gemm1);
-      settings = {tiling_.consumer_registers(), tiling_.n, schedule_.n1, schedule_.store.depth(),
-                  schedule_.store1.depth()};
+      settings = {tiling_.consumer_registers(), tiling_.n,           schedule_.n1, schedule_.store.depth(),
+                  schedule_.store1.depth(),     schedule_.store1.run};
     }
     if (gemm.prologue) {
       arguments_.push_back(cat("prologue_of(", gemm.prologue->write(writer_, 2), ", ", writer_.integer(gemm.m), ", ",
@@ -77,17 +76,19 @@ class GemmWriter {
 
  private:
   void declare_back_to_back(const GemmProblem& gemm1) {
-    const auto weights = [&](const GemmProblem& gemm, const std::string& name, int64_t rows) {
-      TensorMapSpec map = gemm.inputs[0].b_map;
+    const auto weights = [&](const GemmProblem& gemm, const std::string& name, const Schedule::Store& store,
+                             int64_t rows) {
+      TensorMapSpec map = packs_codes(gemm, store) ? codes_map(gemm.inputs[0], store.run) : gemm.inputs[0].b_map;
       if (problem_.dtype == DType::f32) map.strides[0] = map.sizes[0];  // once they are permuted
       writer_.bind(writer_.param<TensorMap>("TensorMap", name), gemm.inputs[0].b, with_box(map, rows));
       return "p." + name;
     };
-    arguments_.push_back(weights(gemm1, "b1", schedule_.n1));
-    arguments_.push_back(declare_epilogue(gemm1, schedule_.store1.mode));
+    arguments_.push_back(weights(gemm1, "b1", schedule_.store1, schedule_.n1));
+    arguments_.push_back(declare_epilogue(gemm1, schedule_.store1, schedule_.n1));
     if (!problem_.head) return;
-    const std::string epilogue = declare_epilogue(*problem_.head, StoreMode::none);
-    arguments_.push_back(cat("HeadGemm{", epilogue, ", ", weights(problem_.gemm, "b0", tiling_.n), '}'));
+    const std::string epilogue = declare_epilogue(*problem_.head, {}, schedule_.mainloop_n);
+    arguments_.push_back(
+        cat("HeadGemm{", epilogue, ", ", weights(problem_.gemm, "b0", schedule_.store, tiling_.n), '}'));
   }
 
   template <int Count>
@@ -113,9 +114,9 @@ class GemmWriter {
         from.b_mn_major || problem_.attention ? box_columns : schedule_.mainloop_n / (tiling_.multicast ? 2 : 1);
     writer_.bind(to.a, from.a, with_box(from.a_map, tiling_.m()));
     writer_.bind(to.b, from.b,
-                 with_box(problem_.splits_f32                ? split_map(from)
-                          : packs_codes(problem_, schedule_) ? codes_map(from, schedule_.store.run)
-                                                             : from.b_map,
+                 with_box(problem_.splits_f32                           ? split_map(from)
+                          : packs_codes(problem_.gemm, schedule_.store) ? codes_map(from, schedule_.store.run)
+                                                                        : from.b_map,
                           b_rows));
     to.k_tiles = from.k_tiles();
     to.tap_k_tiles = fast_divmod(from.tap_k_tiles());
@@ -128,16 +129,19 @@ class GemmWriter {
   }
 
   /// Returns the parameters and the operation, as arguments.
-  std::string declare_epilogue(const GemmProblem& gemm, StoreMode mode) {
+  std::string declare_epilogue(const GemmProblem& gemm, const Schedule::Store& store, int64_t n) {
+    const StoreMode mode = store.mode;
     const auto map_of = [&](int64_t stride) {
       TensorMapSpec map{{gemm.n(), gemm.m, gemm.batch}, {stride, gemm.m * stride}, warp_rows};
       if (problem_.has_codes()) map.element = element_of(group_.graph[gemm.epilogue.result].dtype);
       return map;
     };
     const bool by_four =
-        tiling_.splits > 0 || problem_.dtype == DType::f32 || mode == StoreMode::vector || schedule_.store.run > 2;
-    const bool maps_residual = problem_.has_codes() ? mode == StoreMode::tma : !by_four;
-    return cuda::declare_epilogue(writer_, group_.graph, gemm, {mode, by_four ? 4 : 2, maps_residual, map_of});
+        tiling_.splits > 0 || problem_.dtype == DType::f32 || mode == StoreMode::vector || store.run > 2;
+    const bool maps_residual = problem_.has_codes() ? store.buffers > 0 : !by_four;
+    return cuda::declare_epilogue(
+        writer_, group_.graph, gemm,
+        {mode, by_four ? 4 : 2, maps_residual, map_of, problem_.has_codes() && gemm.n() % n == 0});
   }
 
   const Group& group_;

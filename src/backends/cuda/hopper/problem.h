@@ -1,6 +1,8 @@
 // What the kernels on Hopper fuse beside a chain of GEMMs.
 #pragma once
 
+#include <array>
+
 #include "backends/cuda/codegen/gemm_problem.h"
 #include "backends/cuda/codegen/row_norm.h"
 #include "backends/cuda/hopper/device/params.h"
@@ -24,6 +26,8 @@ struct NormPart {
 struct Problem : GemmChain {
   std::optional<FusedAttention> attention = {};  ///< The GEMM's batch is then the sequences.
   std::optional<NormPart> norm = {};
+  /// Whether the first and the last tap along a row of the filter have zeros for one of their two pixels.
+  std::array<bool, 2> half_taps = {};
 };
 
 /// Throws an Error that says why if the kernels cannot do it.

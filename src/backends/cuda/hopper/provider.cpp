@@ -31,8 +31,11 @@ std::unique_ptr<Kernel> kernel_named(const std::string& name, const Group& group
   for (const Schedule& schedule : schedules_for(problem, group, target)) {
     if (schedule.tiling.name() != name) continue;
     std::unique_ptr<Kernel> kernel = load_gemm(gemm_kernel(group, problem, schedule), group, problem, true, device);
-    if (packs_codes(problem, schedule))
-      kernel->packings = {packed_codes(group, problem.gemm, schedule.store.run, device)};
+    const auto pack = [&](const GemmProblem& gemm, const Schedule::Store& store) {
+      if (packs_codes(gemm, store)) kernel->packings.push_back(packed_codes(group, gemm, store.run, device));
+    };
+    pack(problem.gemm, schedule.store);
+    if (problem.gemm1) pack(*problem.gemm1, schedule.store1);
     return kernel;
   }
   for (const HaloSchedule& schedule : halo_schedules(group, problem, target)) {

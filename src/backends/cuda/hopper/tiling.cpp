@@ -73,6 +73,26 @@ const std::vector<Tiling>& back_to_back_tilings() {
   return *list;
 }
 
+/// Multicast seldom pays in integers, whose kernels are also slower to compile.
+const std::vector<Tiling>& integer_tilings() {
+  static const auto* const list = [] {
+    auto* tilings = new std::vector(plain_tilings());
+    for (Tiling& tiling : *tilings) {
+      const bool is_small_ping_pong = tiling.ping_pong && tiling.m() == wgmma_m;
+      tiling.usual = tiling.usual && !tiling.multicast && tiling.n != 192 && !is_small_ping_pong;
+    }
+    return tilings;
+  }();
+  return *list;
+}
+
+/// A tile of GEMM 0 is a whole K tile of GEMM 1.
+const std::vector<Tiling>& back_to_back_tilings_of_codes() {
+  static const auto* const list =
+      new std::vector<Tiling>{usual({3, 1, 128}), usual({2, 1, 128}), usual({1, 1, 128, false, 2})};
+  return *list;
+}
+
 const std::vector<Tiling>& split_f32_tilings() {
   static const auto* const list = [] {
     auto* tilings = new std::vector<Tiling>{
@@ -108,6 +128,14 @@ const std::vector<Tiling>& attention_tilings() {
   return *list;
 }
 
+const std::vector<Tiling>& tilings_for(const Problem& problem) {
+  if (problem.gemm1) return problem.has_codes() ? back_to_back_tilings_of_codes() : back_to_back_tilings();
+  if (problem.splits_f32) return split_f32_tilings();
+  if (problem.attention) return attention_tilings();
+  if (problem.has_codes()) return is_8bit_float(problem.dtype) ? fp8_tilings() : integer_tilings();
+  return plain_tilings();
+}
+
 /// What the accumulators leave for residuals.
 int64_t spare_registers(const Problem& problem, const Tiling& tiling) {
   const int64_t registers = gives_up_registers(problem, tiling)
@@ -132,22 +160,23 @@ int64_t buffers_for(int64_t subtiles, bool has_residual) {
 }
 
 /// Whole cache lines by TMA, from a word a lane, or else runs of up to 16 bytes.
-Schedule::Store store_for_codes(const Problem& problem, const Graph& graph, const Tiling& tiling) {
-  const GemmProblem& gemm = problem.gemm;
+Schedule::Store store_for_codes(const GemmProblem& gemm, const Problem& problem, const Graph& graph,
+                                const Tiling& tiling, int64_t n) {
   const auto bytes = static_cast<int64_t>(size_of(graph[gemm.epilogue.result].dtype));
   const bool has_residual = gemm.epilogue.residual != no_node;
-  const bool reorders = can_pack_codes(problem, graph);
+  const bool reorders = can_pack_codes(gemm, graph);
   const int64_t line = box_row_bytes / bytes;
-  if ((bytes == 2 || (bytes == 1 && reorders)) && tiling.n % line == 0 && gemm.n() >= line &&
-      direct_store_mode(graph, gemm, vector_bytes / bytes) == StoreMode::vector &&
-      (!has_residual || size_of(gemm.epilogue.residual_type()) == bytes))
-    return {StoreMode::tma, buffers_for(tiling.m_tiles * tiling.n / line, has_residual), 0, 4 / bytes};
+  if ((bytes == 2 || (bytes == 1 && reorders)) && n % line == 0 && gemm.n() >= line &&
+      (!gemm.stored || direct_store_mode(graph, gemm, vector_bytes / bytes) == StoreMode::vector) &&
+      (!has_residual || size_of(gemm.epilogue.residual_type()) == bytes)) {
+    const int64_t buffers = gemm.stored || has_residual ? buffers_for(tiling.m_tiles * n / line, has_residual) : 0;
+    return {gemm.stored ? StoreMode::tma : StoreMode::none, buffers, 0, 4 / bytes};
+  }
   int64_t run = reorders ? vector_bytes / bytes : 2;
   while (run > 2 && direct_store_mode(graph, gemm, run) == StoreMode::scalar) run /= 2;
   const int64_t registers =
       ceil_div(tiling.m_tiles * run * static_cast<int64_t>(size_of(gemm.epilogue.residual_type())), 2);
-  const int64_t ahead =
-      std::clamp<int64_t>((spare_registers(problem, tiling) - 12) / registers, 1, tiling.n / (4 * run));
+  const int64_t ahead = std::clamp<int64_t>((spare_registers(problem, tiling) - 12) / registers, 1, n / (4 * run));
   return {direct_store_mode(graph, gemm, run), 0, has_residual ? ahead : 0, run};
 }
 
@@ -157,7 +186,7 @@ Schedule::Store store_for(const GemmProblem& gemm, const Problem& problem, const
   const int64_t row_stride = gemm.epilogue.row_stride(gemm.epilogue.result).value_or(1);
   const StoreMode by_four = gemm.stored ? direct_store_mode(graph, gemm, 4) : StoreMode::none;
   if (tiling.splits > 0) return {by_four};
-  if (problem.has_codes()) return store_for_codes(problem, graph, tiling);
+  if (problem.has_codes()) return store_for_codes(gemm, problem, graph, tiling, n);
   if (problem.dtype == DType::f32) {
     const bool is_last_of_two = problem.gemm1 && &gemm != &problem.gemm;
     return {by_four, 0,
@@ -276,6 +305,11 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
         !has_registers_for_gemm1(tiling, schedule.n1,
                                  problem.head ? schedule.mainloop_n * 16 / gemm.inputs[0].k_tile() : 0))
       return std::nullopt;
+    // Only codes that could leave by TMA come as A fragments.
+    if (problem.has_codes() && schedule.store.mode != StoreMode::tma && schedule.store.mode != StoreMode::none)
+      return std::nullopt;
+    if (problem.has_codes() && gemm.epilogue.residual != no_node && schedule.store.mode == StoreMode::tma)
+      schedule.store.buffers *= 2;  // so that residuals load ahead
     schedule.store1 = store_for(*problem.gemm1, problem, group.graph, tiling, schedule.n1);
     fewest_stages = std::max(fewest_stages, std::max(tiling.n, schedule.mainloop_n) / gemm.inputs[0].k_tile());
   }
@@ -326,11 +360,7 @@ bool pays(const Problem& problem, int64_t processors) {
 
 std::vector<Schedule> schedules_for(const Problem& problem, const Group& group, const Target& target) {
   std::vector<Schedule> schedules;
-  for (const Tiling& tiling : problem.gemm1                  ? back_to_back_tilings()
-                              : problem.splits_f32           ? split_f32_tilings()
-                              : problem.attention            ? attention_tilings()
-                              : is_8bit_float(problem.dtype) ? fp8_tilings()
-                                                             : plain_tilings()) {
+  for (const Tiling& tiling : tilings_for(problem)) {
     if (const auto schedule = schedule_of(tiling, problem, group, target)) schedules.push_back(*schedule);
   }
   std::ranges::stable_sort(schedules, {}, &Schedule::predicted_cycles);

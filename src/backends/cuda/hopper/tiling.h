@@ -57,8 +57,8 @@ struct Schedule {
   double predicted_cycles = 0;
 };
 
-inline bool packs_codes(const Problem& problem, const Schedule& schedule) {
-  return schedule.store.run > 2 || problem.gemm.epilogue.rows_in_one > 1;
+inline bool packs_codes(const GemmProblem& gemm, const Schedule::Store& store) {
+  return store.run > 2 || gemm.epilogue.rows_in_one > 1;
 }
 
 /// Whether the producer is a whole warpgroup, so that its registers can go to consumers with many accumulators.

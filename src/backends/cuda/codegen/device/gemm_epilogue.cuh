@@ -5,8 +5,9 @@
 #include "backends/cuda/codegen/device/mma_sync.cuh"
 
 /// `T` is the residual's type, and `Bias` is void if there is none.
-/// If the operation `Loads` anything else, it is asked only about places that exist.
-template <class Accumulator, class T, class Result, class Bias, bool HasResidual, bool Loads, StoreMode Mode>
+/// If the operation `Loads` anything else, it is asked only about places that exist. With `WholeTiles`, all columns do.
+template <class Accumulator, class T, class Result, class Bias, bool HasResidual, bool Loads, bool WholeTiles,
+          StoreMode Mode>
 struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   using Params = EpilogueParams<T, Result, Bias>;
   using Params::result, Params::bias, Params::m, Params::n;
@@ -55,7 +56,8 @@ struct GemmEpilogue : EpilogueParams<T, Result, Bias> {
   template <int N, class Op>
   RABBET_INLINE Array<Result, N> apply(Op op, const Array<Sum, N>& acc, TileCoord at,
                                        const Array<T, N>& residual) const {
-    if (Loads) at.row = min(at.row, m - 1), at.column = min(at.column, n - N);
+    if (Loads) at.row = min(at.row, m - 1);
+    if (Loads && !WholeTiles) at.column = min(at.column, n - N);
     return op(acc, flat_row(at), at.column, residual);
   }
 

@@ -121,6 +121,14 @@ RABBET_INLINE void redefine(Array<T, N>& values, u32 zero) {
   UNROLL for (T& value : values.elements) redefine(value, zero);
 }
 
+/// For registers that an MMA will overwrite.
+RABBET_INLINE void undefine(i32& value) { asm volatile("" : "=r"(value)); }
+
+template <class T, int N>
+RABBET_INLINE void undefine(Array<T, N>& values) {
+  UNROLL for (T& value : values.elements) undefine(value);
+}
+
 // The compiler does not know that wgmma is asynchronous: these keep it from moving a register's use across a wait.
 RABBET_INLINE void fence_operand(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 RABBET_INLINE void fence_operand(i32& value) { asm volatile("" : "+r"(value)::"memory"); }

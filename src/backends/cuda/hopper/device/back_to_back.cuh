@@ -17,8 +17,11 @@ RABBET_INLINE void load_weights(Pipeline<Config>& pipeline, const TensorMap& b, 
   }
 }
 
-template <class Config, int Values, class Subtile, int KTiles>
-RABBET_INLINE void mma_from_registers(Pipeline<Config>& pipeline, Array<Array<f32, Values>, 1>& acc,
+template <class Config, u32 N>
+using WideTile = Array<Array<Sum<typename Config::T>, N / 2>, 1>;
+
+template <class Config, class Total, int Values, class Subtile, int KTiles>
+RABBET_INLINE void mma_from_registers(Pipeline<Config>& pipeline, Array<Array<Total, Values>, 1>& acc,
                                       Array<Subtile, KTiles>& a) {
   Mbarrier used[KTiles];
   fence_operand(a), fence_operand(acc);
@@ -68,7 +71,7 @@ struct NoHead {
 
 /// GEMM 0's width is a whole number of tiles of `N0`, and GEMM 1 is at most `N1` wide. `tiles_n` is 1.
 /// The producer warpgroup gives up its registers.
-template <class Config, u32 Registers, u32 N0, u32 N1, u32 Buffers0, u32 Buffers1, int Count, class Epilogue0,
+template <class Config, u32 Registers, u32 N0, u32 N1, u32 Buffers0, u32 Buffers1, u32 Run1, int Count, class Epilogue0,
           class Op0, class Epilogue1, class Op1, class Head = NoHead>
 RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const Epilogue0& epilogue0, Op0 op0,
                                      const TensorMap& b1, const Epilogue1& epilogue1, Op1 op1, Head head = {}) {
@@ -98,41 +101,46 @@ RABBET_INLINE void back_to_back_gemm(const MainloopParams<Count>& params, const 
   setmaxnreg_inc<Registers>();
   const u32 buffers = pipeline.buffers() + warp * (Buffers0 + Buffers1) * subtile_bytes;
   auto store0 = store_for<Config, N0, Buffers0>(epilogue0, buffers, pipeline.spare(warp, 0));
-  auto store1 = store_for<Config, N1, Buffers1>(epilogue1, buffers + Buffers0 * subtile_bytes, pipeline.spare(warp, 1));
-  const auto first_of = [&](u32 tile) {
-    TileCoord first = Config::tile_at(params, tile);
-    first.row += Config::first_row(warp);
-    return first;
-  };
+  auto store1 =
+      store_for<Config, N1, Buffers1, Run1>(epilogue1, buffers + Buffers0 * subtile_bytes, pipeline.spare(warp, 1));
+  constexpr bool loads_ahead = decltype(store0)::loads_ahead;
   griddepcontrol_wait();
+  if (loads_ahead) store0.load_residual(Config::first_of(params, blockIdx.x, warp));
   for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const TileCoord first = first_of(tile);
+    const TileCoord first = Config::first_of(params, tile, warp);
     if (has_head) {
-      store0.load_residual(first);
+      if (!loads_ahead) store0.load_residual(first);
       // Memory would idle while the head multiplies.
       NO_UNROLL for (u32 column = N0; column < n0; column += N0)
           store0.prefetch_residual({first.batch, first.row, column});
     }
     auto a0 = head.run(pipeline, warp, k_tiles, first);
-    Array<Accumulators<N1>, 1> acc1;
+    WideTile<Config, N1> acc1;
     epilogue1.init(acc1, 0);
     store1.load_residual(first);
     NO_UNROLL for (TileCoord at = first; at.column < n0; at.column += N0) {
-      Array<Accumulators<N0>, 1> acc0;
+      WideTile<Config, N0> acc0;
       epilogue0.init(acc0, at.column);
-      if (!has_head || at.column > 0) store0.load_residual(at);
+      const bool has_next = at.column + N0 < n0 || tile + gridDim.x < tiles;
+      const TileCoord next = at.column + N0 < n0 ? TileCoord{at.batch, at.row, at.column + N0}
+                                                 : Config::first_of(params, tile + gridDim.x, warp);
+      if (loads_ahead && tile + gridDim.x < tiles)
+        store0.prefetch_residual({at.batch, Config::first_of(params, tile + gridDim.x, warp).row, at.column});
+      if (!loads_ahead && (!has_head || at.column > 0)) store0.load_residual(at);
       if constexpr (has_head) {
         redefine(a0, k_tiles >> 31);
         mma_from_registers(pipeline, acc0, a0);
       } else {
         // So few K tiles cannot hide a trip to memory, so each residual comes into the L2 cache a tile ahead.
-        if (at.column + N0 < n0)
-          store0.prefetch_residual({at.batch, at.row, at.column + N0});
-        else if (tile + gridDim.x < tiles)
-          store0.prefetch_residual(first_of(tile + gridDim.x));
+        if (!loads_ahead && has_next) store0.prefetch_residual(next);
         mma_mainloop(pipeline, acc0, warp, k_tiles, [] {});
       }
-      auto a1 = store0.run(op0, acc0, at);
+      auto a1 = [&] {
+        if constexpr (loads_ahead)
+          return store0.run(op0, acc0, at, has_next, next);
+        else
+          return store0.run(op0, acc0, at);
+      }();
       mma_from_registers(pipeline, acc1, a1);
     }
     store1.run(op1, acc1, first);

@@ -6,22 +6,27 @@
 #include "backends/cuda/hopper/device/mainloop.cuh"
 
 // clang-format off
-#define WGMMA_CODES(A, B, types, kind, signs, N, acc, o1, o2, o3)                                                      \
+#define WGMMA_CODES(A, B, types, kind, signs, N, acc, o1, o2, o3, o4, o5, o6)                                          \
   template <>                                                                                                          \
   struct Wgmma<Codes<A, B>, N> {                                                                                       \
-    template <int Adds = 1>                                                                                            \
-    RABBET_INLINE static void mma_async(Array<Sum<Codes<A, B>>, N / 2>& d, SmemDescriptor<false> a,                    \
-                                        SmemDescriptor<false> b) {                                                     \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32." types " {" acc "}, %" #o1 ", %" #o2 ", %" #o3 signs   \
-                   : ACC_##N(kind, 0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(Adds));                          \
+    using Sums = Array<Sum<Codes<A, B>>, N / 2>;                                                                       \
+    RABBET_INLINE static void mma_async(Sums& d, SmemDescriptor<false> a, SmemDescriptor<false> b, bool adds = true) { \
+      asm volatile("{.reg .pred p; setp.ne.u32 p, %" #o3 ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32." types      \
+                   " {" acc "}, %" #o1 ", %" #o2 ", p" signs "}"                                                       \
+                   : ACC_##N(kind, 0) : "l"(a.descriptor()), "l"(b.descriptor()), "r"(u32(adds)));                     \
+    }                                                                                                                  \
+    RABBET_INLINE static void mma_async(Sums& d, const Array<u32, 4>& a, SmemDescriptor<false> b) {                    \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32." types                                                 \
+                   " {" acc "}, {%" #o1 ",%" #o2 ",%" #o3 ",%" #o4 "}, %" #o5 ", 1" signs                              \
+                   : ACC_##N(kind, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()));              \
     }                                                                                                                  \
   };
-#define WGMMA_INTEGERS(unused, N, acc, o1, o2, o3, ...)                                                                \
-  WGMMA_CODES(i8, i8, "s32.s8.s8", "+r", ";", N, acc, o1, o2, o3)                                                      \
-  WGMMA_CODES(i8, u8, "s32.s8.u8", "+r", ";", N, acc, o1, o2, o3)                                                      \
-  WGMMA_CODES(u8, i8, "s32.u8.s8", "+r", ";", N, acc, o1, o2, o3)                                                      \
-  WGMMA_CODES(u8, u8, "s32.u8.u8", "+r", ";", N, acc, o1, o2, o3)
-#define WGMMA_FP8(T, N, acc, o1, o2, o3, ...) WGMMA_CODES(T, T, "f32.e4m3.e4m3", "+f", ", 1, 1;", N, acc, o1, o2, o3)
+#define WGMMA_INTEGERS(unused, N, acc, ...)                                                                            \
+  WGMMA_CODES(i8, i8, "s32.s8.s8", "+r", ";", N, acc, __VA_ARGS__)                                                     \
+  WGMMA_CODES(i8, u8, "s32.s8.u8", "+r", ";", N, acc, __VA_ARGS__)                                                     \
+  WGMMA_CODES(u8, i8, "s32.u8.s8", "+r", ";", N, acc, __VA_ARGS__)                                                     \
+  WGMMA_CODES(u8, u8, "s32.u8.u8", "+r", ";", N, acc, __VA_ARGS__)
+#define WGMMA_FP8(T, N, acc, ...) WGMMA_CODES(T, T, "f32.e4m3.e4m3", "+f", ", 1, 1;", N, acc, __VA_ARGS__)
 EVERY_WIDTH(WGMMA_INTEGERS, void)
 EVERY_WIDTH(WGMMA_FP8, f8e4m3)
 // clang-format on
@@ -49,8 +54,8 @@ struct PromotingMainloop {
         const auto b = stage.after(Config::a_bytes + column * box_row_bytes);
         fence_operand(partial);
         wgmma_fence();
-        Mma::template mma_async<0>(partial, a, b);
-        UNROLL for (u32 k = 1; k < Config::k_steps; ++k) Mma::mma_async(partial, a.at_k(k), b.at_k(k));
+        Mma::mma_async(partial, a, b, false);
+        UNROLL for (u32 k = 1; Config::k_steps(0) >> k != 0; ++k) Mma::mma_async(partial, a.at_k(k), b.at_k(k));
         wgmma_commit_group();
         if (part + 1 == parts && k_tile + 1 == end) on_last_issued();
         wgmma_wait_group<0>();

@@ -5,18 +5,20 @@
 #include "backends/cuda/hopper/device/pipeline.cuh"
 
 /// A warp's stores, in subtiles of 16 rows by 128 bytes. Each passes through one of its `Buffers`, where it
-/// takes the place of its residual. A lane has `Run` adjacent columns, which make a word: see codes.cuh.
+/// takes the place of its residual. With twice as many, residuals lie apart, and the next tile's come during this one's
+/// arithmetic. A lane has `Run` adjacent columns, which make a word: see codes.cuh.
 template <class T, class Epilogue, u32 MTiles, u32 N, u32 Buffers, u32 Run>
 class EpilogueStore {
  public:
   static constexpr u32 width = 32 * Run, subtiles_n = N / width, subtiles = MTiles * subtiles_n;
-  static constexpr u32 bytes = Buffers * subtile_bytes;
+  static constexpr bool loads_ahead = Epilogue::has_residual && Buffers == 2 * subtiles;
   /// Four A fragments for another GEMM, as it happens.
   using Subtile = Array<Array<u32, 4>, box_columns / mma_k>;
 
   RABBET_INLINE EpilogueStore(const Epilogue& epilogue, u32 buffers, Mbarrier mbarrier)
       : epilogue_(epilogue), buffers_(buffers), mbarrier_(mbarrier) {
-    static_assert(Epilogue::has_residual ? Buffers == subtiles : Buffers == 0 || subtiles % Buffers == 0);
+    static_assert(Epilogue::has_residual ? Buffers == subtiles || loads_ahead
+                                         : Buffers == 0 || subtiles % Buffers == 0);
     if (!elect_sync()) return;
     if (Epilogue::mode == StoreMode::tma) prefetch_tensormap(epilogue.result_map);
     if (Epilogue::has_residual) prefetch_tensormap(epilogue.residual_map);
@@ -33,10 +35,10 @@ class EpilogueStore {
     if (!Epilogue::has_residual) return;
     if (Epilogue::mode != StoreMode::tma) __syncwarp();
     if (elect_sync()) {
-      cp_async_bulk_wait_read<0>();
-      mbarrier_.arrive_expect_tx(bytes);
+      if (!loads_ahead) cp_async_bulk_wait_read<0>();
+      mbarrier_.arrive_expect_tx(subtiles * subtile_bytes);
       UNROLL for (u32 c = 0; c < subtiles; ++c)
-          cp_async_bulk_tensor(buffer(c), epilogue_.residual_map, coord(first, c), mbarrier_);
+          cp_async_bulk_tensor(residual_buffer(c), epilogue_.residual_map, coord(first, c), mbarrier_);
     }
     __syncwarp();
   }
@@ -48,9 +50,10 @@ class EpilogueStore {
     __syncwarp();
   }
 
-  /// Returns the results too, if they have the operands' type.
+  /// Returns the results too, if they have the operands' type. If it `loads_ahead`, it does so for any `next` tile.
   template <class Op>
-  RABBET_INLINE Array<Subtile, subtiles> run(Op op, const Array<Array<Sum<T>, N / 2>, MTiles>& acc, TileCoord first) {
+  RABBET_INLINE Array<Subtile, subtiles> run(Op op, const Array<Array<Sum<T>, N / 2>, MTiles>& acc, TileCoord first,
+                                             bool has_next = false, TileCoord next = {}) {
     if (Epilogue::has_residual) mbarrier_.wait(phase_);
     phase_ ^= 1;
     if constexpr (Epilogue::mode == StoreMode::bulk) {
@@ -58,9 +61,16 @@ class EpilogueStore {
       __syncwarp();
     }
     Array<Subtile, subtiles> results{};
+    if constexpr (loads_ahead) {
+      UNROLL for (u32 c = 0; c < subtiles; ++c) results[c] = residual(c);
+      fence_proxy_async();
+      __syncwarp();
+      if (has_next) load_residual(next);
+    }
     UNROLL for (u32 c = 0; c < subtiles; ++c) {
       const TileCoord at = coord(first, c);
-      if (epilogue_.holds(at)) results[c] = run_subtile(op, &acc[c / subtiles_n][c % subtiles_n * width / 2], at, c);
+      if (epilogue_.holds(at))
+        results[c] = run_subtile(op, &acc[c / subtiles_n][c % subtiles_n * width / 2], at, c, results[c]);
       if (Epilogue::mode == StoreMode::tma && elect_sync())
         cp_async_bulk_commit();  // even an empty one, since they are counted
       if (Epilogue::mode == StoreMode::bulk && c % subtiles_n == subtiles_n - 1)
@@ -70,7 +80,10 @@ class EpilogueStore {
   }
 
  private:
-  RABBET_INLINE u32 buffer(u32 c) const { return buffers_ + c % (Buffers > 0 ? Buffers : 1) * subtile_bytes; }
+  static constexpr u32 result_buffers = loads_ahead ? subtiles : Buffers > 0 ? Buffers : 1;
+
+  RABBET_INLINE u32 buffer(u32 c) const { return buffers_ + c % result_buffers * subtile_bytes; }
+  RABBET_INLINE u32 residual_buffer(u32 c) const { return buffer(c) + loads_ahead * subtiles * subtile_bytes; }
   RABBET_INLINE static TileCoord coord(TileCoord first, u32 c) {
     return {first.batch, first.row + c / subtiles_n * wgmma_m, first.column + c % subtiles_n * width};
   }
@@ -87,21 +100,28 @@ class EpilogueStore {
   }
 
   RABBET_INLINE void wait_for_buffer() const {
-    if (elect_sync()) cp_async_bulk_wait_read<Buffers - 1>();
+    if (elect_sync()) cp_async_bulk_wait_read<result_buffers - 1>();
     __syncwarp();
   }
 
+  RABBET_INLINE Subtile residual(u32 c) const {
+    Subtile subtile;
+    UNROLL for (u32 j = 0; j < 4; ++j) subtile[j] = ldmatrix_x4<false>(matrix_row(residual_buffer(c), j));
+    return subtile;
+  }
+
+  /// `subtile` is the residual, if that was loaded ahead.
   template <class Op>
-  RABBET_INLINE Subtile run_subtile(Op op, const Sum<T>* acc, TileCoord at, u32 c) const {
-    // What the operation loads for codes cannot move ahead of a store, so those come last.
-    constexpr bool by_tma = Epilogue::mode == StoreMode::tma, stores_last = sizeof(T) == 1;
+  RABBET_INLINE Subtile run_subtile(Op op, const Sum<T>* acc, TileCoord at, u32 c, Subtile subtile) const {
+    // What the operation loads for codes cannot move ahead of a store, so those come last. With a residual that would
+    // spill.
+    constexpr bool by_tma = Epilogue::mode == StoreMode::tma, stores_last = sizeof(T) == 1 && !Epilogue::has_residual;
+    constexpr bool replaces_residual = Epilogue::has_residual && !loads_ahead;
     const u32 lane = lane_index();
-    Subtile subtile{};
-    if constexpr (Epilogue::has_residual) {
-      UNROLL for (u32 j = 0; j < 4; ++j) subtile[j] = ldmatrix_x4<false>(matrix_row(buffer(c), j));
-    } else if constexpr (by_tma && !stores_last) {
+    if constexpr (replaces_residual)
+      subtile = residual(c);
+    else if constexpr (by_tma && !stores_last)
       wait_for_buffer();
-    }
     UNROLL for (u32 j = 0; j < 4; ++j) {
       UNROLL for (u32 i = 0; i < 4; ++i) {
         const u32 run = 2 * j + i / 2;
@@ -122,7 +142,7 @@ class EpilogueStore {
       }
     }
     if constexpr (by_tma && stores_last) {
-      if (!Epilogue::has_residual) wait_for_buffer();
+      wait_for_buffer();
       UNROLL for (u32 j = 0; j < 4; ++j) stmatrix_x4(matrix_row(buffer(c), j), subtile[j]);
     }
     if constexpr (by_tma) {
@@ -156,6 +176,7 @@ class DirectStore {
  public:
   /// Four A fragments in TF32, for weights that `permute_weights` has packed.
   using Subtile = Array<Array<u32, 4>, 4>;
+  static constexpr bool loads_ahead = false;
 
   RABBET_INLINE explicit DirectStore(const Epilogue& epilogue) : epilogue_(epilogue) {}
 
@@ -205,13 +226,13 @@ template <class Epilogue, u32 MTiles, u32 N, u32 Run, u32 Ahead>
 class RunStore;
 
 /// A warp's store, for tiles `N` wide. A direct one has no `Buffers`, and takes that count for its residuals.
-template <class Config, u32 N, u32 Buffers, class Epilogue>
+template <class Config, u32 N, u32 Buffers, u32 Run = Config::run, class Epilogue>
 RABBET_INLINE auto store_for(const Epilogue& epilogue, u32 buffers, Mbarrier mbarrier) {
   using T = typename Config::T;
-  if constexpr (sizeof(T) == 1 && Epilogue::mode != StoreMode::tma)
-    return RunStore<Epilogue, Config::m_tiles, N, Config::run, (Buffers > 0 ? Buffers : 1)>(epilogue);
+  if constexpr (sizeof(T) == 1 && Epilogue::mode != StoreMode::tma && Epilogue::mode != StoreMode::none)
+    return RunStore<Epilogue, Config::m_tiles, N, Run, (Buffers > 0 ? Buffers : 1)>(epilogue);
   else if constexpr (is_same<T, f32> || Epilogue::mode == StoreMode::vector)
     return DirectStore<T, Epilogue, Config::m_tiles, N, (Buffers > 0 ? Buffers : 1)>(epilogue);
   else
-    return EpilogueStore<T, Epilogue, Config::m_tiles, N, Buffers, Config::run>(epilogue, buffers, mbarrier);
+    return EpilogueStore<T, Epilogue, Config::m_tiles, N, Buffers, Run>(epilogue, buffers, mbarrier);
 }

@@ -9,8 +9,9 @@
 
 /// A CTA's tile is `Warpgroups` x `MTiles` x 64 rows by `N`. In a `PingPong`, two sets of such warpgroups take tiles in
 /// turn, so that one's epilogue hides under the other's mainloop. With `Multicast`, two CTAs have the same columns, and
-/// each loads half of B for both. With `Thirds`, a tile has the same 64 columns of each third of B. A K tile holds
-/// codes in only `KSteps` of its four wgmmas, and for `Run` see codes.cuh. hopper/tiling.h is the host's side of this.
+/// each loads half of B for both. With `Thirds`, a tile has the same 64 columns of each third of B. Each hexadecimal
+/// digit of `KSteps`, from the last, is for a K tile in turn, and has a bit for each of its four wgmmas that has more
+/// than zeros to multiply. For `Run` see codes.cuh. hopper/tiling.h is the host's side of this.
 template <class Element, int Warpgroups, int MTiles, int N, bool PingPong, bool Multicast, bool BMnMajor, bool HasDepth,
           Groups Grouping, bool Thirds, bool SplitsF32, u32 KSteps, u32 Run>
 struct GemmConfig {
@@ -18,12 +19,14 @@ struct GemmConfig {
   using Tile = Array<Array<Sum<T>, N / 2>, MTiles>;
   static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor, has_depth = HasDepth,
                         thirds = Thirds, splits_f32 = SplitsF32;
-  static constexpr u32 k_tile = box_row_bytes / sizeof(T), k_steps = KSteps, run = Run;
+  static constexpr u32 k_tile = box_row_bytes / sizeof(T), run = Run;
+  static constexpr u32 k_period = 1 + (KSteps > 0xf) + (KSteps > 0xff) + (KSteps > 0xfff);
   static constexpr Groups groups = Grouping;
   static constexpr u32 m_tiles = MTiles, m = Warpgroups * MTiles * wgmma_m, n = N;
   static constexpr u32 tile_warps = Warpgroups * warpgroup_warps, warps = (PingPong ? 2 : 1) * tile_warps;
   static constexpr u32 a_bytes = m * box_row_bytes, stage_bytes = a_bytes + (SplitsF32 ? 2 : 1) * N * box_row_bytes;
 
+  RABBET_INLINE static u32 k_steps(u32 turn) { return KSteps >> 4 * turn & 0xf; }
   RABBET_INLINE static u32 first_m_tile(u32 warp) { return warp / warpgroup_warps % Warpgroups * MTiles; }
   RABBET_INLINE static u32 first_row(u32 warp) {
     return first_m_tile(warp) * wgmma_m + warp % warpgroup_warps * warp_rows;
@@ -47,6 +50,13 @@ struct GemmConfig {
     const u32 column = (tile - line * u32(params.tiles_n.value)) * (Thirds ? box_columns : N);
     return {batch, (Multicast ? 2 * row + blockIdx.x % 2 : row) * m, column};
   }
+
+  /// A warp's first element of a tile.
+  template <int Count>
+  RABBET_INLINE static TileCoord first_of(const MainloopParams<Count>& params, u32 tile, u32 warp) {
+    const TileCoord at = tile_at(params, tile);
+    return {at.batch, at.row + first_row(warp), at.column};
+  }
 };
 
 /// The consumer: adds the next K tiles to a warp's accumulators. `on_last_issued` runs while the last are in flight.
@@ -56,22 +66,33 @@ RABBET_INLINE void mma_mainloop(Pipeline<Config>& pipeline, typename Config::Til
   constexpr u32 m_tile_bytes = wgmma_m * box_row_bytes;
   const u32 first = Config::first_m_tile(warp);
   Mbarrier previous{};
+  // Sums of integers hold no bias, so the first MMA overwrites them, and nothing need clear them.
+  constexpr bool overwrites = is_same<Sum<typename Config::T>, i32>;
+  if constexpr (overwrites) undefine(acc);
   fence_operand(acc);
   __builtin_assume(k_tiles > 0);  // a way round the loop would have ptxas move the accumulators, and then serialize it
-  NO_UNROLL for (u32 k_tile = 0; k_tile < k_tiles; ++k_tile, pipeline.advance()) {
-    const auto a = SmemDescriptor<false>::at(pipeline.stage()).after(first * m_tile_bytes);
-    const auto b = SmemDescriptor<Config::b_mn_major>::at(pipeline.stage()).after(Config::a_bytes);
-    pipeline.consumer_wait();
-    wgmma_fence();
-    UNROLL for (u32 k = 0; k < Config::k_steps; ++k) {
-      UNROLL for (u32 i = 0; i < Config::m_tiles; ++i) {
-        Wgmma<typename Config::T, Config::n>::mma_async(acc[i], a.after(i * m_tile_bytes).at_k(k), b.at_k(k));
+  NO_UNROLL for (u32 k_tile = 0; k_tile < k_tiles;) {
+    UNROLL for (u32 turn = 0; turn < Config::k_period; ++turn, ++k_tile, pipeline.advance()) {
+      const auto a = SmemDescriptor<false>::at(pipeline.stage()).after(first * m_tile_bytes);
+      const auto b = SmemDescriptor<Config::b_mn_major>::at(pipeline.stage()).after(Config::a_bytes);
+      pipeline.consumer_wait();
+      wgmma_fence();
+      UNROLL for (u32 k = 0; k < 4; ++k) {
+        if ((Config::k_steps(turn) >> k & 1) == 0) continue;
+        const bool adds = turn > 0 || Config::k_steps(0) % (1 << k) != 0 || k_tile > 0;
+        UNROLL for (u32 i = 0; i < Config::m_tiles; ++i) {
+          using Mma = Wgmma<typename Config::T, Config::n>;
+          if constexpr (overwrites)
+            Mma::mma_async(acc[i], a.after(i * m_tile_bytes).at_k(k), b.at_k(k), adds);
+          else
+            Mma::mma_async(acc[i], a.after(i * m_tile_bytes).at_k(k), b.at_k(k));
+        }
       }
+      wgmma_commit_group();
+      wgmma_wait_group<1>();  // one group stays in flight, so the stage to release is the one before
+      if (k_tile > 0) pipeline.consumer_release(previous);
+      previous = pipeline.empty();
     }
-    wgmma_commit_group();
-    wgmma_wait_group<1>();  // one group stays in flight, so the stage to release is the one before
-    if (k_tile > 0) pipeline.consumer_release(previous);
-    previous = pipeline.empty();
   }
   on_last_issued();
   wgmma_wait_group<0>();

@@ -63,11 +63,14 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
                                                    pipeline.spare(warp, 0));
   }();
   const u32 side = Config::ping_pong ? warp / Config::tile_warps : 0;
-  if (side > 0) pipeline.advance(k_tiles);
+  const auto other_side = pipeline.leap_of(Config::ping_pong ? k_tiles : 0);
+  if (side > 0) pipeline.advance(other_side);
   u32 phase = side ^ 1;
+  // A mainloop in 8 bits is too short to hide a trip to memory.
+  constexpr bool looks_ahead = sizeof(typename Config::T) == 1 && Epilogue::has_residual;
+  TileCoord next = Config::first_of(params, first_tile + side * tile_step, warp);
   for (u32 tile = first_tile + side * tile_step; tile < tiles; tile += sides * tile_step, phase ^= 1) {
-    TileCoord first = Config::tile_at(params, tile);
-    first.row += Config::first_row(warp);
+    const TileCoord first = looks_ahead ? next : Config::first_of(params, tile, warp);
     typename Config::Tile acc;
     epilogue.init(acc, first.column);
     if (tile < sides * tile_step) {
@@ -75,12 +78,9 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
       prologue.template warm<Config>(first.row, 0, k_tiles);
     }
     store.load_residual(first);
-    if constexpr (sizeof(typename Config::T) == 1) {
-      // A mainloop in 8 bits is too short to hide a trip to memory.
-      if (Epilogue::has_residual && tile + sides * tile_step < tiles) {
-        const TileCoord next = Config::tile_at(params, tile + sides * tile_step);
-        store.prefetch_residual({next.batch, next.row + Config::first_row(warp), next.column});
-      }
+    if constexpr (looks_ahead) {
+      next = Config::first_of(params, tile + sides * tile_step, warp);
+      if (tile + sides * tile_step < tiles) store.prefetch_residual(next);
     }
     const TileCoord flat{0, first.batch * epilogue.m + first.row, first.column};
     const auto fetched = norm.template fetch<Config>(flat);
@@ -89,7 +89,7 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
     prologue.mainloop(pipeline, acc, warp, first, 0, k_tiles, [&] {
       if (Config::ping_pong && lane_index() == 0) pipeline.order(side ^ 1).arrive();
     });
-    if (Config::ping_pong) pipeline.advance(k_tiles);
+    if (Config::ping_pong) pipeline.advance(other_side);
     if constexpr (Config::groups == Groups::mixed) keep_groups_apart<Config>(params, epilogue, acc, first);
     norm.template apply<Config>(acc, flat, fetched);
     norm.template measure<Config>(store.run(op, acc, first), flat, (first.batch + 1) * epilogue.m);

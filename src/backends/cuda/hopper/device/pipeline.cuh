@@ -38,10 +38,16 @@ class Pipeline {
   RABBET_INLINE void advance() {
     if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
   }
-  RABBET_INLINE void advance(u32 count) {
-    stage_ += count;
-    phase_ ^= stage_ / stages_ & 1;
-    stage_ %= stages_;
+
+  /// So many stages, with the division done once.
+  struct Leap {
+    u32 stages, phases;
+  };
+  RABBET_INLINE Leap leap_of(u32 count) const { return {uniform(count % stages_), uniform(count / stages_ & 1)}; }
+  RABBET_INLINE void advance(Leap leap) {
+    stage_ += leap.stages;
+    phase_ ^= leap.phases;
+    if (stage_ >= stages_) stage_ -= stages_, phase_ ^= 1;
   }
 
   RABBET_INLINE void producer_acquire() const { empty().wait(phase_ ^ 1); }
