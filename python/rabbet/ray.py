@@ -31,7 +31,7 @@ class Predictor:
         precision: str = "f32",
         tune: str = "quick",
     ) -> None:
-        self.device = _assigned_device()
+        self.device = assigned_device()
         self.model = load_source(model, self.device, precision, tune)
 
         inputs = inputs or {}
@@ -88,7 +88,7 @@ class Predictor:
         return [result[:count] for result in results]
 
 
-def _assigned_device() -> Device:
+def assigned_device() -> Device:
     """Outside Ray, the best one. The CPU's share needs nothing here: Ray sets OMP_NUM_THREADS to it."""
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized():

@@ -89,7 +89,7 @@ def test_it_takes_the_gpu_that_ray_gave_it(monkeypatch, given, visible, expected
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=lambda: True, get_gpu_ids=lambda: given))
     monkeypatch.setattr(rabbet.ray, "Device", str)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert rabbet.ray._assigned_device() == expected
+    assert rabbet.ray.assigned_device() == expected
 
 
 def test_the_optional_packages_are_not_imported():
