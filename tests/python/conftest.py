@@ -12,6 +12,8 @@ import pytest
 
 from onnx_models import residual_classifier
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or onnxruntime reports to its maker
+
 
 class Program:
     """Runs the command, on the device under test unless the arguments name another."""
