@@ -14,7 +14,8 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from ._core import Device, Error
 from ._loading import Array
-from ._session import CPU, CUDA, InferenceSession, Provider
+from ._session.providers import CPU, CUDA, Provider
+from ._session.session import InferenceSession
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -120,23 +120,6 @@ const Stream* adopt(int device_index, std::intptr_t handle) {
   return &adopted().emplace(key, Stream::wrap(native, Device::cuda(device_index))).first->second;
 }
 
-/// Waits for every stream of a GPU, which is all that can be done about one that may be gone.
-void wait_for_all_streams(int device_index) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  const auto call = [](const char* name, auto... arguments) {
-    const auto function = reinterpret_cast<int (*)(decltype(arguments)...)>(dlsym(driver, name));
-    return function != nullptr && function(arguments...) == 0;
-  };
-  int device = 0;
-  void* context = nullptr;
-  if (!call("cuDeviceGet", &device, device_index) || !call("cuDevicePrimaryCtxRetain", &context, device)) return;
-  if (call("cuCtxPushCurrent_v2", context)) {
-    call("cuCtxSynchronize");
-    call("cuCtxPopCurrent_v2", &context);
-  }
-  call("cuDevicePrimaryCtxRelease_v2", device);
-}
-
 bool is_on_gpu(int place) { return place == cuda || place == cuda_managed; }
 
 template <class Kind>
@@ -315,6 +298,22 @@ nb::object export_dlpack(const Tensor& tensor, std::optional<std::intptr_t> stre
   auto loan = std::make_unique<Loan>(std::move(lent), stream.value_or(legacy_stream));
   if (!versioned) return capsule_of(Unversioned{}, std::move(loan));
   return capsule_of(Managed{.flags = copies ? copied_flag : read_only ? read_only_flag : 0}, std::move(loan));
+}
+
+void wait_for_all_streams(int device_index) {
+  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  const auto call = [](const char* name, auto... arguments) {
+    const auto function = reinterpret_cast<int (*)(decltype(arguments)...)>(dlsym(driver, name));
+    return function != nullptr && function(arguments...) == 0;
+  };
+  int device = 0;
+  void* context = nullptr;
+  if (!call("cuDeviceGet", &device, device_index) || !call("cuDevicePrimaryCtxRetain", &context, device)) return;
+  if (call("cuCtxPushCurrent_v2", context)) {
+    call("cuCtxSynchronize");
+    call("cuCtxPopCurrent_v2", &context);
+  }
+  call("cuDevicePrimaryCtxRelease_v2", device);
 }
 
 std::vector<Stream> adopted_streams(Device device) {

@@ -36,6 +36,9 @@ nb::object export_dlpack(const Tensor& tensor, std::optional<std::intptr_t> stre
                          std::optional<IntegerPair> max_version, std::optional<IntegerPair> device,
                          std::optional<bool> copy);
 
+/// Waits for every stream of a GPU, which is all that can be done about one that is unknown or may be gone.
+void wait_for_all_streams(int device_index);
+
 /// Other libraries' streams that calls have run on.
 std::vector<Stream> adopted_streams(Device device);
 

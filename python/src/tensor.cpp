@@ -276,6 +276,21 @@ void bind_creation(nb::module_& module) {
   module.def("arange", range_of, "start"_a, "stop"_a = nb::none(), "step"_a = 1, "dtype"_a = "i64", device);
 }
 
+/// For onnxruntime's interface, which passes bare addresses and names no stream.
+void bind_addresses(nb::module_& module) {
+  const auto wrap_address = [](std::uintptr_t address, const IntegersLike& shape, DType dtype, const DeviceLike& device,
+                               nb::handle owner, bool read_only) {
+    void* data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    return wrap(data, to_integers(shape), dtype, to_device(device),
+                {{}, owner.is_none() ? nullptr : deferred_owner(owner), read_only});
+  };
+  module.def("wrap_address", wrap_address, "address"_a, "shape"_a, "dtype"_a, "device"_a, "owner"_a = nb::none(),
+             "read_only"_a = false);
+  module.def("address_of",
+             converting(+[](const Tensor& x) { return reinterpret_cast<std::uintptr_t>(x.shared_data()); }));
+  module.def("wait_for_all_streams", wait_for_all_streams, WithoutGil());
+}
+
 Tensor preprocess(const Tensor& image, std::int64_t height, std::int64_t width, double crop, bool stretch,
                   const std::string& mode, const std::string& colors, bool channels_last, double white,
                   const std::vector<double>& mean, const std::vector<double>& deviation) {
@@ -366,6 +381,7 @@ void bind_tensor(nb::module_& module) {
       .def("__repr__", [](const TensorSpec& self) { return to_string(self); });
   bind_class(module);
   bind_creation(module);
+  bind_addresses(module);
   bind_limits(module);
   bind_files(module);
 }

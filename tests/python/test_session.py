@@ -1,5 +1,7 @@
 """rabbet.InferenceSession beside onnxruntime's: the same script must see the same things."""
 
+import queue
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -160,3 +162,98 @@ def test_bad_bytes_name_no_file():
     with pytest.raises(rabbet.Error, match="the model's bytes") as raised:
         rabbet.InferenceSession(b"junk")
     assert "rabbet-" not in str(raised.value)
+
+
+@pytest.mark.parametrize("kind", ["SessionOptions", "RunOptions"])
+def test_every_option_reads_as_onnxruntimes_default(kind):
+    ours, theirs = getattr(rabbet, kind)(), getattr(onnxruntime, kind)()
+    for name in dir(theirs):
+        if not name.startswith("_") and not callable(value := getattr(theirs, name)):
+            assert getattr(ours, name) == getattr(value, "value", value), name
+            setattr(ours, name, getattr(ours, name))
+
+
+def test_a_config_entry_is_honoured_or_refused():
+    options = rabbet.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+    with pytest.raises(RuntimeError, match="no config entry"):
+        options.get_session_config_entry("session.disable_prepacking")
+    for key in "session.set_denormal_as_zero", "session.unheard_of":
+        with pytest.raises(ValueError, match=f"cannot honour .*{key}"):
+            options.add_session_config_entry(key, "1")
+    with pytest.raises(ValueError, match="cannot honour"):
+        rabbet.RunOptions().add_run_config_entry("qnn.htp_perf_mode", "burst")
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with pytest.raises(rabbet.Error, match="disable_cpu_ep_fallback"):
+        rabbet.InferenceSession(lookup(), options, [CPU])
+    with pytest.raises(TypeError, match="Rabbet's SessionOptions"):
+        rabbet.InferenceSession(lookup(), onnxruntime.SessionOptions())
+
+
+def test_deterministic_compute_times_no_kernel():
+    options, x = rabbet.SessionOptions(), random(2, 3, 16, 16)
+    options.use_deterministic_compute = True
+    source = residual_classifier().SerializeToString()
+    steps = rabbet.InferenceSession(source, options)._model.explain(x).steps
+    assert [step.decision for step in steps] == [
+        step.decision for step in rabbet.InferenceSession(source, tune="off")._model.explain(x).steps
+    ]
+    with pytest.raises(ValueError, match="contradicts use_deterministic_compute"):
+        rabbet.InferenceSession(source, options, tune="full")
+
+
+@pytest.mark.parametrize("ort", [rabbet, onnxruntime])
+def test_a_free_size_can_be_fixed(ort):
+    options = ort.SessionOptions()
+    options.add_free_dimension_override_by_name("batch", 4)
+    session = ort.InferenceSession(lookup(), options, [CPU])
+    assert [port.shape for port in session.get_inputs() + session.get_outputs()] == [[4], [None, 3], [4, 3], [4], []]
+    assert session.run(["best"], FEED)[0].shape == (4,)
+    with pytest.raises(Exception, match="in/ids"):
+        session.run(None, {name: value[:2] for name, value in FEED.items()})
+
+
+@pytest.mark.parametrize("ort", [rabbet, onnxruntime])
+def test_terminate_refuses_a_run(ort):
+    session, options = ort.InferenceSession(lookup(), providers=[CPU]), ort.RunOptions()
+    options.terminate = True
+    with pytest.raises(Exception, match="terminate"):
+        session.run(None, FEED, options)
+    options.terminate = False
+    assert len(session.run(None, FEED, options)) == 3
+
+
+def test_a_run_can_give_its_memory_back():
+    session = rabbet.InferenceSession(identity().SerializeToString(), providers=[CPU])
+    options, feed, cpu = rabbet.RunOptions(), {"x": np.ones(1 << 22, np.float32)}, rabbet.Device("cpu")
+    session.run(None, feed, options)
+    held = cpu.memory().reserved
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    session.run(None, feed, options)
+    assert cpu.memory().reserved <= held - feed["x"].nbytes
+
+
+def test_run_async_calls_back_with_results_or_an_error():
+    session, answers = rabbet.InferenceSession(lookup()), queue.Queue()
+
+    def answer_to(feed):
+        session.run_async(["sum"], feed, lambda *answer: answers.put(answer), "mine")
+        return answers.get(timeout=60)
+
+    (results, data, error), failure = answer_to(FEED), answer_to(FEED | {"x": random(4, 5)})
+    assert (data, error) == ("mine", "")
+    np.testing.assert_array_equal(results, onnxruntime.InferenceSession(lookup()).run(["sum"], FEED))
+    assert failure[:2] == ([], "mine") and "[4,5]" in failure[2]
+
+
+def test_providers_can_be_read_and_set(save):
+    path = save("model.onnx", lookup())
+    ours, theirs = (ort.InferenceSession(path, providers=[CPU]) for ort in (rabbet, onnxruntime))
+    for session in ours, theirs:
+        session.set_providers([CPU], [{}])
+    assert (ours.get_provider_options(), ours._model_path) == (theirs.get_provider_options(), theirs._model_path)
+    path.unlink()
+    with pytest.raises(rabbet.Error, match=r"model\.onnx"):
+        ours.set_providers([CPU])
+    np.testing.assert_array_equal(ours.run(["sum"], FEED), theirs.run(["sum"], FEED))

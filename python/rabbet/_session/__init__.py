@@ -1,0 +1,1 @@
+"""onnxruntime's Python interface, so that a script switches with `import rabbet as ort`."""
