@@ -17,7 +17,7 @@ API_USERS = {
     "examples": "examples",
     "src/formats/onnx": "src/formats",
 }
-# The importer may include these too: they show nothing of the engine.
+# The importer and the bindings, for torch.compile, may include these too: they show nothing of the engine.
 IMPORTER_HEADERS = {
     Path(f"src/api/{name}.h") for name in ["segmented", "cubic", "attention", "recurrence", "sizes", "quantization"]
 }
@@ -53,7 +53,8 @@ def objection(root: Path, source: Path, name: str) -> str | None:
     if target is None:
         leaks = source.is_relative_to("include") and VENDOR_HEADER.match(name)
         return "a public header may not include a back end's library" if leaks else None
-    if target.is_relative_to("include") or (target in IMPORTER_HEADERS and source.is_relative_to("src/formats")):
+    imports_models = source.is_relative_to("src/formats") or source == Path("python/src/tracing.cpp")
+    if target.is_relative_to("include") or (target in IMPORTER_HEADERS and imports_models):
         return None
     if target.is_relative_to("support"):
         return None if source.parts[0] in ("src", "cli") else "support/ is for src/ and cli/"

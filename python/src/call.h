@@ -20,6 +20,7 @@ using Integers = std::vector<std::int64_t>;
 
 void bind_tensor(nb::module_& module);
 void bind_operations(nb::module_& module);
+void bind_tracing(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_decoders(nb::module_& module);
 

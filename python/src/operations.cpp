@@ -197,6 +197,7 @@ void bind_operations(nb::module_& module) {
   bind_views(module);
   bind_linear_algebra(module);
   bind_layers(module);
+  bind_tracing(module);
 }
 
 }  // namespace rabbet::python

@@ -1,0 +1,95 @@
+"""From the graph that Dynamo captured to a graph of ATen operators, and on to what runs it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.export.exported_program import _override_composite_implicit_decomp
+from torch.utils._pytree import tree_leaves
+
+from .._core import Error
+from .._functions import Function, Options
+from .partition import Partition
+from .report import Fallback, reporting
+from .table import TABLE, name_of, overload
+
+# Core ATen has these whole, or leaves them out, and torch can spell them in operators that the table has.
+SPELLED_OUT = """grid_sampler_2d _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm
+    _batch_norm_no_update erfc exp2 diagonal_scatter repeat_interleave.Tensor"""
+RANDOM = torch.Tag.nondeterministic_seeded
+
+
+def backend(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`options` are those of `rabbet.compile`, and `freeze`."""
+    freeze, settings = checked(options or {}, mode)
+    if needs_gradients(graph):
+        fallback = Fallback("the whole graph", "it needs gradients: call it under torch.no_grad() for inference")
+        return announced(graph.forward, [fallback])
+
+    def compile_aten(aten: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+        facts = torch._guards.TracingContext.get().fw_metadata
+        weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices) if freeze else set()
+        partition = Partition(aten, weights, settings)
+        return make_boxed_func(announced(partition.module.forward, partition.fallbacks))
+
+    # As torch.export does: autograd would take these apart, and differently on each device.
+    whole = {overload(name): lambda *_, **__: NotImplemented for name, lowering in TABLE.items() if lowering.whole}
+    with _override_composite_implicit_decomp(whole):
+        compiler = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())
+        return cast(Callable[..., Any], compiler(graph, example_inputs))
+
+
+def checked(options: Mapping[str, Any], mode: str | None) -> tuple[bool, Options]:
+    if mode is not None:
+        raise Error(f"the rabbet back end has no mode {mode!r}: use options, such as {{'tune': 'full'}}")
+    if "device" in options:
+        raise Error("the rabbet back end takes no device: it runs where the module's tensors are")
+    if not isinstance(freeze := options.get("freeze", True), bool):
+        raise TypeError(f"freeze must be True or False, but got {freeze!r}")
+    settings = cast(Options, {name: value for name, value in options.items() if name != "freeze"})
+    Function(lambda: None, **settings)  # checks them now, and not in the first call
+    return freeze, settings
+
+
+def needs_gradients(graph: torch.fx.GraphModule) -> bool:
+    """A graph may turn gradients on or off itself, so its values are asked."""
+    return any(
+        isinstance(value, torch.Tensor) and value.grad_fn is not None
+        for node in graph.graph.nodes
+        if node.op != "placeholder" or torch.is_grad_enabled()
+        for value in tree_leaves(node.meta.get("example_value"))
+    )
+
+
+@functools.cache
+def decompositions() -> dict[Any, Any]:
+    """A random operator stays as it is, to draw the numbers that it draws in eager mode."""
+    more = [overload(name) if "." in name else getattr(torch.ops.aten, name) for name in SPELLED_OUT.split()]
+    known = {**core_aten_decompositions(), **get_decompositions(more)}
+    return {op: rule for op, rule in known.items() if name_of(op) not in TABLE and RANDOM not in op.tags}
+
+
+def announced(run: Callable[..., Any], fallbacks: Sequence[Fallback]) -> Callable[..., Any]:
+    """Warns now of what PyTorch will run, and tells `explain` on each call."""
+    if not fallbacks:
+        return run
+    listed = "; ".join(dict.fromkeys(map(str, fallbacks)))
+    warnings.warn(f"rabbet leaves to PyTorch: {listed}", RuntimeWarning, stacklevel=2)
+
+    def call(*arguments: Any) -> Any:
+        if (report := reporting.get()) is not None:
+            report.fallbacks.extend(fallbacks)
+        return run(*arguments)
+
+    return call

@@ -1,0 +1,159 @@
+"""Holds parameters and buffers as constants, and notices when one changes.
+
+A tensor's `_version` misses writes through `.data`, to inference tensors, and to batch norm's statistics. So its
+storage is marked copy-on-write instead, with no second owner. torch clears that mark, and copies nothing, whenever it
+hands out a pointer that could be written through. Only then are the values compared.
+"""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
+
+import torch
+
+from .. import _core as rb
+from .._core import Error, Tensor
+from .._functions import Function
+
+MOST_INSTANCES = 256
+# A weight that changes this often, each time after so few calls, costs more as a constant than it saves.
+MOST_CHANGES, FEW_CALLS = 3, 16
+
+is_marked = torch._C._is_cow_tensor
+storage_of, offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
+
+
+@dataclass(eq=False)
+class Snapshot:
+    values: Tensor  # on the host, as an ONNX file's weights are, where the passes can read them
+    checked_at: int
+
+
+@dataclass
+class Watch:
+    """Of one storage. Every graph that reads it shares this, since they share its mark."""
+
+    marked_at: int
+    snapshots: weakref.WeakValueDictionary[Any, Snapshot] = field(default_factory=weakref.WeakValueDictionary)
+
+
+class Watches:
+    def __init__(self) -> None:
+        self.clock = 0  # goes up whenever a cleared mark is set again, which hides the write from other graphs
+        self.lock = threading.RLock()
+        self._by_storage: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+
+    def snapshot(self, weight: Any) -> Snapshot | None:
+        """The same one for as long as the values stay. None for memory that others may write unseen."""
+        storage = storage_of(weight)
+        if not storage.resizable() or storage.nbytes() == 0:  # NumPy or another library has it
+            return None
+        watch = self._by_storage.get(storage)
+        if watch is None or not is_marked(weight):
+            try:
+                torch._lazy_clone(weight.detach())
+            except RuntimeError:  # shared between processes, or a mapped file
+                return None
+            self.clock += watch is not None
+            watch = self._by_storage.setdefault(storage, Watch(self.clock))
+            watch.marked_at = self.clock
+        view = (offset_of(weight), weight.shape, weight.stride(), weight.dtype)
+        snapshot = watch.snapshots.get(view)
+        if snapshot is None or snapshot.checked_at < watch.marked_at:
+            if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise Error("a parameter is new or may have changed: call the compiled module again before the capture")
+            values = rb.tensor(weight.detach().to("cpu", copy=True))
+            torch._lazy_clone(weight.detach())  # the copy may have cleared the mark
+            if snapshot is None or not rb.all(rb.equal(values, snapshot.values)):
+                snapshot = watch.snapshots[view] = Snapshot(values, self.clock)
+            snapshot.checked_at = self.clock
+        return snapshot
+
+
+watches = Watches()
+
+
+@dataclass
+class Frozen:
+    """A function for one module's weights."""
+
+    function: Function
+    snapshots: list[Snapshot | None]
+    is_constant: list[bool]
+    passed: list[int]
+    references: list[Any]  # to the storages: it is dropped with the first of them
+    checked_at: int = -1
+    calls: int = 0
+
+
+class Freezer:
+    """Dynamo gives one graph the weights of any instance of a class, so each has its own function."""
+
+    def __init__(self, count: int, compile_for: Callable[[Sequence[Tensor | None]], Function]) -> None:
+        self._compile_for = compile_for
+        self._known: dict[tuple[int, ...], Frozen] = {}
+        self._changes = [0] * count
+        self._is_steady = [True] * count
+
+    def function_for(self, weights: list[Any]) -> tuple[Function, list[Any]]:
+        """Also gives the weights that it takes as arguments."""
+        frozen = self._known.get(self._key(weights))
+        if (
+            frozen is None
+            or not all(map(is_marked, compress(weights, frozen.is_constant)))
+            or frozen.checked_at != watches.clock
+        ):
+            with watches.lock:
+                frozen = self._refresh(weights)
+        frozen.calls += 1
+        return frozen.function, [weights[place] for place in frozen.passed]
+
+    def _key(self, weights: list[Any]) -> tuple[int, ...]:
+        """Dynamo's guards see to the shapes, strides, dtypes and devices."""
+        steady = list(compress(weights, self._is_steady))
+        return (*map(id, map(storage_of, steady)), *map(offset_of, steady))
+
+    def _refresh(self, weights: list[Any]) -> Frozen:
+        frozen = self._known.get(self._key(weights))
+        snapshots = [
+            watches.snapshot(x) if steady else None for x, steady in zip(weights, self._is_steady, strict=True)
+        ]
+        if frozen is None or frozen.snapshots != snapshots:
+            if frozen is not None and frozen.calls < FEW_CALLS:
+                for place, snapshot in enumerate(snapshots):
+                    self._changes[place] += snapshot is not frozen.snapshots[place]
+            frozen = self._freeze(weights, snapshots)
+        frozen.checked_at = watches.clock
+        return frozen
+
+    def _freeze(self, weights: list[Any], snapshots: list[Snapshot | None]) -> Frozen:
+        is_steady = [changes < MOST_CHANGES for changes in self._changes]
+        if is_steady != self._is_steady:
+            message = f"{is_steady.count(False)} parameters or buffers keep changing, so rabbet reads them on each call"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._is_steady = is_steady
+            self._known.clear()
+        snapshots = [snapshot if steady else None for snapshot, steady in zip(snapshots, is_steady, strict=True)]
+        key, known, changes = self._key(weights), self._known, self._changes
+
+        def watch(place: int) -> Any:
+            def forget(_: object) -> None:
+                if (gone := known.pop(key, None)) is not None:
+                    changes[place] += gone.calls < FEW_CALLS
+
+            return weakref.ref(storage_of(weights[place]), forget)
+
+        known[key] = frozen = Frozen(
+            self._compile_for([None if snapshot is None else snapshot.values for snapshot in snapshots]),
+            snapshots,
+            [snapshot is not None for snapshot in snapshots],
+            [place for place, snapshot in enumerate(snapshots) if snapshot is None],
+            [watch(place) for place in compress(range(len(weights)), is_steady)],
+        )
+        if len(known) > MOST_INSTANCES:
+            known.pop(next(iter(known)), None)
+        return frozen
