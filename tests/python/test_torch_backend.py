@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 import tomllib
 import weakref
 from pathlib import Path
@@ -28,19 +29,17 @@ def images():
     return torch.randn(2, 3, 6, 6)
 
 
-def test_the_entry_point_is_found_with_no_import(python, save):
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+def test_the_entry_point_is_found_with_no_import_and_the_manuals_examples_run(python, save):
+    root = Path(__file__).parents[2]
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
     entry = project["entry-points"]["torch_dynamo_backends"]["rabbet"]
     save("rabbet-0.dist-info/METADATA", "Name: rabbet\nVersion: 0\n")
     save("rabbet-0.dist-info/entry_points.txt", f"[torch_dynamo_backends]\nrabbet = {entry}\n")
     python("import sys, rabbet; assert 'torch' not in sys.modules")
-    python("""
-import torch
-fast = torch.compile(lambda x: x.relu() * 2, backend="rabbet")
-assert fast(torch.tensor([-1.0, 3])).tolist() == [0, 6]
-from rabbet.torch import explain
-assert len(explain(fast, torch.ones(2)).plans) == 1
-""")
+    examples = re.findall(r"```python\n(.*?)```", (root / "docs" / "torch.md").read_text(), re.DOTALL)
+    assert "import rabbet" not in examples[0]
+    printed = python("\n".join([*examples, "torch.testing.assert_close(features, module(images), atol=1e-2, rtol=0)"]))
+    assert "conv" in printed
 
 
 def in_inference_mode(net):
@@ -89,6 +88,7 @@ def test_weights_made_in_inference_mode_are_watched():
         assert check(net, x, fast=fast).constant_weights == 8
         net.conv.weight.mul_(2)
         check(net, x, fast=fast)
+        check(lambda x: x * torch.tensor(2.0), x)
 
 
 def test_a_weight_that_moves_within_its_storage_is_noticed():
@@ -151,6 +151,15 @@ def test_a_weight_that_keeps_changing_becomes_an_argument(change, traces):
             CHANGES[change](net)
     assert len(traces) == 4
     assert explain(fast, x).passed_weights == 1
+
+
+def test_a_weight_that_others_keep_reading_by_its_address_is_not_compared_for_ever():
+    net, x = Net(), images()
+    fast = compiled(net)
+    with pytest.warns(RuntimeWarning, match="1 parameters or buffers"):
+        for _ in range(50):
+            fast(x), net.head.bias.data_ptr()
+    assert check(net, x, fast=fast).passed_weights == 1
 
 
 def test_memory_that_others_hold_is_read_on_each_call():

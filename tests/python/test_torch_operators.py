@@ -57,9 +57,9 @@ def named(names):
 
 
 UNARY = named("""
-    abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp expm1 floor isinf isnan isfinite log log10
-    log1p log2 logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc square silu gelu
-    hardsigmoid hardswish hardtanh relu6 leaky_relu elu selu celu softplus mish nan_to_num clone zeros_like
+    abs acos acosh asin asinh atan atanh bitwise_not ceil cos cosh erf exp exp2 expm1 floor isinf isnan isfinite log
+    log10 log1p log2 logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc square silu
+    gelu hardsigmoid hardswish hardtanh relu6 leaky_relu elu selu celu softplus mish nan_to_num clone zeros_like
 """) | {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "steep softplus": lambda x: F.softplus(x, 2, 3),
@@ -82,7 +82,7 @@ def test_functions_of_one_tensor(kind):
 
 
 BINARY = named("""add sub mul div atan2 maximum minimum eq ne lt le gt ge logical_and logical_or logical_xor bitwise_and
-    bitwise_or bitwise_xor fmod remainder""") | {
+    bitwise_or bitwise_xor fmax fmin fmod remainder""") | {
     "alpha": lambda a, b: (torch.add(a, b, alpha=2), torch.sub(a, b, alpha=3)),
     "rounded": lambda a, b: (torch.div(a, b, rounding_mode="floor"), torch.div(a, b, rounding_mode="trunc")),
     "pow": lambda a, b: a ** b.abs(),
@@ -156,6 +156,7 @@ VIEWS = {
         torch.cat([x.new_ones(0), x], 2),
     ),
     "diagonals": lambda x: [x.diagonal(offset, -1, 1) for offset in (0, 1, -2, 5, -5)],
+    "on a diagonal": lambda x: [x.diagonal_scatter(x.diagonal(1, 2, 1) + 1, 1, 2, 1)],
     "windows": lambda x: (x.unfold(-1, 2, 1), x.unfold(1, 2, 2)),
     "repeats": lambda x: (x.repeat(2, 1, 3), x.repeat(2, 1, 0, 1), x.repeat_interleave(2, 1)),
     "rolls": lambda x: (x.roll(1, -1), x.roll((-7, 4), (1, 2)), x.roll(5), x.roll(1, 0)),
@@ -224,6 +225,8 @@ def attentions(q, k, v, mask):
         attend(q, k, v, is_causal=True, scale=0.3),
         attend(q, k, v[..., :3], mask),
         attend(q, k, v, bias),
+        attend(q, k, v, q @ v.mT / 4),
+        [attend(q, k, v, torch.where(mask, q @ v.mT, fill)) for fill in (-1e9, -INF)],
         attend(q, k[:, :2], v[:, :2], enable_gqa=True),
         attend(q, k[:1, :1], v[:1, :1]),
         attend(q[0, 0], k[0, 0], v[0, 0], mask),
@@ -336,6 +339,7 @@ CASES = {
             torch.baddbmm(c[0], a, a.mT),
             torch.einsum("bij,jk->kbi", a, b),
             a.long() @ b.long(),
+            torch.addmm(c.long(), a[0].long(), b.long(), beta=2.5, alpha=1.5),
         ),
         [real(2, 3, 4), real(4, 5), real(5)],
     ),
@@ -374,6 +378,10 @@ CASES = {
     },
     "resizes of 1 axis": (resized("nearest", "nearest-exact", "linear"), [real(1, 2, 6)]),
     "resizes of 2 axes": (resized("nearest", "nearest-exact", "bilinear", "bicubic"), [real(1, 2, 6, 7)]),
+    "resizes of one pixel": (
+        lambda x: [F.interpolate(x, (3, 4), mode=mode) for mode in ("nearest", "bicubic")],
+        [real(1, 2, 1, 1)],
+    ),
     "resizes of 3 axes": (resized("nearest", "trilinear"), [real(1, 2, 3, 4, 5)]),
     "borders": (
         lambda x: [

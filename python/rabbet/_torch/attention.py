@@ -5,11 +5,14 @@ import functools
 import math
 from typing import Any
 
+import torch
+from torch.fx import Node
+
 from .. import _core as rb
 from .._core import DType, Error, Size, Tensor
 from .layers import linear
 from .sizes import Extent, along, broadcast_shape, shape_of
-from .table import lowers, of_floats, scalar
+from .table import arguments_of, is_view, lowers, name_of, of_floats, scalar, value_of
 
 PADDING_MASK = 1  # of the kinds that the fused layers take, the one of [batch, keys]
 
@@ -34,10 +37,24 @@ def is_plain_attention(q: Any, k: Any, v: Any, mask: Any, dropout: float, *_: An
     return of_floats(q) and isinstance(dropout, int | float) and dropout == 0
 
 
-@lowers("scaled_dot_product_attention", whole=True, takes=is_plain_attention)
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, _: float, causal: bool, scale: float | None, grouped: bool
-) -> Tensor:
+def is_finite(node: Node, most: float) -> bool:
+    """Whether a bias is made of products and of numbers up to `most`, as that of relative positions often is.
+
+    Such a bias cannot hide all of a query's keys, and it is as large as the scores, so it would be costly to search.
+    """
+    name = name_of(node.target)
+    if name == "where.self":
+        return is_finite(node.args[1], most) and is_finite(node.args[2], most)
+    if name == "scalar_tensor":
+        return isinstance(node.args[0], int | float) and abs(node.args[0]) <= most
+    if name in ("mul.Tensor", "div.Tensor") and isinstance(factor := node.args[1], int | float):
+        return 0 < abs(factor) < math.inf and is_finite(node.args[0], 0)
+    return is_finite(node.args[0], most) if is_view(node) or name == "clone" else name in ("mm", "bmm", "matmul")
+
+
+@lowers("scaled_dot_product_attention", whole=True, takes=is_plain_attention, sees_node=True)
+def attention(node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+    _, causal, scale, grouped = options
     if grouped:
         k, v = (repeated_heads(x, shape_of(q)[-3]) for x in (k, v))
     batch = broadcast_shape([shape_of(x)[:-2] for x in (q, k, v)])
@@ -50,6 +67,9 @@ def attention(
         bias = rb.where(is_past, zero if bias is None else bias, -math.inf)
     result = rb.attention(q, k, v, bias, 1 / math.sqrt(max(int(shape_of(q)[-1]), 1)) if scale is None else scale)
     if mask is None or bias is None:
+        return result
+    source = arguments_of(node, lambda operand: operand)[3]
+    if mask.dtype != DType.boolean and is_finite(source, torch.finfo(value_of(source).dtype).max):
         return result
     # A query that sees no key gives zeros. Asking the mask, and not the result, lets a real NaN through.
     sees = rb.any(bias != -math.inf, -1 if bias.ndim else None, keepdims=True)

@@ -20,7 +20,7 @@ from .table import TABLE, name_of, overload
 
 # Core ATen has these whole, or leaves them out, and torch can spell them in operators that the table has.
 SPELLED_OUT = """grid_sampler_2d _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm
-    _batch_norm_no_update erfc exp2 diagonal_scatter repeat_interleave.Tensor"""
+    _batch_norm_no_update addmv dist"""
 RANDOM = torch.Tag.nondeterministic_seeded
 
 

@@ -52,6 +52,9 @@ for names, function in (UNARY | BINARY).items():
     lowers(names, operands="result")(function)
 for name, function in COMPARISONS.items():
     lowers(f"{name}.Tensor {name}.Scalar", operands="common")(function)
+lowers("exp2", operands="result")(lambda x: rb.pow(2, x))
+lowers("fmax", operands="result")(lambda a, b: rb.where((a > b) | (b != b), a, b))
+lowers("fmin", operands="result")(lambda a, b: rb.where((a < b) | (b != b), a, b))
 lowers("isnan")(rb.isnan)
 lowers("isinf")(rb.isinf)
 

@@ -7,7 +7,7 @@ import numpy as np
 from .. import _core as rb
 from .._core import DType, Tensor
 from .sizes import Extent
-from .table import lowers, scaled, widened
+from .table import FLOATS, lowers, scaled, widened
 
 lowers("mm bmm")(rb.matmul)
 lowers("matmul", whole=True)(rb.matmul)
@@ -21,6 +21,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @lowers("addmm baddbmm", operands="result")
 def add_product(x: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
+    if x.dtype not in FLOATS:  # PyTorch cuts them to integers
+        beta, alpha = (int(factor) if isinstance(factor, float) else factor for factor in (beta, alpha))
     product = scaled(rb.matmul(a, b), alpha)
     return product if not isinstance(beta, Tensor) and beta == 0 else product + scaled(x, beta)
 

@@ -15,17 +15,13 @@ from torch.utils._pytree import tree_leaves
 from .._functions import Options
 from .piece import Piece, formula_of, symbols_in
 from .report import Fallback
-from .table import name_of, objection, value_of
+from .table import is_view, name_of, objection, value_of
 
 CPU = torch.device("cpu")
 
 
 def devices_of(node: Node) -> list[Any]:
     return [value.device for value in tree_leaves(value_of(node)) if isinstance(value, torch.Tensor)]
-
-
-def is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
 class Partition:

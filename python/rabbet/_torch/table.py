@@ -41,6 +41,7 @@ class Lowering:
     # Which type the tensors and numbers among the arguments are given first.
     operands: Literal["own", "result", "common"] = "own"
     typed: bool = False  # the result's dtype comes before the arguments
+    sees_node: bool = False  # the node comes before them
     takes: Callable[..., bool] | None = None  # sees the same arguments, with fake tensors
     results: int | None = None  # of an operator's several, how many of the first it computes
     whole: bool = False  # torch would decompose the operator before any table is asked
@@ -69,6 +70,10 @@ def overload(name: str) -> Any:
 
 def value_of(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
 def arguments_of(node: Node, value: Callable[[Node], Any]) -> list[Any]:
@@ -107,7 +112,7 @@ def lower(node: Node, value: Callable[[Node], Any]) -> Any:
         for place, declared in enumerate(node.target._schema.arguments):
             if str(declared.type) in OPERAND_TYPES:
                 arguments[place] = operand(arguments[place], dtype)
-    results = lowering.function(*dtypes[: lowering.typed], *arguments)
+    results = lowering.function(*dtypes[: lowering.typed], *[node][: lowering.sees_node], *arguments)
     if not several:
         return rb.cast(results, dtypes[0])
     return list(map(rb.cast, [results] if isinstance(results, Tensor) else results, dtypes))

@@ -9,10 +9,10 @@ from .._core import DType, Tensor
 from .sizes import Extent, along, is_one, shape_of
 from .table import FLOATS, lowers, operand
 
-lowers("view _unsafe_view")(rb.reshape_to)
+lowers("view _unsafe_view view_copy")(rb.reshape_to)
 lowers("unsqueeze")(rb.unsqueeze)
 lowers("select.int")(rb.select_at)
-lowers("permute")(rb.permute)
+lowers("permute permute_copy")(rb.permute)
 
 
 @lowers("expand")
@@ -67,6 +67,14 @@ def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
     return slice_of(
         rb.reshape_to(matrices, [*batch, rows * columns]), -1, start, start + count * (columns + 1), columns + 1
     )
+
+
+@lowers("diagonal_scatter", operands="result")
+def diagonal_scatter(x: Tensor, source: Tensor, *which: int) -> Tensor:
+    shape = shape_of(x)
+    places = diagonal(rb.reshape_to(rb.count_to(math.prod(shape)), shape), *which)
+    flat = [rb.reshape_to(values, [math.prod(shape_of(values))]) for values in (x, places, source)]
+    return rb.reshape_to(rb.scatter(flat[0], flat[1], flat[2], 0), shape)
 
 
 @lowers("unfold", takes=lambda x, *_: x.ndim > 0)

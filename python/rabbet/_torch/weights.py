@@ -20,8 +20,9 @@ from .._core import Error, Tensor
 from .._functions import Function
 
 MOST_INSTANCES = 256
-# A weight that changes this often, each time after so few calls, costs more as a constant than it saves.
-MOST_CHANGES, FEW_CALLS = 3, 16
+# A weight that is disturbed again and again, each time after few calls, costs more as a constant than it saves.
+# A cleared mark counts 1, for the comparison, and a change counts more, for the new plan.
+CHANGE, MOST_UNREST, FEW_CALLS = 16, 48, 16
 
 is_marked = torch._C._is_cow_tensor
 storage_of, offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
@@ -85,9 +86,9 @@ class Frozen:
     snapshots: list[Snapshot | None]
     is_constant: list[bool]
     passed: list[int]
-    references: list[Any]  # to the storages: it is dropped with the first of them
+    storages: dict[int, Any]  # weakly, by place: it is dropped with the first of them
     checked_at: int = -1
-    calls: int = 0
+    calls: int = 0  # since its weights were last looked at
 
 
 class Freezer:
@@ -96,8 +97,10 @@ class Freezer:
     def __init__(self, count: int, compile_for: Callable[[Sequence[Tensor | None]], Function]) -> None:
         self._compile_for = compile_for
         self._known: dict[tuple[int, ...], Frozen] = {}
-        self._changes = [0] * count
+        self._dropped: dict[int, Any] = {}  # the storages of the last function to go, if it went early
+        self._unrest = [0] * count
         self._is_steady = [True] * count
+        self._can_move = [False] * count  # within its storage. Asking for the others' offsets would only cost time
 
     def function_for(self, weights: list[Any]) -> tuple[Function, list[Any]]:
         """Also gives the weights that it takes as arguments."""
@@ -114,46 +117,51 @@ class Freezer:
 
     def _key(self, weights: list[Any]) -> tuple[int, ...]:
         """Dynamo's guards see to the shapes, strides, dtypes and devices."""
-        steady = list(compress(weights, self._is_steady))
-        return (*map(id, map(storage_of, steady)), *map(offset_of, steady))
+        storages = map(storage_of, compress(weights, self._is_steady))
+        return (*map(id, storages), *map(offset_of, compress(weights, self._can_move)))
 
     def _refresh(self, weights: list[Any]) -> Frozen:
-        frozen = self._known.get(self._key(weights))
-        snapshots = [
-            watches.snapshot(x) if steady else None for x, steady in zip(weights, self._is_steady, strict=True)
+        can_move = [
+            steady and (could or storage_of(x).nbytes() != x.nbytes or not x.is_contiguous())
+            for x, steady, could in zip(weights, self._is_steady, self._can_move, strict=True)
         ]
-        if frozen is None or frozen.snapshots != snapshots:
-            if frozen is not None and frozen.calls < FEW_CALLS:
-                for place, snapshot in enumerate(snapshots):
-                    self._changes[place] += snapshot is not frozen.snapshots[place]
-            frozen = self._freeze(weights, snapshots)
-        frozen.checked_at = watches.clock
-        return frozen
-
-    def _freeze(self, weights: list[Any], snapshots: list[Snapshot | None]) -> Frozen:
-        is_steady = [changes < MOST_CHANGES for changes in self._changes]
-        if is_steady != self._is_steady:
+        if can_move != self._can_move:
+            self._can_move = can_move
+            self._known.clear()
+        frozen, marks = self._known.get(self._key(weights)), list(map(is_marked, weights))
+        snapshots = [watches.snapshot(x) if self._is_steady[place] else None for place, x in enumerate(weights)]
+        dropped, self._dropped = self._dropped, {}
+        for place, storage in dropped.items():
+            self._unrest[place] += CHANGE * (storage() is None)
+        if frozen is not None:
+            for place, old in compress(enumerate(frozen.snapshots), frozen.is_constant):
+                unrest = CHANGE if snapshots[place] is not old else not marks[place]
+                self._unrest[place] = self._unrest[place] + unrest if frozen.calls < FEW_CALLS else 0
+        if (is_steady := [unrest < MOST_UNREST for unrest in self._unrest]) != self._is_steady:
             message = f"{is_steady.count(False)} parameters or buffers keep changing, so rabbet reads them on each call"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._is_steady = is_steady
             self._known.clear()
-        snapshots = [snapshot if steady else None for snapshot, steady in zip(snapshots, is_steady, strict=True)]
-        key, known, changes = self._key(weights), self._known, self._changes
+            return self._refresh(weights)
+        if frozen is None or frozen.snapshots != snapshots:
+            frozen = self._freeze(weights, snapshots)
+        frozen.checked_at, frozen.calls = watches.clock, 0
+        return frozen
 
-        def watch(place: int) -> Any:
-            def forget(_: object) -> None:
-                if (gone := known.pop(key, None)) is not None:
-                    changes[place] += gone.calls < FEW_CALLS
+    def _freeze(self, weights: list[Any], snapshots: list[Snapshot | None]) -> Frozen:
+        key = self._key(weights)
 
-            return weakref.ref(storage_of(weights[place]), forget)
+        def forget(_: object) -> None:
+            if (gone := self._known.pop(key, None)) is not None and gone.calls < FEW_CALLS:
+                self._dropped = gone.storages
 
-        known[key] = frozen = Frozen(
+        self._known[key] = frozen = Frozen(
             self._compile_for([None if snapshot is None else snapshot.values for snapshot in snapshots]),
             snapshots,
             [snapshot is not None for snapshot in snapshots],
             [place for place, snapshot in enumerate(snapshots) if snapshot is None],
-            [watch(place) for place in compress(range(len(weights)), is_steady)],
+            {place: weakref.ref(storage_of(x), forget) for place, x in compress(enumerate(weights), self._is_steady)},
         )
-        if len(known) > MOST_INSTANCES:
-            known.pop(next(iter(known)), None)
+        if len(self._known) > MOST_INSTANCES:
+            self._known.pop(next(iter(self._known)), None)
         return frozen

@@ -96,13 +96,15 @@ def adaptive_pool(is_max: bool, axes: int, x: Tensor, wanted: list[Extent]) -> T
 
 def upsample(mode: str, x: Tensor, sizes: list[Extent] | None, aligns: bool, factors: list[float] | None) -> Tensor:
     """Axis by axis, with the first last: the largest gather then moves whole rows."""
+    shape = shape_of(x)
     for axis in reversed(range(2, x.ndim)):
-        size, factor = shape_of(x)[axis], factors[axis - 2] if factors else None
+        size, factor = shape[axis], factors[axis - 2] if factors else None
         if mode.startswith("nearest") and isinstance(size, Size) and factor and factor == int(factor):
-            x = rb.take(x, rb.count_to(size * int(factor)) // int(factor), axis)  # which leaves the size free
+            shape[axis] = size * int(factor)  # which leaves the size free
+            x = rb.take(x, rb.count_to(shape[axis]) // int(factor), axis)
             continue
-        count = int(sizes[axis - 2]) if sizes else math.floor(int(size) * (factor or 1))
-        if count == int(size):
+        count = shape[axis] = int(sizes[axis - 2]) if sizes else math.floor(int(size) * (factor or 1))
+        if size in (count, 1):
             continue
         terms = []
         for cells, weights in taps(mode, int(size), count, aligns, factor, x.dtype):
@@ -111,7 +113,7 @@ def upsample(mode: str, x: Tensor, sizes: list[Extent] | None, aligns: bool, fac
                 term if weights is None else term * along(rb.tensor(weights, compute_dtype(x.dtype)), axis, x.ndim)
             )
         x = functools.reduce(rb.add, terms)
-    return x
+    return rb.expand_to(x, shape)
 
 
 def taps(mode: str, size: int, count: int, aligns: bool, factor: float | None, dtype: DType) -> list[tuple[Any, Any]]:
