@@ -69,8 +69,7 @@ void bind_size(nb::module_& module) {
 
 void bind_tracing(nb::module_& module) {
   bind_size(module);
-  module.def(
-      "followed_shape", [](const Tensor& x) { return each_as(detail::followed_shape(x), as_extent); }, "x"_a);
+  module.def("followed_shape", [](const Tensor& x) { return each_as(detail::followed_shape(x), as_extent); }, "x"_a);
   module.def(
       "reshape_to",
       [](const Tensor& x, const Extents& shape) { return detail::reshape_to(x, each_as(shape, as_size)); }, "x"_a,
@@ -90,10 +89,8 @@ void bind_tracing(nb::module_& module) {
         return detail::select_at(x, axis, as_size(index));
       },
       "x"_a, "axis"_a, "index"_a);
-  module.def(
-      "count_to", [](const Extent& count) { return detail::count_to(as_size(count)); }, "count"_a);
-  module.def(
-      "tensor_of", [](const Extent& size) { return detail::tensor_of({as_size(size)}); }, "size"_a);
+  module.def("count_to", [](const Extent& count) { return detail::count_to(as_size(count)); }, "count"_a);
+  module.def("tensor_of", [](const Extent& size) { return detail::tensor_of({as_size(size)}); }, "size"_a);
   module.def("attention", converting(detail::attention), "q"_a, "k"_a, "v"_a, "bias"_a.none(), "scale"_a);
 }
 
