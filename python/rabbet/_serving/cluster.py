@@ -32,6 +32,7 @@ PRIVATE = {
     "RAY_AUTH_MODE": "token",  # or any user of this machine could run code through Ray's ports
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "RAY_worker_niceness": "0",  # by default a replica gives way to every other program
 }
 
 
