@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import tritonclient.http as triton
@@ -46,6 +47,11 @@ def processes(title=""):
             if (line := path.read_text()) and re.match(title, line):
                 found.add(int(path.parent.name))
     return found
+
+
+def ticks(pid):
+    """The CPU time that it has used."""
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
 
 
 class Server(subprocess.Popen):
@@ -138,7 +144,7 @@ class TestTwoReplicas:
 
     def test_no_request_is_lost_with_a_replica(self, server):
         before, replicas = server.metric("requests_total"), processes(REPLICA)
-        os.kill(victim := min(replicas), signal.SIGSTOP)  # so that it dies with requests in its hands
+        os.kill(victim := min(replicas), signal.SIGSTOP)  # so that requests are on their way to it
         with ThreadPoolExecutor(16) as clients:
             answers = clients.map(server.classify, range(200))
             time.sleep(2)
@@ -153,14 +159,27 @@ class TestTwoReplicas:
         assert all(line.startswith("rabbet: warning: a replica failed") for line in said.splitlines()), said
 
 
+def test_a_request_outlives_the_replica_that_computes_it(tmp_path):
+    nodes = [node("Expand", "one x", "a"), node("MatMul", "a a", "b"), node("ReduceMax", "b", keepdims=0)]
+    proto = model(nodes, [port("x", [2], "int64")], weights={"one": np.float32([[1]])})
+    body = {"inputs": [{"name": "x", "datatype": "INT64", "shape": [2], "data": [3000, 3000]}]}
+    with Server(tmp_path, proto, "--tune", "off", "--device", "cpu") as server, ThreadPoolExecutor() as client:
+        server.wait_until_ready()
+        (replica,) = processes(REPLICA)
+        before, answer = ticks(replica), client.submit(server.request, "infer", body)
+        until(lambda: ticks(replica) > before + 15)
+        os.kill(replica, signal.SIGKILL)
+        until(lambda: server.request("/v2/health/ready").status == 503)
+        assert json.load(answer.result())["outputs"][0]["data"] == [3000]
+        assert server.metric("retries_total") == 1
+        until(lambda: server.request("/v2/health/ready").status == 200)
+
+
 def test_tokens_stream_until_the_client_leaves(tmp_path):
     def busy(pid):
-        def ticks():
-            return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
-
-        before = ticks()
+        before = ticks(pid)
         time.sleep(1)
-        return ticks() - before
+        return ticks(pid) - before
 
     with Server(tmp_path, decoder_models.optimum(100_000), "--tune", "off", "--device", "cpu") as server:
         server.wait_until_ready()

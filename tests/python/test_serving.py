@@ -311,6 +311,12 @@ def test_a_small_request_cannot_ask_for_huge_memory(served):
         before = peak()
         (await infer(app, x=np.array([100_000, 100_000]))).was_refused(400, "max_tensor_bytes")
         assert peak() - before < 100 << 20
+        stats = DEVICE.memory()
+        DEVICE.set_memory_limit(stats.reserved + (64 << 20))
+        try:
+            (await infer(app, x=np.array([30_000, 30_000]))).was_refused(413, "too much memory")
+        finally:
+            DEVICE.set_memory_limit(stats.limit)
         (await infer(app, x=np.array([1000, 1000]))).was_refused(413, "outputs take 4000000 bytes")
         (await Call(app, "infer", {"inputs": [tensor(np.array([300, 300]))]})).was_refused(413, "ask for binary")
         assert (await infer(app, x=np.array([300, 300]))).outputs[0].sum() == 90_000

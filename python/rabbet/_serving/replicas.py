@@ -59,7 +59,7 @@ class Replica(Engine):
         self._device.synchronize()  # raises once a fault has ended CUDA for this process
 
     async def describe(self) -> list[str]:
-        return self.warnings
+        return list(dict.fromkeys(self.warnings))
 
 
 class Replicas:
