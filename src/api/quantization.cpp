@@ -43,7 +43,8 @@ Tensor unpacked(const Tensor& bytes, int64_t bits) {
   Sizes shape = followed_shape(bytes);
   shape.back() = shape.back() * (8 / bits);
   const Elementwise extract{Fn::extract_bits, dtype};
-  return reshape_to(dispatch(extract, {unsqueeze(bytes, -1), arange(0, 8, bits, dtype), full({}, bits, dtype)}), shape);
+  const Tensor firsts = arange(0, 8, bits, dtype, bytes.device());
+  return reshape_to(dispatch(extract, {unsqueeze(bytes, -1), firsts, full({}, bits, dtype, bytes.device())}), shape);
 }
 
 }  // namespace rabbet::detail

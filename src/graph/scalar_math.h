@@ -188,7 +188,8 @@ RABBET_INLINE T scaled_byte(T a, T scale, T zero) {
 RABBET_INLINE float scaled_byte(float a, float scale, float zero) {
   unsigned bits;
   asm("cvt.rni.sat.u8.f32 %0, %1;" : "=r"(bits) : "f"(a));
-  return fmaf(fmaf(__uint_as_float(bits), 0x1p127F, zero * -0x1p-22F), scale * 0x1p22F, 0.0F);
+  const float sign = copysignf(1, scale);  // taken first, so that no result is -0
+  return fmaf(__uint_as_float(bits), sign * 0x1p127F, sign * zero * -0x1p-22F) * (fabsf(scale) * 0x1p22F);
 }
 #endif
 

@@ -92,6 +92,20 @@ class Requantizer {
     return apply(Fn::round_to_byte, operands, dtype);
   }
 
+  /// Codes that only this dequantisation reads can stay the bytes that they were rounded to.
+  void read_as_bytes(std::vector<NodeId>& operands) {
+    const auto known = centred_.find(operands[0]);
+    const std::optional<double> zero = out_->literal_value(operands[2]);
+    if (known == centred_.end() || facts(operands[0]).shared || !zero ||
+        !(*out_)[known->second.value].is(Fn::round_to_byte))
+      return;
+    const std::vector<NodeId> rounding = (*out_)[known->second.value].operands;
+    const double sign = out_->literal_value(rounding[1]).value_or(1);
+    operands = {out_->add_cast(apply(Fn::round, {rounding[0]}), DType::u8, label_),
+                apply(Fn::multiply, {operands[1], rounding[1]}),
+                number(out_->literal_value(rounding[2]).value_or(0) + sign * (*zero - known->second.zero))};
+  }
+
   /// x - amount.
   NodeId lowered(NodeId x, NodeId amount) {
     const Node node = (*out_)[x];
@@ -104,11 +118,12 @@ class Requantizer {
   /// An epilogue holds only what follows from its product, so the residual's codes join it as they are.
   NodeId with_residual(const Node& sum) {
     for (const size_t side : {1, 0}) {
-      const Node codes = out_->operand(sum, side);
+      Node codes = out_->operand(sum, side);
       NodeId other = sum.operands[1 - side];
       if (!codes.is(Fn::dequantize) || is_constant(sum.operands[side]) || is_constant(other) ||
           (*out_)[other].shape != sum.shape || !is_8bit_number(out_->operand(codes, 0).dtype))
         continue;
+      if (!facts(sum.operands[side]).shared) read_as_bytes(codes.operands);
       const NodeId scale = codes.operands[1];
       if (const NodeId zero = codes.operands[2]; out_->literal_value(zero) != 0.0)
         other = lowered(other, apply(Fn::multiply, {zero, scale}));

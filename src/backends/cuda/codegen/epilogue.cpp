@@ -16,6 +16,14 @@ std::vector<T> moved_last(std::vector<T> values, size_t axis) {
   return values;
 }
 
+/// What a cast to codes rounds, since one instruction rounds, saturates and packs. Else no_node.
+NodeId unrounded_codes(const Graph& graph, const Node& last) {
+  if (!last.is(Fn::cast) || !is_8bit_integer(last.dtype)) return no_node;
+  const Node& whole = graph.operand(last, 0);
+  if (whole.dtype != DType::f32) return no_node;
+  return whole.is(Fn::round) ? whole.operands[0] : whole.is(Fn::quantize) ? last.operands[0] : no_node;
+}
+
 }  // namespace
 
 std::optional<Epilogue> Epilogue::of(const Group& group, NodeId result, bool takes_residual) {
@@ -153,37 +161,50 @@ std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
 
   const Node& last = graph[result];
   const bool has_relu = last.is(Fn::relu) && is_floating(last.dtype);
-  // One instruction rounds, saturates and packs.
-  const Node* const whole = last.is(Fn::cast) && is_8bit_integer(last.dtype) ? &graph.operand(last, 0) : nullptr;
-  const bool gives_codes =
-      whole != nullptr && whole->dtype == DType::f32 && (whole->is(Fn::round) || whole->is(Fn::quantize));
-  writer.line("Array<", gives_codes ? DType::f32 : compute_type(last.dtype), ", ", vector_width, "> y;");
-  const bool reads_codes =
-      residual != no_node && is_8bit_integer(residual_type()) && std::ranges::all_of(nodes_, [&](NodeId id) {
-        return id == sum_ || !contains(graph[id].operands, residual) ||
-               compute_type(graph[id].as<Elementwise>().operand_type) == DType::f32;
-      });
-  if (reads_codes) writer.line("const auto codes = from_codes(residual);");
+  const NodeId steps = unrounded_codes(graph, last);
+  std::map<NodeId, std::string> values = read_residual(writer);
+  values[sum_] = "acc[i]";
+  for (const NodeId id : loads_) values[id] = cat("to_compute(x", id, "[i])");
+  if (steps != no_node) values[result] = writer.value_as(steps, DType::f32);
+  if (has_relu) values[result] = writer.value_as(last.operands[0], last.dtype);
+
+  writer.line("Array<", steps != no_node ? DType::f32 : compute_type(last.dtype), ", ", vector_width, "> y;");
   writer.line("UNROLL for (int i = 0; i < ", vector_width, "; ++i) {");
   for (const NodeId id : nodes_) {
-    if (id == residual && reads_codes) {
-      writer.line("const f32 ", Writer::value(id), " = codes[i];");
-      continue;
-    }
-    const std::string value = id == sum_              ? "acc[i]"
-                              : id == residual        ? "to_compute(residual[i])"
-                              : graph[id].is<Input>() ? cat("to_compute(x", id, "[i])")
-                              : id == result && gives_codes
-                                  ? writer.value_as((whole->is(Fn::round) ? *whole : last).operands[0], DType::f32)
-                              : id == result && has_relu ? writer.value_as(last.operands[0], last.dtype)
-                                                         : writer.formula(id);
-    id == result ? writer.line("y[i] = ", value, ';') : writer.define(id, value);
+    const std::string value = values.contains(id) ? values[id] : writer.formula(id);
+    if (id == residual)
+      writer.line("const auto ", Writer::value(id), " = ", value, ';');
+    else
+      id == result ? writer.line("y[i] = ", value, ';') : writer.define(id, value);
   }
   writer.line('}');
-  writer.line("return ", gives_codes ? instance("to_codes", last.dtype) : instance("to_storage", last.dtype, has_relu),
+  writer.line("return ",
+              steps != no_node ? instance("to_codes", last.dtype) : instance("to_storage", last.dtype, has_relu),
               "(y);");
   writer.line("};");
   return name;
+}
+
+std::map<NodeId, std::string> Epilogue::read_residual(Writer& writer) const {
+  const Graph& graph = *graph_;
+  if (residual == no_node) return {};
+  std::vector<NodeId> readers;
+  std::ranges::copy_if(nodes_, std::back_inserter(readers),
+                       [&](NodeId id) { return id != sum_ && contains(graph[id].operands, residual); });
+  const auto reads_floats = [&](NodeId id) {
+    return compute_type(graph[id].as<Elementwise>().operand_type) == DType::f32;
+  };
+  if (!is_8bit_integer(residual_type()) || !std::ranges::all_of(readers, reads_floats))
+    return {{residual, "to_compute(residual[i])"}};
+  const Node& reader = graph[readers[0]];
+  if (readers.size() > 1 || residual_type() != DType::u8 || !reader.is(Fn::fma) ||
+      !graph.operand(reader, 1).is<Literal>() || reader.operands[2] == residual) {
+    writer.line("const auto codes = from_codes(residual);");
+    return {{residual, "codes[i]"}};
+  }
+  writer.line("const auto scaled = from_codes(residual, ", writer.value_as(reader.operands[1], DType::f32), ");");
+  return {{residual, "scaled[i]"},
+          {readers[0], cat(Writer::value(residual), " + ", writer.value_as(reader.operands[2], DType::f32))}};
 }
 
 }  // namespace rabbet::detail::cuda

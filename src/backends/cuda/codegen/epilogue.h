@@ -1,6 +1,7 @@
 // The fused epilogue of a GEMM or a convolution: elementwise work, generated as a lambda over its accumulators.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -56,6 +57,9 @@ class Epilogue {
   /// Over the row axes, and then the columns.
   Strides strides_of(NodeId id) const;
   Shape row_shape() const;
+  /// Writes what comes ahead of the loop, and gives the residual's value in it. A reader that only scales it may go
+  /// too.
+  std::map<NodeId, std::string> read_residual(Writer& writer) const;
 
   const Graph* graph_;
   NodeId sum_ = no_node;  ///< The node whose values the kernel supplies.

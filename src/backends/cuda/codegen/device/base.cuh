@@ -287,6 +287,15 @@ RABBET_INLINE Array<f32, N> from_codes(const Array<T, N>& codes) {
   return values;
 }
 
+/// The same times a scale, for nothing: the large float's product with it is exact.
+template <int N>
+RABBET_INLINE Array<f32, N> from_codes(const Array<u8, N>& codes, f32 scale) {
+  Array<f32, N> values;
+  UNROLL for (int i = 0; i < N; ++i) values[i] =
+      fmaf(__uint_as_float(__byte_perm(bits_as<Word<N>>(codes), 0x4b000000, 0x7440 + i)), scale, scale * -0x1p23f);
+  return values;
+}
+
 template <int N, class T>
 RABBET_INLINE Array<T, N> load_vector(const T* from) {
   using W = Word<N * sizeof(T)>;

@@ -67,7 +67,10 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
   if (side > 0) pipeline.advance(other_side);
   u32 phase = side ^ 1;
   // A mainloop in 8 bits is too short to hide a trip to memory.
-  constexpr bool looks_ahead = sizeof(typename Config::T) == 1 && Epilogue::has_residual;
+  constexpr bool looks_ahead = [] {
+    if constexpr (sizeof(typename Config::T) == 1) return Epilogue::has_residual;
+    return false;
+  }();
   TileCoord next = Config::first_of(params, first_tile + side * tile_step, warp);
   for (u32 tile = first_tile + side * tile_step; tile < tiles; tile += sides * tile_step, phase ^= 1) {
     const TileCoord first = looks_ahead ? next : Config::first_of(params, tile, warp);
