@@ -14,10 +14,12 @@ constexpr std::int64_t most_bench_batches = 31;
 constexpr double latency_budget_ms = 200;
 
 Measurement measure(const Request& request) {
-  Measurement result{devices_named(request.settings.device).front()};
   const Stopwatch loading;
-  const Session session(load_model(request), request.settings, result.device);
-  result.load_s = loading.milliseconds() / 1000;
+  const Model model = load_model(request);
+  const double load_ms = loading.milliseconds();
+  Measurement result{devices_named(request.settings.device).front()};
+  const Session session(model, request.settings, result.device);
+  result.load_s = load_ms / 1000;
 
   const std::vector<Tensor> arguments = session.on_device(files_or_random(session.model, request));
   result.inputs = session.named_specs(arguments);

@@ -98,7 +98,9 @@ int profile(const Request& request, const ProfileFlags& flags, bool json);
 int check(const Settings& settings, const CheckFlags& flags);
 /// What `check` does with --against.
 int check_against(Request request, const CheckFlags& flags);
+int build(Request request, const std::string& out);
 int inspect(const Request& request, bool json);
+void print_engine(const EngineInfo& engine);
 int devices();
 
 }  // namespace rabbet::cli

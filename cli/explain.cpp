@@ -13,7 +13,8 @@ Explanation predicted(const Request& request, const std::string& target) {
 }
 
 Explanation built(const Request& request) {
-  const Session session(load_model(request), request.settings, devices_named(request.settings.device).front());
+  const Model model = load_model(request);
+  const Session session(model, request.settings, devices_named(request.settings.device).front());
   return session.function.explain(session.on_device(files_or_random(session.model, request)));
 }
 

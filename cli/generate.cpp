@@ -63,9 +63,10 @@ int generate(const Request& request, const GenerateFlags& flags) {
     const auto [name, path] = split_at_equals("--input", pair);
     options.inputs[name] = load_npy(path, request.settings.limits);
   }
+  const Model model = load_onnx(request.model, request.settings.limits);
   CompileOptions settings = request.settings.compile;
   settings.device = devices_named(request.settings.device).front();
-  const Decoder decoder(load_onnx(request.model, request.settings.limits), settings, names);
+  const Decoder decoder(model, settings, names);
 
   // One row is printed as it comes.
   std::vector<std::string> lines;

@@ -134,7 +134,11 @@ struct Inputs {
   std::vector<Tensor> values;  ///< Undefined for an input without a file.
 };
 
-Inputs resolve(const Ports& ports, const Request& request) {
+Inputs resolve(const Model& model, Request request) {
+  const Ports& ports = model.inputs();
+  if (const auto& engine = model.engine();
+      engine && !engine->shapes.empty() && request.shapes.empty() && request.files.empty())
+    request.shapes = in_order(engine->shapes.front());
   std::vector<Named<Shape>> named;
   std::vector<Named<Shape>> unnamed;
   for (const NamedShape& flag : request.shapes)
@@ -236,12 +240,18 @@ std::vector<Sample> read_samples(const Model& model, const Request& request) {
   return {sample};
 }
 
+std::vector<NamedShape> in_order(const std::vector<Shape>& shapes) {
+  std::vector<NamedShape> unnamed;
+  for (const Shape& shape : shapes) unnamed.push_back({"", shape});
+  return unnamed;
+}
+
 std::vector<TensorSpec> input_specs(const Model& model, const Request& request) {
-  return resolve(model.inputs(), request).specs;
+  return resolve(model, request).specs;
 }
 
 std::vector<Tensor> files_or_random(const Model& model, const Request& request) {
-  Inputs inputs = resolve(model.inputs(), request);
+  Inputs inputs = resolve(model, request);
   std::mt19937 generator(0);
   for (std::size_t i = 0; i < inputs.values.size(); ++i) {
     if (!inputs.values[i].defined()) inputs.values[i] = random_values(inputs.specs[i], generator);

@@ -31,7 +31,10 @@ Sample read_file(const std::string& path, const Port& port, const Request& reque
 /// One sample, or one for each file if the model has a single input. Every input needs a file.
 std::vector<Sample> read_samples(const Model& model, const Request& request);
 
-/// Each input's type and shape: as given, or else as declared, with a free batch size taken as 1.
+std::vector<NamedShape> in_order(const std::vector<Shape>& shapes);
+
+/// Each input's type and shape: as given, or an engine file's first, or else as declared, with a free batch size taken
+/// as 1.
 std::vector<TensorSpec> input_specs(const Model& model, const Request& request);
 /// The given files, and for the other inputs seeded random values with the shapes that `input_specs` would choose.
 std::vector<Tensor> files_or_random(const Model& model, const Request& request);

@@ -26,9 +26,20 @@ void print(const Model& model) {
   for (const ModelNode& node : model.nodes()) {
     if (!node.supported) fmt::print("unsupported  {} ({})\n", printable(node.name), printable(node.type));
   }
+  if (model.engine()) print_engine(*model.engine());
 }
 
 }  // namespace
+
+void print_engine(const EngineInfo& engine) {
+  fmt::print("engine       {} on {}, by Rabbet {}\n", name_of(engine.options.precision), printable(engine.device),
+             printable(engine.release));
+  for (const std::vector<Shape>& shapes : engine.shapes) {
+    std::string list;
+    for (const Shape& shape : shapes) list += ' ' + to_string(shape);
+    fmt::print("built for   {}\n", list);
+  }
+}
 
 int inspect(const Request& request, bool json) {
   const Model model = inspect_onnx(request.model, request.settings.limits);

@@ -178,6 +178,13 @@ std::string to_json(const Model& model) {
     ++operators[node.type];
     if (!node.supported) unsupported.push_back({{"name", node.name}, {"type", node.type}});
   }
+  Json engine;
+  if (const std::optional<EngineInfo>& info = model.engine()) {
+    engine = {{"release", info->release},
+              {"device", info->device},
+              {"precision", name_of(info->options.precision)},
+              {"shapes", info->shapes}};
+  }
   return dump({{"inputs", describe(model.inputs())},
                {"optional_inputs", describe(model.optional_inputs())},
                {"outputs", describe(model.outputs())},
@@ -185,7 +192,8 @@ std::string to_json(const Model& model) {
                {"weight_bytes", model.weight_bytes()},
                {"nodes", model.nodes().size()},
                {"operators", operators},
-               {"unsupported", unsupported}});
+               {"unsupported", unsupported},
+               {"engine", engine}});
 }
 
 std::string to_json(const Profile& profile) { return dump(describe(profile)); }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "commands.h"
+#include "python.h"
 #include "quantize.h"
 #include "terminal.h"
 
@@ -143,6 +144,21 @@ void add_settings(CLI::App& command, Settings& settings) {
   add_limits(command, settings.limits);
 }
 
+/// An engine file's options stand for the flags that are not given.
+void take_stored_options(const CLI::App& command, const std::string& model, CompileOptions& options) {
+  const std::optional<EngineInfo> engine = inspect_engine(model);
+  if (!engine) return;
+  const auto take = [&](const char* flag, auto option) {
+    if (command.count(flag) == 0) options.*option = engine->options.*option;
+  };
+  take("--precision", &CompileOptions::precision);
+  take("--keep-f32", &CompileOptions::keep_f32);
+  take("--tune", &CompileOptions::tune);
+  take("--providers", &CompileOptions::providers);
+  take("--no-libraries", &CompileOptions::libraries);
+  take("--workspace-limit", &CompileOptions::workspace_limit);
+}
+
 void add_image_flags(CLI::App& command, ImageFlags& images) {
   PreprocessOptions& options = images.preprocess;
   const auto set_size = [&images](const std::string& text) {
@@ -167,7 +183,7 @@ void add_image_flags(CLI::App& command, ImageFlags& images) {
 
 CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::string& help, Request& request) {
   CLI::App& command = *app.add_subcommand(name, help);
-  command.add_option("MODEL", request.model, "An ONNX file")->required()->type_name("");
+  command.add_option("MODEL", request.model, "An ONNX file, or an engine file")->required()->type_name("");
   return command;
 }
 
@@ -214,11 +230,22 @@ struct CommandLine {
     add_profile();
     add_check();
     add_quantize();
+    add_build();
+    app.add_subcommand("serve", "Serve a model over HTTP, in the Open Inference Protocol");
     add_inspect();
     app.add_subcommand("devices", "List devices and library versions, and say why a back end is off")->callback([this] {
       status = devices();
     });
     for (CLI::App* command : app.get_subcommands({})) command->footer("");
+  }
+
+  /// Adds the settings, and what to do.
+  void on_model(CLI::App& command, const std::function<int()>& act) {
+    add_settings(command, request.settings);
+    command.callback([this, &command, act] {
+      take_stored_options(command, request.model, request.settings.compile);
+      status = act();
+    });
   }
 
   void add_run() {
@@ -234,8 +261,7 @@ struct CommandLine {
     add_choice(command, "--format", run_flags.format, {{"csv", TableFormat::csv}, {"jsonl", TableFormat::json_lines}},
                "Of the table; by default it follows --out, and is csv on standard output");
     add_image_flags(command, request.images);
-    add_settings(command, request.settings);
-    command.callback([this] { status = run(request, run_flags); });
+    on_model(command, [this] { return run(request, run_flags); });
   }
 
   void add_generate() {
@@ -263,8 +289,7 @@ struct CommandLine {
     command.add_option("--logits", names.logits, "The output for logits")->type_name("NAME");
     add_list(command, "--cache", generate_flags.cache, "Each input of the cache, and its next value")
         ->type_name("INPUT=OUTPUT[,...]");
-    add_settings(command, request.settings);
-    command.callback([this] { status = generate(request, generate_flags); });
+    on_model(command, [this] { return generate(request, generate_flags); });
   }
 
   void add_bench() {
@@ -274,8 +299,7 @@ struct CommandLine {
     add_shapes(command, request);
     command.add_flag("--json", json, "Print one JSON object");
     add_image_flags(command, request.images);
-    add_settings(command, request.settings);
-    command.callback([this] { status = bench(request, json); });
+    on_model(command, [this] { return bench(request, json); });
   }
 
   void add_explain() {
@@ -286,8 +310,7 @@ struct CommandLine {
         ->type_name("cpu|sm_90|...");
     command.add_flag("--json", json, "Print one JSON object");
     add_image_flags(command, request.images);
-    add_settings(command, request.settings);
-    command.callback([this] { status = explain(request, target, json); });
+    on_model(command, [this] { return explain(request, target, json); });
   }
 
   void add_profile() {
@@ -298,8 +321,7 @@ struct CommandLine {
     command.add_option("--trace", profile_flags.trace, "Write a trace that Perfetto opens")->type_name("FILE");
     command.add_flag("--json", json, "Print one JSON object");
     add_image_flags(command, request.images);
-    add_settings(command, request.settings);
-    command.callback([this] { status = profile(request, profile_flags, json); });
+    on_model(command, [this] { return profile(request, profile_flags, json); });
   }
 
   void add_check() {
@@ -323,7 +345,9 @@ struct CommandLine {
         ->check(CLI::Validator(check_not_negative, ""));
     add_image_flags(command, request.images);
     add_settings(command, request.settings);
-    command.callback([this] {
+    command.callback([this, &command] {
+      if (!check_flags.against.empty())
+        take_stored_options(command, check_flags.paths.front(), request.settings.compile);
       status = check_flags.against.empty() ? check(request.settings, check_flags) : check_against(request, check_flags);
     });
   }
@@ -363,6 +387,17 @@ struct CommandLine {
     command.callback([this] { quantize(request, quantize_flags, json); });
   }
 
+  void add_build() {
+    CLI::App& command =
+        add_model_command(app, "build", "Write an engine file: the model with its tuned kernels", request);
+    add_files(command, request);
+    add_shapes(command, request);
+    command.get_option("--shape")->description("An input's shape; give it again for each further call to tune for");
+    command.add_option("--out", engine_path, "The file to write")->required()->type_name("FILE.rabbet");
+    add_image_flags(command, request.images);
+    on_model(command, [this] { return build(request, engine_path); });
+  }
+
   void add_inspect() {
     CLI::App& command =
         add_model_command(app, "inspect", "Describe a model, and list every node that is unsupported", request);
@@ -382,6 +417,8 @@ struct CommandLine {
   }
 
   int execute(int argc, char** argv) {
+    if (argc > 1 && argv[1] == std::string_view("serve"))  // its flags are Python's to read
+      hand_over("serve", "serve", "rabbet._serving.command", "main(sys.argv[1:])", {argv + 2, argv + argc});
     try {
       // CLI11 would take "[1, 2]" for two prompts.
       std::vector<std::string> words(std::make_reverse_iterator(argv + argc), std::make_reverse_iterator(argv + 1));
@@ -411,6 +448,7 @@ struct CommandLine {
   CheckFlags check_flags;
   QuantizeFlags quantize_flags;
   std::string target;
+  std::string engine_path;
   bool json = false;
   int status = exit_bad_usage;
 };

@@ -24,9 +24,10 @@ constexpr double plausible_overhead_us = 1000;
 
 Profile measure(const Request& request, const ProfileFlags& flags) {
   const CompileOptions& options = request.settings.compile;
+  const Model model = load_model(request);
   Profile result{std::filesystem::path(request.model).filename(), devices_named(request.settings.device).front()};
   result.precision = name_of(options.precision);
-  const Session session(load_model(request), request.settings, result.device);
+  const Session session(model, request.settings, result.device);
   refuse_overwriting({flags.html, flags.trace}, inputs_of(request, session.model));
   const std::vector<Tensor> arguments = session.on_device(files_or_random(session.model, request));
   result.inputs = session.named_specs(arguments);

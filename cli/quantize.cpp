@@ -1,43 +1,11 @@
 #include "quantize.h"
 
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "terminal.h"
+#include "python.h"
 
 namespace rabbet::cli {
 namespace {
-
-namespace fs = std::filesystem;
-
-constexpr const char* script = R"(
-import sys
-try:
-    from rabbet._quantization.command import main
-except ImportError as error:
-    sys.exit(f"rabbet: quantize needs Rabbet's Python package, which {sys.executable} cannot import ({error}): "
-             "install the wheel with its [onnx] extra, or name another interpreter in RABBET_PYTHON")
-sys.exit(main(*sys.argv[1:]))
-)";
-
-/// In a build folder, the package lies beside the program, with the name of the interpreter that it was built for.
-std::string find_interpreter() {
-  std::string interpreter = "python3";
-  std::error_code ignored;
-  const fs::path built = fs::read_symlink("/proc/self/exe", ignored).parent_path() / "python";
-  if (std::ifstream file(built / "interpreter"); file && std::getline(file, interpreter)) {
-    const char* others = std::getenv("PYTHONPATH");
-    ::setenv("PYTHONPATH", (others && *others ? fmt::format("{}:{}", built.native(), others) : built.native()).c_str(),
-             1);
-  }
-  const char* named = std::getenv("RABBET_PYTHON");
-  return named && *named ? named : interpreter;
-}
 
 nlohmann::json image_options(const ImageFlags& images) {
   const PreprocessOptions& options = images.preprocess;
@@ -73,16 +41,9 @@ std::string keywords(const Request& request, const QuantizeFlags& flags) {
 
 void quantize(const Request& request, const QuantizeFlags& flags, bool json) {
   // Paths are words of their own, since they need not be UTF-8 and one word has a limited length.
-  std::vector<std::string> words{find_interpreter(),     "-c",          script,   keywords(request, flags),
-                                 json ? "json" : "text", request.model, flags.out};
+  std::vector<std::string> words{keywords(request, flags), json ? "json" : "text", request.model, flags.out};
   words.insert(words.end(), request.files.begin(), request.files.end());
-  std::vector<char*> arguments;
-  for (std::string& word : words) arguments.push_back(word.data());
-  arguments.push_back(nullptr);
-  ::setenv("PYTHONSAFEPATH", "1", 1);  // or a file in the current folder could stand in for a module
-  ::execvp(arguments.front(), arguments.data());
-  fail("quantize needs Python, and cannot start {}: {}; name an interpreter in RABBET_PYTHON", words.front(),
-       std::generic_category().message(errno));
+  hand_over("quantize", "onnx", "rabbet._quantization.command", "main(*sys.argv[1:])", words);
 }
 
 }  // namespace rabbet::cli

@@ -10,6 +10,7 @@
 namespace rabbet::cli {
 
 /// What --device names: one device, or for "all" every GPU, or the CPU if there is none.
+/// Ask once the model is loaded: an engine file's GPU needs no compiler.
 std::vector<Device> devices_named(const std::string& name);
 
 std::vector<std::string> names_of(const std::vector<Port>& ports);

@@ -12,7 +12,7 @@ list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
 target_compile_options(${nanobind_library} PRIVATE -Wno-shadow)
 set_target_properties(rabbet_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(rabbet_python PRIVATE rabbet_static)
-target_include_directories(rabbet_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(rabbet_python PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/support)
 # Every symbol but the entry stays inside, where it cannot meet those of another package or of another libstdc++.
 target_link_options(rabbet_python PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 

@@ -1,10 +1,10 @@
-rabbet_part(rabbet_engine core graph passes plan api)
+rabbet_part(rabbet_engine core graph passes plan api c_api)
 find_package(fmt 9 REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 target_link_libraries(rabbet_engine PRIVATE OpenMP::OpenMP_CXX Threads::Threads fmt::fmt-header-only)
 target_include_directories(rabbet_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(rabbet_engine PRIVATE XXH_INLINE_ALL)
-set_property(SOURCE core/version.cpp APPEND PROPERTY COMPILE_DEFINITIONS RABBET_VERSION="${PROJECT_VERSION}")
+set_property(SOURCE core/version.cpp c_api/status.cpp APPEND PROPERTY COMPILE_DEFINITIONS RABBET_VERSION="${PROJECT_VERSION}")
 
 foreach(folder backends/cpu backends/cuda formats)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)

@@ -16,6 +16,7 @@ API_USERS = {
     "bench": "bench",
     "examples": "examples",
     "src/formats/onnx": "src/formats",
+    "src/c_api": "src/c_api",
 }
 # The importer and the bindings, for torch.compile, may include these too: they show nothing of the engine.
 IMPORTER_HEADERS = {
@@ -57,7 +58,7 @@ def objection(root: Path, source: Path, name: str) -> str | None:
     if target.is_relative_to("include") or (target in IMPORTER_HEADERS and imports_models):
         return None
     if target.is_relative_to("support"):
-        return None if source.parts[0] in ("src", "cli") else "support/ is for src/ and cli/"
+        return None if source.parts[0] in ("src", "cli", "python") else "support/ is for src/, cli/ and python/"
     for user, own_folder in API_USERS.items():
         if source.is_relative_to(user):
             return None if target.is_relative_to(own_folder) else f"{user}/ may use only the public API"

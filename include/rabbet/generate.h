@@ -58,7 +58,8 @@ class TokenStream {
 class Decoder {
  public:
   /// Throws if the model is no decoder. Without a device in `options`, it runs where the prompt is.
-  explicit Decoder(const Model& model, const CompileOptions& options = {}, const DecoderNames& names = {});
+  explicit Decoder(const Model& model) : Decoder(model, model.options()) {}
+  explicit Decoder(const Model& model, const CompileOptions& options, const DecoderNames& names = {});
 
   /// From integers [batch, length] to the new tokens alone: i64[batch, new], on the CPU.
   Tensor generate(const Tensor& ids, const GenerateOptions& options = {}) const;

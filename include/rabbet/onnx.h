@@ -1,15 +1,17 @@
-// Models in ONNX files.
+// Models in ONNX files, and in engine files.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "rabbet/compile.h"
+#include "rabbet/engine.h"
 #include "rabbet/io.h"
 #include "rabbet/tensor.h"
 
@@ -42,6 +44,17 @@ struct ModelNode {
   bool supported = false;
 };
 
+/// What a file says about itself.
+struct ModelMetadata {
+  std::string producer_name;
+  std::string graph_name;
+  std::string domain;
+  std::string description;
+  std::string graph_description;
+  std::optional<std::int64_t> version;
+  std::map<std::string, std::string> properties;
+};
+
 /// A graph and its weights. It never changes, and copies share it.
 class Model {
  public:
@@ -59,6 +72,12 @@ class Model {
   std::vector<Port> outputs() && { return outputs(); }
   /// The file that it was read from, and then those of its external data.
   std::vector<std::string> files() const;
+  ModelMetadata metadata() const;
+  /// Nothing unless it is from an engine file.
+  const std::optional<EngineInfo>& engine() const&;
+  std::optional<EngineInfo> engine() && { return engine(); }
+  /// An engine file's, or else the defaults.
+  CompileOptions options() const;
   /// Of ONNX's own domain.
   std::int64_t opset() const;
   std::size_t weight_bytes() const;
@@ -69,6 +88,10 @@ class Model {
  private:
   friend class Decoder;
   friend Model load_onnx(const std::string& path, const ReadLimits& limits);
+  friend Model load_onnx(std::span<const std::byte> bytes, const ReadLimits& limits);
+  friend void build_engine(const std::string& model, const std::string& out,
+                           const std::vector<std::vector<Tensor>>& examples, CompileOptions options,
+                           const ReadLimits& limits);
   friend Model inspect_onnx(const std::string& path, const ReadLimits& limits);
   friend Function compile(const Model& model, CompileOptions options);
   friend Function compile(const Model& model, const std::vector<std::string>& values, CompileOptions options);
@@ -76,15 +99,19 @@ class Model {
   std::shared_ptr<const detail::ModelImpl> impl_;
 };
 
-/// Reads the file and its external data into memory. What happens to them afterwards changes nothing.
+/// Reads an ONNX file and its external data, or an engine file, into memory. What happens to them afterwards changes
+/// nothing.
 Model load_onnx(const std::string& path, const ReadLimits& limits = {});
-/// The same without the weights' values, in next to no time or memory. Such a model cannot run.
+/// The same from a file's bytes, which can have no external data beside them.
+Model load_onnx(std::span<const std::byte> bytes, const ReadLimits& limits = {});
+/// A file's model without the weights' values, in next to no time or memory. Such a model cannot run.
 Model inspect_onnx(const std::string& path, const ReadLimits& limits = {});
 
 /// Throws one error that names every unsupported operator. The function keeps the weights alive.
 /// Where data decides a shape or a branch, the function runs in segments: then `warm_up` and `explain` run it too, and
 /// `bind` and `predict` throw.
-Function compile(const Model& model, CompileOptions options = {});
+Function compile(const Model& model, CompileOptions options);
+inline Function compile(const Model& model) { return compile(model, model.options()); }
 /// Gives these outputs of the model's nodes in place of its own. One that is no tensor comes as an empty one.
 Function compile(const Model& model, const std::vector<std::string>& values, CompileOptions options);
 

@@ -5,6 +5,7 @@
 #include "rabbet/creation.h"
 #include "rabbet/device.h"
 #include "rabbet/elementwise.h"
+#include "rabbet/engine.h"
 #include "rabbet/fft.h"
 #include "rabbet/generate.h"
 #include "rabbet/image.h"

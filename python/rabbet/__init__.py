@@ -6,12 +6,14 @@ from ._core import Candidate as Candidate
 from ._core import Device as Device
 from ._core import DeviceProperties as DeviceProperties
 from ._core import DType as DType
+from ._core import EngineInfo as EngineInfo
 from ._core import Error as Error
 from ._core import Event as Event
 from ._core import Explanation as Explanation
 from ._core import FreeAxis as FreeAxis
 from ._core import InOut as InOut
 from ._core import MemoryStats as MemoryStats
+from ._core import Metadata as Metadata
 from ._core import OutOfMemory as OutOfMemory
 from ._core import Placement as Placement
 from ._core import Port as Port
@@ -170,6 +172,8 @@ from ._core import unsqueeze as unsqueeze
 from ._core import variance as variance
 from ._core import where as where
 from ._core import zeros as zeros
+from ._engines import build as build
+from ._engines import unpack as unpack
 from ._functions import Binding as Binding
 from ._functions import Function as Function
 from ._functions import Model as Model

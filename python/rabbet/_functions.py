@@ -8,18 +8,40 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal, NoReturn, SupportsIndex, TypeAlias, TypedDict, Unpack, cast, overload
+from typing import (
+    Any,
+    Literal,
+    NoReturn,
+    Protocol,
+    SupportsIndex,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+    cast,
+    overload,
+    runtime_checkable,
+)
 
 import numpy as np
 
 from . import _core, _decoding
 from ._arguments import Arguments, array_types, is_array
 from ._arrays import ArrayLike, PathLike, class_of, needs_native_copy
-from ._core import Candidate, Device, Error, Explanation, Port, ReadLimits, Tensor, tensor
+from ._core import Candidate, Device, EngineInfo, Error, Explanation, Metadata, Port, ReadLimits, Tensor, tensor
 from ._decoding import GenerateOptions
 
 Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
 Resolved: TypeAlias = tuple["Function", tuple[Any, ...]]  # what runs a call, and its arrays in order
+
+
+@runtime_checkable
+class Message(Protocol):
+    """An onnx.ModelProto, without importing onnx."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+Source: TypeAlias = PathLike | bytes | bytearray | memoryview | Message
 
 
 class Options(TypedDict, total=False):
@@ -247,20 +269,40 @@ class Method(Function):
         return self
 
 
+def checked_limits(limits: ReadLimits | None) -> ReadLimits:
+    if not isinstance(limits, ReadLimits | None):
+        raise TypeError(f"limits must be a ReadLimits, but got {limits!r}")
+    return limits or ReadLimits()
+
+
+def read_graph(source: Source, limits: ReadLimits) -> _core.Graph:
+    if isinstance(source, str | os.PathLike):
+        return _core.Graph.load(source, limits)
+    if isinstance(source, Message) and type(source).__name__ == "ModelProto":
+        source = source.SerializeToString()
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise TypeError(f"expected a model's path, its bytes or an onnx.ModelProto, but got a {class_of(source)}")
+    return _core.Graph.from_bytes(bytes(source), limits)
+
+
+def with_stored(graph: _core.Graph, options: Options) -> Options:
+    """An engine file's options stand for those that are not given."""
+    return cast(Options, {**(graph.engine.options if graph.engine else {}), **options})
+
+
 class Model(Function):
     """An ONNX model, which takes its inputs in order or by name. With no device, it runs where they are."""
 
-    def __init__(self, path: PathLike, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"expected the path of an ONNX file, but got a {class_of(path)}")
-        if not isinstance(limits, ReadLimits | None):
-            raise TypeError(f"limits must be a ReadLimits, but got {limits!r}")
+    def __init__(self, path: Source, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> None:
+        check_options(options)
+        graph = read_graph(path, checked_limits(limits))  # first, since an engine file's GPU needs no compiler
+        options = with_stored(graph, options)
         place = options.get("device", "auto")
         self._device = options["device"] = None if place is None else Device(place)
         self._settings = self._configure(options)
         self._pins: list[Candidate] = []
         self._decoders: dict[str, _core.Decoder] = {}  # by the names of their ports
-        self._compile(_core.Graph.load(path, limits or ReadLimits()), self._settings)
+        self._compile(graph, self._settings)
 
     def _compile(self, graph: _core.Graph, settings: _core.Options) -> None:
         self._graph = graph
@@ -288,6 +330,15 @@ class Model(Function):
         if repr(names) not in self._decoders:
             self._decoders.setdefault(repr(names), _core.Decoder(self._graph, self._settings, **names))
         return _decoding.start(self._decoders[repr(names)], self, self.inputs, ids, options)
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._graph.metadata
+
+    @property
+    def engine(self) -> EngineInfo | None:
+        """What it was built with, if it is from an engine file."""
+        return self._graph.engine
 
     @property
     def device(self) -> Device:
@@ -322,8 +373,11 @@ class Model(Function):
         return variant
 
 
-def load(path: PathLike, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> Model:
-    """Compiles an ONNX file, by default with device="auto", precision="f32" and tune="quick"."""
+def load(path: Source, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> Model:
+    """Compiles an ONNX or engine file, its bytes, or an onnx.ModelProto.
+
+    The defaults are device="auto", and an engine file's own options or else precision="f32" and tune="quick".
+    """
     return Model(path, limits=limits, **options)
 
 

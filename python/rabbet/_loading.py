@@ -1,33 +1,27 @@
 """What the session, the ONNX back end and the Ray predictor share: a model from a path or from bytes, on arrays."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import PathLike
-from ._core import Device, Error, ReadLimits
+from ._core import Device, ReadLimits
 from ._functions import Model, load
 
 Array = NDArray[Any]
 Source = PathLike | bytes
 
 
-def load_source(source: Source, device: Device, precision: str, tune: str, limits: ReadLimits | None = None) -> Model:
-    if not isinstance(source, bytes):
-        return load(source, device=device, precision=precision, tune=tune, limits=limits)
-    # In a folder of its own, the model finds no external data by accident.
-    with tempfile.TemporaryDirectory(prefix="rabbet-") as folder:
-        path = Path(folder, "model.onnx")
-        path.write_bytes(source)
-        try:
-            return load_source(path, device, precision, tune, limits)
-        except Error as error:
-            message = str(error).replace(str(path), "the model's bytes").replace(f"{folder}/", "")
-            raise type(error)(message) from None
+def load_source(
+    source: Source, device: Device, precision: str | None, tune: str | None, limits: ReadLimits | None = None
+) -> Model:
+    """None leaves an option to an engine file, or at its default."""
+    given: dict[str, Any] = {
+        name: value for name, value in [("precision", precision), ("tune", tune)] if value is not None
+    }
+    return load(source, device=device, limits=limits, **given)
 
 
 def run_on_arrays(model: Model, feed: Mapping[str, Any], wanted: Sequence[int]) -> list[Array]:

@@ -28,8 +28,8 @@ class Predictor:
         inputs: Mapping[str, str] | None = None,
         outputs: Mapping[str, str] | None = None,
         batch_size: int | None = None,
-        precision: str = "f32",
-        tune: str = "quick",
+        precision: str | None = None,
+        tune: str | None = None,
     ) -> None:
         self.device = assigned_device()
         self.model = load_source(model, self.device, precision, tune)

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "rabbet/views.h"
@@ -11,46 +10,7 @@
 namespace rabbet::python {
 namespace {
 
-// The binary interface of DLPack 1.
-
-enum Place : std::int32_t { host = 1, cuda = 2, cuda_pinned = 3, cuda_managed = 13 };  // NOLINT(performance-enum-size)
-
-struct View {
-  void* data;
-  Place place;
-  std::int32_t device_index;
-  std::int32_t rank;
-  ElementType type;
-  std::int64_t* shape;
-  std::int64_t* strides;  ///< Row-major if null.
-  std::uint64_t byte_offset;
-};
-
-struct Version {
-  std::uint32_t major = 1;
-  std::uint32_t minor = 1;
-};
-
-constexpr std::uint64_t read_only_flag = 1;
-constexpr std::uint64_t copied_flag = 2;
-
-struct Managed {
-  static constexpr const char* capsule = "dltensor_versioned";
-  static constexpr const char* used_capsule = "used_dltensor_versioned";
-  Version version;
-  void* context;
-  void (*deleter)(Managed*);
-  std::uint64_t flags;
-  View view;
-};
-
-struct Unversioned {
-  static constexpr const char* capsule = "dltensor";
-  static constexpr const char* used_capsule = "used_dltensor";
-  View view;
-  void* context;
-  void (*deleter)(Unversioned*);
-};
+using namespace detail::dlpack;
 
 /// A producer's table of C functions. They order no streams, and set a Python error if they do not return 0.
 struct Exchange {
@@ -65,23 +25,6 @@ struct Exchange {
 
 constexpr std::intptr_t unordered_stream = -1;
 constexpr std::intptr_t legacy_stream = 1;
-
-/// In the order of DType.
-constexpr std::array<ElementType, 15> element_types{{{TypeCode::boolean, 8},
-                                                     {TypeCode::signed_integer, 8},
-                                                     {TypeCode::signed_integer, 16},
-                                                     {TypeCode::signed_integer, 32},
-                                                     {TypeCode::signed_integer, 64},
-                                                     {TypeCode::unsigned_integer, 8},
-                                                     {TypeCode::unsigned_integer, 16},
-                                                     {TypeCode::unsigned_integer, 32},
-                                                     {TypeCode::unsigned_integer, 64},
-                                                     {TypeCode::real, 16},
-                                                     {TypeCode::bfloat, 16},
-                                                     {TypeCode::real, 32},
-                                                     {TypeCode::real, 64},
-                                                     {TypeCode::e4m3fn, 8},
-                                                     {TypeCode::e5m2, 8}}};
 
 const Exchange* exchange_of(nb::handle type) {
   static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
@@ -120,7 +63,6 @@ const Stream* adopt(int device_index, std::intptr_t handle) {
   return &adopted().emplace(key, Stream::wrap(native, Device::cuda(device_index))).first->second;
 }
 
-bool is_on_gpu(int place) { return place == cuda || place == cuda_managed; }
 
 template <class Kind>
 std::shared_ptr<void> owner_of(Kind* managed) {
@@ -130,25 +72,11 @@ std::shared_ptr<void> owner_of(Kind* managed) {
 }
 
 /// The data must be ready on the current stream.
-Tensor wrap_view(const View& view, std::shared_ptr<void> owner, bool read_only) {
-  if (view.place != host && view.place != cuda_pinned && !is_on_gpu(view.place))
-    throw Error("DLPack: device type " + std::to_string(view.place) + " is neither the CPU nor a CUDA GPU");
-  const std::optional<DType> dtype = dtype_of_code(view.type);
-  if (!dtype) {
-    throw Error("DLPack: Rabbet has no dtype for type code " + std::to_string(static_cast<int>(view.type.code)) +
-                " with " + std::to_string(view.type.bits * view.type.lanes) + " bits");
-  }
-  const Device device = is_on_gpu(view.place) ? Device::cuda(view.device_index) : Device::cpu();
-  Strides strides = view.strides != nullptr ? Strides(view.strides, view.strides + view.rank) : Strides();
-  Tensor tensor = wrap(static_cast<std::byte*>(view.data) + view.byte_offset, Shape(view.shape, view.shape + view.rank),
-                       *dtype, device, {std::move(strides), std::move(owner), read_only});
-  if (!is_on_gpu(view.place)) return tensor;
-  if (read_only) {
-    const Unlocked unlocked;
-    device.synchronize();
-  } else {
-    tensor.mutable_data();  // any other stream that uses it now follows this one
-  }
+Tensor borrow(const View& view, std::shared_ptr<void> owner, bool read_only) {
+  Tensor tensor = wrap_view(view, std::move(owner), read_only);
+  std::optional<Unlocked> unlocked;
+  if (read_only && is_on_gpu(view.place)) unlocked.emplace();
+  follow_current_stream(tensor);
   return tensor;
 }
 
@@ -170,7 +98,7 @@ Tensor import_by_exchange(const Exchange& exchange, nb::handle array, Call& call
     if (stream == nullptr) return {};
     call.run_on(*stream);
   }
-  return wrap_view(managed->view, std::move(owner), (managed->flags & read_only_flag) != 0);
+  return borrow(managed->view, std::move(owner), (managed->flags & read_only_flag) != 0);
 }
 
 Tensor import_by_capsule(nb::handle array, Call& call) {
@@ -184,13 +112,12 @@ Tensor import_by_capsule(nb::handle array, Call& call) {
     stream = nb::int_(native != nullptr ? reinterpret_cast<std::intptr_t>(native) : legacy_stream);
   }
   const nb::object capsule = helper("dlpack_capsule")(array, stream);
-  if (auto* old = consume<Unversioned>(capsule)) return wrap_view(old->view, owner_of(old), false);
+  if (auto* old = consume<Unversioned>(capsule)) return borrow(old->view, owner_of(old), false);
   auto* managed = consume<Managed>(capsule);
   if (managed == nullptr) throw Error("DLPack: a " + class_of(array) + " gave no unused capsule");
   std::shared_ptr<void> owner = owner_of(managed);
-  if (managed->version.major != Version().major)
-    throw Error("DLPack: version " + std::to_string(managed->version.major) + " is unknown");
-  return wrap_view(managed->view, std::move(owner), (managed->flags & read_only_flag) != 0);
+  check_version(*managed);
+  return borrow(managed->view, std::move(owner), (managed->flags & read_only_flag) != 0);
 }
 
 /// A tensor in another library's hands.
@@ -217,16 +144,7 @@ class Loan {
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
 
-  View view() const {
-    const auto [place, index] = dlpack_device(tensor_);
-    return {.data = const_cast<void*>(data_),
-            .place = static_cast<Place>(place),
-            .device_index = index,
-            .rank = static_cast<std::int32_t>(tensor_.rank()),
-            .type = element_types[static_cast<std::size_t>(tensor_.dtype())],
-            .shape = const_cast<std::int64_t*>(tensor_.shape().data()),
-            .strides = const_cast<std::int64_t*>(tensor_.strides().data())};
-  }
+  View view() const { return view_of(tensor_, data_); }
 
  private:
   const void* announce() const {
@@ -255,12 +173,6 @@ nb::object capsule_of(Kind header, std::unique_ptr<Loan> loan) {
 }
 
 }  // namespace
-
-std::optional<DType> dtype_of_code(ElementType type) {
-  const auto* found = std::ranges::find(element_types, type);
-  if (found == element_types.end()) return {};
-  return static_cast<DType>(found - element_types.begin());
-}
 
 Tensor import_dlpack(nb::handle array, Call& call) {
   if (const Exchange* exchange = exchange_of(array.type())) {

@@ -4,27 +4,12 @@
 #include <optional>
 
 #include "call.h"
+#include "dlpack_abi.h"
 
 namespace rabbet::python {
 
-enum class TypeCode : std::uint8_t {
-  signed_integer = 0,
-  unsigned_integer = 1,
-  real = 2,
-  bfloat = 4,
-  boolean = 6,
-  e4m3fn = 10,
-  e5m2 = 12
-};
-
-struct ElementType {
-  TypeCode code;
-  std::uint8_t bits;
-  std::uint16_t lanes = 1;
-  bool operator==(const ElementType&) const = default;
-};
-
-std::optional<DType> dtype_of_code(ElementType type);
+using detail::dlpack::dtype_of_code;
+using detail::dlpack::TypeCode;
 
 /// No tensor if `array` knows nothing of DLPack. If it has a stream that Rabbet can use, the call moves there.
 Tensor import_dlpack(nb::handle array, Call& call);

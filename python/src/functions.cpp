@@ -1,7 +1,10 @@
 // Compiled functions, models, workers and custom kernels. Classes written in Python give these their public form.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/variant.h>
 
+#include <algorithm>
+#include <filesystem>
 #include <thread>
 
 #include "call.h"
@@ -14,6 +17,9 @@ namespace rabbet::python {
 namespace {
 
 RABBET_NAMED_OBJECT(Callback, "collections.abc.Callable[..., object]", is_anything);
+
+const std::initializer_list<const char*> precision_names = {"f32", "tf32", "f16", "bf16"};
+const std::initializer_list<const char*> tune_names = {"off", "quick", "full"};
 
 thread_local int callbacks = 0;  ///< Those that this thread is in.
 
@@ -65,16 +71,18 @@ Tensor converted(const Tensor& values, const Port& port) {
               to_string(values.dtype()) + " values");
 }
 
+Tensors fitted_to(const std::vector<Port>& inputs, Tensors arguments) {
+  for (std::size_t i = 0; i < std::min(inputs.size(), arguments.size()); ++i) {
+    if (arguments[i].dtype() != inputs[i].dtype) arguments[i] = converted(arguments[i], inputs[i]);
+  }
+  return arguments;
+}
+
 struct Compiled {
   Function function;
   std::vector<Port> inputs;  ///< Of a model.
 
-  Tensors fitted(Tensors arguments) const {
-    for (std::size_t i = 0; i < std::min(inputs.size(), arguments.size()); ++i) {
-      if (arguments[i].dtype() != inputs[i].dtype) arguments[i] = converted(arguments[i], inputs[i]);
-    }
-    return arguments;
-  }
+  Tensors fitted(Tensors arguments) const { return fitted_to(inputs, std::move(arguments)); }
 };
 
 template <auto method>
@@ -140,6 +148,44 @@ void bind_explanation(nb::module_& module) {
       .def("__repr__", [](const Explanation& self) { return to_string(self); });
 }
 
+void build_from(const Path& model, const Path& out, const std::vector<Tensors>& examples, const CompileOptions& options,
+                const ReadLimits& limits) {
+  const std::vector<Port> inputs = inspect_onnx(model.text, limits).inputs();
+  std::vector<Tensors> fitted;
+  for (const Tensors& arguments : examples) fitted.push_back(fitted_to(inputs, arguments));
+  build_engine(model.text, out.text, fitted, options, limits);
+}
+
+void bind_engines(nb::module_& module) {
+  nb::class_<EngineInfo>(module, "EngineInfo", "What an engine file was built with.")
+      .def_ro("release", &EngineInfo::release)
+      .def_ro("device", &EngineInfo::device)
+      .def_prop_ro("shapes",
+                   [](const EngineInfo& self) {
+                     std::vector<std::vector<nb::typed<nb::tuple, int, nb::ellipsis>>> calls;
+                     for (const std::vector<Shape>& shapes : self.shapes)
+                       std::ranges::transform(shapes, std::back_inserter(calls.emplace_back()), to_tuple);
+                     return calls;
+                   })
+      .def_prop_ro("options", [](const EngineInfo& self) {
+        const CompileOptions& options = self.options;
+        nb::typed<nb::dict, nb::str, nb::any> words;
+        words["precision"] = std::data(precision_names)[static_cast<int>(options.precision)];
+        words["tune"] = std::data(tune_names)[static_cast<int>(options.tune)];
+        words["workspace_limit"] =
+            options.workspace_limit == SIZE_MAX ? std::nullopt : std::optional(options.workspace_limit);
+        words["providers"] = options.providers;
+        words["libraries"] = options.libraries;
+        words["keep_f32"] = options.keep_f32;
+        return words;
+      });
+  module.def("build_engine", converting(build_from), "model"_a, "out"_a, "examples"_a, "options"_a, "limits"_a);
+  module.def("unpack_engine", converting(+[](const Path& path, const Path& folder) {
+               return std::filesystem::path(unpack_engine(path.text, folder.text)).filename().string();
+             }),
+             "path"_a, "folder"_a);
+}
+
 void bind_model(nb::module_& module) {
   using Size = std::optional<std::variant<std::int64_t, std::string>>;
   using Sizes = nb::typed<nb::tuple, Size, nb::ellipsis>;
@@ -157,7 +203,29 @@ void bind_model(nb::module_& module) {
           },
           "A free size is its name, or None. The whole is None if even the rank is unknown.")
       .def("__repr__", [](const Port& self) { return self.name + ": " + to_string(self); });
+  nb::class_<ModelMetadata>(module, "Metadata", "What a model's file says about itself.")
+      .def_ro("producer_name", &ModelMetadata::producer_name)
+      .def_ro("graph_name", &ModelMetadata::graph_name)
+      .def_ro("domain", &ModelMetadata::domain)
+      .def_ro("description", &ModelMetadata::description)
+      .def_ro("graph_description", &ModelMetadata::graph_description)
+      .def_ro("version", &ModelMetadata::version)
+      .def_ro("properties", &ModelMetadata::properties);
   nb::class_<Model>(module, "Graph")
+      .def_static(
+          "from_bytes",
+          [](const nb::bytes& content, const ReadLimits& limits) {
+            const std::span bytes(static_cast<const std::byte*>(content.data()), content.size());
+            const Unlocked unlocked;
+            return load_onnx(bytes, limits);
+          },
+          "content"_a, "limits"_a)
+      .def_static("inspect", converting(+[](const Path& path, const ReadLimits& limits) {
+                    return inspect_onnx(path.text, limits);
+                  }),
+                  "path"_a, "limits"_a)
+      .def_prop_ro("metadata", &Model::metadata)
+      .def_prop_ro("engine", [](const Model& self) { return self.engine(); })
       .def_static("load",
                   converting(+[](const Path& path, const ReadLimits& limits) { return load_onnx(path.text, limits); }),
                   "path"_a, "limits"_a)
@@ -174,8 +242,8 @@ void bind_compiled(nb::module_& module) {
           [](CompileOptions* self, const Callback& on_progress, const DeviceLike& device, const std::string& precision,
              const std::string& tune, std::optional<std::size_t> workspace_limit,
              const std::vector<std::string>& providers, bool libraries, const std::vector<std::string>& keep_f32) {
-            new (self) CompileOptions{choice<Precision>("precision", precision, {"f32", "tf32", "f16", "bf16"}),
-                                      choice<Tune>("tune", tune, {"off", "quick", "full"}),
+            new (self) CompileOptions{choice<Precision>("precision", precision, precision_names),
+                                      choice<Tune>("tune", tune, tune_names),
                                       device.is_none() ? std::nullopt : std::optional(to_device(device)),
                                       workspace_limit.value_or(SIZE_MAX),
                                       providers,
@@ -344,6 +412,7 @@ void bind_functions(nb::module_& module) {
   bind_explanation(module);
   bind_model(module);
   bind_compiled(module);
+  bind_engines(module);
   bind_decoders(module);
   bind_workers(module);
   bind_kernels(module);

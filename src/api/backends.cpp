@@ -2,6 +2,7 @@
 #include "api/backends.h"
 
 #include "backends/cpu/cpu.h"
+#include "core/engine_cache.h"
 #include "core/text.h"
 #include "core/warnings.h"
 
@@ -59,7 +60,7 @@ std::vector<DeviceImpl*> usable_gpus() {
   for (int index = 0; index < gpu_count(); ++index) {
     DeviceImpl& device = gpu_device(index);
     attempt(cat(device.name(), " (", device.properties().model, ')'), [&] {
-      cuda::check_compiler(device);
+      if (!engine_cache::has_engine_for(device.properties().model)) cuda::check_compiler(device);
       usable.push_back(&device);
     });
   }

@@ -5,6 +5,7 @@
 #include "api/cache.h"
 #include "api/dispatch.h"
 #include "core/boxes.h"
+#include "core/joined_capture.h"
 
 namespace rabbet::detail {
 namespace {
@@ -67,7 +68,9 @@ class Bucket::Call {
         values_(bucket.trace_->match(arguments).value().values),
         addresses_(bucket.passing_.size()),
         results_(plan.results().size()) {
-    stream_.check_not_captured();
+    // A replay would append to a cache again, or skip the test of an assumption.
+    const bool can_be_replayed = may_append && bucket.trace_->caches().empty() && !bucket.trace_->has_assumption();
+    can_be_replayed ? check_may_launch(stream_) : stream_.check_not_captured();
     rooms_.reserve(bucket.trace_->caches().size());
     for (const CacheLink& cache : bucket.trace_->caches()) pass_cache(cache, arguments[cache.argument], may_append);
     for (size_t i = 0; i < arguments.size(); ++i) {

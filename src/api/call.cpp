@@ -7,6 +7,7 @@
 #include "api/backends.h"
 #include "api/composites.h"
 #include "api/trace.h"
+#include "core/joined_capture.h"
 #include "core/key.h"
 #include "core/per_thread.h"
 #include "rabbet/compile.h"
@@ -80,7 +81,7 @@ std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments) {
 void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor> results) {
   DeviceImpl& device = plan.device();
   StreamImpl& stream = device.current_stream();
-  stream.check_not_captured();
+  check_may_launch(stream);
   const bool are_new = results.empty() || !results[0].defined();  // and so ready on this stream
   for (size_t i = 0; are_new && i < results.size(); ++i)
     results[i] = allocate_tensor(plan.results()[i].spec, plan.results()[i].strides, device);

@@ -6,6 +6,7 @@
 #include "api/backends.h"
 #include "api/call.h"
 #include "api/function.h"
+#include "core/joined_capture.h"
 
 namespace rabbet {
 
@@ -116,6 +117,14 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
   const auto specialization = impl_->specialize(device, placed, Tuning::first_shape_only);
   if (!specialization->plan) return impl_->run_in_segments(device, placed, Tuning::first_shape_only);
   specialization->check_captures();
+  std::optional<JoinedCapture> capture;
+  if (StreamImpl& stream = device.current_stream(); stream.is_captured() && !checks_finite()) {
+    capture.emplace(stream).keep(specialization);
+    for (const Tensor& argument : placed) {
+      const BufferPtr& buffer = impl_of(argument).buffer;
+      if (buffer && !buffer->is_callers()) capture->keep(buffer);
+    }
+  }
   if (specialization->bucket) {
     std::optional<std::vector<Tensor>> results = call_bucket(*impl_, *specialization, placed);
     return results ? *std::move(results) : run(placed);

@@ -86,7 +86,11 @@ FunctionImpl::Shared FunctionImpl::specialize_any(const Request& request, std::s
   std::unique_lock lock(family_->plans_mutex);
   const LengthHints& hints = hints_for(site);
   LengthHistory* history = &history_for(site, arguments);
-  if (!history->wants_range(arguments, key, hints) || (tuning == Tuning::always && hints.axes.empty()))
+  const auto are_its = [&](const std::vector<Shape>& shapes) {
+    return std::ranges::equal(shapes, request.arguments, {}, {}, [](const Tensor& one) { return one.shape(); });
+  };
+  if (!history->wants_range(arguments, key, hints) ||
+      (hints.axes.empty() && (tuning == Tuning::always || std::ranges::any_of(hints.built_shapes, are_its))))
     return lock.unlock(), exact();
   auto found = history->find(arguments);
   while (found.first == nullptr) {

@@ -90,7 +90,7 @@ class SegmentedCall {
   SegmentedCall* outer_;
 };
 
-/// What a decoder's ports say about its lengths, so that its first call can already plan for a range of them.
+/// What a model says about its lengths. A decoder's ports let its first call plan for a range of them.
 struct LengthHints {
   struct Axis {
     std::size_t argument = 0;
@@ -104,6 +104,8 @@ struct LengthHints {
   /// may be null.
   std::function<std::vector<TensorSpec>(const std::vector<Tensor>&, const std::function<TensorSpec(std::size_t)>&)>
       next_call;
+  /// The arguments' shapes for which an engine file has kernels. Without `axes`, each keeps a plan of its own.
+  std::vector<std::vector<Shape>> built_shapes;
 };
 
 /// A Function's body, with the code that takes over when tracing it throws NeedsValues.

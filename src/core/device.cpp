@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "core/joined_capture.h"
 #include "core/parallel.h"
 #include "core/per_thread.h"
 #include "core/text.h"
@@ -45,12 +46,19 @@ Target Target::gpu(int compute_capability, int processors) {
 Target DeviceImpl::target() const { return is_cpu() ? Target{.processors = thread_count()} : Target::gpu(properties_); }
 
 BufferPtr DeviceImpl::allocate(std::size_t bytes) {
+  StreamImpl& stream = current_stream();
+  BufferPtr buffer;
   try {
-    return std::make_shared<Buffer>(arena_, bytes, current_stream());
+    buffer = std::make_shared<Buffer>(arena_, bytes, stream);
   } catch (const OutOfMemory&) {
     drop_caches();
-    return std::make_shared<Buffer>(arena_, bytes, current_stream());
+    buffer = std::make_shared<Buffer>(arena_, bytes, stream);
   }
+  if (JoinedCapture* capture = JoinedCapture::of(stream)) {
+    capture->keep(buffer);
+    buffer->share();  // each replay writes it unseen
+  }
+  return buffer;
 }
 
 void DeviceImpl::add_cache(std::function<void()> drop) {

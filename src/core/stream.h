@@ -69,8 +69,12 @@ class StreamImpl : Immovable {
 
   virtual void* native() const = 0;
   virtual void synchronize() = 0;
-  /// Throws if the stream is the caller's, and they are capturing it into a graph of their own.
+  /// Whether the stream is the caller's, and they are capturing it into a graph of their own.
+  virtual bool is_captured() const { return false; }
   virtual void check_not_captured() const {}
+  /// Keeps `resource` for as long as that graph, or any executable made from it, lives.
+  virtual void tie_to_capture(std::shared_ptr<const void> /*resource*/) {
+  }  // NOLINT(performance-unnecessary-value-param)
   /// Throws, once, if a kernel that has finished met a bad index.
   virtual void report_faults() {}
 

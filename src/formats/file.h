@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace rabbet::detail::formats {
 
@@ -20,11 +22,16 @@ class InputFile {
   };
 
   explicit InputFile(const std::string& path);
-  InputFile(const InputFile&) = delete;
+  /// Bytes in memory, which must outlive it.
+  static InputFile over(std::string_view bytes);
+  /// Some of its bytes, as a file.
+  InputFile part(std::size_t offset, std::size_t size) const;
+  /// For one of more files than a process may keep open.
+  InputFile closed_between_uses() const;
 
   /// As it was when it was opened.
   const Stamp& stamp() const { return stamp_; }
-  std::size_t size() const { return stamp_.size; }
+  std::size_t size() const { return size_; }
 
   /// Fewer bytes where the file ends.
   std::string read(std::size_t offset, std::size_t most) const;
@@ -34,11 +41,18 @@ class InputFile {
   void check_unchanged() const { check_unchanged(stamp_); }
 
  private:
-  struct Descriptor {
-    int number;
-    ~Descriptor();
-  } file_;
+  struct Descriptor;
+
+  InputFile() = default;
+  /// Null for bytes in memory.
+  std::shared_ptr<const Descriptor> descriptor() const;
+
+  std::string path_;
+  std::shared_ptr<const Descriptor> file_;
+  const char* memory_ = nullptr;
   Stamp stamp_;
+  std::size_t begin_ = 0;
+  std::size_t size_ = 0;
 };
 
 }  // namespace rabbet::detail::formats

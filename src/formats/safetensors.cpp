@@ -1,8 +1,11 @@
 // The safetensors format: the header's length, a JSON object that describes each tensor, and their bytes.
+#include "formats/safetensors.h"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -45,8 +48,10 @@ struct Entry {
 /// A tree of JSON values would let a bad header take many times its size in memory.
 class HeaderReader final : public Json::json_sax_t {
  public:
-  explicit HeaderReader(const ReadLimits& limits) : limits_(limits) {}
+  HeaderReader(const ReadLimits& limits, const std::vector<std::string_view>& wanted)
+      : limits_(limits), wanted_(wanted) {}
   std::vector<Entry> entries;
+  std::map<std::string, std::string> metadata;
 
   bool key(std::string& name) override {
     if (depth_ == 1) {
@@ -59,6 +64,7 @@ class HeaderReader final : public Json::json_sax_t {
   }
 
   bool string(std::string& value) override {
+    if (!in_tensor_ && depth_ == 2 && std::ranges::count(wanted_, field_) > 0) metadata[field_] = value;
     if (!in_field("dtype") || depth_ != 2) return other_value();
     entries.back().type = std::move(value);
     return true;
@@ -120,6 +126,7 @@ class HeaderReader final : public Json::json_sax_t {
   }
 
   const ReadLimits& limits_;
+  const std::vector<std::string_view>& wanted_;
   std::size_t depth_ = 0;
   bool in_tensor_ = false;
   std::string field_;
@@ -143,7 +150,40 @@ TensorSpec checked_spec(const Entry& entry, std::size_t held, std::size_t& used,
   return spec;
 }
 
+std::string quoted_name(const std::string& name) {
+  if (name == metadata_key) fail("the format reserves the name {}", name);
+  try {
+    return Json(name).dump();
+  } catch (const Json::exception&) {
+    fail("the name '{}' is not UTF-8", name);
+  }
+}
+
 NamedTensors read_safetensors(const InputFile& file, const ReadLimits& limits) {
+  NamedTensors tensors;
+  for (const auto& [name, place] : read_safetensors_header(file, limits).tensors)
+    fill_tensor(tensors[name] = reserve_tensor(place.spec, true), file, place.offset);
+  file.check_unchanged();
+  return tensors;
+}
+
+void write_safetensors(AtomicFile& file, const NamedTensors& tensors) {
+  // With the widest types first, every tensor is aligned and the format's ban on gaps is kept.
+  std::vector<std::pair<std::string, TensorSpec>> specs;
+  for (const auto& [name, tensor] : tensors) specs.emplace_back(name, tensor.spec());
+  std::ranges::stable_sort(specs, std::greater{}, [](const auto& named) { return size_of(named.second.dtype); });
+  file.write(safetensors_header(specs));
+  for (const auto& named : specs) write_tensor(file, tensors.at(named.first));
+}
+
+}  // namespace
+
+bool looks_like_safetensors(const InputFile& file) {
+  return file.read(length_bytes / 2, length_bytes / 2 + 1) == std::string_view("\0\0\0\0{", 5);
+}
+
+SafetensorsHeader read_safetensors_header(const InputFile& file, const ReadLimits& limits,
+                                          const std::vector<std::string_view>& wanted) {
   const std::string start = file.read(0, signature_bytes);
   if (start.size() <= length_bytes || start[length_bytes] != '{') {
     fail_if_recognised(start, "a safetensors file");
@@ -154,56 +194,40 @@ NamedTensors read_safetensors(const InputFile& file, const ReadLimits& limits) {
     fail("is cut short: its header needs {} bytes, but it holds {}", header_size, file.size() - length_bytes);
   if (header_size > longest_header) fail("has a header of {} bytes; the format allows {}", header_size, longest_header);
 
-  HeaderReader header(limits);
+  HeaderReader header(limits, wanted);
   Json::sax_parse(file.read(length_bytes, header_size), &header);
   std::ranges::sort(header.entries, {}, &Entry::offsets);
 
   const std::size_t data = length_bytes + header_size;
-  std::map<std::string_view, TensorSpec> specs;
+  SafetensorsHeader result{.metadata = std::move(header.metadata)};
   std::size_t used = 0;
   for (const Entry& entry : header.entries) {
     within(fmt::format("tensor '{}'", entry.name), [&] {
-      if (specs.contains(entry.name)) fail("it is listed twice");
-      specs[entry.name] = checked_spec(entry, file.size() - data, used, limits);
+      if (result.tensors.contains(entry.name)) fail("it is listed twice");
+      TensorSpec spec = checked_spec(entry, file.size() - data, used, limits);
+      result.tensors[entry.name] = {std::move(spec), data + entry.offsets[0]};
     });
   }
-  NamedTensors tensors;
-  for (const Entry& entry : header.entries)
-    fill_tensor(tensors[entry.name] = reserve_tensor(specs[entry.name], true), file, data + entry.offsets[0]);
-  file.check_unchanged();
-  return tensors;
+  return result;
 }
 
-std::string quoted_name(const std::string& name) {
-  if (name == metadata_key) fail("the format reserves the name {}", name);
-  try {
-    return Json(name).dump();
-  } catch (const Json::exception&) {
-    fail("the name '{}' is not UTF-8", name);
-  }
-}
-
-void write_safetensors(AtomicFile& file, const NamedTensors& tensors) {
-  // With the widest types first, every tensor is aligned and the format's ban on gaps is kept.
-  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, std::greater{}, [](const auto& named) { return size_of(named.second.dtype()); });
-
-  std::string header = "{";
+std::string safetensors_header(const std::vector<std::pair<std::string, TensorSpec>>& tensors,
+                               const std::map<std::string, std::string>& metadata) {
+  std::string header = metadata.empty() ? "{" : fmt::format(R"({{"{}":{})", metadata_key, Json(metadata).dump());
   std::size_t end = 0;
-  for (const auto& [name, tensor] : ordered) {
-    const std::size_t begin = std::exchange(end, end + tensor.size() * size_of(tensor.dtype()));
+  for (const auto& [name, spec] : tensors) {
+    const std::size_t bytes =
+        std::accumulate(spec.shape.begin(), spec.shape.end(), size_of(spec.dtype), std::multiplies());
+    const std::size_t begin = std::exchange(end, end + bytes);
     header += fmt::format(R"({}{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", header.size() > 1 ? "," : "",
-                          quoted_name(name), std::ranges::find(type_names, tensor.dtype(), &TypeName::dtype)->name,
-                          fmt::join(tensor.shape(), ","), begin, end);
+                          quoted_name(name), std::ranges::find(type_names, spec.dtype, &TypeName::dtype)->name,
+                          fmt::join(spec.shape, ","), begin, end);
   }
   header += "}";
   header.append(-header.size() % sizeof(double), ' ');
-
-  file.write(to_little_endian(header.size(), length_bytes) + header);
-  for (const auto& named : ordered) write_tensor(file, named.second);
+  return to_little_endian(header.size(), length_bytes) + header;
 }
 
-}  // namespace
 }  // namespace rabbet::detail::formats
 
 namespace rabbet {

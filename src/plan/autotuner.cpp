@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "core/engine_cache.h"
 #include "core/parallel.h"
 #include "graph/contraction.h"
 #include "plan/fusion_candidates.h"
@@ -59,6 +60,9 @@ class Autotuner {
     }
     if (settings_.may_tune && settings_.target.is_gpu())
       tune_in_plan(graph, assignments, searches, assemble, settings_, [&] { return is_past(quick_total_budget); });
+    if (engine_cache::is_recording()) {
+      for (const auto& search : searches_) search.second->record_for_engine();
+    }
     auto assignment = assignments.begin();
     for (const PendingStep& pending : pending_) {
       Step& step = assignment++->step;

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "core/disk_cache.h"
+#include "core/engine_cache.h"
 #include "core/key.h"
 #include "core/text.h"
 
@@ -122,6 +123,24 @@ bool RankingCache::any_nearest(const Take& take) const {
   return std::ranges::any_of(std::array{Tune::full, Tune::quick}, [&](Tune effort) {
     const std::optional<Ranking> nearest = nearest_ranking(group_, context(effort));
     return nearest && take(*nearest);
+  });
+}
+
+void RankingCache::record(const std::string& version, const Ranking& ranking) const {
+  engine_cache::record("choices", context(settings_.options.tune) + group_.key(), version + '\n' + to_text(ranking));
+}
+
+bool RankingCache::any_from_engine(const std::function<bool(const std::string&, const Ranking&)>& take) const {
+  if (!engine_cache::has_engine_for(settings_.device->properties().model)) return false;
+  return std::ranges::any_of(std::array{Tune::full, Tune::quick, Tune::off}, [&](Tune effort) {
+    if (effort < settings_.options.tune) return false;
+    const std::string entry = engine_cache::load("choices", context(effort) + group_.key()).value_or("");
+    const size_t line = entry.find('\n');
+    const Ranking ranking = from_text(entry.substr(line + 1));
+    if (ranking.empty() || !take(entry.substr(0, line), ranking)) return false;
+    // Other sizes may borrow it. No lookup has these versions, so it ends with its file.
+    if (effort != Tune::off) immortal<Memory>().keep(group_, context(effort), "of an engine", ranking);
+    return true;
   });
 }
 

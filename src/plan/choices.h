@@ -28,6 +28,10 @@ class RankingCache {
   /// Those of the most similar group that this process has stored or found.
   bool any_nearest(const Take& take) const;
 
+  /// For engine files. `version` is that of the library that won, or empty.
+  void record(const std::string& version, const Ranking& ranking) const;
+  bool any_from_engine(const std::function<bool(const std::string& version, const Ranking&)>& take) const;
+
  private:
   /// All else that a ranking depends on.
   std::string context(Tune effort) const;

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/engine_cache.h"
 #include "core/key.h"
 #include "core/text.h"
 #include "core/warnings.h"
@@ -75,6 +76,7 @@ void KernelSearch::open() {
     fail("pin: ", pin->second.provider, ' ', pin->second.name, " cannot run step ", id_, ": ",
          best_.ranking.empty() ? "no such provider takes it" : best_.ranking.back().rejection);
   }
+  if (take_from_engine()) return;
   const Tune effort = settings_.options.tune;
   if (effort != Tune::off && KernelBench::suits(group_) && !offers_.regular.empty()) {
     // Asking a library for its version loads it, which a plan of Rabbet's own kernels should not pay for.
@@ -95,6 +97,49 @@ bool KernelSearch::take_cached(const std::string& versions) {
   return cache_.any_stored(versions, [&](const Ranking& known) {
     return (known.front().microseconds || !time_required_) && take_known(known, Decision::cached);
   });
+}
+
+const Provider* KernelSearch::provider_of(const Candidate& candidate) const {
+  const auto found = std::ranges::find(settings_.providers, candidate.provider, &Provider::name);
+  return found != settings_.providers.end() ? *found : nullptr;
+}
+
+bool KernelSearch::take_from_engine() {
+  return cache_.any_from_engine([&](const std::string& version, const Ranking& known) {
+    // In another version of a library, a candidate's name may stand for a kernel that was never checked.
+    const Provider* winner = provider_of(known.front());
+    if (!version.empty() && (winner == nullptr || version_of(*winner) != version)) return false;
+    if (take_known(known, Decision::cached)) return true;
+    best_ = {};
+    return false;
+  });
+}
+
+void KernelSearch::record_for_engine() const {
+  Ranking ranking = best_.ranking;
+  if (ranking.empty()) ranking.push_back({.provider = "none", .name = "none", .rejection = "no provider takes it"});
+  if (!best_.kernel) return cache_.record({}, ranking);
+  // Loading a library takes longer than all the rest of a start, so it must win clearly.
+  const double nearly = 1.03 * ranking[0].microseconds.value_or(0) + overlap_microseconds;
+  const auto own = std::ranges::find_if(ranking, [&](const Candidate& candidate) {
+    const Provider* provider = provider_of(candidate);
+    return provider != nullptr && !provider->is_library() && standing(candidate) < std::pair(false, nearly);
+  });
+  if (settings_.target.is_gpu() && own != ranking.end() && provider_of(ranking[0])->is_library()) {
+    Entry entry{provider_of(*own), *own};
+    build(entry);
+    const std::scoped_lock lock(settings_.device->tuning_mutex());
+    if (entry.kernel) {
+      attempt(entry.candidate, [&] {
+        KernelBench bench(group_, *settings_.device);
+        entry.candidate.rejection = check(entry, bench);
+      });
+    }
+    if (entry.candidate.rejection.empty()) std::rotate(ranking.begin(), own, own + 1);
+  }
+  const Provider& winner = *provider_of(ranking[0]);
+  winner.build(group_, *settings_.device, ranking[0].name);  // which records its kernels
+  cache_.record(winner.is_library() ? winner.version() : "", ranking);
 }
 
 bool KernelSearch::take_nearest() {
@@ -138,7 +183,10 @@ std::vector<KernelSearch::Entry> KernelSearch::list(const Provider& provider, Tu
   return entries;
 }
 
-void KernelSearch::build_entry(size_t i) { build(entries_[i]); }
+void KernelSearch::build_entry(size_t i) {
+  const engine_cache::Unrecorded may_lose;
+  build(entries_[i]);
+}
 
 void KernelSearch::build(Entry& entry) const {
   attempt(entry.candidate, [&] {
@@ -331,8 +379,7 @@ std::shared_ptr<const Kernel> KernelSearch::adapted(const std::shared_ptr<const 
   if (!kernel || std::ranges::equal(group.graph.nodes, group_.graph.nodes, is_alike)) return kernel;
   const Candidate& candidate =
       kernel == best_.kernel ? best_.ranking[0] : std::ranges::find(runners_up_, kernel, &Entry::kernel)->candidate;
-  const Provider* provider = *std::ranges::find(settings_.providers, candidate.provider, &Provider::name);
-  return provider->build(group, *settings_.device, candidate.name);
+  return provider_of(candidate)->build(group, *settings_.device, candidate.name);
 }
 
 void KernelSearch::take_last_resort() {

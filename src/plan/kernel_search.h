@@ -50,6 +50,8 @@ class KernelSearch {
   std::shared_ptr<const Kernel> adapted(const std::shared_ptr<const Kernel>& kernel, const Group& group) const;
   /// For a single operation that nothing else could run. Throws if this cannot either.
   void take_last_resort();
+  /// Puts the outcome, and the winner's kernels, into the engine file that is being built.
+  void record_for_engine() const;
 
   /// Has it timed even if it is alone, because a split depends on it.
   void require_time() { time_required_ = true; }
@@ -72,7 +74,10 @@ class KernelSearch {
   std::optional<std::string> version_of(const Provider& provider);
   void load_providers();
   bool take_cached(const std::string& versions);
+  bool take_from_engine();
   bool take_nearest();
+  /// Null for a split.
+  const Provider* provider_of(const Candidate& candidate) const;
   void store() const;
   std::vector<Entry> list(const Provider& provider, Tune effort);
   void build(Entry& entry) const;

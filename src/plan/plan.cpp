@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/joined_capture.h"
 #include "core/per_thread.h"
 #include "core/text.h"
 #include "plan/instance_pool.h"
@@ -90,7 +91,16 @@ void Plan::run(Addresses addresses, StreamImpl& stream, const Staging* staging) 
     work();
     if (staging != nullptr) staging->after(block_of(instance));
   };
-  if (!keeps_instances_) {
+  JoinedCapture* const capture = JoinedCapture::of(stream);
+  if (capture != nullptr) {
+    for (size_t i = 0; i < parts_.tasks.size(); ++i) {
+      if (!parts_.tasks[i].kernel->capturable)
+        fail(join(parts_.explanation.steps[i].operations, " + "), " cannot be part of the CUDA graph being captured");
+    }
+    capture->keep(shared_from_this());
+  }
+  // A graph cannot be launched into a capture, and the caller's may run beside any other use of a shared block.
+  if (!keeps_instances_ || capture != nullptr) {
     const Instance instance = new_instance(stream);
     return staged(instance, [&] { launch(0, parts_.tasks.size(), addresses, block_of(instance), stream); });
   }

@@ -17,7 +17,7 @@ struct ValueLayout {
 };
 
 /// Steps, and where each finds its operands. It never changes once built, and any number of threads may run it.
-class Plan : Immovable {
+class Plan : Immovable, public std::enable_shared_from_this<Plan> {
  public:
   /// The address of the first element of each argument, and then of each result.
   using Addresses = std::span<std::byte* const>;

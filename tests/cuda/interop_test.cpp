@@ -63,7 +63,53 @@ TEST_F(CudaInterop, NoContextIsLeftCurrent) {
   }).join();
 }
 
-TEST_F(CudaInterop, WorkOnAStreamThatIsBeingCapturedIsRefusedAndSpoilsNothing) {
+TEST_F(CudaInterop, ACallJoinsTheGraphThatIsBeingCaptured) {
+  const Tensor x = wrap(address(), {64, 64}, DType::f32, device);
+  const auto sums = [](const Tensor& in) { return cumsum(cumsum(cumsum(cumsum(in, 0), 1), 0), 1); };
+  std::optional<Function> function =
+      compile([&, offset = full({64}, 2.0)](const Tensor& in) { return sums(in + offset); }, {.tune = Tune::off});
+  // The third shape has a bucket's plan.
+  std::vector<Tensor> arguments{slice(x, 0, 0, 20), slice(x, 0, 0, 30), slice(x, 0, 0, 41)};
+  for (const Tensor& argument : arguments) (*function)(argument);
+  device.synchronize();
+
+  RABBET_CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  const Stream theirs = Stream::wrap(stream, device);
+  std::vector<Tensor> results;
+  {
+    const StreamScope scope(theirs);
+    for (const Tensor& argument : arguments) results.push_back((*function)(argument));
+    (*function)(arguments[0]);  // whose result is dropped
+  }
+  CUgraph graph = nullptr;
+  CUgraphExec executable = nullptr;
+  RABBET_CU(cuStreamEndCapture, stream, &graph);
+  RABBET_CU(cuGraphInstantiateWithFlags, &executable, graph, 0);
+  RABBET_CU(cuGraphDestroy, graph);
+
+  // Only the graph holds the plans and their memory now.
+  function.reset();
+  device.trim_memory();
+  const StreamScope scope(theirs);
+  const Tensor bystander = full({1 << 16}, 7, DType::i32, device);
+  for (const float value : {-1.0F, -3.0F}) {
+    x.fill(value);
+    RABBET_CU(cuGraphLaunch, executable, stream);
+    for (const Tensor& result : results)
+      EXPECT_EQ(result.to_vector<float>(), sums(full(result.shape(), value + 2)).to_vector<float>());
+  }
+  EXPECT_THAT(bystander.to_vector<int>(), Each(7));
+
+  const size_t held = device.memory().in_use;
+  RABBET_CU(cuGraphExecDestroy, executable);
+  for (int i = 0; i < 500 && device.memory().in_use >= held; ++i) {  // the driver tells of it on another thread
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    device.trim_memory();
+  }
+  EXPECT_LT(device.memory().in_use, held);
+}
+
+TEST_F(CudaInterop, OtherWorkOnAStreamThatIsBeingCapturedIsRefusedAndSpoilsNothing) {
   const Stream theirs = Stream::wrap(stream, device);
   const Function twice = compile([](const Tensor& x) { return x * 2; });
   const Tensor x = ones({count}, DType::i32, device);
@@ -74,10 +120,10 @@ TEST_F(CudaInterop, WorkOnAStreamThatIsBeingCapturedIsRefusedAndSpoilsNothing) {
   const size_t in_use = device.memory().in_use;
 
   RABBET_CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
-  EXPECT_THAT(error_of([&] { twice(x); }), HasSubstr("being captured"));
+  EXPECT_THAT(error_of([&] { x * 2; }), HasSubstr("being captured"));
   EXPECT_THAT(error_of([&] { twice(slice(x, 0, 0, 5)); }), HasSubstr("being captured"));
   EXPECT_THAT(error_of([&] { x.to_vector<int>(); }), HasSubstr("being captured"));
-  EXPECT_THAT(error_of([&] { Stream::wrap(stream, device); }), HasSubstr("being captured"));
+  EXPECT_THAT(error_of([&] { ones({4}).to(device); }), HasSubstr("being captured"));
   used = {};
   CUgraph graph = nullptr;
   RABBET_CU(cuStreamEndCapture, stream, &graph);

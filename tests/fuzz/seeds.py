@@ -1,4 +1,4 @@
-"""Writes the fuzzers' first inputs into FOLDER/onnx, FOLDER/npy and FOLDER/safetensors."""
+"""Writes the fuzzers' first inputs into a folder for each format, under FOLDER."""
 
 import io
 import sys
@@ -89,8 +89,14 @@ def safetensors_seeds():
         yield safetensors.numpy.save({"a": array, "é.b": np.float32([1, 2])}, metadata={"format": "np"})
 
 
+def engine_seeds():
+    for path in sorted(Path(__file__).parents[1].glob("formats/*.rabbet")):
+        yield path.read_bytes()
+
+
 if __name__ == "__main__":
-    for name, seeds in {"onnx": onnx_seeds, "npy": npy_seeds, "safetensors": safetensors_seeds}.items():
+    formats = {"onnx": onnx_seeds, "npy": npy_seeds, "safetensors": safetensors_seeds, "engine": engine_seeds}
+    for name, seeds in formats.items():
         folder = Path(sys.argv[1], name)
         folder.mkdir(parents=True, exist_ok=True)
         for index, seed in enumerate(seed for seed in seeds() if len(seed) <= LARGEST):

@@ -261,12 +261,27 @@ print(ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)), contex
     assert (done.stdout, done.stderr) == ("0 None 64.0\n", "")
 
 
+def test_a_call_joins_torchs_capture():
+    weights, x = torch.randn(64, 64, device="cuda"), torch.zeros(32, 64, device="cuda")
+    constant, graph = rb.tensor(weights), torch.cuda.CUDAGraph()
+    function = rb.compile(lambda a: rb.softmax(rb.relu(a @ constant) @ constant, 1) + a, tune="off")
+    function(x)
+    with torch.cuda.graph(graph):
+        y = torch.from_dlpack(function(x / 8)) * 2
+    del function
+    rb.Device("cuda").trim_memory()
+    for _ in range(2):
+        a = x.normal_() / 8
+        graph.replay()
+        torch.testing.assert_close(y, 2 * (((a @ weights).relu() @ weights).softmax(1) + a), rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_call_under_torchs_capture_is_refused_and_the_capture_survives(warm):
+def test_a_first_call_under_torchs_capture_is_refused_and_the_capture_survives(warm):
     function, x, side = rb.compile(lambda a: a * 2), torch.ones(COUNT, device="cuda"), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        results = [function(x)] if warm else []
+        results = [function(x[1:])] if warm else []
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
@@ -294,7 +309,7 @@ with torch.cuda.stream(side := torch.cuda.Stream()):
     print(lent[0][0].item())
 with torch.cuda.graph(graph, stream=side):
     try:
-        function(x)
+        function(x[1:])
     except rabbet.Error as error:
         print("being captured" in str(error))
     lent.clear()

@@ -11,6 +11,10 @@
 struct CUctx_st {};
 struct CUgraph_st {
   std::vector<std::function<void()>> work;
+  std::vector<std::shared_ptr<void>> user_objects;
+};
+struct CUuserObject_st {
+  std::shared_ptr<void> held;
 };
 struct CUgraphExec_st : CUgraph_st {};
 struct CUstream_st {
@@ -263,6 +267,20 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, stream->capture.release()); }
+extern "C" [[gnu::visibility("default")]] CUresult cuStreamGetCaptureInfo_v2(CUstream stream,
+                                                                             CUstreamCaptureStatus* status, cuuint64_t*,
+                                                                             CUgraph* graph, const CUgraphNode**,
+                                                                             size_t*) {
+  if (is_capturing(stream)) *graph = stream->capture.get();
+  return cuStreamIsCapturing(stream, status);
+}
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn on_end, unsigned, unsigned) {
+  return give(object, new CUuserObject_st{{data, on_end}});
+}
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned) {
+  graph->user_objects.push_back(object->held);
+  return destroy(object);
+}
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }
 

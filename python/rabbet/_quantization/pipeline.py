@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from .._core import Error
+from .._engines import unpack
 from .accuracy import Judge, fewest_to_keep, judged_outputs
 from .balancing import balance
 from .calibration import observe
@@ -48,8 +49,10 @@ def quantize_in(scratch: Path, destination: Destination, request: Request) -> Qu
     if not samples and (request.to != "int4" or request.max_error is not None):
         purpose = "a limit on the error needs data" if request.to == "int4" else f"{request.to} needs calibration data"
         raise Error(f"{purpose}: give some typical inputs, such as a folder of images or .npy files")
-    network = Network(request.model, scratch)
-    destination.refuse_overwriting([*network.files, *(file for sample in samples for file in sample.files())])
+    network = Network(unpack(request.model, scratch / "engine") if original.engine else request.model, scratch)
+    destination.refuse_overwriting(
+        [request.model, *network.files, *(file for sample in samples for file in sample.files())]
+    )
     refuse_quantized(network)
     calls = Calls(samples, original, request)
     found, skipped = prepare(network, request.to)

@@ -42,7 +42,7 @@ class Request:
 
     def load(self, path: Path) -> Model:
         """Each model here runs too few times to repay tuning."""
-        return Model(path, device=self.device, tune="off", limits=self.limits)
+        return Model(path, device=self.device, precision="f32", tune="off", limits=self.limits)
 
     def track(self, activity: str, items: Counted[T]) -> Iterator[T]:
         """The items, behind a progress bar like the command's."""

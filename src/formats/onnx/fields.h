@@ -5,7 +5,17 @@
 
 namespace rabbet::detail::onnx {
 
-enum class ModelField : std::uint32_t { ir_version = 1, graph = 7, opset_import = 8, functions = 25 };
+enum class ModelField : std::uint32_t {
+  ir_version = 1,
+  producer_name = 2,
+  domain = 4,
+  model_version = 5,
+  doc_string = 6,
+  graph = 7,
+  opset_import = 8,
+  metadata_props = 14,
+  functions = 25
+};
 enum class FunctionField : std::uint32_t {
   name = 1,
   input = 4,
@@ -17,7 +27,15 @@ enum class FunctionField : std::uint32_t {
   overload = 13
 };
 enum class OpsetField : std::uint32_t { domain = 1, version = 2 };
-enum class GraphField : std::uint32_t { node = 1, initializer = 5, input = 11, output = 12, sparse_initializer = 15 };
+enum class GraphField : std::uint32_t {
+  node = 1,
+  name = 2,
+  initializer = 5,
+  doc_string = 10,
+  input = 11,
+  output = 12,
+  sparse_initializer = 15
+};
 enum class NodeField : std::uint32_t {
   input = 1,
   output = 2,

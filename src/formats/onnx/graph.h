@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "formats/failure.h"
+#include "formats/model_files.h"
 #include "rabbet/onnx.h"
 
 namespace rabbet::detail::onnx {
@@ -136,6 +137,8 @@ struct ModelImpl {
   std::int64_t opset = 0;  ///< Of ONNX's own domain.
   bool has_weights = true;
   std::vector<std::string> files;
+  std::optional<EngineInfo> engine;
+  std::shared_ptr<const void> tuning;  ///< See ModelFiles.
 
   // Linking fills in the rest.
   std::vector<Port> optional_inputs;
@@ -146,5 +149,11 @@ struct ModelImpl {
   std::vector<ModelNode> nodes;
   std::size_t weight_bytes = 0;
 };
+
+namespace onnx {
+/// `name` is for later errors. The caller puts it in front of those that this throws.
+std::shared_ptr<const ModelImpl> load_model(const formats::ModelFiles& files, const std::string& name,
+                                            const ReadLimits& limits, bool with_weights = true);
+}  // namespace onnx
 
 }  // namespace rabbet::detail

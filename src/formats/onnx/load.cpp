@@ -76,6 +76,7 @@ class GraphReader {
         case GraphField::input: inputs.push_back(message.bytes()); break;
         case GraphField::output: add_output(graph, message.bytes(), depth); break;
         case GraphField::sparse_initializer: fail("sparse initializers are not supported");
+        default: break;
       }
     }
     const Defaults defaults = add_initializers(graph, initializers);
@@ -298,49 +299,90 @@ void read_model(ModelImpl& model, TensorReader& tensors) {
 
 /// Runs `read` on a file that should be `expected`, and words whatever the wire format has against it.
 template <class Read>
-auto read_protobuf(const std::string& path, std::string_view expected, Read read) {
+auto read_protobuf(const formats::InputFile& file, std::string_view expected, Read read) {
+  try {
+    if (file.size() == 0) throw Malformed();
+    return read();
+  } catch (const protozero::exception&) {
+    file.check_unchanged();
+    formats::fail_if_recognised(file.read(0, formats::signature_bytes), expected);
+    fail("is damaged, cut short, or not {}", expected);
+  }
+}
+
+std::shared_ptr<const ModelImpl> load_path(const std::string& path, const ReadLimits& limits, bool with_weights) {
   return within(path, [&] {
-    const formats::InputFile file(path);
-    try {
-      if (file.size() == 0) throw Malformed();
-      return read(file);
-    } catch (const protozero::exception&) {
-      file.check_unchanged();
-      formats::fail_if_recognised(file.read(0, formats::signature_bytes), expected);
-      fail("is damaged, cut short, or not {}", expected);
-    }
+    return load_model(formats::model_files_of(formats::InputFile(path), path, with_weights), path, limits,
+                      with_weights);
   });
 }
 
-std::shared_ptr<const ModelImpl> load_model(const std::string& path, const ReadLimits& limits, bool with_weights) {
-  return read_protobuf(path, "an ONNX model", [&](const formats::InputFile& file) {
-    auto outline = std::make_shared<const std::string>(read_outline(file, MessageKind::model));
-    auto model = std::make_shared<ModelImpl>(ModelImpl{path, limits, std::move(outline), 0, with_weights});
-    TensorReader tensors(path, file, limits, with_weights);
+ModelMetadata read_metadata(std::string_view model) {
+  const auto text = [](std::string_view message, auto field) {
+    return std::string(find_bytes(message, field).value_or(""));
+  };
+  const std::string_view graph = find_bytes(model, ModelField::graph).value_or("");
+  ModelMetadata metadata{text(model, ModelField::producer_name), text(graph, GraphField::name),
+                         text(model, ModelField::domain),        text(model, ModelField::doc_string),
+                         text(graph, GraphField::doc_string),    find_integer(model, ModelField::model_version)};
+  for (Message<ModelField> message(model); message.next();) {
+    if (message.field() != ModelField::metadata_props) continue;
+    const std::string_view entry = message.bytes();
+    metadata.properties[text(entry, EntryField::key)] = text(entry, EntryField::value);
+  }
+  return metadata;
+}
+
+}  // namespace
+
+std::shared_ptr<const ModelImpl> load_model(const formats::ModelFiles& files, const std::string& name,
+                                            const ReadLimits& limits, bool with_weights) {
+  return read_protobuf(files.model, "an ONNX model", [&] {
+    auto outline = std::make_shared<const std::string>(read_outline(files.model, MessageKind::model));
+    auto model = std::make_shared<ModelImpl>(
+        ModelImpl{name, limits, std::move(outline), 0, with_weights, {name}, files.engine, files.tuning});
+    TensorReader tensors(files, limits, with_weights);
     read_model(*model, tensors);
-    model->files = tensors.finish();
-    model->files.insert(model->files.begin(), path);
+    const std::vector<std::string> external = tensors.finish();
+    if (!files.engine) model->files.insert(model->files.end(), external.begin(), external.end());
     return model;
   });
 }
 
-}  // namespace
 }  // namespace rabbet::detail::onnx
 
 namespace rabbet {
 
 using namespace detail::onnx;
 
-Model load_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_model(path, limits, true)); }
-Model inspect_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_model(path, limits, false)); }
+Model load_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_path(path, limits, true)); }
+Model inspect_onnx(const std::string& path, const ReadLimits& limits) { return Model(load_path(path, limits, false)); }
+
+Model load_onnx(std::span<const std::byte> bytes, const ReadLimits& limits) {
+  const std::string name = "the model's bytes";
+  const auto file = detail::formats::InputFile::over({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  return Model(within(name, [&] { return load_model(detail::formats::model_files_of(file, ""), name, limits); }));
+}
+
+ModelMetadata Model::metadata() const {
+  try {
+    return read_metadata(*impl_->outline);
+  } catch (const protozero::exception&) {
+    fail("{}: its metadata is damaged", impl_->path);
+  }
+}
 
 std::pair<std::string, Tensor> load_named_onnx_tensor(const std::string& path, const ReadLimits& limits) {
-  return read_protobuf(path, "an ONNX tensor", [&](const detail::formats::InputFile& file) {
-    const std::string outline = read_outline(file, MessageKind::tensor);
-    TensorReader reader(path, file, limits);
-    const TensorReader::Stored stored = reader.read(outline);
-    reader.finish();
-    return std::pair(std::string(stored.name), values_of(stored.tensor, stored.packing));
+  return within(path, [&] {
+    const detail::formats::InputFile file(path);
+    return read_protobuf(file, "an ONNX tensor", [&] {
+      const std::string outline = read_outline(file, MessageKind::tensor);
+      const detail::formats::ModelFiles files = detail::formats::model_files_of(file, path, false);
+      TensorReader reader(files, limits);
+      const TensorReader::Stored stored = reader.read(outline);
+      reader.finish();
+      return std::pair(std::string(stored.name), values_of(stored.tensor, stored.packing));
+    });
   });
 }
 

@@ -142,12 +142,14 @@ Function compile_graph(const std::shared_ptr<const ModelImpl>& model, const std:
                                                                              const std::vector<Tensor>& arguments) {
     return run_model(SegmentWalker(*model, *sites, call), *graph, arguments);
   };
-  return Function(SegmentedBody{whole, in_segments, length_hints(*graph)}, std::move(options));
+  LengthHints hints = length_hints(*graph);
+  if (model->engine) hints.built_shapes = model->engine->shapes;
+  return Function(SegmentedBody{whole, in_segments, std::move(hints)}, std::move(options));
 }
 
 std::shared_ptr<const ModelImpl> relinked(const ModelImpl& old, Unlinked source) {
-  auto model =
-      std::make_shared<ModelImpl>(ModelImpl{old.path, old.limits, old.outline, old.opset, old.has_weights, old.files});
+  auto model = std::make_shared<ModelImpl>(
+      ModelImpl{old.path, old.limits, old.outline, old.opset, old.has_weights, old.files, old.engine, old.tuning});
   within(model->path, [&] { link(*model, std::move(source)); });
   return model;
 }
@@ -197,6 +199,8 @@ const std::vector<Port>& Model::inputs() const& { return impl_->graph.inputs; }
 const std::vector<Port>& Model::outputs() const& { return impl_->graph.outputs; }
 const std::vector<Port>& Model::optional_inputs() const& { return impl_->optional_inputs; }
 std::vector<std::string> Model::files() const { return impl_->files; }
+const std::optional<EngineInfo>& Model::engine() const& { return impl_->engine; }
+CompileOptions Model::options() const { return impl_->engine ? impl_->engine->options : CompileOptions{}; }
 std::int64_t Model::opset() const { return impl_->opset; }
 std::size_t Model::weight_bytes() const { return impl_->weight_bytes; }
 const std::vector<ModelNode>& Model::nodes() const& { return impl_->nodes; }

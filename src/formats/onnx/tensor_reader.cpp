@@ -179,7 +179,7 @@ Tensor TensorReader::claim(Claims& claims, std::size_t offset, const TensorSpec&
   Tensor& tensor = claims.tensors[{offset, to_string(spec)}];
   if (tensor.defined()) return tensor;
   claims.bytes += needed;
-  if (claims.bytes / 4 > claims.stamp.size) fail("tensors overlap, and claim far more than the file holds");
+  if (claims.bytes / 4 > claims.size) fail("tensors overlap, and claim far more than the file holds");
   return tensor = reserve(spec);
 }
 
@@ -219,13 +219,13 @@ Tensor TensorReader::read_external(const Description& description, const TensorS
     fail("{} needs {} bytes, but its length is {}", to_string(spec), needed, *description.length);
   Claims*& claims = locations_[description.location];
   if (claims == nullptr) {
-    const std::string path = external_path(path_, description.location);
-    const formats::InputFile file(path);
+    const std::string path = files_.name_of(description.location);
+    const formats::InputFile file = files_.open(path);
     if (const std::string start = file.read(0, formats::signature_bytes); start.starts_with(formats::lfs_signature))
       formats::fail_if_recognised(start, "the weights");
-    claims = &external_.try_emplace(path, Claims{file.stamp()}).first->second;
+    claims = &external_.try_emplace(path, Claims{file.stamp(), file.size()}).first->second;
   }
-  const std::size_t held = claims->stamp.size;
+  const std::size_t held = claims->size;
   if (offset > held || needed > held - offset)
     fail("is cut short: {} needs {} bytes at offset {}, but it holds {}", to_string(spec), needed, offset, held);
   return claim(*claims, offset, spec, needed);
@@ -259,7 +259,7 @@ std::vector<std::string> TensorReader::finish() {
   };
   std::vector<std::string> paths;
   for (const auto& file : external_) {
-    within(fmt::format("external data '{}'", file.first), [&] { fill(formats::InputFile(file.first), file.second); });
+    within(fmt::format("external data '{}'", file.first), [&] { fill(files_.open(file.first), file.second); });
     paths.push_back(file.first);
   }
   fill(file_, own_);

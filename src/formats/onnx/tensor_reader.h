@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "formats/file.h"
+#include "formats/model_files.h"
 #include "formats/onnx/graph.h"
 #include "formats/onnx/outline.h"
 
@@ -29,8 +29,8 @@ bool is_supported_type(std::int64_t code);
 class TensorReader {
  public:
   /// Without `reads_values`, the tensors only have their shapes and types, and take no memory.
-  TensorReader(std::string path, const formats::InputFile& file, const ReadLimits& limits, bool reads_values = true)
-      : path_(std::move(path)), file_(file), limits_(limits), reads_values_(reads_values) {}
+  TensorReader(const formats::ModelFiles& files, const ReadLimits& limits, bool reads_values = true)
+      : files_(files), file_(files.model), limits_(limits), reads_values_(reads_values) {}
 
   struct Stored {
     std::string_view name;
@@ -39,7 +39,7 @@ class TensorReader {
   };
 
   Stored read(std::string_view message);
-  /// Reads the values that are still in files, and gives the paths of the external ones.
+  /// Reads the values that are still in files, and gives the names of the external ones.
   std::vector<std::string> finish();
 
  private:
@@ -47,6 +47,7 @@ class TensorReader {
   /// The tensors that one file has yet to fill, by their offset and their type. Tied weights are one tensor.
   struct Claims {
     formats::InputFile::Stamp stamp;
+    std::size_t size;
     std::size_t bytes = 0;
     std::map<std::pair<std::size_t, std::string>, Tensor> tensors;
   };
@@ -59,18 +60,14 @@ class TensorReader {
   Tensor reserve(const TensorSpec& spec) const;
   Tensor claim(Claims& claims, std::size_t offset, const TensorSpec& spec, std::size_t needed) const;
 
-  std::string path_;
+  const formats::ModelFiles& files_;
   const formats::InputFile& file_;
   ReadLimits limits_;
   bool reads_values_;
-  Claims own_{file_.stamp()};
+  Claims own_{file_.stamp(), file_.size()};
   /// These are closed between uses, since a model may have more of them than a process may keep open.
   std::map<std::string, Claims> external_;
   std::map<std::string_view, Claims*> locations_;
 };
-
-/// The file that a model names as the location of external data, with no link left in its path.
-/// A model from a stranger must not make Rabbet read, and perhaps output, any other file of the machine.
-std::string external_path(const std::string& model, std::string_view location);
 
 }  // namespace rabbet::detail::onnx

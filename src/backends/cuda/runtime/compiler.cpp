@@ -9,6 +9,7 @@
 #include "backends/cuda/runtime/device_code.h"
 #include "backends/cuda/runtime/nvrtc.h"
 #include "core/disk_cache.h"
+#include "core/engine_cache.h"
 #include "core/key.h"
 
 namespace rabbet::detail::cuda {
@@ -98,17 +99,30 @@ CUfunction kernel_function(DeviceImpl& device, const std::string& source, const 
   lock.unlock();
 
   const std::scoped_lock compiling(entry.mutex);
-  if (entry.function == nullptr) {
-    const int passes_for = device.properties().compute_capability;
-    const std::string limit =
-        passes_for < architecture_of(device) ? cat("#define RABBET_ARCH ", 10 * passes_for, '\n') : "";
-    const std::string cubin = kernel_cubin(limit + source, architecture_of(device));
-    const ContextScope scope(context_of(device));
-    CUmodule module = nullptr;
-    RABBET_CU(cuModuleLoadData, &module, cubin.data());
-    RABBET_CU(cuModuleGetFunction, &entry.function, module, name.c_str());
+  const bool is_recorded = engine_cache::is_recording();
+  if (entry.function != nullptr && !is_recorded) return entry.function;
+
+  const int passes_for = device.properties().compute_capability;
+  const int architecture = architecture_of(device);
+  const std::string limit = passes_for < architecture ? cat("#define RABBET_ARCH ", 10 * passes_for, '\n') : "";
+  const std::string key = Key().add(limit + source, architecture, device_code_digest()).bytes();
+  const auto load = [&](const std::string& cubin) {
+    if (entry.function == nullptr) {
+      const ContextScope scope(context_of(device));
+      CUmodule module = nullptr;
+      RABBET_CU(cuModuleLoadData, &module, cubin.data());
+      RABBET_CU(cuModuleGetFunction, &entry.function, module, name.c_str());
+    }
+    if (is_recorded) engine_cache::record("kernels", key, cubin);
+    return entry.function;
+  };
+  if (const std::optional<std::string> brought = engine_cache::load("kernels", key)) {
+    try {
+      return load(*brought);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver may be older than the NVRTC that made it
+    }
   }
-  return entry.function;
+  return load(kernel_cubin(limit + source, architecture));
 }
 
 }  // namespace rabbet::detail::cuda

@@ -120,7 +120,6 @@ std::shared_ptr<StreamImpl> CudaDevice::wrap_stream(void* native) {
   const ContextScope scope(context());
   auto* const handle = static_cast<CUstream>(native);
   if (handle == CU_STREAM_PER_THREAD) fail("Stream::wrap: cudaStreamPerThread names another stream on each thread");
-  refuse_if_captured(handle, context());
   CUcontext owner = nullptr;
   RABBET_CU(cuStreamGetCtx, handle, &owner);
   if (owner != context()) fail("Stream::wrap: the stream does not belong to the primary context of ", name());

@@ -71,6 +71,7 @@ Arena& pinned_arena() {
 }
 
 void CudaStream::upload(void* to, const void* from, size_t bytes) {
+  check_not_captured();
   const ContextScope scope(context_);
   for (size_t done = 0; done < bytes;) {
     const size_t size = std::min(piece_bytes, bytes - done);
@@ -84,6 +85,7 @@ void CudaStream::upload(void* to, const void* from, size_t bytes) {
 }
 
 void CudaStream::download(void* to, const void* from, size_t bytes) {
+  check_not_captured();
   struct InFlight {
     std::unique_ptr<Buffer> piece;
     EventPtr arrival;

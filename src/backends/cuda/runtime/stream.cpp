@@ -1,6 +1,7 @@
 #include "backends/cuda/runtime/stream.h"
 
 #include "backends/cuda/runtime/device.h"
+#include "core/joined_capture.h"
 
 namespace rabbet::detail::cuda {
 namespace {
@@ -110,13 +111,6 @@ bool is_being_captured(CUstream stream, CUcontext context) {
 
 }  // namespace
 
-void refuse_if_captured(CUstream stream, CUcontext context) {
-  if (!is_being_captured(stream, context)) return;
-  fail(
-      "the stream is being captured into a CUDA graph, as by torch.cuda.graph, and Rabbet's work cannot be part of "
-      "that: call Rabbet outside the capture, where it replays graphs of its own");
-}
-
 CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault)
     : FaultingStream(device, nvtx_profiler(), fault ? std::move(fault) : new_fault_word(device.context())),
       context_(device.context()),
@@ -124,19 +118,27 @@ CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault)
       handle_(own_.get()) {}
 
 bool CudaStream::is_captured() const {
+  if (handle() == own_.get()) return false;
   const std::scoped_lock lock(handle_mutex_);
   return handle() != own_.get() && is_being_captured(handle(), context_);
 }
 
 void CudaStream::check_not_captured() const {
-  if (handle() != own_.get()) refuse_if_captured(handle(), context_);
+  if (handle() == own_.get() || !is_being_captured(handle(), context_)) return;
+  fail(
+      "the stream is being captured into a CUDA graph, as by torch.cuda.graph. Only a compiled function can be part of "
+      "that, once it has run with such arguments, and if they are on its device and it need not wait for a result");
 }
 
 void CudaStream::borrow(CUstream handle) {
   const ContextScope scope(context_);
   const std::scoped_lock lock(handle_mutex_);
   // The arena counts on this object's order, so the caller's stream takes over where ours left off.
-  RABBET_CU(cuStreamWaitEvent, handle, CudaEvent(own_.get(), context_, Timing::off).handle(), 0);
+  if (is_being_captured(handle, context_)) {
+    RABBET_CU(cuStreamSynchronize, own_.get());
+  } else {
+    RABBET_CU(cuStreamWaitEvent, handle, CudaEvent(own_.get(), context_, Timing::off).handle(), 0);
+  }
   handle_ = handle;
 }
 
@@ -144,7 +146,9 @@ void CudaStream::stop_borrowing() noexcept {
   const std::scoped_lock lock(handle_mutex_);
   if (handle() == own_.get()) return;
   const ContextScope scope(context_);
-  RABBET_SYMBOL(driver, cuStreamSynchronize)(handle_.exchange(own_.get()));
+  CUstream theirs = handle_.exchange(own_.get());
+  if (!is_being_captured(theirs, context_))
+    RABBET_SYMBOL(driver, cuStreamSynchronize)(theirs);  // or it would spoil that
 }
 
 bool CudaStream::recycle() {
@@ -170,7 +174,7 @@ EventPtr CudaStream::record_now(Timing timing) {
 }
 
 void CudaStream::wait(const EventImpl& event) {
-  check_not_captured();
+  if (is_captured()) return event.synchronize();  // a graph cannot wait for work outside it
   const auto* late = dynamic_cast<const LateEvent*>(&event);
   const auto* own_kind = dynamic_cast<const CudaEvent*>(late != nullptr ? &late->recorded() : &event);
   if (own_kind == nullptr) return;  // the CPU's events are done when they are made
@@ -179,7 +183,7 @@ void CudaStream::wait(const EventImpl& event) {
 }
 
 void CudaStream::copy(void* to, const void* from, size_t bytes) {
-  check_not_captured();
+  check_may_launch(*this);
   const ContextScope scope(context_);
   RABBET_CU(cuMemcpyAsync, device_pointer(to), device_pointer(from), bytes, handle());
 }

@@ -27,9 +27,9 @@ class CudaStream final : public FaultingStream {
   /// Prepares it for a new user, unless they would inherit work in flight or a fault that was never reported.
   bool recycle();
 
-  /// Whether it is the caller's, and they are capturing it.
-  bool is_captured() const;
+  bool is_captured() const override;
   void check_not_captured() const override;
+  void tie_to_capture(std::shared_ptr<const void> resource) override;
   EventPtr record_now(Timing timing);
 
   void* native() const override { return handle(); }
@@ -52,9 +52,6 @@ class CudaStream final : public FaultingStream {
   std::atomic<CUfunction> box_kernel_ = nullptr;
   mutable std::mutex handle_mutex_;  ///< Other threads record events here, and must not see a borrowed stream go.
 };
-
-/// Throws if the caller is capturing their stream, and leaves that capture intact.
-void refuse_if_captured(CUstream stream, CUcontext context);
 
 /// The tool that listens to NVTX, such as Nsight Systems. Null if there is none, or if the build found no NVTX headers.
 const Profiler* nvtx_profiler();

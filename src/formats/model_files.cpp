@@ -1,11 +1,16 @@
+#include "formats/model_files.h"
+
 #include <algorithm>
 #include <filesystem>
 #include <vector>
 
+#include "api/backends.h"
+#include "core/engine_cache.h"
+#include "formats/engine_file.h"
 #include "formats/failure.h"
-#include "formats/onnx/tensor_reader.h"
+#include "formats/safetensors.h"
 
-namespace rabbet::detail::onnx {
+namespace rabbet::detail::formats {
 namespace {
 
 namespace fs = std::filesystem;
@@ -42,14 +47,52 @@ std::vector<fs::path> blob_stores_of(const fs::path& folder) {
   return {};
 }
 
+bool is_provider(const std::string& name) {
+  return std::ranges::any_of(std::array{DeviceKind::cuda, DeviceKind::cpu}, [&](DeviceKind kind) {
+    return std::ranges::count(providers_for(kind), name, &Provider::name) > 0;
+  });
+}
+
+ModelFiles files_in_engine(const InputFile& file, bool is_needed_whole) {
+  const auto engine = std::make_shared<EngineFile>(read_engine(file, is_needed_whole));
+  const auto name_of = [engine](std::string_view location) {
+    const auto found = engine->locations.find(std::string(location));
+    if (found == engine->locations.end()) fail("the engine file does not hold it");
+    return found->second;
+  };
+  ModelFiles files{engine->parts.at(EngineFile::model_part), name_of,
+                   [engine](const std::string& name) { return engine->parts.at(name); }, engine->info};
+  // Another release or build may have other providers, and the file must still open.
+  std::erase_if(files.engine->options.providers, std::not_fn(is_provider));
+  if (!is_needed_whole || engine->info.release != version()) return files;
+  engine_cache::Entries entries;
+  for (const auto& [name, part] : engine->parts) {
+    if (name.starts_with("choices/") || name.starts_with("kernels/")) entries[name] = part.read(0, part.size());
+  }
+  files.tuning = engine_cache::adopt(engine->info.device, std::move(entries));
+  return files;
+}
+
 }  // namespace
 
-std::string external_path(const std::string& model, std::string_view location) {
-  using formats::fail;
+ModelFiles model_files_of(const InputFile& file, const std::string& path, bool is_needed_whole) {
+  if (looks_like_safetensors(file)) return files_in_engine(file, is_needed_whole);
+  const auto name_of = [path](std::string_view location) {
+    if (path.empty()) fail("a model that is given as bytes cannot have any: give its path");
+    return external_path(path, location);
+  };
+  return {file, name_of, [](const std::string& name) { return InputFile(name); }};
+}
+
+void check_location(std::string_view location) {
   if (location.empty() || location.find('\0') != std::string_view::npos) fail("that is not a file name");
   const fs::path relative = fs::path(location).lexically_normal();
   if (relative.is_absolute() || *relative.begin() == "..") fail("that is outside the model's folder");
+}
 
+std::string external_path(const std::string& model, std::string_view location) {
+  check_location(location);
+  const fs::path relative = fs::path(location).lexically_normal();
   const std::vector<fs::path> folders = folders_of(model);
   std::error_code error = std::make_error_code(std::errc::no_such_file_or_directory);
   fs::path file;
@@ -64,4 +107,4 @@ std::string external_path(const std::string& model, std::string_view location) {
   fail("that links outside the model's folder");
 }
 
-}  // namespace rabbet::detail::onnx
+}  // namespace rabbet::detail::formats
