@@ -152,27 +152,34 @@ def test_the_command_tunes_for_each_set_of_shapes(rabbet, save, tmp_path):
 
 BUILD = """
 import onnx_models, rabbet
-examples = [onnx_models.random(batch, 3, 16, 16) for batch in (1, 2, 11)]
-rabbet.build("model.onnx", *examples, out="m.rabbet", precision="f16", tune="{}", libraries=False)
+examples = [onnx_models.random(batch, 3, 16, 16) for batch in {}]
+rabbet.build("model.onnx", *examples, out="m.rabbet", precision="f16", tune="{}")
 """
 START = """
-import numpy, onnx_models, rabbet
+import numpy, onnx, onnx_models, rabbet
 model, tuned = rabbet.load("m.rabbet", on_progress=lambda *_: tuned.append(1)), []
 for batch in {}:
     x = onnx_models.random(batch, 3, 16, 16)
-    (expected,) = onnx_models.reference(onnx_models.residual_classifier(), x)
+    (expected,) = onnx_models.reference(onnx.load("model.onnx"), x)
     assert onnx_models.relative_error(numpy.asarray(model(x)), expected) < 1e-2
 print(model.device.name, bool(tuned), "nvrtc" in open("/proc/self/maps").read())
 """
+GPU = {"LD_LIBRARY_PATH": SIMULATOR, "RABBET_SIMULATOR_SMS": 2, "RABBET_CUDA_ROOTS": ""}
 
 
 @needs_simulator
-@pytest.mark.parametrize("tune", ["off", "quick"])
-def test_on_its_gpu_it_starts_with_no_tuning_and_no_compiler(python, tmp_path, tune):
-    gpu = {"LD_LIBRARY_PATH": SIMULATOR, "RABBET_SIMULATOR_SMS": 2, "RABBET_CUDA_ROOTS": ""}
-    python(BUILD.format(tune), **gpu, RABBET_SIMULATOR_IDLE=0)
+def test_on_its_gpu_each_shape_starts_with_no_compiler(python, tmp_path):
+    python(BUILD.format((1, 2, 11), "off"), **GPU, RABBET_SIMULATOR_IDLE=1)
     shutil.rmtree(tmp_path / "cache")
-    assert python(START.format((2, 1, 11)), **gpu) == "cuda:0 False False\n"
+    assert python(START.format((2, 1, 11)), **GPU) == "cuda:0 False False\n"
     assert not (tmp_path / "cache").exists()
-    if tune == "off":
-        assert python(START.format((2,)), **gpu, RABBET_SIMULATOR_ARCH=80) == "cuda:0 False True\n"
+
+
+@needs_simulator
+def test_it_tunes_again_only_on_another_gpu(python, save, tmp_path):
+    nodes = [node("Relu", "x", "a"), node("ReduceMean", "a", axes=[2, 3])]
+    save("model.onnx", model(nodes, [port("x", ["n", 3, 16, 16])]))
+    python(BUILD.format((2,), "full"), **GPU)
+    shutil.rmtree(tmp_path / "cache")
+    assert python(START.format((2,)), **GPU) == "cuda:0 False False\n"
+    assert python(START.format((2,)), **GPU, RABBET_SIMULATOR_ARCH=80) == "cuda:0 True True\n"
