@@ -36,6 +36,7 @@ def test_inspect_lists_every_unsupported_node(rabbet, save):
     done = rabbet("inspect", path, "--json")
     assert (done.returncode, done.stderr) == (1, "")
     assert json.loads(done.stdout) == {
+        "engine": None,
         "inputs": [{"name": "x", "dtype": "f32", "shape": ["batch", None, 3]}],
         "optional_inputs": [],
         "outputs": [{"name": "y", "dtype": "f32", "shape": None}],
