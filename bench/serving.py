@@ -167,7 +167,7 @@ def main() -> int:
     parser.add_argument("--tolerance", type=float, default=1e-4, help="of the relative L2 error; f16 needs 1e-2")
     arguments, words = parser.parse_known_args()
     served = flags.parse(words)
-    recipe, protocol = command.prepare(served)
+    recipe, protocol, _ = command.prepare(served)
     if recipe.shapes is None:
         sys.exit("give the inputs' sizes with --shape")
     model = recipe.load(Device("auto" if served.device == "all" else served.device))

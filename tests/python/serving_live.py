@@ -24,9 +24,9 @@ import decoder_models
 from onnx_models import TOLERANCES, model, node, port, random, reference, relative_error, residual_classifier
 from test_ray_cluster import BOOTSTRAP_CONFIG, QUIET, ROOT
 
-SERVE = "import sys; from rabbet._serving.command import main; sys.exit(main(sys.argv[1:]))"
 ENVIRONMENT = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT / "build/python"), "OMP_NUM_THREADS": "1"}
 REPLICA = "ray::.*Replica"
+ENVIRONMENT["RABBET_PYTHON"] = sys.executable
 CLASSIFIER = residual_classifier()
 
 assert not Path("/proc/net/route").read_text().splitlines()[1:], "this network leads out: run test_serving_ray.py"
@@ -60,7 +60,7 @@ class Server(subprocess.Popen):
         self.scratch = tempfile.TemporaryDirectory()  # short, for Unix sockets
         self.earlier = processes()
         environment = ENVIRONMENT | {"HOME": str(folder), "TMPDIR": self.scratch.name} | environment
-        line = [sys.executable, "-c", SERVE, "model.onnx", "--port", "0", *words]
+        line = [ROOT / "build/rabbet", "serve", "model.onnx", "--port", "0", *words]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         super().__init__(line, cwd=folder, env=environment, start_new_session=True, **pipes)
 

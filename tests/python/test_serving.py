@@ -135,7 +135,7 @@ def served(save):
 
     def run(proto, scenario, *words, engine=Gated):
         flags = parse([str(save("model.onnx", proto)), "--tune", "off", *words])
-        recipe, protocol = command.prepare(flags)
+        recipe, protocol, _ = command.prepare(flags)
         backend = engine(recipe)
         app = App(
             protocol, backend, Capacity(1, flags.max_batch, flags.max_queue, flags.max_generations, flags.timeout)
@@ -483,11 +483,19 @@ def test_a_client_that_leaves_stops_its_generation(served, route):
     served(decoder_models.optimum(100_000), scenario, "--max-generations", "1")
 
 
-def test_only_the_users_options_reach_load(save):
-    path = str(save("model.onnx", LOOKUP))
-    assert command.prepare(parse([path]))[0].options == {}
-    recipe, _ = command.prepare(parse([path, "--precision", "f16", "--no-libraries", "--shape", "x=7"]))
-    assert (recipe.options, recipe.shapes) == ({"precision": "f16", "libraries": False}, {"x": (7,)})
+def test_an_engine_file_gives_the_defaults(rabbet, save, tmp_path):
+    source, path = save("model.onnx", identity(["n", "length"])), str(tmp_path / "built.rabbet")
+    built = rabbet("build", source, "--device", "cpu", "--precision", "f16", "--shape", "2x7", "--out", path)
+    assert built.returncode == 0, built.stderr
+    for words, precision, shape in (([], "f16", (2, 7)), (["--precision", "f32", "--shape", "x=1x5"], "f32", (1, 5))):
+        recipe, protocol, _ = command.prepare(parse([path, *words]))
+        assert (recipe.load(DEVICE)._options["precision"], recipe.shapes) == (precision, {"x": shape})
+        assert protocol.name == "built" and not Engine(recipe, DEVICE).warnings
+
+
+def test_the_program_hands_its_flags_over(rabbet):
+    assert "--max-batch" in rabbet.succeeds("serve", "--help")
+    assert "--replicas: 0 is not between" in rabbet.refuses("serve", "model.onnx", "--replicas", "0", status=2)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def listening(host: str, port: int) -> socket.socket:
         raise Error(f"cannot listen on {host}, port {port}: {cause}") from None
 
 
-def prepare(flags: argparse.Namespace) -> tuple[Recipe, Protocol]:
+def prepare(flags: argparse.Namespace) -> tuple[Recipe, Protocol, list[Device]]:
     """Reads the model once here, so that a bad one is refused before Ray starts."""
     options, limits = ({k: v for k in names if (v := getattr(flags, k)) is not None} for names in (OPTIONS, LIMITS))
     path = Path(flags.model).absolute()
@@ -86,7 +86,10 @@ def prepare(flags: argparse.Namespace) -> tuple[Recipe, Protocol]:
     )
     model = recipe.load(None)
     recipe.shapes = shapes_for(model.inputs, flags.shape, flags.max_body_bytes)
-    return recipe, Protocol(flags.name or path.stem, model, flags.max_body_bytes)
+    if not flags.shape and (built := model._graph.engine) and built.shapes:
+        recipe.shapes = dict(zip((port.name for port in model.inputs), built.shapes[0], strict=False))
+    gpus = [] if flags.address else local_gpus(flags.device)  # while an engine file is open, its GPU needs no compiler
+    return recipe, Protocol(flags.name or path.stem, model, flags.max_body_bytes), gpus
 
 
 def local_gpus(device: str) -> list[Device]:
@@ -97,14 +100,14 @@ def local_gpus(device: str) -> list[Device]:
 
 
 def serve(flags: argparse.Namespace, listener: socket.socket, signals: Signals) -> NoReturn:
-    recipe, protocol = prepare(flags)
+    recipe, protocol, gpus = prepare(flags)
     host, port = listener.getsockname()[:2]
     application = f"rabbet-{socket.gethostname()}-{host}-{port}"  # which no other live server has
     if flags.address:
         ray = cluster.joined(flags.address, application, flags.device, flags.replicas)
     else:
         store_bytes = max(2 * LARGEST_BODIES_HELD * flags.max_body_bytes, SMALLEST_STORE)
-        ray = cluster.private(local_gpus(flags.device), flags.replicas, store_bytes)
+        ray = cluster.private(gpus, flags.replicas, store_bytes)
     if missing := [module for module in NEEDED if not find_spec(module)]:
         raise Error(f"serve needs the module {missing[0]}: install the extra rabbet[serve]")
     with ray as layout, contextlib.ExitStack() as stack:

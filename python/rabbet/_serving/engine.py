@@ -97,4 +97,4 @@ class Engine:
         except Error as error:
             if not recipe.shapes_are_guessed:
                 raise
-            self.warnings.append(f"could not warm up with a batch of 1; give --shape: {error}")
+            self.warnings.append(f"could not warm up; --shape and --max-batch say what for: {error}")
