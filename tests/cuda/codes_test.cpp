@@ -150,6 +150,25 @@ TEST_F(CudaLibrariesCodes, TakeAProductWithItsEpilogueApart) {
 
 using CudaOwnKernelsAroundCodes = CudaTest;
 
+TEST_F(CudaOwnKernelsAroundCodes, WeightsStayInSharedMemoryFromTileToTile) {
+  if (device.properties().compute_capability != 90) GTEST_SKIP() << "no Hopper GPU";
+  for (const int64_t channels : {64, 80}) {
+    TensorDice dice(channels);
+    const Grid grid{0x1p-3, 0, DType::u8};
+    const auto body = [=](const Tensors& in) -> Tensors {
+      return {grid.quantize(conv(grid.dequantize(in[0]), dequantized(in[1], in[2], {}), {.padding = 1}))};
+    };
+    const Shape image{device.properties().processors, channels, 13, channels == 64 ? 22 : 11};
+    KernelCase item{
+        "hopper",
+        body,
+        {channels_last(random_codes(dice, image, DType::u8))},
+        {random_codes(dice, {channels, channels, 3, 3}, DType::i8), exact_scales(dice, {channels, 1, 1, 1}, 0x1p-11)}};
+    item.candidate = "64x128-pingpong-resident";
+    check_kernels(item, device, dice);
+  }
+}
+
 TEST_F(CudaOwnKernelsAroundCodes, ABottlenecksConvolutionsRunBackToBack) {
   if (device.properties().compute_capability != 90) GTEST_SKIP() << "no Hopper GPU";
   for (int seed = 0; seed < shape_count(64) / 16; ++seed) {

@@ -33,7 +33,7 @@ class GemmWriter {
                           schedule_.mainloop_n, tiling_.ping_pong, tiling_.multicast, inputs[0].b_mn_major,
                           std::ranges::any_of(inputs, &GemmInputs::has_depth), name_of(inputs[0].groups),
                           problem_.attention.has_value(), problem_.splits_f32, k_steps(problem_, tiling_.splits == 0),
-                          schedule_.store.run),
+                          schedule_.store.run, tiling_.keeps_b),
                  ';');
     writer_.define_immediates();
     arguments_ = {"p.mainloop", problem_.attention ? declare_attention(writer_, group_.graph, gemm, *problem_.attention)

@@ -81,6 +81,7 @@ const std::vector<Tiling>& integer_tilings() {
       const bool is_small_ping_pong = tiling.ping_pong && tiling.m() == wgmma_m;
       tiling.usual = tiling.usual && !tiling.multicast && tiling.n != 192 && !is_small_ping_pong;
     }
+    tilings->push_back({.warpgroups = 1, .m_tiles = 1, .n = 128, .ping_pong = true, .usual = true, .keeps_b = true});
     return tilings;
   }();
   return *list;
@@ -159,14 +160,14 @@ int64_t buffers_for(int64_t subtiles, bool has_residual) {
   return has_residual || subtiles < 3 ? subtiles : 2 - subtiles % 2;
 }
 
-/// Whole cache lines by TMA, from a word a lane, or else runs of up to 16 bytes.
+/// Whole cache lines by TMA, from a word a lane, or else runs of up to 16 bytes, which take no shared memory.
 Schedule::Store store_for_codes(const GemmProblem& gemm, const Problem& problem, const Graph& graph,
                                 const Tiling& tiling, int64_t n) {
   const auto bytes = static_cast<int64_t>(size_of(graph[gemm.epilogue.result].dtype));
   const bool has_residual = gemm.epilogue.residual != no_node;
   const bool reorders = can_pack_codes(gemm, graph);
   const int64_t line = box_row_bytes / bytes;
-  if ((bytes == 2 || (bytes == 1 && reorders)) && n % line == 0 && gemm.n() >= line &&
+  if (!tiling.keeps_b && (bytes == 2 || (bytes == 1 && reorders)) && n % line == 0 && gemm.n() >= line &&
       (!gemm.stored || direct_store_mode(graph, gemm, vector_bytes / bytes) == StoreMode::vector) &&
       (!has_residual || size_of(gemm.epilogue.residual_type()) == bytes)) {
     const int64_t buffers = gemm.stored || has_residual ? buffers_for(tiling.m_tiles * n / line, has_residual) : 0;
@@ -214,7 +215,8 @@ int64_t b_rows(const Problem& problem, int64_t n) { return problem.splits_f32 ? 
 double predicted_cycles(const Problem& problem, const Schedule& schedule, int processors) {
   const Tiling& tiling = schedule.tiling;
   const auto area = static_cast<double>(tiling.m() * tiling.n);
-  const int64_t loaded = box_row_bytes * (tiling.m() + b_rows(problem, tiling.n) / (tiling.multicast ? 2 : 1));
+  const int64_t weights = tiling.keeps_b ? 0 : b_rows(problem, tiling.n) / (tiling.multicast ? 2 : 1);
+  const int64_t loaded = box_row_bytes * (tiling.m() + weights);
   double k_tile = std::max(problem.splits_f32 ? area / 10 + 1.5 * static_cast<double>(tiling.m()) : area / 32,
                            static_cast<double>(loaded) / 50);
   // Promotion leaves the tensor cores idle, unless another warpgroup is in its mainloop.
@@ -255,6 +257,10 @@ bool suits(const Tiling& tiling, const Problem& problem) {
   const bool mn_major = problem.first().inputs[0].b_mn_major;
   if (mn_major && (tiling.multicast || tiling.n < box_columns)) return false;
   if (tiling.splits > gemm.k_tiles() || (tiling.multicast && (gemm.k_tiles() < 4 || gemm.m <= 1024))) return false;
+  if (tiling.keeps_b) {
+    const bool has_one_b = problem.has_constant_weights && gemm.batch == 1 && gemm.n() <= tiling.n;
+    if (!has_one_b || gemm.k_tiles() <= 4) return false;
+  }
   if (problem.attention) return tiling.m() == round_up(gemm.m, wgmma_m);
   if (const auto& norm = problem.norm) {
     if (tiling.splits > 0 || (norm->is_stored && tiling.ctas_per_sm > 1)) return false;
@@ -299,6 +305,7 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
     schedule.ctas = cluster * std::min(schedule.tiles, std::max<int64_t>(processors * tiling.ctas_per_sm / cluster, 1));
     if (!problem.gemm1) useful_stages = gemm.k_tiles() * ceil_div(schedule.tiles * cluster, schedule.ctas);
   }
+  if (tiling.keeps_b) fewest_stages = useful_stages = gemm.k_tiles();
   if (problem.gemm1) {
     schedule.n1 = round_up(problem.gemm1->n(), box_columns);
     if (std::max(schedule.n1, tiling.n) > tiling.m() + schedule.mainloop_n ||
@@ -329,7 +336,7 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
 
 std::string Tiling::name() const {
   return cat(m(), 'x', n, m_tiles > 1 ? cat("-m", m_tiles) : "", ping_pong ? "-pingpong" : "",
-             multicast ? "-multicast" : "", splits > 0 ? cat("-splitk", splits) : "",
+             multicast ? "-multicast" : "", keeps_b ? "-resident" : "", splits > 0 ? cat("-splitk", splits) : "",
              ctas_per_sm > 1 ? cat("-ctas", ctas_per_sm) : "");
 }
 

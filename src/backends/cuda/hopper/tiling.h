@@ -22,7 +22,8 @@ struct Tiling {
   int64_t ctas_per_sm = 1;  ///< Its own, or to leave room for the next kernel's.
   int64_t splits = 0;       ///< For split-K. 0 for a persistent kernel.
   bool multicast = false;
-  bool usual = false;  ///< Among the few that quick tuning compiles.
+  bool usual = false;    ///< Among the few that quick tuning compiles.
+  bool keeps_b = false;  ///< A stage for each K tile, so that the weights are loaded once.
 
   int64_t m() const { return wgmma_m * warpgroups * m_tiles; }
   int64_t warps() const { return warpgroup_warps * warpgroups * (ping_pong ? 2 : 1); }

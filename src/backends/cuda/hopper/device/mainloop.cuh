@@ -11,14 +11,15 @@
 /// turn, so that one's epilogue hides under the other's mainloop. With `Multicast`, two CTAs have the same columns, and
 /// each loads half of B for both. With `Thirds`, a tile has the same 64 columns of each third of B. Each hexadecimal
 /// digit of `KSteps`, from the last, is for a K tile in turn, and has a bit for each of its four wgmmas that has more
-/// than zeros to multiply. For `Run` see codes.cuh. hopper/tiling.h is the host's side of this.
+/// than zeros to multiply. For `Run` see codes.cuh. If it `KeepsB`, each K tile has a stage, where its weights stay.
+/// hopper/tiling.h is the host's side of this.
 template <class Element, int Warpgroups, int MTiles, int N, bool PingPong, bool Multicast, bool BMnMajor, bool HasDepth,
-          Groups Grouping, bool Thirds, bool SplitsF32, u32 KSteps, u32 Run>
+          Groups Grouping, bool Thirds, bool SplitsF32, u32 KSteps, u32 Run, bool KeepsB>
 struct GemmConfig {
   using T = Element;
   using Tile = Array<Array<Sum<T>, N / 2>, MTiles>;
   static constexpr bool ping_pong = PingPong, multicast = Multicast, b_mn_major = BMnMajor, has_depth = HasDepth,
-                        thirds = Thirds, splits_f32 = SplitsF32;
+                        thirds = Thirds, splits_f32 = SplitsF32, keeps_b = KeepsB;
   static constexpr u32 k_tile = box_row_bytes / sizeof(T), run = Run;
   static constexpr u32 k_period = 1 + (KSteps > 0xf) + (KSteps > 0xff) + (KSteps > 0xfff);
   static constexpr Groups groups = Grouping;
@@ -201,9 +202,9 @@ class Producer {
     }
     NO_UNROLL for (; count > 0; --count, at.advance(gemm), pipeline_.advance()) {
       pipeline_.producer_acquire();
-      pipeline_.full().arrive_expect_tx(Config::stage_bytes);
+      pipeline_.full().arrive_expect_tx(Config::keeps_b ? Config::a_bytes : Config::stage_bytes);
       load_a();
-      load_b(pipeline_, gemm, at, tile);
+      if (!Config::keeps_b) load_b(pipeline_, gemm, at, tile);
     }
   }
 
