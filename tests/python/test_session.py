@@ -3,6 +3,7 @@
 import queue
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -164,6 +165,17 @@ def test_bad_bytes_name_no_file():
     assert "rabbet-" not in str(raised.value)
 
 
+@pytest.mark.parametrize("is_filled", [True, False])
+def test_metadata_is_onnxruntimes(is_filled):
+    proto = identity()
+    if is_filled:
+        proto.producer_name, proto.domain, proto.doc_string, proto.model_version = "maker", "org.example", "a copy", 7
+        proto.graph.doc_string = "one node"
+        onnx.helper.set_model_props(proto, {"character": "a\n字\n", "empty": ""})
+    got, expected = (ort.InferenceSession(proto.SerializeToString()).get_modelmeta() for ort in (rabbet, onnxruntime))
+    assert vars(got) == {name: getattr(expected, name) for name in dir(expected) if not name.startswith("_")}
+
+
 @pytest.mark.parametrize("kind", ["SessionOptions", "RunOptions"])
 def test_every_option_reads_as_onnxruntimes_default(kind):
     ours, theirs = getattr(rabbet, kind)(), getattr(onnxruntime, kind)()
@@ -257,3 +269,13 @@ def test_providers_can_be_read_and_set(save):
     with pytest.raises(rabbet.Error, match=r"model\.onnx"):
         ours.set_providers([CPU])
     np.testing.assert_array_equal(ours.run(["sum"], FEED), theirs.run(["sum"], FEED))
+
+
+def test_an_engine_file_keeps_its_precision(save, tmp_path):
+    proto, x, engine = residual_classifier(), random(2, 3, 16, 16), tmp_path / "model.rabbet"
+    rabbet.build(save("model.onnx", proto), x, out=engine, precision="f16", tune="off")
+    stored, given = (
+        relative_error(rabbet.InferenceSession(engine, **options).run(None, {"x": x})[0], reference(proto, x)[0])
+        for options in ({}, {"precision": "f32"})
+    )
+    assert given < 1e-5 < stored < TOLERANCES["f16"]

@@ -61,6 +61,7 @@ SENSIBLE = {
     "optimum": lambda got: got["bound 2"].shape[::2] == (3, 384),
     "optimum_decoder": lambda got: len(got["logits"]) == 8,
     "piper": lambda got: len(got) == 2 and len(got["sentence 1"]) > 20_000,
+    "rapidocr": lambda got: got["lines"].tolist() == ["Platform 9", "Departure 14:35"],
     "sentence_transformers": lambda got: got["embeddings"].shape == (3, 384),
     "silero_vad": lambda got: len(got["spans"]) == 2,
 }

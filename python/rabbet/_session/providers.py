@@ -61,7 +61,7 @@ class Choice:
             return {CPU: {}}
         options = {name: value for name, value in self.options.items() if name in HINTS} | {
             "device_id": self.device.index,
-            "use_tf32": int(self.precision(precision) == "tf32"),
+            "use_tf32": int(precision == "tf32"),
             "user_compute_stream": self.user_stream(),
             "has_user_compute_stream": int(self.user_stream() != 0),
         }

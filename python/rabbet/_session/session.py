@@ -83,9 +83,9 @@ class InferenceSession:
             _check_cpu_options(self._options)
         user_stream = Stream.wrap(handle, device) if handle else None
         precision = choice.precision(self._precision)
-        self._model = load_source(self._source, device, precision or "f32", self._tune or "quick", self._limits)
+        self._model = load_source(self._source, device, precision, self._tune, self._limits)
         self._user_stream = user_stream
-        self._provider_options = choice.report(self._precision)
+        self._provider_options = choice.report(self._model._options.get("precision"))
         ports = (*self._model.inputs, *self._model.optional_inputs)
         self._input_names = [port.name for port in self._model.inputs]
         self._feedable_names = dict.fromkeys(port.name for port in ports)
@@ -153,6 +153,18 @@ class InferenceSession:
 
     def get_outputs(self) -> list[NodeArg]:
         return self._describe(self._model.outputs)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        facts = self._model.metadata
+        return ModelMetadata(
+            facts.producer_name,
+            facts.graph_name,
+            facts.domain,
+            facts.description,
+            facts.graph_description,
+            2**63 - 1 if facts.version is None else facts.version,  # onnxruntime's mark for none
+            dict(facts.properties),
+        )
 
     def get_providers(self) -> list[str]:
         """The whole model runs on the first. As in onnxruntime, the CPU's is always listed."""
