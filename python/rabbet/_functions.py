@@ -41,7 +41,7 @@ class Message(Protocol):
     def SerializeToString(self) -> bytes: ...
 
 
-Source: TypeAlias = PathLike | bytes | bytearray | memoryview | Message
+Source: TypeAlias = PathLike | bytes | bytearray | memoryview | Message | _core.Graph
 
 
 class Options(TypedDict, total=False):
@@ -275,7 +275,11 @@ def checked_limits(limits: ReadLimits | None) -> ReadLimits:
     return limits or ReadLimits()
 
 
-def read_graph(source: Source, limits: ReadLimits) -> _core.Graph:
+def read_graph(source: Source, limits: ReadLimits | None) -> _core.Graph:
+    """Call it before choosing a device, since an engine file's GPU needs no compiler."""
+    limits = checked_limits(limits)
+    if isinstance(source, _core.Graph):
+        return source
     if isinstance(source, str | os.PathLike):
         return _core.Graph.load(source, limits)
     if isinstance(source, Message) and type(source).__name__ == "ModelProto":
@@ -295,7 +299,7 @@ class Model(Function):
 
     def __init__(self, path: Source, *, limits: ReadLimits | None = None, **options: Unpack[Options]) -> None:
         check_options(options)
-        graph = read_graph(path, checked_limits(limits))  # first, since an engine file's GPU needs no compiler
+        graph = read_graph(path, limits)
         options = with_stored(graph, options)
         place = options.get("device", "auto")
         self._device = options["device"] = None if place is None else Device(place)

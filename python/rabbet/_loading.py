@@ -7,21 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import PathLike
-from ._core import Device, ReadLimits
+from ._core import Device, Graph
 from ._functions import Model, load
 
 Array = NDArray[Any]
 Source = PathLike | bytes
 
 
-def load_source(
-    source: Source, device: Device, precision: str | None, tune: str | None, limits: ReadLimits | None = None
-) -> Model:
+def load_source(source: Graph, device: Device, precision: str | None, tune: str | None) -> Model:
     """None leaves an option to an engine file, or at its default."""
     given: dict[str, Any] = {
         name: value for name, value in [("precision", precision), ("tune", tune)] if value is not None
     }
-    return load(source, device=device, limits=limits, **given)
+    return load(source, device=device, **given)
 
 
 def run_on_arrays(model: Model, feed: Mapping[str, Any], wanted: Sequence[int]) -> list[Array]:

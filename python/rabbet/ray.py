@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ._core import Device, TensorSpec
+from ._functions import read_graph
 from ._loading import Array, Source, load_source, positions, run_on_arrays
 
 __all__ = ["Predictor"]
@@ -31,8 +32,9 @@ class Predictor:
         precision: str | None = None,
         tune: str | None = None,
     ) -> None:
+        graph = read_graph(model, None)
         self.device = assigned_device()
-        self.model = load_source(model, self.device, precision, tune)
+        self.model = load_source(graph, self.device, precision, tune)
 
         inputs = inputs or {}
         positions(list(inputs), [port.name for port in (*self.model.inputs, *self.model.optional_inputs)], "input")

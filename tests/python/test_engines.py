@@ -183,3 +183,5 @@ def test_it_tunes_again_only_on_another_gpu(python, save, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     assert python(START.format((2,)), **GPU) == "cuda:0 False False\n"
     assert python(START.format((2,)), **GPU, RABBET_SIMULATOR_ARCH=80) == "cuda:0 True True\n"
+    session = 'print(rabbet.InferenceSession("m.rabbet").get_providers()[0], "nvrtc" in open("/proc/self/maps").read())'
+    assert python(f"import rabbet; {session}", **GPU) == "CUDAExecutionProvider False\n"

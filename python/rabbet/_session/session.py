@@ -14,6 +14,7 @@ import numpy as np
 from .. import _core
 from .._arrays import class_of, exact_array
 from .._core import Device, Error, Port, ReadLimits, Stream, Tensor
+from .._functions import read_graph
 from .._loading import Array, Source, load_source, positions
 from .._warnings import warn
 from .binding import IOBinding
@@ -77,13 +78,14 @@ class InferenceSession:
         self, providers: Sequence[Provider] | None = None, provider_options: Sequence[ProviderOptions] | None = None
     ) -> None:
         """Loads the model again. If that fails, the session stays as it was."""
+        graph = read_graph(self._source, self._limits)
         choice = choose(providers, provider_options)
         device, handle = choice.device, choice.user_stream()
         if device.kind == "cpu":
             _check_cpu_options(self._options)
         user_stream = Stream.wrap(handle, device) if handle else None
         precision = choice.precision(self._precision)
-        self._model = load_source(self._source, device, precision, self._tune, self._limits)
+        self._model = load_source(graph, device, precision, self._tune)
         self._user_stream = user_stream
         self._provider_options = choice.report(self._model._options.get("precision"))
         ports = (*self._model.inputs, *self._model.optional_inputs)
