@@ -12,6 +12,8 @@ if(RABBET_STATIC_CODECS)
   return()  # the codecs' archives are not position-independent, so no shared library can hold them
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/c_library.cmake)
+
 get_property(parts GLOBAL PROPERTY RABBET_PARTS)
 set(exports ${CMAKE_CURRENT_LIST_DIR}/install_exports.map)
 add_library(rabbet_shared SHARED)

@@ -9,5 +9,6 @@ set(CMAKE_IGNORE_PREFIX_PATH / /usr /usr/local)
 # Python ends is unwound by the system's copy.
 set(CMAKE_EXE_LINKER_FLAGS_INIT "-static-libstdc++ -Wl,--exclude-libs,ALL -Wl,-rpath-link,${tools}/lib")
 set(CMAKE_MODULE_LINKER_FLAGS_INIT ${CMAKE_EXE_LINKER_FLAGS_INIT})
+set(CMAKE_SHARED_LINKER_FLAGS_INIT ${CMAKE_EXE_LINKER_FLAGS_INIT})
 
 set(RABBET_HIGHWAY_HEADERS_ONLY ON CACHE BOOL "")  # conda-forge's libhwy needs a later libgcc

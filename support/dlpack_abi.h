@@ -105,6 +105,8 @@ inline Tensor wrap_view(const View& view, std::shared_ptr<void> owner, bool read
     throw Error("DLPack: Rabbet has no dtype for type code " + std::to_string(static_cast<int>(view.type.code)) +
                 " with " + std::to_string(view.type.bits * view.type.lanes) + " bits");
   }
+  if (view.rank < 0) throw Error("DLPack: the rank is " + std::to_string(view.rank));
+  if (view.rank > 0 && view.shape == nullptr) throw Error("DLPack: the shape is null");
   const Device device = is_on_gpu(view.place) ? Device::cuda(view.device_index) : Device::cpu();
   Strides strides = view.strides != nullptr ? Strides(view.strides, view.strides + view.rank) : Strides();
   return wrap(static_cast<std::byte*>(view.data) + view.byte_offset, Shape(view.shape, view.shape + view.rank), *dtype,

@@ -13,15 +13,17 @@ API_USERS = {
     "support": "support",
     "cli": "cli",
     "python": "python",
+    "plugin": "plugin",
     "bench": "bench",
     "examples": "examples",
     "src/formats/onnx": "src/formats",
     "src/c_api": "src/c_api",
 }
-# The importer and the bindings, for torch.compile, may include these too: they show nothing of the engine.
+# The importer and the IMPORTERS may include these too: they show nothing of the engine.
 IMPORTER_HEADERS = {
     Path(f"src/api/{name}.h") for name in ["segmented", "cubic", "attention", "recurrence", "sizes", "quantization"]
 }
+IMPORTERS = {Path("python/src/tracing.cpp"), Path("src/c_api/check.cpp")}
 GPU_BACK_END = Path("src/backends/cuda")
 # Its other folders are providers, which do not include each other.
 GPU_SHARED_FOLDERS = {"codegen", "runtime"}
@@ -54,7 +56,7 @@ def objection(root: Path, source: Path, name: str) -> str | None:
     if target is None:
         leaks = source.is_relative_to("include") and VENDOR_HEADER.match(name)
         return "a public header may not include a back end's library" if leaks else None
-    imports_models = source.is_relative_to("src/formats") or source == Path("python/src/tracing.cpp")
+    imports_models = source.is_relative_to("src/formats") or source in IMPORTERS
     if target.is_relative_to("include") or (target in IMPORTER_HEADERS and imports_models):
         return None
     if target.is_relative_to("support"):

@@ -72,7 +72,7 @@ void rabbet_options_free(RabbetOptions* options);
 
 /// The caller's cudaStream_t, which must outlive the result.
 RabbetStatus* rabbet_stream_wrap(void* cuda_stream, const char* device, RabbetStream** stream);
-/// Waits for its work, and reports an index that was out of range.
+/// Waits for its work, and reports an index that was out of range. It takes no null, which would name no device.
 RabbetStatus* rabbet_stream_synchronize(const RabbetStream* stream);
 /// Waits for its work.
 void rabbet_stream_free(RabbetStream* stream);
@@ -105,6 +105,9 @@ void rabbet_tensor_free(RabbetTensor* tensor);
 RabbetStatus* rabbet_model_load(const char* path, const RabbetOptions* options, RabbetModel** model);
 RabbetStatus* rabbet_model_load_bytes(const void* bytes, size_t size, const RabbetOptions* options,
                                       RabbetModel** model);
+/// Fails if calls would, for an operator, an attribute or a type. It needs no GPU. It guesses at free sizes and at
+/// values, so it is surest of a model of one node.
+RabbetStatus* rabbet_model_check(const void* bytes, size_t size, const RabbetOptions* options);
 /// "cpu" or "cuda:N".
 const char* rabbet_model_device(const RabbetModel* model);
 size_t rabbet_model_input_count(const RabbetModel* model);

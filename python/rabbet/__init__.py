@@ -182,6 +182,9 @@ from ._functions import finite_check as finite_check
 from ._functions import label as label
 from ._functions import load as load
 from ._kernels import Module as Module
+from ._libraries import c_include_dir as c_include_dir
+from ._libraries import c_library_dir as c_library_dir
+from ._libraries import onnxruntime_plugin as onnxruntime_plugin
 from ._quantization import quantize as quantize
 from ._quantization.report import QuantizationReport as QuantizationReport
 from ._session.binding import IOBinding as IOBinding

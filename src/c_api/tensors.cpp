@@ -121,7 +121,7 @@ RabbetStatus* rabbet_tensor_read(const RabbetTensor* tensor, const RabbetStream*
     if (const size_t needed = own.size() * size_of(own.dtype()); bytes != needed)
       throw Error(fmt::format("{} has {} bytes, but {} were asked for", to_string(own.spec()), needed, bytes));
     const OnStream scope(stream);
-    if (bytes > 0) wrap(RABBET_REQUIRED(values), own.shape(), own.dtype(), Device::cpu()).copy_from(own);
+    if (bytes > 0) own.to_bytes({static_cast<std::byte*>(RABBET_REQUIRED(values)), bytes});
   });
 }
 

@@ -13,6 +13,7 @@
 #include "core/fake_device.h"
 #include "core/parallel.h"
 #include "plan/choices.h"
+#include "rabbet/c_api.h"
 #include "support/protobuf.h"
 #include "support/support.h"
 
@@ -132,6 +133,39 @@ TEST_F(Allocation, TheFirstOperationOfAProcess) {
 
 TEST_F(Allocation, LoadPlanAndRun) {
   fail_each_host_allocation([&] { return model_job({}, Tune::off); });
+}
+
+TEST_F(Allocation, TheCApiTurnsEachFailureIntoAStatus) {
+  const auto job = [&]() noexcept {
+    RabbetOptions* options = nullptr;
+    RabbetModel* model = nullptr;
+    RabbetTensor* x = nullptr;
+    RabbetTensor* y = nullptr;
+    std::array<float, 2> values{1, 2};
+    const std::int64_t shape[] = {1, 2};
+    RabbetStatus* status = rabbet_options_create(&options);
+    for (const auto& [name, value] : {std::pair("device", "cpu"), {"tune", "off"}, {"libraries", "false"}}) {
+      if (status == nullptr) status = rabbet_options_set(options, name, value);
+    }
+    if (status == nullptr) status = rabbet_model_load(model_path.c_str(), options, &model);
+    if (status == nullptr) status = rabbet_tensor_create(values.data(), RABBET_F32, 2, shape, &x);
+    if (status == nullptr) status = rabbet_model_run(model, &x, 1, nullptr, &y, 1);
+    if (status == nullptr) status = rabbet_tensor_read(y, nullptr, values.data(), sizeof values);
+    const RabbetCode code = rabbet_status_code(status);
+    rabbet_status_free(status);
+    rabbet_tensor_free(y);
+    rabbet_tensor_free(x);
+    rabbet_model_free(model);
+    rabbet_options_free(options);
+    return std::pair(code, values);
+  };
+  fail_each_host_allocation([&] {
+    return [&] {
+      const auto [code, values] = job();
+      if (code == RABBET_OUT_OF_MEMORY) throw std::bad_alloc();
+      return code == RABBET_OK && values == std::array<float, 2>{0, 37};
+    };
+  });
 }
 
 TEST_F(Allocation, AModelThatRunsInSegments) {

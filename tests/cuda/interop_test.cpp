@@ -6,6 +6,7 @@
 
 #include "api/tensor_impl.h"
 #include "backends/cuda/runtime/device.h"
+#include "support/c_handles.h"
 #include "support/support.h"
 
 namespace rabbet::test {
@@ -53,6 +54,24 @@ class CudaInterop : public CudaTest {
   CUstream stream = nullptr;
   CUdeviceptr memory = 0;
 };
+
+TEST_F(CudaInterop, TheCApiWorksOnTheCallersStreamAndMemory) {
+  const auto model = c::model_on(device);
+  const auto own = c::make<RabbetStream>(rabbet_stream_wrap, stream, "cuda:0");
+  const std::int64_t shape[] = {2, 2};
+  const auto x = c::make<RabbetTensor>(rabbet_tensor_wrap, address(), RABBET_F32, 2, shape, nullptr, "cuda:0");
+  for (const float value : {3.0F, 5.0F}) {  // the second call has its plan, and so does not wait
+    fill_late(std::bit_cast<int>(value));
+    DLManagedTensorVersioned* lent = nullptr;
+    ASSERT_EQ(c::message_of(rabbet_tensor_to_dlpack(c::run(model, x, own.get()).get(), own.get(), &lent)), "");
+    const auto y = c::make<RabbetTensor>(rabbet_tensor_from_dlpack, lent, own.get());
+    ASSERT_EQ(c::message_of(rabbet_tensor_copy(x.get(), y.get(), own.get())), "");
+    EXPECT_EQ(read_back()[3], std::bit_cast<int>(2 * value));
+    EXPECT_THAT(c::read(y, 4, own.get()), testing::ElementsAre(value, 2 * value, value, 2 * value));
+  }
+  EXPECT_EQ(c::message_of(rabbet_stream_synchronize(own.get())), "");
+  EXPECT_THAT(error_of([&] { c::run(c::model_on(Device::cpu()), x, own.get()); }), HasSubstr("the stream on cuda:0"));
+}
 
 TEST_F(CudaInterop, NoContextIsLeftCurrent) {
   std::thread([&] {

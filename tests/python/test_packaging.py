@@ -20,6 +20,15 @@ import sys, numpy, rabbet
 assert rabbet.__file__.startswith(sys.prefix), rabbet.__file__
 numpy.save("y.npy", rabbet.load(sys.argv[1], device="cpu", tune="off")(numpy.load("x.npy")))
 """
+PLUGIN = """
+import sys, numpy, onnxruntime
+onnxruntime.register_execution_provider_library("rabbet", sys.argv[1])
+options = onnxruntime.SessionOptions()
+options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+options.add_provider_for_devices([d for d in onnxruntime.get_ep_devices() if d.ep_vendor == "Rabbet"], {})
+session = onnxruntime.InferenceSession(sys.argv[2], options)
+numpy.save("z.npy", session.run(None, {session.get_inputs()[0].name: numpy.load("x.npy")})[0])
+"""
 BESIDE_ANOTHER = """
 import {}, {}, pytest
 with pytest.raises(rabbet.Error, match="absent.onnx"):
@@ -97,10 +106,14 @@ def test_pip_installs_a_package_and_a_command_that_run_a_model(source, built, tm
     for name in ("y.npy", "output_0.npy"):
         np.testing.assert_allclose(np.load(tmp_path / name), expected, rtol=1e-4, atol=1e-4)
 
+    (package,) = environment.glob("lib/*/site-packages/rabbet")
+    assert (package / "include/rabbet/c_api.h").is_file()
+    output_of(sys.executable, "-c", PLUGIN, package / "lib/librabbet_onnxruntime.so", MODEL, cwd=tmp_path)
+    np.testing.assert_allclose(np.load(tmp_path / "z.npy"), expected, rtol=1e-4, atol=1e-4)
+
     if source == "whl":
         assert built[source].stat().st_size < 30e6
-        (package,) = environment.glob("lib/*/site-packages/rabbet")
-        needed = output_of("ldd", package / "bin/rabbet", *package.glob("_core*.so")).splitlines()
+        needed = output_of("ldd", package / "bin/rabbet", *package.rglob("*.so")).splitlines()
         foreign = [line.split()[0] for line in needed if "=>" in line and str(environment) not in line]
         assert foreign and [name for name in foreign if not name.startswith(BASE_LIBRARIES)] == []
 

@@ -56,5 +56,5 @@ function(add_simulated_test name)
 endfunction()
 
 # The generated kernels take long to compile, so only a sample of them runs.
-add_simulated_test(simulated_gpu rabbet_tests --gtest_brief=1 --gtest_filter=*OwnKernels*:*Simulator*:*.NoContextIs*:*IsBeingCaptured*:*BadIndex*:*IntegersWrap*/cuda_compiled:*Graphs.*/cuda:*/Caches.*/cuda:*/Quantized.*/cuda:Of/Operations.*_cuda-*svd*)
+add_simulated_test(simulated_gpu rabbet_tests --gtest_brief=1 --gtest_filter=*OwnKernels*:*/CApi.*/cuda:*TheCApi*:*Simulator*:*.NoContextIs*:*IsBeingCaptured*:*BadIndex*:*IntegersWrap*/cuda_compiled:*Graphs.*/cuda:*/Caches.*/cuda:*/Quantized.*/cuda:Of/Operations.*_cuda-*svd*)
 set_tests_properties(simulated_gpu PROPERTIES ENVIRONMENT "RABBET_SIMULATOR_SEED=1;RABBET_CASE_STEP=100")

@@ -55,6 +55,7 @@ class Outliner {
         protozero::pbf_writer(outline).add_bytes(field,
                                                  message(kind_inside(kind, field), place.value, place.end, depth + 1));
       } else {
+        if ((place.end - place.value) >> 32 != 0) throw Malformed();  // only tensors' values may pass protobuf's limit
         outline += bytes_at(begin, place.end - begin);
       }
       begin = place.end;
@@ -87,7 +88,7 @@ class Outliner {
       default: throw Malformed();
     }
     const std::size_t value = begin + (next - head.data());
-    if (tag >> 3 == 0 || tag >> 32 != 0 || length >> 32 != 0 || length > end - value) throw Malformed();
+    if (tag >> 3 == 0 || tag >> 32 != 0 || length > end - value) throw Malformed();
     return {tag >> 3, begin, value, value + length};
   }
 
