@@ -15,19 +15,19 @@ class JoinedCapture : Immovable {
  public:
   explicit JoinedCapture(StreamImpl& stream) : stream_(stream) {
     stream.tie_to_capture(kept_);
-    previous_ = std::exchange(current_, this);
+    previous_ = std::exchange(innermost, this);
   }
-  ~JoinedCapture() { current_ = previous_; }
+  ~JoinedCapture() { innermost = previous_; }
 
   /// Null unless this thread has joined that stream's capture.
   static JoinedCapture* of(const StreamImpl& stream) {
-    return current_ != nullptr && &current_->stream_ == &stream ? current_ : nullptr;
+    return innermost != nullptr && &innermost->stream_ == &stream ? innermost : nullptr;
   }
   void keep(std::shared_ptr<const void> resource) { kept_->push_back(std::move(resource)); }
 
  private:
   using Kept = std::vector<std::shared_ptr<const void>>;
-  static inline thread_local JoinedCapture* current_ = nullptr;
+  static inline thread_local JoinedCapture* innermost = nullptr;
 
   StreamImpl& stream_;
   std::shared_ptr<Kept> kept_ = std::make_shared<Kept>();

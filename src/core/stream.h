@@ -73,8 +73,8 @@ class StreamImpl : Immovable {
   virtual bool is_captured() const { return false; }
   virtual void check_not_captured() const {}
   /// Keeps `resource` for as long as that graph, or any executable made from it, lives.
-  virtual void tie_to_capture(std::shared_ptr<const void> /*resource*/) {
-  }  // NOLINT(performance-unnecessary-value-param)
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it
+  virtual void tie_to_capture(std::shared_ptr<const void> /*resource*/) {}
   /// Throws, once, if a kernel that has finished met a bad index.
   virtual void report_faults() {}
 
