@@ -3,6 +3,7 @@
 import copy
 import gc
 import re
+import threading
 import tomllib
 import weakref
 from pathlib import Path
@@ -97,6 +98,37 @@ def test_a_weight_that_moves_within_its_storage_is_noticed():
     for row in rows:
         net.head.bias.data = row
         check(net, x, fast=fast)
+
+
+def test_the_sign_of_a_zero_counts_as_a_change():
+    layer, x = nn.PReLU(init=0.0), torch.ones(2)
+
+    def function(x):
+        return x / layer.weight
+
+    fast = compiled(function)
+    for _ in range(2):
+        check(function, x, fast=fast)
+        layer.weight.neg_()
+
+
+def test_a_call_sees_a_change_that_another_thread_is_just_noticing(monkeypatch):
+    net, x, results, mark = Net(), images(), [], torch._lazy_clone
+    fast = compiled(net)
+    fast(x)
+    net.head.bias.add_(1)
+    other = threading.Thread(target=torch.no_grad()(lambda: results.append(fast(x))))
+
+    def mark_and_pause(weight):
+        mark(weight)
+        if other.ident is None:
+            other.start()
+            other.join(0.5)
+
+    monkeypatch.setattr(torch, "_lazy_clone", mark_and_pause)
+    results.append(fast(x))
+    other.join()
+    torch.testing.assert_close(results, [net(x)] * 2)
 
 
 def test_two_graphs_both_notice_one_change():
@@ -354,3 +386,10 @@ def test_numbers_that_change():
     fast = compiled(function, dynamic=True)
     for rows, count, factor in [(5, 2, 0.5), (6, 3, 1.5), (7, 4, 2.5), (7, 9, -1.0)]:
         check(function, torch.randn(rows, 3), count, factor, fast=fast)
+
+
+def test_a_tensor_of_one_double_is_no_python_float(traces):
+    fast = compiled(lambda x, time: x * time)
+    for _ in range(3):
+        check(lambda x, time: x * time, torch.randn(2), torch.rand((), dtype=torch.float64), fast=fast)
+    assert len(traces) == 1

@@ -37,7 +37,11 @@ def backend(
         fallback = Fallback("the whole graph", "it needs gradients: call it under torch.no_grad() for inference")
         return announced(graph.forward, [fallback])
 
+    numbers = [node.meta["grapharg"].pass_arg_as_tensor for node in graph.graph.find_nodes(op="placeholder")]
+
     def compile_aten(aten: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+        for node, was_number in zip(aten.graph.find_nodes(op="placeholder"), numbers, strict=False):
+            node.meta["was_number"] = was_number
         facts = torch._guards.TracingContext.get().fw_metadata
         weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices) if freeze else set()
         partition = Partition(aten, weights, settings)

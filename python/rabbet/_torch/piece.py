@@ -48,7 +48,7 @@ def memory_order(fake: Any) -> list[int] | None:
 def is_python_float(node: Node) -> bool:
     """Dynamo passes a float that may change as such a tensor."""
     fake = value_of(node)
-    return bool(node.op == "placeholder" and fake.ndim == 0 and fake.dtype == torch.float64 and fake.is_cpu)
+    return bool(node.meta.get("was_number") and fake.ndim == 0 and fake.dtype == torch.float64 and fake.is_cpu)
 
 
 class Piece:

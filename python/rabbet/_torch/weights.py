@@ -28,6 +28,13 @@ is_marked = torch._C._is_cow_tensor
 storage_of, offset_of = torch.Tensor.untyped_storage, torch.Tensor.storage_offset
 
 
+def has_same_bits(weight: Any, values: Tensor) -> bool:
+    """As numbers, -0 would equal 0, and a NaN would differ from itself."""
+    kept = torch.from_dlpack(rb.tensor(values))  # a copy, since lending a constant out discards its plans
+    integer = getattr(torch, f"int{8 * weight.itemsize}")
+    return bool(torch.equal(weight.view(integer), kept.view(integer)))
+
+
 @dataclass(eq=False)
 class Snapshot:
     values: Tensor  # on the host, as an ONNX file's weights are, where the passes can read them
@@ -55,11 +62,12 @@ class Watches:
             return None
         watch = self._by_storage.get(storage)
         if watch is None or not is_marked(weight):
+            self.clock += watch is not None  # first, since another thread may see the mark at once
             try:
                 torch._lazy_clone(weight.detach())
             except RuntimeError:  # shared between processes, or a mapped file
+                self._by_storage.pop(storage, None)
                 return None
-            self.clock += watch is not None
             watch = self._by_storage.setdefault(storage, Watch(self.clock))
             watch.marked_at = self.clock
         view = (offset_of(weight), weight.shape, weight.stride(), weight.dtype)
@@ -67,10 +75,10 @@ class Watches:
         if snapshot is None or snapshot.checked_at < watch.marked_at:
             if weight.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise Error("a parameter is new or may have changed: call the compiled module again before the capture")
-            values = rb.tensor(weight.detach().to("cpu", copy=True))
+            on_host = weight.detach().to("cpu", copy=True)
             torch._lazy_clone(weight.detach())  # the copy may have cleared the mark
-            if snapshot is None or not rb.all(rb.equal(values, snapshot.values)):
-                snapshot = watch.snapshots[view] = Snapshot(values, self.clock)
+            if snapshot is None or not has_same_bits(on_host, snapshot.values):
+                snapshot = watch.snapshots[view] = Snapshot(rb.tensor(on_host), self.clock)
             snapshot.checked_at = self.clock
         return snapshot
 
