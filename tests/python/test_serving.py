@@ -1,11 +1,14 @@
 """`rabbet serve` without Ray: the application is called as a web server would, with a replica in this process."""
 
 import asyncio
+import gc
 import gzip
 import json
 import os
 import socket
 import struct
+import time
+import weakref
 import zlib
 
 import ml_dtypes
@@ -16,7 +19,7 @@ import pytest
 import decoder_models
 from onnx_models import TOLERANCES, identity, model, node, port, random, reference, relative_error, residual_classifier
 from process_memory import peak
-from rabbet import Device
+from rabbet import Device, Error, Model
 from rabbet._serving import command
 from rabbet._serving.app import App, Capacity
 from rabbet._serving.engine import Engine
@@ -244,6 +247,7 @@ def test_malformed_requests_are_refused_by_their_cause(served):
         ({"inputs": [tensor(x)] * 2}, {}, "given twice"),
         ({"inputs": [tensor(x)], "outputs": [{"name": "q"}]}, {}, "no output 'q'"),
         ({"inputs": [tensor(x)], "id": 1}, {}, "'id' must be a string"),
+        ({"inputs": [tensor(x)], "id": "a" * 1025}, {}, "past the limit of 1024"),
         (good[:-1], headers, "1 bytes are left"),
         (good + b"!", headers, "belong to no input"),
         (good.replace(b"[1, 2]", b"[2, 2]"), headers, "takes 4 bytes"),
@@ -389,6 +393,95 @@ def test_a_bad_request_fails_alone(served):
     served(LOOKUP, scenario)
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        Error("gather: nothing on cuda:0 can run it (generated: it has no such kernel)"),
+        Error("model.onnx: node 'a': cuLaunchKernel: too many resources requested for launch"),
+        Error("cufftExecC2C failed with status 6"),
+        Error("NVRTC 12.0 or later was not found"),
+        TypeError("a mistake in the server"),
+    ],
+    ids=["kernel", "driver", "library", "compiler", "python"],
+)
+def test_a_failure_of_the_engine_is_not_blamed_on_the_request(served, monkeypatch, caplog, error):
+    def fail(*_, **__):
+        raise error
+
+    async def scenario(app, engine):
+        monkeypatch.setattr(Model, "__call__", fail)
+        monkeypatch.setattr(Model, "generate_stream", fail)
+        for call in (infer(app, x=np.array([1])), Call(app, "generate_stream", {"input_ids": [1]})):
+            (await call).was_refused(500, "the server failed")
+        assert caplog.text.count(str(error)) == 2
+
+    served(LOOKUP, scenario)
+
+
+def test_a_request_that_fails_is_freed_without_the_collector(served):
+    async def scenario(app, engine):
+        feeds, queue = [], app._batcher.infer
+        app._batcher.infer = lambda feed, wanted: feeds.append(weakref.ref(feed["x"])) or queue(feed, wanted)
+        (await infer(app, x=np.array([99]))).was_refused(400, "index")
+        engine.gate.clear()
+        gone, late = infer(app, x=np.array([1])), infer(app, x=np.array([2]))
+        await until(lambda: len(feeds) == 3)
+        gone.left.set()
+        (await late).was_refused(504, "no result")
+        engine.gate.set()
+        await until(lambda: not any(feed() is not None for feed in feeds))
+
+    gc.disable()
+    try:
+        served(LOOKUP, scenario, "--timeout", "1")
+    finally:
+        gc.enable()
+
+
+def test_answers_that_nobody_reads_are_bounded(served):
+    proto = model([node("Expand", "one x")], [port("x", [1], np.int64)], weights={"one": np.float32([1])})
+
+    class Slow(Call):
+        async def send(self, message):
+            await super().send(message)
+            if self.status == 200:
+                await self.left.wait()
+
+    async def scenario(app, engine):
+        engine.gate.clear()
+        calls = [Slow(app, "infer", *binary(x=np.array([1024]))) for _ in range(60)]
+        await until(lambda: app.metrics.pending == len(calls))
+        engine.gate.set()
+        await until(lambda: all(call.status for call in calls))
+        assert 16 <= sum(call.status == 200 for call in calls) <= 32
+        assert {call.status for call in calls} == {200, 503}
+        assert (await Call(app, "/v2/health/live")).status == 200
+        for call in calls:
+            call.left.set()
+            await call
+
+    served(proto, scenario, "--max-body-bytes", "4K")
+
+
+def test_few_large_bodies_are_parsed_at_once(served):
+    async def scenario(app, engine):
+        read, active, counts = app._protocol.read_request, [], []
+
+        def watched(*given):
+            active.append(1)
+            time.sleep(0.02)
+            counts.append(len(active))
+            active.pop()
+            return read(*given)
+
+        app._protocol.read_request = watched
+        for call in [infer(app, x=random(1 << 15)) for _ in range(6)]:
+            assert (await call).status == 200
+        assert max(counts) <= 2
+
+    served(identity(), scenario)
+
+
 def test_a_full_queue_refuses_and_a_client_that_leaves_makes_room(served):
     async def scenario(app, engine):
         engine.gate.clear()
@@ -457,7 +550,10 @@ def test_generations_take_turns_and_match_onnxruntime(served, tmp_path):
                 ({"input_ids": [1], "max_tokens": 10**30}, "positions"),
                 ({"input_ids": [1], "heat": 1}, "unknown parameter 'heat'"),
                 ({"input_ids": [1], "top_k": "1"}, "'top_k' must be an integer"),
-                ({"input_ids": [1], "stop_tokens": ["a"]}, "stop token"),
+                ({"input_ids": [1], "stop_tokens": [None]}, "'stop_tokens' is int64, and cannot hold None"),
+                ({"input_ids": [1], "stop_tokens": [2] * 1025}, "past the limit of 1024"),
+                ({"input_ids": [1], "top_p": 10**400}, "'top_p' has a value outside"),
+                ({"input_ids": [1], "id": "a" * 1025}, "past the limit of 1024"),
             ):
                 (await Call(app, route, body)).was_refused(400, cause)
         for ids, (whole, streamed) in zip(prompts, calls, strict=True):
@@ -465,6 +561,8 @@ def test_generations_take_turns_and_match_onnxruntime(served, tmp_path):
             assert (await whole).json["output_ids"] == expected
             assert [event["output_ids"] for event in (await streamed).events] == [[token] for token in expected]
         assert app.metrics.tokens == 36
+        body = bodies[-1] | {"stop_tokens": expected[:1], "temperature": 0, "top_p": 1, "seed": None}
+        assert (await Call(app, "generate", body)).json["output_ids"] == expected[:1]
 
     served(decoder_models.optimum(), scenario, "--max-generations", "3")
 

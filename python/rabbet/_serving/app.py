@@ -7,6 +7,7 @@ import logging
 import re
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,9 +25,11 @@ MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(ready|inf
 SERVER_PATHS = {"/v2": "server", "/v2/health/live": "live", "/v2/health/ready": "ready", "/metrics": "metrics"}
 WORK = ("infer", "generate", "generate_stream")
 LARGEST_BODIES_HELD = 16
+ANSWER_BUDGETS = 2  # so that requests that wait cannot take the room for the answers
 SMALL_BYTES = 1 << 16  # less than this is not worth a thread
 
 log = logging.getLogger(__name__)
+threads = ThreadPoolExecutor(2)  # few, since JSON takes many times its length while it is parsed
 
 
 @dataclass
@@ -57,6 +60,8 @@ class App:
                 await self._handle(route, exchange)
             except Exception as error:
                 status = await self._fail(route, exchange, error)
+                # These form cycles with tasks and futures, which would keep the tensors until the collector runs.
+                error.__traceback__ = error.__context__ = error.__cause__ = None
         if route in WORK:
             self.metrics.record(route, status, time.perf_counter() - start)
 
@@ -89,20 +94,20 @@ class App:
                 await exchange.respond(200, {"content-type": metrics.CONTENT_TYPE}, [self.metrics.text().encode()])
             case "infer":
                 request = await self._read(exchange, self._protocol.read_request)
-                exchange.hold(sum(x.nbytes for x in request.feed.values()) + len(request.id or ""))
                 await exchange.while_connected(self._infer(exchange, request))
             case _:
                 request_id, prompt = await self._read(exchange, self._protocol.read_prompt)
+                exchange.hold(sum(x.nbytes for x in (prompt.ids, *prompt.options["inputs"].values())))
                 answer = self._generate if route == "generate" else self._stream
                 await exchange.while_connected(answer(exchange, self._protocol.heading(request_id), prompt))
 
     async def _fail(self, route: str, exchange: Exchange, error: Exception) -> int:
-        if isinstance(error, Refusal):
+        if isinstance(error, Refusal) and error.status != 500:
             status, message = error.status, error.message
         elif isinstance(error, TimeoutError):
             status, message = 504, f"there was no result within {self._capacity.timeout:g} s"
         else:
-            log.error("a request failed", exc_info=error)
+            log.error("a request failed: %s", error, exc_info=None if isinstance(error, Refusal) else error)
             status, message = 500, "the server failed; its standard error says why"
         with contextlib.suppress(Refusal):  # from a client that does not read
             if exchange.status is None:
@@ -134,11 +139,15 @@ class App:
             self.metrics.pending -= 1
 
     async def _infer(self, exchange: Exchange, request: Request) -> None:
+        given = sum(x.nbytes for x in request.feed.values())
+        exchange.hold(given)
         with self._place_in_queue():
             async with asyncio.timeout(self._capacity.timeout):
                 results = await self._batcher.infer(request.feed, request.wanted)
         size = sum(x.nbytes for x in results)
+        exchange.hold(given + size, ANSWER_BUDGETS)
         text, raw = await aside(size, lambda: self._protocol.write_response(request, results))
+        exchange.hold(given + size + len(text), ANSWER_BUDGETS)
         binary = {"content-type": "application/octet-stream", JSON_LENGTH: len(text)}
         await exchange.respond(200, binary if raw else {"content-type": "application/json"}, [text, *raw])
 
@@ -186,4 +195,4 @@ def event(document: object) -> bytes:
 
 async def aside(size: int, work: Callable[[], T]) -> T:
     """Work on so many bytes, off the event loop if they are many."""
-    return work() if size < SMALL_BYTES else await asyncio.to_thread(work)
+    return work() if size < SMALL_BYTES else await asyncio.wrap_future(threads.submit(work))

@@ -80,7 +80,7 @@ class Engine:
                 if step is None:
                     return
                 yield int(step)
-        except (Error, MemoryError, OverflowError, TypeError) as error:
+        except Exception as error:
             yield refusal_for(error, self._path)
         finally:
             with contextlib.suppress(Error):  # from a step that ran ahead, which nobody waits for

@@ -39,8 +39,10 @@ class Exchange:
     def close(self) -> None:
         self.hold(0)
 
-    def hold(self, size: int) -> None:
-        """From now on, this exchange counts for so many bytes."""
+    def hold(self, size: int, budgets: int = 1) -> None:
+        """From now on, this exchange counts for so many bytes. It is refused if all then hold too many."""
+        if size > self._held and (others := self._budget.held - self._held) + size > budgets * self._budget.most:
+            raise Refusal(503, f"the queue is full: other requests hold {others} bytes")
         self._budget.held += size - self._held
         self._held = size
 
@@ -59,10 +61,8 @@ class Exchange:
                 async for piece in pieces if encoding == "identity" else unpacked(pieces, encoding):
                     if len(body) + len(piece) > most:
                         raise Refusal(413, too_large)
-                    if self._budget.held + len(piece) > self._budget.most:
-                        raise Refusal(503, f"the queue is full: other requests hold {self._budget.held} bytes")
+                    self.hold(len(body) + len(piece))
                     body += piece
-                    self.hold(len(body))
         except TimeoutError:
             raise Refusal(408, f"the body did not arrive within {self._timeout:g} s") from None
         return body
@@ -103,7 +103,6 @@ class Exchange:
 
     async def respond(self, status: int, headers: Mapping[str, object], parts: Sequence[bytes | memoryview]) -> None:
         size = sum(map(len, parts))
-        self.hold(self._held + size)
         await self.start(status, {**headers, "content-length": size})
         if size <= PIECE:
             return await self.write(b"".join(parts), last=True)

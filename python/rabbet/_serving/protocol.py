@@ -19,6 +19,8 @@ JSON_LENGTH = "inference-header-content-length"
 # JSON costs many times its length in memory, and holds up other requests while it is parsed.
 JSON_SHARE = 4
 BYTES_A_JSON_VALUE = 16
+LONGEST_ID = 1024  # each event of a stream repeats it
+MOST_STOP_TOKENS = 1024  # other requests wait while a replica reads them
 
 KINDS = {
     dict: "an object",
@@ -47,6 +49,26 @@ def field(owner: dict[str, Any], name: str, kind: type, default: Any = None) -> 
     if type(value) is not kind and (type(value), kind) != (int, float):
         raise Refusal(400, f"'{name}' must be {KINDS[kind]}, but got {brief(value)}")
     return value
+
+
+def id_of(document: dict[str, Any]) -> str | None:
+    given: str | None = field(document, "id", str)
+    if given and len(given) > LONGEST_ID:
+        raise Refusal(400, f"'id' has {len(given)} characters, past the limit of {LONGEST_ID}")
+    return given
+
+
+def sampling_option(given: dict[str, Any], name: str) -> Any:
+    if name not in SAMPLING:
+        raise Refusal(400, f"unknown parameter {brief(name)}: expected one of {', '.join(SAMPLING)}")
+    value = field(given, name, kind := SAMPLING[name])
+    if value is None or kind is int:
+        return value
+    if kind is list:
+        if len(value) > MOST_STOP_TOKENS:
+            raise Refusal(400, f"'{name}' has {len(value)} tokens, past the limit of {MOST_STOP_TOKENS}")
+        return tensors.from_json(value, [len(value)], name, np.dtype(np.int64))
+    return float(tensors.from_json([value], [], name, np.dtype(np.float64)))
 
 
 def parameters_of(owner: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +128,7 @@ class Protocol:
         outputs = entries_of(document, "output", names) or {name: {} for name in names}
         usual = field(parameters_of(document), "binary_data_output", bool, False)
         binary = [field(parameters_of(entry), "binary_data", bool, usual) for entry in outputs.values()]
-        return Request(field(document, "id", str), feed, tuple(map(names.index, outputs)), binary)
+        return Request(id_of(document), feed, tuple(map(names.index, outputs)), binary)
 
     def read_prompt(self, body: bytes | bytearray, json_length: int | None) -> tuple[str | None, Prompt]:
         """With the request's id. Options may stand beside the tokens or under "parameters", as in Triton."""
@@ -119,12 +141,10 @@ class Protocol:
         given.pop("stream", None)  # the route decides
         if "max_tokens" in given:
             given.setdefault("max_new_tokens", given.pop("max_tokens"))
-        if unknown := [name for name in given if name not in SAMPLING]:
-            raise Refusal(400, f"unknown parameter {brief(unknown[0])}: expected one of {', '.join(SAMPLING)}")
-        options = {name: field(given, name, SAMPLING[name]) for name in given}
+        options = {name: sampling_option(given, name) for name in given}
         options["inputs"] = self._read_inputs(document, rest)
         prompt = Prompt(tensors.from_json(ids, [1, len(ids)], "input_ids", np.dtype(np.int64)), options)
-        return field(document, "id", str), prompt
+        return id_of(document), prompt
 
     def _read_inputs(self, document: dict[str, Any], rest: memoryview) -> Feed:
         feed = {}

@@ -1,5 +1,7 @@
 """Runs a group of requests on one model, in as few calls as give each request the result that it would get alone."""
 
+import re
+
 import numpy as np
 
 from .._core import Error, OutOfMemory, TensorSpec
@@ -8,15 +10,23 @@ from .._loading import Array
 from .messages import Feed, Outcome, Refusal, rows_of
 
 Answer = list[Array] | Refusal
-FAILURES = (Error, MemoryError, Refusal)
+# Error has one class for all causes. These are the words of a failure to build or to launch a kernel.
+ENGINE_FAILURE = re.compile(
+    r"nothing on \S+ can run it|was lost before|CUDA source does not compile"
+    r"|(^|: )(cu[A-Z]|cu(dnn|blas|fft|solver)|libcu|NVRTC|oneDNN)"
+)
 
 
 def refusal_for(error: Exception, path: str) -> Refusal:
     """A new one, since a traceback would keep the tensors alive. The model's path is not for clients to see."""
     message = str(error).replace(f"{path}: ", "")
+    if isinstance(error, Refusal):
+        return Refusal(error.status, message)
     if isinstance(error, OutOfMemory | MemoryError):
         return Refusal(413, f"the request needs too much memory: {message}")
-    return Refusal(error.status if isinstance(error, Refusal) else 400, message)
+    if isinstance(error, Error) and not ENGINE_FAILURE.search(message):
+        return Refusal(400, message)
+    return Refusal(500, f"{type(error).__name__}: {message}")
 
 
 def call_sizes(rows: int, most: int) -> list[int]:
@@ -60,7 +70,7 @@ class Runner:
     def _answer(self, feeds: list[Feed], wanted: tuple[int, ...]) -> list[Answer]:
         try:
             shared = self._together(feeds, wanted)
-        except FAILURES:
+        except Exception:
             if half := len(feeds) // 2:  # until the request at fault is alone
                 return self._answer(feeds[:half], wanted) + self._answer(feeds[half:], wanted)
             shared = None
@@ -69,7 +79,7 @@ class Runner:
     def _alone(self, feed: Feed, wanted: tuple[int, ...]) -> Answer:
         try:
             return self._call(feed, wanted)
-        except FAILURES as error:
+        except Exception as error:
             self._model.device.synchronize()  # raises if the GPU is lost, which is no fault of the request
             return refusal_for(error, self._path)
 
