@@ -217,6 +217,21 @@ def test_weights_of_four_bits():
     agrees(session_of(proto), proto, random(2, 41))
 
 
+def test_the_defaults_that_onnxruntime_adds_to_a_decoders_attention():
+    attention = node("GroupQueryAttention", "q k v pk pv last total", "y nk nv", num_heads=4, kv_num_heads=2)
+    attention.domain = "com.microsoft"
+    inputs = [port(name, [1, "new", width]) for name, width in {"q": 64, "k": 32, "v": 32}.items()]
+    inputs += [port(name, [1, 2, "past", 16]) for name in ("pk", "pv")]
+    inputs += [port("last", [1], np.int32), port("total", [], np.int32)]
+    proto = model([attention], inputs, [port("y"), port("nk"), port("nv")])
+    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    session = session_of(proto)
+    for past, new in [(0, 3), (3, 1)]:
+        shapes = [(1, new, 64), (1, new, 32), (1, new, 32), (1, 2, past, 16), (1, 2, past, 16)]
+        values = [random(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+        agrees(session, proto, *values, np.int32([past + new - 1]), np.array(past + new, np.int32))
+
+
 def test_nodes_that_nothing_reads():
     proto = with_a_gap()
     proto.graph.output[0].name = "b"

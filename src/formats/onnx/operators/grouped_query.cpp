@@ -105,7 +105,13 @@ std::vector<Tensor> projections(Call& call) {
 
 Outputs trace_grouped_query_attention(Call& call) {
   if (call.integer("smooth_softmax", 0) == 1) fail("smooth_softmax=1 is not supported");
+  // onnxruntime fills in these defaults.
   call.only("qk_output", 0);
+  call.only("causal", 1);
+  call.only("sliding_window_cache", 0);
+  call.choice("k_quant_type", {"NONE"});
+  call.choice("v_quant_type", {"NONE"});
+  call.ignore("qk_norm_epsilon");  // its norms' weights are refused
   const std::int64_t window = call.integer("local_window_size", -1);
   if (window == 0 || window < -1) fail("local_window_size={} must be positive, or -1", window);
   const std::vector<Tensor> projected = projections(call);
