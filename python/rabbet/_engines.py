@@ -1,11 +1,12 @@
 """Engine files: a model with its options and its tuned kernels."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 from . import _core
-from ._arrays import PathLike
+from ._arrays import PathLike, class_of
 from ._core import Error, ReadLimits
 from ._functions import DEFAULTS, Options, check_options, checked_limits, with_stored
 
@@ -25,6 +26,8 @@ def build(
 
     An example is an array, a tuple of them, or a dict of them by name.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"build needs the path of a model, but got a {class_of(model)}")
     check_options(options)
     limits = checked_limits(limits)
     graph = _core.Graph.inspect(model, limits)

@@ -124,6 +124,9 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
       const BufferPtr& buffer = impl_of(argument).buffer;
       if (buffer && !buffer->is_callers()) capture->keep(buffer);
     }
+    for (const size_t i : specialization->updated_arguments) {
+      if (const BufferPtr& buffer = impl_of(arguments[i]).buffer) buffer->share();  // each replay writes it unseen
+    }
   }
   if (specialization->bucket) {
     std::optional<std::vector<Tensor>> results = call_bucket(*impl_, *specialization, placed);

@@ -119,9 +119,10 @@ Results run_eagerly(std::string_view name, Key& key, Operands operands, DeviceIm
   // The bucket is left empty meanwhile, since planning and checking may run other operations.
   std::unique_ptr<RecentPlan>& bucket = RecentPlan::bucket_for(key);
   std::unique_ptr<RecentPlan> recent = std::move(bucket);
-  if (recent == nullptr || recent->key != key.view()) {
+  const bool plans_anew = engine_cache::is_recording();  // an engine file needs the kernels of old plans too
+  if (recent == nullptr || recent->key != key.view() || plans_anew) {
     recent = std::make_unique<RecentPlan>(key.bytes());
-    recent->plan = immortal<EagerPlans>().find(recent->key);
+    if (!plans_anew) recent->plan = immortal<EagerPlans>().find(recent->key);
     if (!recent->plan) recent->plan = plan_eagerly(recent->key, device, operands, out, body);
   }
   if (segmented != nullptr) segmented->note_plan(recent->plan, operands);

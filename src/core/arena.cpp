@@ -209,7 +209,8 @@ void Arena::release_free_regions(Bin& bin, size_t smaller_than) {
   const auto goes = [&](const Chunk* chunk) {
     return chunk->previous == nullptr && chunk->next == nullptr && chunk->size < smaller_than;
   };
-  if (std::ranges::none_of(bin.chunks, goes)) return;
+  // A stream that is being captured cannot be waited for.
+  if (std::ranges::none_of(bin.chunks, goes) || bin.stream->is_captured()) return;
   bin.stream->record(StreamImpl::Timing::off)->synchronize();  // free chunks may still have queued work
   for (auto at = bin.chunks.begin(); at != bin.chunks.end();) {
     if (!goes(*at)) {

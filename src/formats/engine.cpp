@@ -85,11 +85,14 @@ std::optional<EngineInfo> inspect_engine(const std::string& path) {
 
 std::string unpack_engine(const std::string& path, const std::string& folder) {
   namespace fs = std::filesystem;
-  if (std::error_code error; fs::exists(folder, error) && !fs::is_empty(folder, error))
-    formats::fail("{}: is not an empty folder", folder);
+  if (std::error_code error; folder.empty() || (fs::exists(folder, error) &&
+                                                !(fs::is_directory(folder, error) && fs::is_empty(folder, error))))
+    formats::fail("'{}' is not an empty folder", folder);
   std::map<fs::path, InputFile> files;
   within(path, [&] {
-    const EngineFile engine = read_engine(InputFile(path), true);
+    const InputFile file(path);
+    if (!looks_like_safetensors(file)) formats::fail("is not an engine file");
+    const EngineFile engine = read_engine(file, true);
     for (const auto& [location, part] : engine.locations) {
       within(location, [&] { check_location(location); });
       files.emplace(fs::path(location).lexically_normal(), engine.parts.at(part));
@@ -98,7 +101,8 @@ std::string unpack_engine(const std::string& path, const std::string& folder) {
   });
   std::string name = "model.onnx";
   while (files.contains(name)) name.insert(0, "_");
-  for (const auto& [location, content] : files) write_file(folder / (location.empty() ? fs::path(name) : location), content);
+  for (const auto& [location, content] : files)
+    write_file(folder / (location.empty() ? fs::path(name) : location), content);
   return fs::path(folder) / name;
 }
 

@@ -128,6 +128,20 @@ TEST_F(CudaInterop, ACallJoinsTheGraphThatIsBeingCaptured) {
   EXPECT_LT(device.memory().in_use, held);
 }
 
+TEST_F(CudaInterop, ALargerResultFitsAStreamThatIsBeingCapturedAgain) {
+  const Function spread =
+      compile([](const Tensor& in) { return broadcast_to(in, {2, 5 * count}) + 1; }, {.tune = Tune::off});
+  const Tensor x = ones({2, 1}, DType::f32, device);
+  spread.warm_up({x});
+  const StreamScope scope(Stream::wrap(stream, device));
+  empty({5 * count}, DType::f32, device);  // which leaves the stream a region that the larger one outgrows
+  CUgraph graph = nullptr;
+  RABBET_CU(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  EXPECT_NO_THROW(spread(x));
+  RABBET_CU(cuStreamEndCapture, stream, &graph);
+  RABBET_CU(cuGraphDestroy, graph);
+}
+
 TEST_F(CudaInterop, OtherWorkOnAStreamThatIsBeingCapturedIsRefusedAndSpoilsNothing) {
   const Stream theirs = Stream::wrap(stream, device);
   const Function twice = compile([](const Tensor& x) { return x * 2; });

@@ -78,8 +78,9 @@ def test_it_holds_external_data(tmp_path):
     for path in (tmp_path / "a.rabbet", rb.unpack(tmp_path / "a.rabbet", source)):
         got = np.asarray(rb.load(path, device="cpu", tune="off")(IMAGES))
         assert relative_error(got, reference(residual_classifier(), IMAGES)[0]) < 1e-5
-    with pytest.raises(rb.Error, match="not an empty folder"):
-        rb.unpack(tmp_path / "a.rabbet", source)
+    for folder in (source, ""):
+        with pytest.raises(rb.Error, match="not an empty folder"):
+            rb.unpack(tmp_path / "a.rabbet", folder)
 
 
 def test_no_damage_passes():
@@ -185,3 +186,12 @@ def test_it_tunes_again_only_on_another_gpu(python, save, tmp_path):
     assert python(START.format((2,)), **GPU, RABBET_SIMULATOR_ARCH=80) == "cuda:0 True True\n"
     session = 'print(rabbet.InferenceSession("m.rabbet").get_providers()[0], "nvrtc" in open("/proc/self/maps").read())'
     assert python(f"import rabbet; {session}", **GPU) == "CUDAExecutionProvider False\n"
+
+
+@needs_simulator
+def test_earlier_calls_take_no_kernel_from_the_file(python, save, tmp_path):
+    nodes = [node("Relu", "x", "a"), node("NonZero", "a", "b"), node("Cast", "b", to=onnx.TensorProto.FLOAT)]
+    save("model.onnx", model(nodes, [port("x", ["n", 3, 16, 16])]))
+    python(BUILD.format((1,), "off") * 2, **GPU)
+    shutil.rmtree(tmp_path / "cache")
+    assert python(START.format((1,)), **GPU) == "cuda:0 False False\n"

@@ -6,6 +6,7 @@
 #include "backends/cuda/runtime/compiler.h"
 #include "backends/cuda/runtime/device.h"
 #include "core/box.h"
+#include "core/engine_cache.h"
 #include "core/shapes.h"
 
 namespace rabbet::detail::cuda {
@@ -23,7 +24,7 @@ bool CudaStream::follows_boxes() const {
 void CudaStream::copy_boxes(std::span<const Box> boxes) {
   stream_of_last_boxes = this;
   constexpr int threads = 256;
-  if (box_kernel_ == nullptr)
+  if (box_kernel_ == nullptr || engine_cache::is_recording())
     box_kernel_ =
         kernel_function(device(), "#include \"backends/cuda/runtime/device/boxes.cuh\"\n", "rabbet_copy_boxes");
   const LaunchScope scope(context());

@@ -110,7 +110,9 @@ std::shared_ptr<StreamImpl> CudaDevice::lease_stream() {
   std::erase(idle_streams_, stream);
   lock.unlock();
   return {stream, [this](CudaStream* released) {
+            const bool may_be_busy = released->is_captured();  // so no other user may have its memory
             released->stop_borrowing();
+            if (may_be_busy) return;
             const std::scoped_lock relock(streams_mutex_);
             idle_streams_.push_back(released);
           }};
