@@ -9,6 +9,7 @@
 #include "api/call.h"
 #include "api/segmented.h"
 #include "api/trace.h"
+#include "core/engine_cache.h"
 #include "core/lru.h"
 #include "core/per_thread.h"
 #include "graph/shape_rules.h"
