@@ -63,7 +63,6 @@ const Stream* adopt(int device_index, std::intptr_t handle) {
   return &adopted().emplace(key, Stream::wrap(native, Device::cuda(device_index))).first->second;
 }
 
-
 template <class Kind>
 std::shared_ptr<void> owner_of(Kind* managed) {
   return deferred_owner(managed, [](void* held) {

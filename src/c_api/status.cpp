@@ -21,6 +21,7 @@ RabbetStatus* no_memory() {
 
 RabbetStatus* rabbet::detail::c_api::status_of_exception(const char* function) noexcept {
   const auto status = [&](RabbetCode code, const char* cause) {
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): the outer handler below takes it
     return new RabbetStatus{code, fmt::format("{}: {}", function, cause)};
   };
   try {
