@@ -195,7 +195,8 @@ def test_every_type_comes_back_unchanged(served, datatype):
             bodies = [{"inputs": [tensor(given)]}] + [{"inputs": [tensor(x, data=x.tolist())]}] * (given is x)
             for call in (infer(app, x=given), *(Call(app, "infer", body) for body in bodies)):
                 (y,) = (await call).outputs
-                assert (y.dtype, y.shape, y.tobytes()) == (dtype, given.shape, given.tobytes())
+                # As text, since a GPU has a NaN of its own.
+                assert (y.dtype, y.shape, repr(y.tolist())) == (dtype, given.shape, repr(given.tolist()))
 
     served(identity(None, dtype), scenario)
 
