@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import io
 import os
 import pickle
 import signal
@@ -304,8 +305,8 @@ def test_an_option_of_the_wrong_type_is_named(option):
 
 
 def test_common_slips_are_named():
-    with pytest.raises(TypeError, match="path of an ONNX file, but got a bytes"):
-        rb.load(residual_classifier().SerializeToString())
+    with pytest.raises(TypeError, match=r"its bytes or an onnx.ModelProto, but got a .*BytesIO"):
+        rb.load(io.BytesIO())
     with pytest.raises(TypeError, match="make one in each process"):
         pickle.dumps(compiled(rb.relu))
     with pytest.raises(TypeError, match="devices must be a list"):
