@@ -1,6 +1,7 @@
 #include "plan/choices.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <mutex>
@@ -57,13 +58,13 @@ struct Memory {
     const std::scoped_lock lock(mutex);
     constexpr size_t most_entries = 16384;  // the disk still has them
     if (++kept % most_entries == 0) families.clear();
-    families[context + group.family_key()][group.key()] = {group.volume(), versions, ranking};
+    families[context + group.family_key()][search_key(group)] = {group.volume(), versions, ranking};
   }
 };
 
 std::optional<Ranking> find_ranking(const Group& group, const std::string& context, const std::string& versions) {
   Memory& memory = immortal<Memory>();
-  const std::string key = group.key();
+  const std::string key = search_key(group);
   {
     const std::scoped_lock lock(memory.mutex);
     const auto family = memory.families.find(context + group.family_key());
@@ -88,6 +89,23 @@ std::optional<Ranking> nearest_ranking(const Group& group, const std::string& co
 
 }  // namespace
 
+std::string search_key(const Group& group) {
+  const auto is_code = [&](NodeId id) { return group.graph[id].is(Fn::cast) && is_8bit_number(group.graph[id].dtype); };
+  if (!std::ranges::any_of(group.graph.outputs, is_code) && std::ranges::none_of(group.graph.nodes, widens, &Node::op))
+    return group.key();
+  Group blank = group;
+  std::vector<int> other_uses = group.graph.use_counts();
+  for (const Node& node : group.graph.nodes) {
+    const auto is_its = [&](Fn fn) { return node.is(fn); };
+    constexpr std::array scaling{Fn::multiply, Fn::fma, Fn::add, Fn::subtract, Fn::round_within, Fn::round_to_byte};
+    if (std::ranges::none_of(scaling, is_its)) continue;
+    for (const NodeId id : node.operands) {
+      if (--other_uses[id] == 0 && group.graph[id].is<Literal>()) blank.graph[id].op = Literal{};
+    }
+  }
+  return blank.key();
+}
+
 RankingCache::RankingCache(const Group& group, const PlanSettings& settings, const Providers& providers)
     : group_(group), settings_(settings) {
   for (const Provider* provider : providers) providers_ += cat(provider->name(), ';');
@@ -104,9 +122,9 @@ std::string RankingCache::context(Tune effort) const {
 void RankingCache::store(const std::string& versions, const Ranking& ranking) const {
   const std::string where = context(settings_.options.tune);
   immortal<Memory>().keep(group_, where, versions, ranking);
-  disk_cache::store(section, where + versions + group_.key(), to_text(ranking));
+  disk_cache::store(section, where + versions + search_key(group_), to_text(ranking));
   // An entry without versions is looked up first, so an earlier winner of Rabbet's own would hide a library's.
-  const std::string for_any_versions = where + group_.key();
+  const std::string for_any_versions = where + search_key(group_);
   if (!versions.empty() && disk_cache::load(section, for_any_versions))
     disk_cache::store(section, for_any_versions, "");
 }
@@ -127,14 +145,15 @@ bool RankingCache::any_nearest(const Take& take) const {
 }
 
 void RankingCache::record(const std::string& version, const Ranking& ranking) const {
-  engine_cache::record("choices", context(settings_.options.tune) + group_.key(), version + '\n' + to_text(ranking));
+  engine_cache::record("choices", context(settings_.options.tune) + search_key(group_),
+                       version + '\n' + to_text(ranking));
 }
 
 bool RankingCache::any_from_engine(const std::function<bool(const std::string&, const Ranking&)>& take) const {
   if (!engine_cache::has_engine_for(settings_.device->properties().model)) return false;
   return std::ranges::any_of(std::array{Tune::full, Tune::quick, Tune::off}, [&](Tune effort) {
     if (effort < settings_.options.tune) return false;
-    const std::string entry = engine_cache::load("choices", context(effort) + group_.key()).value_or("");
+    const std::string entry = engine_cache::load("choices", context(effort) + search_key(group_)).value_or("");
     const size_t line = entry.find('\n');
     const Ranking ranking = from_text(entry.substr(line + 1));
     if (ranking.empty() || !take(entry.substr(0, line), ranking)) return false;

@@ -15,6 +15,10 @@ using Ranking = std::vector<Candidate>;
 /// The provider of the candidate that runs a group in two parts. Its name is the number of nodes in the first.
 inline constexpr std::string_view split_provider = "split";
 
+/// Equal for groups that one search serves. Each layer of a quantised network has scales of its own, and those change
+/// only a kernel's parameters.
+std::string search_key(const Group& group);
+
 /// One group's rankings. `versions` are those of the libraries, or empty for a ranking that holds whatever they are.
 class RankingCache {
  public:

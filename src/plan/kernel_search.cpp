@@ -23,23 +23,6 @@ std::pair<bool, double> standing(const Candidate& candidate) {
 
 }  // namespace
 
-std::string search_key(const Group& group) {
-  const auto is_code = [&](NodeId id) { return group.graph[id].is(Fn::cast) && is_8bit_number(group.graph[id].dtype); };
-  if (!std::ranges::any_of(group.graph.outputs, is_code) && std::ranges::none_of(group.graph.nodes, widens, &Node::op))
-    return group.key();
-  Group blank = group;
-  std::vector<int> other_uses = group.graph.use_counts();
-  for (const Node& node : group.graph.nodes) {
-    const auto is_its = [&](Fn fn) { return node.is(fn); };
-    constexpr std::array scaling{Fn::multiply, Fn::fma, Fn::add, Fn::subtract, Fn::round_within, Fn::round_to_byte};
-    if (std::ranges::none_of(scaling, is_its)) continue;
-    for (const NodeId id : node.operands) {
-      if (--other_uses[id] == 0 && group.graph[id].is<Literal>()) blank.graph[id].op = Literal{};
-    }
-  }
-  return blank.key();
-}
-
 std::string step_id(const Group& group) { return digest(search_key(group)).substr(0, 12); }
 
 KernelSearch::KernelSearch(Group group, const PlanSettings& settings)

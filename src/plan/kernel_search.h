@@ -105,9 +105,6 @@ class KernelSearch {
   Selection best_;
 };
 
-/// Equal for groups that one search serves. Each layer of a quantised network has scales of its own, and those change
-/// only a kernel's parameters.
-std::string search_key(const Group& group);
 /// A short id for `explain` and `pin`.
 std::string step_id(const Group& group);
 

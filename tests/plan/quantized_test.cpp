@@ -68,6 +68,20 @@ TEST_P(Quantized, LayersThatDifferOnlyInTheirScalesShareATuning) {
   EXPECT_EQ(plan.steps[0].id, plan.steps[2].id);
 }
 
+TEST(QuantizedTuning, ACachedChoiceServesOtherScalesToo) {
+  const auto decision_for = [](double scale) {
+    const auto layer = [=](const Tensor& x) {
+      Dice dice(7);
+      const Tensor in = Grid{0x1p-4, 0, DType::i8}.dequantize(x);
+      const Tensor w = dequantized(random_codes(dice, {48, 48}, DType::i8), exact_scales(dice, {1, 48}, 0x1p-9), {});
+      return Grid{scale, 0, DType::i8}.quantize(matmul(in, w) + in);
+    };
+    return compile(layer, {.tune = Tune::full}).explain(zeros({5, 48}, DType::i8)).steps.front().decision;
+  };
+  decision_for(0x1p-3);
+  EXPECT_EQ(decision_for(0x1p-5), Decision::cached);
+}
+
 TEST_P(Quantized, AnyZeroPointsGiveExactSums) {
   for (int seed = 0; seed < 8; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
