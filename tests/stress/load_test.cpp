@@ -52,9 +52,15 @@ Usage usage_of(Device device) {
   size_t free = 0;
   size_t total = 0;
   if (device.kind() == DeviceKind::cuda) {
-    device.synchronize();  // leaves its context current
-    void* query = dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuMemGetInfo_v2");
-    EXPECT_EQ(reinterpret_cast<int (*)(size_t*, size_t*)>(query)(&free, &total), 0);
+    device.synchronize();
+    const auto call = [](const char* name, auto... arguments) {
+      void* function = dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), name);
+      EXPECT_EQ(reinterpret_cast<int (*)(decltype(arguments)...)>(function)(arguments...), 0) << name;
+    };
+    void* context = nullptr;  // Rabbet leaves none current
+    call("cuDevicePrimaryCtxRetain", &context, device.index());
+    call("cuCtxSetCurrent", context);
+    call("cuMemGetInfo_v2", &free, &total);
   }
   const MemoryStats arena = device.memory();
   const struct mallinfo2 heap = mallinfo2();
