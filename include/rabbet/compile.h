@@ -56,7 +56,8 @@ class Function {
 
   /// Builds and tunes the plan for such arguments, without running it.
   void warm_up(const std::vector<Tensor>& arguments) const;
-  /// `outputs` need the results' shapes and types, and may overlap neither the inputs nor each other.
+  /// `outputs` need the results' shapes and types, and may overlap neither the inputs nor each other. Nor may an input
+  /// that the function writes to.
   Binding bind(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) const;
 
   /// The plan that a call would use. Builds it if there is none.

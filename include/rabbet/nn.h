@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -74,5 +75,35 @@ Tensor rms_norm(const Tensor& x, const NormOptions& options = {}, std::int64_t f
 Tensor group_norm(const Tensor& x, std::int64_t groups, const NormOptions& options = {});
 /// With stored statistics. They, scale and bias hold one value a channel.
 Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, const NormOptions& options = {});
+/// With the statistics of this batch. The stored ones, unless they are undefined, move toward those by `momentum`, in
+/// place. The stored variance is the unbiased one.
+Tensor batch_norm_training(const Tensor& x, const Tensor& mean, const Tensor& variance, const NormOptions& options = {},
+                           double momentum = 0.1);
+
+struct AttentionOptions {
+  /// Optional. It broadcasts against the scores: true where a query may see a key, or floats to add.
+  /// A query to which booleans show no key gives zeros.
+  Tensor mask;
+  bool causal = false;          ///< Query i sees the keys up to i.
+  std::optional<double> scale;  ///< By default, 1 / sqrt of the keys' size.
+};
+
+/// softmax(q @ k^T * scale + mask) @ v, of [..., length, size]. The leading axes broadcast.
+Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
+
+struct CrossEntropyOptions {
+  double smoothing = 0;    ///< The share of each label that is spread over all classes.
+  bool keep_rows = false;  ///< Gives a loss for each label, in place of their mean.
+};
+
+/// The mean of -log_softmax(logits) at the labels, in f32 at least. The classes are the last axis, and the labels have
+/// the shape of the others. A negative label leaves its row out.
+Tensor cross_entropy(const Tensor& logits, const Tensor& labels, const CrossEntropyOptions& options = {});
+
+/// Zeroes each element with this probability, and scales the others to keep the mean. The seed is one integer, and the
+/// same one drops the same elements on every device.
+Tensor dropout(const Tensor& x, double probability, const Tensor& seed);
+/// A u64 seed of its own for each `index`, such as a layer's.
+Tensor derive_seed(const Tensor& seed, std::uint64_t index);
 
 }  // namespace rabbet

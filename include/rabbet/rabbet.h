@@ -8,6 +8,7 @@
 #include "rabbet/engine.h"
 #include "rabbet/fft.h"
 #include "rabbet/generate.h"
+#include "rabbet/gradients.h"
 #include "rabbet/image.h"
 #include "rabbet/io.h"
 #include "rabbet/kernel.h"

@@ -38,9 +38,11 @@ from ._core import asinh as asinh
 from ._core import atan as atan
 from ._core import atan2 as atan2
 from ._core import atanh as atanh
+from ._core import attention as attention
 from ._core import average_pool as average_pool
 from ._core import backends as backends
 from ._core import batch_norm as batch_norm
+from ._core import batch_norm_training as batch_norm_training
 from ._core import bitwise_and as bitwise_and
 from ._core import bitwise_not as bitwise_not
 from ._core import bitwise_or as bitwise_or
@@ -58,10 +60,13 @@ from ._core import conv_accumulate as conv_accumulate
 from ._core import conv_shape as conv_shape
 from ._core import cos as cos
 from ._core import cosh as cosh
+from ._core import cross_entropy as cross_entropy
 from ._core import cumsum as cumsum
 from ._core import decode_image as decode_image
+from ._core import derive_seed as derive_seed
 from ._core import divide as divide
 from ._core import dot as dot
+from ._core import dropout as dropout
 from ._core import elu as elu
 from ._core import empty as empty
 from ._core import empty_pinned as empty_pinned
@@ -156,6 +161,7 @@ from ._core import sqrt as sqrt
 from ._core import square as square
 from ._core import squeeze as squeeze
 from ._core import stack as stack
+from ._core import stop_gradient as stop_gradient
 from ._core import subtract as subtract
 from ._core import sum as sum
 from ._core import svd as svd
@@ -181,6 +187,9 @@ from ._functions import compile as compile
 from ._functions import finite_check as finite_check
 from ._functions import label as label
 from ._functions import load as load
+from ._gradients import grad as grad
+from ._gradients import value_and_grad as value_and_grad
+from ._gradients import vjp as vjp
 from ._kernels import Module as Module
 from ._libraries import c_include_dir as c_include_dir
 from ._libraries import c_library_dir as c_library_dir
@@ -205,6 +214,8 @@ from ._session.session import InferenceSession as InferenceSession
 from ._session.session import ModelMetadata as ModelMetadata
 from ._session.session import NodeArg as NodeArg
 from ._session.values import OrtValue as OrtValue
+from ._trees import map_arrays as map_arrays
+from ._trees import named_arrays as named_arrays
 from ._workers import Batch as Batch
 from ._workers import DeviceGroup as DeviceGroup
 from ._workers import Worker as Worker

@@ -1,62 +1,41 @@
 """Which of a compiled function's arguments are traced, and which reach its body as they are."""
 
-import copy
-import enum
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from ._arrays import class_of
-from ._core import Device, Tensor, TensorSpec
-
-TRACED = object()  # stands for an array
-array_types: set[type] = {Tensor, TensorSpec, np.ndarray}  # those seen so far, for the fast path of a call
-
-
-def is_array(value: object) -> bool:
-    kind = type(value)
-    if kind not in array_types and hasattr(kind, "__dlpack__") and not isinstance(value, np.generic):
-        array_types.add(kind)
-    return kind in array_types
-
-
-def key_of(value: object) -> Hashable:
-    """Tells apart what == does not, such as 1 and 1.0, or 0.0 and -0.0."""
-    if isinstance(value, float):
-        return isinstance(value, np.generic), value.hex()
-    if isinstance(value, np.generic):
-        return value.dtype, value.tobytes()
-    if value is None or value is TRACED or isinstance(value, int | str | enum.Enum | Device | type | np.dtype):
-        return type(value), value
-    if isinstance(value, tuple | list):
-        return type(value), *map(key_of, value)
-    if is_array(value):
-        raise TypeError("a compiled function takes each array as an argument of its own, not in a list or a tuple")
-    raise TypeError(
-        "a compiled function takes arrays, numbers, strings, dtypes, devices, None, and lists or tuples of those that "
-        f"are no arrays, but got a {class_of(value)}: capture it instead"
-    )
+from ._core import Error, Tensor
+from ._trees import Tree, flatten, key_of, named_arrays
 
 
 class Arguments:
     """Those of one call: its arrays, and a key for the rest."""
 
     def __init__(self, positional: Sequence[Any], named: Mapping[str, Any]) -> None:
-        values = [*positional, *named.values()]
-        self.arrays = tuple(value for value in values if is_array(value))
-        self._names = tuple(named)
-        self._pattern = [TRACED if is_array(value) else value for value in values]
-        self.key = self._names, key_of(self._pattern)
+        self._given = tuple(positional), dict(named)
+        arrays: list[Any] = []
+        self.key = flatten(self._given, arrays, key_of)
+        self.arrays = tuple(arrays)
 
     def fixed_in(self, body: Callable[..., Any]) -> Callable[..., Any]:
         """The body as a function of the arrays alone."""
-        names, count = self._names, len(self._pattern) - len(self._names)
-        pattern = [value if value is TRACED else copy.deepcopy(value) for value in self._pattern]
+        tree = Tree(self._given)
+        tree.arrays.clear()  # so that the function keeps none alive
 
         def of_arrays(*arrays: Tensor) -> Any:
-            rest = iter(arrays)
-            values = [next(rest) if value is TRACED else copy.deepcopy(value) for value in pattern]
-            return body(*values[:count], **dict(zip(names, values[count:], strict=True)))
+            positional, named = tree.of(arrays)
+            before = list(named_arrays((positional, named)))
+            result = body(*positional, **named)
+            check_not_replaced(before, dict(named_arrays((positional, named))))
+            return result
 
         return of_arrays
+
+
+def check_not_replaced(before: list[tuple[str, Any]], after: dict[str, Any]) -> None:
+    """The body has its own copy of each list and dict, so the caller would never see such a change."""
+    for path, array in dict(before).items():
+        if after.get(path, array) is not array:
+            raise Error(
+                f"the function put another tensor in the place of argument {path.partition('.')[2]}, which its caller "
+                "would not see: write to the tensor, as with copy_from or -=, or return the new one"
+            )

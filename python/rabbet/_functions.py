@@ -25,12 +25,13 @@ from typing import (
 import numpy as np
 
 from . import _core, _decoding
-from ._arguments import Arguments, array_types, is_array
+from ._arguments import Arguments
 from ._arrays import ArrayLike, PathLike, class_of, needs_native_copy
 from ._core import Candidate, Device, EngineInfo, Error, Explanation, Metadata, Port, ReadLimits, Tensor, tensor
 from ._decoding import GenerateOptions
+from ._trees import ARRAY, array_types, flatten, is_array, rebuild
 
-Body: TypeAlias = Callable[..., Tensor | Sequence[Tensor] | None]
+Body: TypeAlias = Callable[..., Any]
 Resolved: TypeAlias = tuple["Function", tuple[Any, ...]]  # what runs a call, and its arrays in order
 
 
@@ -104,6 +105,11 @@ def weakly(method: Callable[..., object]) -> Callable[..., object]:
     return call
 
 
+def refuse_result(value: object) -> None:
+    if value is not None:
+        raise TypeError(f"a compiled function must return tensors, but gave a {class_of(value)}")
+
+
 def specs_of(arrays: Sequence[Any]) -> list[_core.TensorSpec]:
     return [_core.TensorSpec(tuple(array.shape), array.dtype) for array in arrays]
 
@@ -128,6 +134,7 @@ class Function:
     _body: Body
     _count: int | None = None  # of arguments that need no second look
     _gives_tuple: bool | None = None  # even for fewer than two results
+    _nesting: Any = None  # of results in dicts, dataclasses or further lists
 
     def __init__(self, body: Body, **options: Unpack[Options]) -> None:
         if not callable(body):
@@ -214,11 +221,16 @@ class Function:
 
     def _trace(self, arguments: list[Tensor]) -> Sequence[Tensor]:
         returned = self._body(*arguments)
-        is_tuple = isinstance(returned, tuple | list)
-        results = returned if isinstance(returned, tuple | list) else () if returned is None else (returned,)
+        results: list[Tensor] = []
+        structure = flatten(returned, results, refuse_result)
         for result in results:
             if not isinstance(result, Tensor):
-                raise TypeError(f"a compiled function must return tensors, but gave a {class_of(result)}")
+                refuse_result(result)
+        is_tuple = isinstance(returned, tuple | list)
+        is_flat = all(part is ARRAY for part in structure[2]) if is_tuple else returned is None or structure is ARRAY
+        nesting = None if is_flat else structure
+        if self.__dict__.setdefault("_nesting", nesting) != nesting:
+            raise TypeError("a compiled function must nest its results in the same way for every shape")
         if len(results) < 2:
             if self._gives_tuple not in (None, is_tuple):
                 raise TypeError("a compiled function must wrap a lone result in a tuple for every shape, or for none")
@@ -251,6 +263,8 @@ class Function:
         return variant
 
     def _packed(self, results: list[Tensor]) -> Any:
+        if self._nesting is not None:
+            return rebuild(self._nesting, iter(results))
         if self._gives_tuple or len(results) > 1:
             return tuple(results)
         return results[0] if results else None
@@ -390,7 +404,7 @@ def compile(body: Body, /, **options: Unpack[Options]) -> Function: ...
 @overload
 def compile(**options: Unpack[Options]) -> Callable[[Body], Function]: ...
 def compile(body: Body | None = None, /, **options: Unpack[Options]) -> Function | Callable[[Body], Function]:
-    """Compiles a function of tensors that returns a tensor, a tuple of them, or nothing. Use it as a decorator."""
+    """Compiles a function of tensors that returns tensors or nothing. Both may be nested. Use it as a decorator."""
     return functools.partial(Function, **options) if body is None else Function(body, **options)
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 from . import _core
-from ._arguments import is_array
 from ._arrays import ArrayLike, class_of
 from ._core import Device
 from ._functions import Function, Resolved
+from ._trees import is_array
 
 Result = TypeVar("Result")
 

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "call.h"
+#include "rabbet/gradients.h"
 #include "rabbet/kernel.h"
 #include "rabbet/onnx.h"
 #include "rabbet/reductions.h"
@@ -291,6 +292,24 @@ void bind_compiled(nb::module_& module) {
       .def("pin", converting(+[](const Compiled& self, const Candidate& candidate) { self.function.pin(candidate); }));
 }
 
+/// Outside `compile` the trace is run at once, so unlike there the body may capture any array.
+void bind_gradients(nb::module_& module) {
+  module.def(
+      "differentiate",
+      [](const Callback& body, const ArraysLike& arrays, const Positions& positions,
+         const std::optional<std::vector<ArrayLike>>& cotangents) {
+        Call call;
+        const Tensors arguments = call.take_all(arrays);
+        Tensors seeds;
+        for (const ArrayLike& cotangent : cotangents.value_or(std::vector<ArrayLike>()))
+          seeds.push_back(call.take(cotangent));
+        const Function::Body run = callable<Tensors>(body);
+        const Unlocked unlocked;
+        return cotangents ? vjp(run, arguments, seeds, positions) : value_and_grad(run, arguments, positions);
+      },
+      "body"_a, "arguments"_a, "positions"_a, "cotangents"_a.none());
+}
+
 /// Owns threads that may need the GIL to finish.
 template <class Threads>
 class Crew {
@@ -412,6 +431,7 @@ void bind_functions(nb::module_& module) {
   bind_explanation(module);
   bind_model(module);
   bind_compiled(module);
+  bind_gradients(module);
   bind_engines(module);
   bind_decoders(module);
   bind_workers(module);

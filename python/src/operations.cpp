@@ -4,6 +4,7 @@
 
 #include "call.h"
 #include "rabbet/fft.h"
+#include "rabbet/gradients.h"
 #include "rabbet/linalg.h"
 #include "rabbet/nn.h"
 #include "rabbet/reductions.h"
@@ -187,6 +188,25 @@ void bind_layers(nb::module_& module) {
                return batch_norm(x, centre, spread, {factor, shift, small});
              }),
              "x"_a, "mean"_a, "variance"_a, named, scale, bias, epsilon);
+  module.def("batch_norm_training",
+             converting(+[](In x, In centre, In spread, In factor, In shift, double small, double momentum) {
+               return batch_norm_training(x, centre, spread, {factor, shift, small}, momentum);
+             }),
+             "x"_a, "mean"_a = nb::none(), "variance"_a = nb::none(), named, scale, bias, epsilon, "momentum"_a = 0.1);
+  module.def("attention", converting(+[](In q, In k, In v, In mask, bool causal, std::optional<double> factor) {
+               return attention(q, k, v, {mask, causal, factor});
+             }),
+             "q"_a, "k"_a, "v"_a, named, "mask"_a = nb::none(), "causal"_a = false, "scale"_a = nb::none());
+  module.def("cross_entropy", converting(+[](In logits, In labels, double smoothing, bool keep_rows) {
+               return cross_entropy(logits, labels, {smoothing, keep_rows});
+             }),
+             "logits"_a, "labels"_a, named, "smoothing"_a = 0.0, "keep_rows"_a = false);
+  module.def("dropout", converting(+[](In x, double probability, const HeldOperand& seed) {
+               return dropout(x, probability, seed.as_tensor(DType::u64, x.device()));
+             }),
+             "x"_a, "probability"_a, "seed"_a);
+  module.def("derive_seed", converting(derive_seed), "seed"_a, "index"_a);
+  module.def("stop_gradient", converting(stop_gradient), "x"_a);
 }
 
 }  // namespace

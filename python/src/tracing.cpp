@@ -91,7 +91,7 @@ void bind_tracing(nb::module_& module) {
       "x"_a, "axis"_a, "index"_a);
   module.def("count_to", [](const Extent& count) { return detail::count_to(as_size(count)); }, "count"_a);
   module.def("tensor_of", [](const Extent& size) { return detail::tensor_of({as_size(size)}); }, "size"_a);
-  module.def("attention", converting(detail::attention), "q"_a, "k"_a, "v"_a, "bias"_a.none(), "scale"_a);
+  module.def("biased_attention", converting(detail::biased_attention), "q"_a, "k"_a, "v"_a, "bias"_a.none(), "scale"_a);
 }
 
 }  // namespace rabbet::python

@@ -34,6 +34,15 @@ void check_finite(const Step& step, const ValueLayout& layout, std::byte* addres
        layout.spec);
 }
 
+void gather_arguments(std::span<const Tensor> arguments, StreamImpl& stream, std::vector<std::byte*>& addresses) {
+  addresses.clear();
+  for (const Tensor& argument : arguments) {
+    TensorImpl& impl = impl_of(argument);
+    if (!impl.is_number()) impl.buffer->read_on(stream);
+    addresses.push_back(impl.is_number() ? reinterpret_cast<std::byte*>(&impl.number) : impl.data);
+  }
+}
+
 }  // namespace
 
 void fail_outside_trace() { fail("a tensor from inside `compile` was used outside its trace: return it instead"); }
@@ -58,14 +67,36 @@ PlanSettings eager_settings(DeviceImpl& device) {
   return {&device, device.target(), providers_for(device.kind()), decompose};
 }
 
-void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> outputs, StreamImpl& stream,
-                      std::vector<std::byte*>& addresses) {
-  addresses.clear();
-  for (const Tensor& argument : arguments) {
-    TensorImpl& impl = impl_of(argument);
-    if (!impl.is_number()) impl.buffer->read_on(stream);
-    addresses.push_back(impl.is_number() ? reinterpret_cast<std::byte*>(&impl.number) : impl.data);
+std::vector<size_t> overlapping_updates(std::span<const Tensor> arguments, const std::vector<size_t>& updated,
+                                        const std::vector<size_t>& late) {
+  for (const size_t i : updated) {
+    const TensorImpl& written = impl_of(arguments[i]);
+    if (written.buffer->read_only() || may_overlap_itself(written.shape, written.strides))
+      check_writable(cat("argument ", i), written);
   }
+  // In the order of their addresses, each can overlap only those that start before its end.
+  std::vector<std::pair<std::pair<const std::byte*, const std::byte*>, size_t>> ranges;
+  ranges.reserve(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) ranges.emplace_back(byte_range(impl_of(arguments[i])), i);
+  std::ranges::sort(ranges);
+  std::vector<size_t> early;
+  for (auto one = ranges.begin(); one != ranges.end(); ++one) {
+    for (auto other = one + 1; other != ranges.end() && other->first.first < one->first.second; ++other) {
+      auto [written, read] = std::pair(std::min(one->second, other->second), std::max(one->second, other->second));
+      if (!contains(updated, written)) std::swap(written, read);
+      if (!contains(updated, written) || !may_overlap(impl_of(arguments[written]), impl_of(arguments[read]))) continue;
+      if (contains(late, read))
+        fail("the function writes to argument ", written, ", which shares memory with argument ", read, ": clone one");
+      if (!contains(early, read)) early.push_back(read);
+    }
+  }
+  return early;
+}
+
+void gather_addresses(const Plan& plan, std::span<const Tensor> arguments, std::span<const Tensor> outputs,
+                      StreamImpl& stream, std::vector<std::byte*>& addresses) {
+  gather_arguments(arguments, stream, addresses);
+  for (const auto& [i, layout] : plan.updates()) impl_of(arguments[i]).buffer->write_on(stream);
   for (const Tensor& output : outputs) {
     impl_of(output).buffer->write_on(stream);
     addresses.push_back(impl_of(output).data);
@@ -86,7 +117,7 @@ void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor>
   for (size_t i = 0; are_new && i < results.size(); ++i)
     results[i] = allocate_tensor(plan.results()[i].spec, plan.results()[i].strides, device);
   auto& addresses = per_thread<std::vector<std::byte*>, Plan>();
-  gather_addresses(arguments, are_new ? results.first(0) : results, stream, addresses);
+  gather_addresses(plan, arguments, are_new ? results.first(0) : results, stream, addresses);
   for (size_t i = 0; are_new && i < results.size(); ++i) addresses.push_back(impl_of(results[i]).data);
   if (checks_finite()) {
     plan.run(std::vector(addresses), stream, [&](const Step& step, const ValueLayout& layout, std::byte* address) {
@@ -101,7 +132,7 @@ Explanation profile(const Plan& plan, std::span<const Tensor> arguments) {
   StreamImpl& stream = plan.device().current_stream();
   stream.check_not_captured();
   std::vector<std::byte*> addresses;
-  gather_addresses(arguments, {}, stream, addresses);
+  gather_arguments(arguments, stream, addresses);
   return plan.profile(addresses, stream);
 }
 

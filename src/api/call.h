@@ -10,7 +10,8 @@
 
 namespace rabbet::detail {
 
-/// Runs on the current stream. It writes to the `results`, or makes them if they are undefined.
+/// Runs on the current stream. It writes to the `results`, or makes them if they are undefined, and to the arguments
+/// that the plan updates.
 void call(const Plan& plan, std::span<const Tensor> arguments, std::span<Tensor> results);
 std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments);
 
@@ -18,8 +19,14 @@ std::vector<Tensor> call(const Plan& plan, std::span<const Tensor> arguments);
 Explanation profile(const Plan& plan, std::span<const Tensor> arguments);
 
 /// Announces a call to the tensors' buffers, and lists their addresses.
-void gather_addresses(std::span<const Tensor> arguments, std::span<const Tensor> outputs, StreamImpl& stream,
-                      std::vector<std::byte*>& addresses);
+void gather_addresses(const Plan& plan, std::span<const Tensor> arguments, std::span<const Tensor> outputs,
+                      StreamImpl& stream, std::vector<std::byte*>& addresses);
+
+/// A graph takes its arguments for separate values, so a write to one would not show in another. This throws if one
+/// that is `updated` cannot be written, or overlaps one of the `late`. It returns the others that overlap one, which
+/// were read before any write, and so need only a copy.
+std::vector<size_t> overlapping_updates(std::span<const Tensor> arguments, const std::vector<size_t>& updated,
+                                        const std::vector<size_t>& late);
 
 /// All about a device that a plan is specialised to. CPU kernels are built for a number of threads.
 void add_device(Key& key, const DeviceImpl& device);

@@ -29,7 +29,7 @@ class detail::BindingImpl {
 
   void record_for(StreamImpl& current) {
     current.check_not_captured();
-    gather_addresses(inputs, outputs, current, addresses);
+    gather_addresses(*specialization->plan, inputs, outputs, current, addresses);
     if (stream == &current) return;
     instance = specialization->plan->bind(addresses, current);
     stream = &current;
@@ -77,13 +77,17 @@ std::optional<std::vector<Tensor>> call_bucket(FunctionImpl& function, const Spe
   }
 }
 
-/// The graph takes its arguments for separate values, so a write to one would not show in another.
-void check_updatable(const std::vector<Tensor>& arguments, size_t written, const std::vector<size_t>& used_later) {
-  check_writable(cat("argument ", written), impl_of(arguments[written]));
-  for (const size_t i : used_later) {
-    if (i != written && may_overlap(impl_of(arguments[written]), impl_of(arguments[i])))
-      fail("the function writes to argument ", written, ", which shares memory with argument ", i, ": clone one");
+/// Arguments that lie on another device get their new values from the copies that were `placed`.
+std::vector<Tensor> call_updating(const Function& function, const Specialization& specialization,
+                                  const std::vector<Tensor>& arguments, std::vector<Tensor> placed) {
+  const std::vector<size_t>& updated = specialization.updated_arguments;
+  const std::vector<size_t> early = overlapping_updates(arguments, updated, specialization.late_arguments);
+  for (const size_t i : early) placed[i] = clone(placed[i]);
+  std::vector<Tensor> results = early.empty() ? specialization.call(placed).value() : function.run(placed);
+  for (const size_t i : updated) {
+    if (placed[i].device() != arguments[i].device()) arguments[i].copy_from(placed[i]);
   }
+  return results;
 }
 
 Target parse_target(std::string_view name) {
@@ -133,13 +137,9 @@ std::vector<Tensor> Function::run(const std::vector<Tensor>& arguments) const {
     return results ? *std::move(results) : run(placed);
   }
 
-  const std::vector<size_t>& updated = specialization->updated_arguments;
-  for (const size_t i : updated) check_updatable(arguments, i, specialization->late_arguments);
-  std::vector<Tensor> results = specialization->call(std::move(placed)).value();
-  const size_t returned = results.size() - updated.size();
-  for (size_t i = 0; i < updated.size(); ++i) arguments[updated[i]].copy_from(results[returned + i]);
-  results.resize(returned);
-  return results;
+  if (!specialization->updated_arguments.empty())
+    return call_updating(*this, *specialization, arguments, std::move(placed));
+  return specialization->call(std::move(placed)).value();
 }
 
 void Function::warm_up(const std::vector<Tensor>& arguments) const {
@@ -171,6 +171,9 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
   binding->specialization = impl_->specialize(device, inputs, Tuning::always, outputs);
   if (!binding->specialization->plan)
     fail("bind: the function runs in segments, which no one graph can hold: ", binding->specialization->cut);
+  const Specialization& made = *binding->specialization;
+  if (const auto early = overlapping_updates(inputs, made.updated_arguments, made.late_arguments); !early.empty())
+    fail("bind: input ", early[0], " overlaps one that the function writes to");
   binding->inputs = inputs;
   binding->outputs = outputs;
   binding->record_for(device.current_stream());

@@ -2,9 +2,11 @@
 
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "api/dispatch.h"
 #include "api/numbers.h"
+#include "rabbet/nn.h"
 
 namespace rabbet {
 
@@ -44,6 +46,10 @@ Tensor random(std::string_view name, const Shape& shape, std::uint64_t seed, DTy
       {name, Key().add(shape, dtype), &Access::impl(device)}, {number_tensor(seed, DType::u64)}, [&](Operands in) {
         return reshape(cast(from_bits(random_bits(positions(element_count(shape)), in[0]), in[0]), dtype), shape);
       });
+}
+
+void check_seed(std::string_view name, const Tensor& seed) {
+  if (!is_integer(seed.dtype()) || seed.size() != 1) fail(name, ": the seed must be one integer, but is ", seed.spec());
 }
 
 int64_t range_length(Scalar start, Scalar stop, Scalar step, bool whole) {
@@ -87,6 +93,28 @@ Tensor normal(const Shape& shape, std::uint64_t seed, DType dtype, Device device
     // Box and Muller's transform.
     const Tensor radius = sqrt(-2 * log(1 - unit_interval(bits, compute_type(dtype))));
     return radius * cos(2 * std::numbers::pi * unit_interval(random_bits(bits, key), compute_type(dtype)));
+  });
+}
+
+Tensor derive_seed(const Tensor& seed, std::uint64_t index) {
+  check_seed("derive_seed", seed);
+  // The complement keeps these apart from the seeds of dropout's rows.
+  return random_bits(number_tensor(~index, DType::u64), seed);
+}
+
+Tensor dropout(const Tensor& x, double probability, const Tensor& seed) {
+  if (!is_floating(x.dtype())) fail("dropout: expects floats, but got ", x.spec());
+  if (!(probability >= 0 && probability <= 1)) fail("dropout: the probability ", probability, " must lie in [0, 1]");
+  check_seed("dropout", seed);
+  if (x.rank() == 0) return squeeze(dropout(unsqueeze(x, 0), probability, seed), 0);
+  return dispatch({"dropout", Key().add(probability)}, {x, seed}, [&](Operands in) {
+    if (probability == 0) return clone(in[0]);
+    // A seed for each row, since a plan would keep a counter for each element as a constant.
+    Shape rows = in[0].shape();
+    const int64_t columns = std::exchange(rows.back(), 1);
+    const Tensor seeds = random_bits(reshape(positions(element_count(rows)), rows), reshape(in[1], {}));
+    const Tensor kept = random_bits(positions(columns), seeds) >> 32 >= std::llround(std::ldexp(probability, 32));
+    return where(kept, in[0] * (probability < 1 ? 1 / (1 - probability) : 0), 0);
   });
 }
 

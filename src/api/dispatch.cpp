@@ -73,16 +73,6 @@ Key& fresh_key(KeyKind kind) {
   return key.add(kind);
 }
 
-DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* device) {
-  for (const Tensor& operand : operands) {
-    DeviceImpl* own = impl_of(operand).device;
-    if (own != nullptr && device != nullptr && own != device)
-      fail(name, ": one tensor is on ", device->name(), " and another on ", own->name(), ": move one with .to(device)");
-    if (own != nullptr) device = own;
-  }
-  return device != nullptr ? *device : cpu_device();
-}
-
 [[gnu::noinline]] std::shared_ptr<const Plan> plan_eagerly(const std::string& key, DeviceImpl& device,
                                                            Operands operands, const Tensor* out, const Body& body) {
   Graph graph;
@@ -175,6 +165,16 @@ Tensor fitted_to(const Tensor& out, const Tensor& result, const Elementwise& op)
 }
 
 }  // namespace
+
+DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* device) {
+  for (const Tensor& operand : operands) {
+    DeviceImpl* own = impl_of(operand).device;
+    if (own != nullptr && device != nullptr && own != device)
+      fail(name, ": one tensor is on ", device->name(), " and another on ", own->name(), ": move one with .to(device)");
+    if (own != nullptr) device = own;
+  }
+  return device != nullptr ? *device : cpu_device();
+}
 
 Tensor dispatch(const Op& op, Operands operands) {
   if (Trace* trace = Trace::current()) return trace->record(op, operands);

@@ -29,6 +29,9 @@ std::vector<Tensor> dispatch_several(const Op& op, Operands operands, DeviceImpl
 /// Writes an elementwise result to `out`, which it may overlap, converted to its dtype.
 void dispatch_into(const Tensor& out, const Elementwise& op, Operands operands);
 
+/// The one that all the operands are on, and that `device` is unless it is null. Numbers alone give the CPU.
+DeviceImpl& common_device(std::string_view name, Operands operands, DeviceImpl* device = nullptr);
+
 /// A copy with these dense strides.
 Tensor copy_with_strides(const Tensor& x, const Strides& strides);
 

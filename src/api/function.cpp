@@ -41,9 +41,8 @@ void check_providers(const CompileOptions& options) {
 
 std::vector<Destination> destinations_for(const Trace::Result& traced, const std::vector<Tensor>& outputs) {
   const Graph& graph = traced.graph;
-  if (!traced.updated_arguments.empty()) fail("bind: the function writes to an argument: return the new value instead");
-  if (outputs.size() != graph.outputs.size())
-    fail("bind: the function has ", graph.outputs.size(), " results, but ", outputs.size(), " outputs were given");
+  if (const size_t results = graph.outputs.size() - traced.updated_arguments.size(); outputs.size() != results)
+    fail("bind: the function has ", results, " results, but ", outputs.size(), " outputs were given");
   std::vector<Destination> destinations;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const TensorImpl& output = impl_of(outputs[i]);

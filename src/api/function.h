@@ -29,8 +29,8 @@ using Usage = std::tuple<std::uint64_t, const DeviceImpl*, int, const void*, boo
 struct Specialization {
   std::shared_ptr<const Plan>
       plan;  ///< Null if the function runs in segments, and for a segment with nothing to compute.
-  std::vector<size_t> updated_arguments;  ///< Their new values follow the plan's other results.
-  std::vector<size_t> late_arguments;     ///< These may not overlap an updated one.
+  std::vector<size_t> updated_arguments;
+  std::vector<size_t> late_arguments;  ///< These may not overlap an updated one.
   Captures captures;
   bool tuned = false;
   Usage usage;

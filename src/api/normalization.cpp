@@ -28,9 +28,14 @@ Axes axes_from(int64_t first, int64_t rank) {
   return {axes.begin() + first, axes.end()};
 }
 
-Tensor standardized(const Tensor& x, const Axes& over, double epsilon, bool centre) {
-  const Tensor centred = centre ? x - wide_mean(x, over) : x;
-  return centred * rsqrt(wide_mean(square(cast(centred, compute_type(centred.dtype()))), over) + epsilon);
+Tensor wide_variance(const Tensor& centred, const Axes& over) {
+  return wide_mean(square(cast(centred, compute_type(centred.dtype()))), over);
+}
+
+Axes all_but_channels(int64_t rank) {
+  Axes axes = row_major_order(rank);
+  axes.erase(axes.begin() + 1);
+  return axes;
 }
 
 Tensor norm_of(std::vector<Tensor> operands, Norm::Kind kind, int64_t first_axis_or_groups,
@@ -83,24 +88,44 @@ Tensor detail::decomposition(const Softmax& op, Operands in) {
 
 Tensor detail::decomposition(const Norm& op, Operands in) {
   const Tensor& x = in[0];
-  const Tensor scale = op.has_scale ? in[in.size() - 1 - op.has_bias] : Tensor();
-  const Tensor bias = op.has_bias ? in.back() : Tensor();
   if (op.kind == Norm::batch) {
+    const Tensor scale = op.has_scale ? in[3] : Tensor();
+    const Tensor bias = op.has_bias ? in.back() : Tensor();
     const DType real = compute_type(x.dtype());
     const auto spread = [&](const Tensor& values) { return along_channels(values, {x.dim(1)}, x.rank() - 2); };
     const Tensor gain = scaled_and_shifted(rsqrt(cast(in[2], real) + op.epsilon), scale, {});
     return cast(scaled_and_shifted(x - spread(cast(in[1], real)), spread(gain), spread(bias)), x.dtype());
   }
-  if (op.kind != Norm::group) {
-    const Axes over = axes_from(op.first_axis_or_groups, x.rank());
-    return cast(scaled_and_shifted(standardized(x, over, op.epsilon, op.kind == Norm::layer), scale, bias), x.dtype());
+  const NormParts parts(op, in);
+  if (op.kind == Norm::batch_training) {
+    const Tensor gain = scaled_and_shifted(parts.inverse_deviation, parts.scale, {});
+    return cast(scaled_and_shifted(parts.centred, gain, parts.bias), x.dtype());
   }
-  const Shape channels{op.first_axis_or_groups, x.dim(1) / op.first_axis_or_groups};
-  Sizes grouped = followed_shape(x);
-  grouped.insert(grouped.erase(grouped.begin() + 1), channels.begin(), channels.end());
-  const Tensor normal = standardized(reshape_to(x, grouped), axes_from(2, x.rank() + 1), op.epsilon, true);
-  const auto spread = [&](const Tensor& values) { return along_channels(values, channels, x.rank() - 2); };
-  return reshape_to(cast(scaled_and_shifted(normal, spread(scale), spread(bias)), x.dtype()), followed_shape(x));
+  const Tensor normal = parts.centred * parts.inverse_deviation;
+  const Tensor result = cast(scaled_and_shifted(normal, parts.scale, parts.bias), x.dtype());
+  return op.kind == Norm::group ? reshape_to(result, followed_shape(x)) : result;
+}
+
+detail::NormParts::NormParts(const Norm& op, Operands in)
+    : scale(op.has_scale ? in[1] : Tensor()), bias(op.has_bias ? in.back() : Tensor()) {
+  Tensor x = in[0];
+  const int64_t rank = x.rank();
+  if (op.kind == Norm::layer || op.kind == Norm::rms) {
+    over = axes_from(op.first_axis_or_groups, rank);
+  } else {
+    Shape channels{x.dim(1)};
+    over = all_but_channels(rank);
+    if (op.kind == Norm::group) {
+      channels = {op.first_axis_or_groups, x.dim(1) / op.first_axis_or_groups};
+      Sizes grouped = followed_shape(x);
+      grouped.insert(grouped.erase(grouped.begin() + 1), channels.begin(), channels.end());
+      x = reshape_to(x, grouped);
+      over = axes_from(2, rank + 1);
+    }
+    for (Tensor* values : {&scale, &bias}) *values = along_channels(*values, channels, rank - 2);
+  }
+  centred = op.kind == Norm::rms ? x : x - wide_mean(x, over);
+  inverse_deviation = rsqrt(wide_variance(centred, over) + op.epsilon);
 }
 
 Tensor softmax(const Tensor& x, int64_t axis) { return any_softmax("softmax", x, axis, false); }
@@ -124,6 +149,23 @@ Tensor group_norm(const Tensor& x, int64_t groups, const NormOptions& options) {
 Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, const NormOptions& options) {
   check_channels("batch_norm", x, {mean, variance, options.scale, options.bias});
   return norm_of({x, mean, variance}, Norm::batch, 0, options);
+}
+
+Tensor batch_norm_training(const Tensor& x, const Tensor& mean, const Tensor& variance, const NormOptions& options,
+                           double momentum) {
+  check_channels("batch_norm_training", x, {mean, variance, options.scale, options.bias});
+  if (!(momentum >= 0 && momentum <= 1)) fail("batch_norm_training: the momentum ", momentum, " must lie in [0, 1]");
+  const Axes over = all_but_channels(x.rank());
+  const auto count = static_cast<double>(element_count(permuted(x.shape(), over)));
+  if (count < 2) fail("batch_norm_training: input ", x.shape(), " has fewer than two values for each channel");
+  // The stored statistics go first, so that they join the kernel that takes the sums.
+  const auto move_toward = [&](const Tensor& stored, const Tensor& found, double factor) {
+    const Tensor old = reshape(stored, found.shape());
+    stored.copy_from(reshape(old * (1 - momentum) + found * (momentum * factor), stored.shape()));
+  };
+  if (mean.defined()) move_toward(mean, wide_mean(x, over), 1);
+  if (variance.defined()) move_toward(variance, wide_variance(x - wide_mean(x, over), over), count / (count - 1));
+  return norm_of({x}, Norm::batch_training, 0, options);
 }
 
 }  // namespace rabbet

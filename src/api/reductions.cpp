@@ -10,7 +10,7 @@ using namespace detail;
 
 Tensor detail::wide_mean(const Tensor& x, const Axes& axes, double correction) {
   const Size count = product_of(permuted(followed_shape(x), axes));
-  const Tensor total = dispatch(Reduce{Reduction::sum, axes, statistics_type(x.dtype())}, {x});
+  const Tensor total = wide_sum(x, axes);
   if (!count.varies()) return total / std::max(static_cast<double>(count.example()) - correction, 0.0);
   const Tensor terms = cast(tensor_of({count}), total.dtype());
   return total / (correction == 0 ? terms : maximum(terms - correction, 0));

@@ -164,6 +164,19 @@ void Trace::write(const Tensor& target, const Tensor& value) {
   if (first_after_write_ == no_node && std::ranges::any_of(arguments_, is_target)) first_after_write_ = graph_.size();
 }
 
+Tensor Trace::stop_gradient(const Tensor& value) {
+  Tensor stopped = identity(value);
+  stops_.insert(node_of(stopped));
+  return stopped;
+}
+
+void Trace::begin_backward(NodeId result) {
+  trains_ = true;
+  if (!tracker_) return;
+  tracker_->catch_up();
+  tracker_->pin(result);
+}
+
 TensorImpl Trace::capture(const TensorImpl& tensor) { return captures_.add(tensor, snapshots_); }
 
 Tensor Trace::evaluate(const Tensor& value) {
@@ -187,7 +200,10 @@ Trace::Result Trace::finish(const std::vector<Tensor>& results) {
   Result result;
   for (const Tensor& tensor : results) graph_.outputs.push_back(node_of(tensor));
   for (size_t i = 0; i < arguments_.size(); ++i) {
+    auto& input = std::get<Input>(graph_[graph_.inputs[i]].op);
+    input.trains = trains_;
     if (impl_of(arguments_[i]).writes == 0) continue;
+    input.updated_by = static_cast<int>(graph_.outputs.size());
     graph_.outputs.push_back(node_of(arguments_[i]));
     result.updated_arguments.push_back(i);
   }

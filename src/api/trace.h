@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -54,6 +55,17 @@ class Trace : Immovable {
   /// Computes a value that depends on constants alone, on the CPU. Throws NeedsValues for any other.
   Tensor evaluate(const Tensor& value);
 
+  // For gradients.
+  const Graph& graph() const { return graph_; }
+  NodeId node_of(const Tensor& tensor);
+  Tensor tensor_at(NodeId id) { return tensor_for(id); }
+  /// The same values in a node of their own, which the passes remove.
+  Tensor identity(const Tensor& value) { return record(Elementwise{Fn::copy, value.dtype()}, {&value, 1}); }
+  Tensor stop_gradient(const Tensor& value);
+  bool stops_gradient(NodeId id) const { return stops_.contains(id); }
+  /// Call ahead of a backward pass from this value. Its rules read sizes as numbers.
+  void begin_backward(NodeId result);
+
   // See sizes.h.
   Tensor standing_for(const Tensor& example, Sizes values);
   const Sizes* values_of(const Tensor& tensor) const;
@@ -70,7 +82,6 @@ class Trace : Immovable {
   Result finish(const std::vector<Tensor>& results);
 
  private:
-  NodeId node_of(const Tensor& tensor);
   NodeId constant_node(const TensorImpl& captured);
   NodeId add(const Op& op, std::span<const Tensor> operands);
   Tensor tensor_for(NodeId id, const GivenSizes* given = nullptr);
@@ -90,6 +101,8 @@ class Trace : Immovable {
   std::vector<Tensor> arguments_;
   NodeId first_after_write_ = no_node;
   Captures captures_;
+  std::set<NodeId> stops_;
+  bool trains_ = false;
 };
 
 /// This thread's innermost LabelScope.

@@ -95,6 +95,9 @@ class StreamImpl : Immovable {
   /// Captures what `work` launches on the stream that it is given, for replay on this one.
   virtual std::unique_ptr<CapturedGraph> capture(const std::function<void(StreamImpl&)>& work) = 0;
 
+  /// Within `capture`: a stream whose work may run beside this one's. Only events order it. Lane 0 goes first.
+  virtual StreamImpl& lane(std::size_t /*index*/) { return *this; }
+
   /// Makes later work here wait for what `other` holds now.
   void follow(StreamImpl& other) {
     if (&other != this && other.asynchronous()) wait(*other.record(Timing::off));

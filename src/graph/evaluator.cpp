@@ -139,6 +139,9 @@ Value Evaluator::compute(NodeId id, const Index& index) {
   if (node.is<Append>()) return append(node, index);
   if (node.is<Pad>()) return pad(node, index);
   if (node.is<Pool>()) return pool(node, index);
+  if (node.is<PoolPosition>()) return pool_position(node, index);
+  if (node.is<Unpool>()) return unpool(node, index);
+  if (node.is<ConvWeightGradient>()) return conv_weight_gradient(node, index);
   if (node.is<MatMul>()) return matmul(node, index);
   if (node.is<Conv>()) return conv(node, index);
   if (node.is<PackedMatMul>()) return packed_matmul(node, index);

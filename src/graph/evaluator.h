@@ -10,7 +10,7 @@
 namespace rabbet::detail {
 
 /// The meaning of a group: plain loops and wide accumulators, one element at a time. It is the oracle for every kernel,
-/// and cheap to ask for a few elements of a large result. Not thread-safe, and not for SvdOp and Custom.
+/// and cheap to ask for a few elements of a large result. Not thread-safe, and not for several results.
 class Evaluator {
  public:
   using Index = std::array<int64_t, max_rank>;
@@ -52,6 +52,9 @@ class Evaluator {
   Value append(const Node& node, Index index);
   Value pad(const Node& node, Index index);
   Value pool(const Node& node, const Index& index);
+  Value pool_position(const Node& node, const Index& index);
+  Value unpool(const Node& node, const Index& index);
+  Value conv_weight_gradient(const Node& node, const Index& index);
   Value matmul(const Node& node, const Index& index);
   Value conv(const Node& node, const Index& index);
   /// Of the packed weights that are a node's operands from `first` on.

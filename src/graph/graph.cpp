@@ -76,6 +76,24 @@ bool Graph::takes_indices() const {
   });
 }
 
+bool Graph::trains() const {
+  return std::ranges::any_of(inputs, [&](NodeId id) { return nodes[id].as<Input>().trains; });
+}
+
+std::vector<bool> Graph::update_nodes() const {
+  std::vector<int> other_uses = use_counts();
+  for (const NodeId id : inputs) {
+    if (const int output = nodes[id].as<Input>().updated_by; output >= 0) --other_uses[outputs[output]];
+  }
+  std::vector<bool> found(nodes.size());
+  for (NodeId id = size(); id-- > 0;) {
+    if (other_uses[id] > 0 || !(nodes[id].is<Elementwise>() || nodes[id].role() == Role::view)) continue;
+    found[id] = true;
+    for (const NodeId operand : nodes[id].operands) --other_uses[operand];
+  }
+  return found;
+}
+
 std::vector<int> Graph::use_counts() const {
   std::vector<int> counts(nodes.size());
   for (const Node& node : nodes) {

@@ -80,6 +80,11 @@ struct Graph {
   std::vector<bool> constant_nodes() const;
   /// Whether it holds a gather, a scatter or attention's spans.
   bool takes_indices() const;
+  /// Whether a gradient was taken in it.
+  bool trains() const;
+  /// For each node, whether it is elementwise work or a view that leads to nothing but the new values of inputs, as an
+  /// optimiser's does.
+  std::vector<bool> update_nodes() const;
 };
 
 /// Everything about a node but its operands and its label.

@@ -22,7 +22,7 @@ std::string_view name_of(const Op& op) {
   if (const auto* pool = std::get_if<Pool>(&op)) return pool->kind == Pooling::max ? "max_pool" : "average_pool";
   if (const auto* softmax = std::get_if<Softmax>(&op)) return softmax->logarithm ? "log_softmax" : "softmax";
   if (const auto* norm = std::get_if<Norm>(&op))
-    return std::array{"layer_norm", "rms_norm", "group_norm", "batch_norm"}.at(norm->kind);
+    return std::array{"layer_norm", "rms_norm", "group_norm", "batch_norm", "batch_norm"}.at(norm->kind);
   if (const auto* custom = std::get_if<Custom>(&op)) return custom->routine->name;
   return std::visit([](const auto& primitive) { return primitive.name; }, op);
 }

@@ -44,7 +44,9 @@ struct Input {
   bool constant = false;       ///< In a group: the same in every launch, so it may be packed.
   std::vector<double> bounds;  ///< The least and the most that it holds, if it stands for a length or a number.
   bool settled = false;        ///< Complete before the plan's first launch, so a kernel may read it before it waits.
-  RABBET_PRIMITIVE("input", source, on_host, constant, bounds, settled)
+  bool trains = false;         ///< A gradient was taken in its graph.
+  int updated_by = -1;         ///< The output that is its new value.
+  RABBET_PRIMITIVE("input", source, on_host, constant, bounds, settled, trains, updated_by)
 };
 
 /// A captured tensor, on any device.
@@ -254,9 +256,9 @@ struct Softmax {
   RABBET_PRIMITIVE("softmax", composite, axis, logarithm, dtype)
 };
 
-/// Of data, a batch norm's mean and variance, and then a scale and a bias if it has them.
+/// Of data, a batch norm's stored mean and variance, and then a scale and a bias if it has them.
 struct Norm {
-  enum Kind : std::uint8_t { layer, rms, group, batch };
+  enum Kind : std::uint8_t { layer, rms, group, batch, batch_training };
   Kind kind = layer;
   int64_t first_axis_or_groups = 0;
   double epsilon = 0;
@@ -282,12 +284,48 @@ struct Attention {
   /// of queries or one for all, and two columns: how many of the first keys have a bias of 0, and of the last are
   /// hidden.
   bool has_spans = false;
+  bool is_causal = false;  ///< The bias does nothing but hide from each query the keys after it.
   static constexpr int64_t span_queries = 64;
   bool has_bias(size_t operands) const { return operands > (has_count ? 4 : 3); }
-  RABBET_PRIMITIVE("attention", composite, scale, zero_for_nan, bias_fills, has_count, has_spans)
+  RABBET_PRIMITIVE("attention", composite, scale, zero_for_nan, bias_fills, has_count, has_spans, is_causal)
 };
 
-// The last two have several results, which Pick nodes name; their own nodes are empty. All their tensors are row-major.
+/// Of a convolution's image and the gradient of its result: the gradient of its weights.
+struct ConvWeightGradient {
+  Window window;
+  int64_t groups = 1;
+  Shape filter;  ///< Its spatial sizes.
+  RABBET_PRIMITIVE("conv_weight_gradient", composite, window, groups, filter)
+};
+
+/// The tap, counted row-major, at which each window of a max pool first has its result. Padding counts as the lowest
+/// value.
+struct PoolPosition {
+  Pool pool;
+  DType dtype() const { return element_count(pool.size) <= 256 ? DType::u8 : DType::i32; }
+  RABBET_PRIMITIVE("pool_position", composite, pool)
+};
+
+/// Of a value for each window of a pool, and perhaps PoolPosition's taps. Each pixel gets the sum over the windows that
+/// hold it, or that have it at their tap.
+struct Unpool {
+  Shape size;
+  Window window;
+  Shape image;  ///< Its spatial sizes.
+  RABBET_PRIMITIVE("unpool", composite, size, window, image)
+};
+
+// The last three have several results, which Pick nodes name; their own nodes are empty.
+
+/// A composite. Of q, k, v, attention's result, its gradient and perhaps a bias: the gradients of q, k and v. Only the
+/// bias broadcasts. A query whose keys are all hidden by minus infinity plays no part.
+struct AttentionGradient {
+  double scale = 1;
+  bool is_causal = false;  ///< It then has no bias.
+  RABBET_PRIMITIVE("attention_gradient", composite, scale, is_causal)
+};
+
+// All the tensors of these two are row-major.
 
 /// Gives u, s and vt.
 struct SvdOp {
@@ -300,6 +338,9 @@ class Routine {
   virtual ~Routine() = default;
   std::string name;
   std::vector<TensorSpec> results;
+  /// Every rank of a group runs it together, so it is launched once a call and never timed.
+  bool is_collective = false;
+  bool is_own_gradient = false;  ///< As a sum over ranks is.
 };
 
 struct Custom {
@@ -317,7 +358,8 @@ struct Pick {
 
 using Op = std::variant<Input, Constant, Literal, Iota, Elementwise, Reduce, Scan, ArgSort, Reshape, Permute, Slice,
                         Broadcast, Gather, Scatter, Concat, Append, Pad, Pool, MatMul, Conv, PackedMatMul, Unpack,
-                        Recurrence, Fft, Softmax, Norm, Resize, Attention, SvdOp, Custom, Pick>;
+                        Recurrence, Fft, Softmax, Norm, Resize, Attention, ConvWeightGradient, PoolPosition, Unpool,
+                        AttentionGradient, SvdOp, Custom, Pick>;
 
 Role role_of(const Op& op);
 /// As the user knows it: "relu", "sum", "max_pool".
@@ -325,7 +367,8 @@ std::string_view name_of(const Op& op);
 std::string_view name_of(Reduction kind);
 void add_to_key(Key& key, const Op& op);
 inline bool has_several_results(const Op& op) {
-  return std::holds_alternative<SvdOp>(op) || std::holds_alternative<Custom>(op);
+  return std::holds_alternative<AttentionGradient>(op) || std::holds_alternative<SvdOp>(op) ||
+         std::holds_alternative<Custom>(op);
 }
 
 /// Whether it is a product that widens.

@@ -249,6 +249,20 @@ TensorSpec rule(const Conv& op, Operands operands) {
   return {shape, sum_type(operands[0].dtype, op.widens)};
 }
 
+TensorSpec rule(const ConvWeightGradient& op, Operands operands) {
+  Shape shape{operands[1].shape[1], operands[0].shape[1] / op.groups};
+  shape.insert(shape.end(), op.filter.begin(), op.filter.end());
+  return {shape, operands[0].dtype};
+}
+
+TensorSpec rule(const PoolPosition& op, Operands operands) { return {rule(op.pool, operands).shape, op.dtype()}; }
+
+TensorSpec rule(const Unpool& op, Operands operands) {
+  TensorSpec result = operands[0];
+  std::ranges::copy(op.image, result.shape.begin() + 2);
+  return result;
+}
+
 }  // namespace
 
 TensorSpec result_spec(const Op& op, Operands operands) {
@@ -267,6 +281,7 @@ TensorSpec result_spec(const Op& op, Operands operands) {
 
 std::vector<TensorSpec> result_specs(const Op& op, Operands operands) {
   if (const auto* custom = std::get_if<Custom>(&op)) return custom->routine->results;
+  if (std::holds_alternative<AttentionGradient>(op)) return {operands.begin(), operands.begin() + 3};
   const TensorSpec& x = operands[0];
   if (x.shape.size() < 2 || (x.dtype != DType::f32 && x.dtype != DType::f64))
     fail("svd: expects matrices of f32 or f64, but got ", x);

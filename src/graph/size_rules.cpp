@@ -159,7 +159,7 @@ class Rules {
   /// The public functions decompose one whose statistics run over a length that varies.
   Sizes operator()(const Norm& op) const {
     const bool is_trailing = op.kind == Norm::layer || op.kind == Norm::rms;
-    const auto axes = std::span(of(0)).subspan(is_trailing ? op.first_axis_or_groups : 1);
+    const auto axes = std::span(of(0)).subspan(is_trailing ? op.first_axis_or_groups : op.kind != Norm::batch_training);
     pin(op.kind == Norm::batch ? axes.first(1) : axes);
     for (const NodeId operand : std::span(node_.operands).subspan(1)) {
       if (is_trailing) expect(joint(of(0), shapes_[operand]) == of(0));

@@ -20,6 +20,13 @@ Strides strides_like(const Node& model, const Shape& shape) {
   return dense_strides(shape, memory_order(model.shape, model.strides));
 }
 
+/// Dense strides in the order of a value's own, with its last axis innermost even if others are broadcast.
+Strides rows_like(const Node& model) {
+  const Axes order = memory_order(model.shape, model.strides);
+  const bool keeps_rows = order.back() + 1 == std::ssize(order) && !may_overlap_itself(model.shape, model.strides);
+  return keeps_rows ? dense_strides(model.shape, order) : row_major_strides(model.shape);
+}
+
 /// Whether its rows are dense, but not evenly spaced: as when the batch and the tokens have changed places.
 bool has_shuffled_rows(const Node& node) {
   return node.strides.back() == 1 &&
@@ -113,7 +120,11 @@ class Layouts {
 
  private:
   Strides choose(Graph& out, Node& node) {
-    if (node.is<Conv>()) return choose_for_conv(out, node);
+    if (node.is<Conv>() || node.is<ConvWeightGradient>()) return choose_for_conv(out, node);
+    if (node.is<PoolPosition>() || node.is<Unpool>()) return choose_for_pool(out, node);
+    if (node.is<AttentionGradient>()) return choose_for_attention_gradient(out, node);
+    if (node.is<Pick>() && out.operand(node, 0).is<AttentionGradient>())
+      return rows_like(out.operand(out.operand(node, 0), node.as<Pick>().index));
     if (node.is<Attention>()) return choose_for_attention(out, node);
     if (node.is<PackedMatMul>() || node.is<Unpack>()) return choose_for_packed(out, node);
     if (node.is<Fft>() && out.operand(node, 0).alignment < vector_bytes)
@@ -152,6 +163,27 @@ class Layouts {
     return strides_for(node.shape);
   }
 
+  /// Positions have the layout of the image that they came from, which a gradient that was broadcast has not.
+  static Strides choose_for_pool(Graph& out, const Node& node) {
+    return strides_like(out[node.operands.back()], node.shape);
+  }
+
+  Strides choose_for_attention_gradient(Graph& out, Node& node) {
+    for (NodeId& id : std::span(node.operands).first(5)) {
+      const Node& operand = out[id];
+      const bool repeats_rows = operand.strides.end()[-2] == 0 && operand.shape.end()[-2] > 1;
+      if (!has_aligned_rows(operand) || repeats_rows || std::ranges::min(operand.strides) < 0)
+        id = out.add_copy(id, row_major_strides(operand.shape), node.label);
+    }
+    return row_major_strides(node.shape);
+  }
+
+  static bool has_aligned_rows(const Node& node) {
+    const Strides strides = broadcast_strides(node.shape, node.strides, node.shape.size());
+    return strides.back() == 1 && node.alignment == vector_bytes &&
+           std::all_of(strides.begin(), strides.end() - 1, [](int64_t stride) { return stride % 8 == 0; });
+  }
+
   Strides choose_for_packed(Graph& out, Node& node) {
     for (NodeId& id : node.operands) {
       const bool misaligned = target_.is_gpu() && out[id].alignment < vector_bytes;
@@ -163,12 +195,7 @@ class Layouts {
   /// Q, K and V are read where they lie, as long as each row is made of aligned vectors.
   Strides choose_for_attention(Graph& out, Node& node) {
     for (NodeId& id : std::span(node.operands).first(3)) {
-      const Node& operand = out[id];
-      const Strides strides = broadcast_strides(operand.shape, operand.strides, operand.shape.size());
-      const bool in_place =
-          strides.back() == 1 && operand.alignment == vector_bytes &&
-          std::all_of(strides.begin(), strides.end() - 1, [](int64_t stride) { return stride % 8 == 0; });
-      if (!in_place) id = copy(out, id, row_major_strides(operand.shape), node.label);
+      if (!has_aligned_rows(out[id])) id = copy(out, id, row_major_strides(out[id].shape), node.label);
     }
     // In the order of the queries, the heads can be joined again with no copy.
     return dense_strides(node.shape, memory_order(out.operand(node, 0).shape, out.operand(node, 0).strides));
@@ -293,9 +320,21 @@ Graph assign_layouts(const Graph& graph, const Target& target, Precision precisi
   Graph out =
       rewrite_unpruned(graph, [&](Graph& into, Node& node, NodeId old) { return layouts.place(into, node, old); });
   const std::vector<bool> constant = graph.constant_nodes();
+  std::map<size_t, NodeId> updated;  // the inputs, by their outputs
+  for (const NodeId id : out.inputs) {
+    if (const int output = out[id].as<Input>().updated_by; output >= 0) updated[output] = id;
+  }
   for (size_t i = 0; i < out.outputs.size(); ++i) {
-    const Destination* destination = destinations.empty() ? nullptr : &destinations[i];
-    out.outputs[i] = layouts.place_output(out, out.outputs[i], destination, constant[graph.outputs[i]]);
+    std::optional<Destination> destination;
+    if (i < destinations.size()) destination = destinations[i];
+    if (updated.contains(i)) destination = {strides_like(out[updated[i]], out[updated[i]].shape)};
+    out.outputs[i] =
+        layouts.place_output(out, out.outputs[i], destination ? &*destination : nullptr, constant[graph.outputs[i]]);
+  }
+  // These come last, and so after every reader of the old values.
+  for (const auto& [output, input] : updated) {
+    out.outputs[output] = out.add_copy(out.outputs[output], out[input].strides);
+    out.nodes.back().alignment = out[input].alignment;
   }
   return pruned(std::move(out));
 }

@@ -97,7 +97,7 @@ class Padder {
     const auto cache = appended_.find(old);
     const bool is_cache = cache != appended_.end();
     const Shape shape = shape_of(is_cache ? cache->second : old);
-    const NodeId id = out_.append({Input{.settled = is_cache},
+    const NodeId id = out_.append({Input{.settled = is_cache, .trains = node.as<Input>().trains},
                                    {},
                                    node.dtype,
                                    shape,

@@ -63,11 +63,12 @@ bool is_scaled_product(const Graph& graph, NodeId id) {
 std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ranges) {
   std::vector<bool> wide = coordinates(graph);
   for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
+  const std::vector<bool> updates = graph.update_nodes();
   std::vector<bool> feeds_a_maximum(graph.nodes.size());
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     if (ranges.of[id] != Range::fits || (storage == DType::f16 && guards_below_f16(graph, node))) wide[id] = true;
-    if (node.is(Fn::quantize)) wide[id] = true;
+    if (node.is(Fn::quantize) || updates[id]) wide[id] = true;
     if (quantization_in(graph, node) != nullptr) wide[node.operands[0]] = true;
     if (const NodeId terms = summed_powers(graph, node); terms != no_node) wide[terms] = true;
     if (node.role() == Role::contraction && ranges.needs_f32(node)) {
@@ -103,11 +104,17 @@ class Lowering {
         storage_(storage),
         ranges_(graph, storage),
         wide_(wide_nodes(graph, storage, ranges_)),
-        constant_(graph.constant_nodes()) {}
+        constant_(graph.constant_nodes()),
+        trains_(graph.trains()) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) const {
-    if (has_several_results(node.op) || node.is<Append>() || node.is<Fft>() ||
-        (kept_.contains(node.label) && node.role() != Role::view)) {
+    if (node.is<Pick>() && out.operand(node, 0).is<AttentionGradient>()) {
+      node.dtype = out.operand(node, 0).dtype;
+    } else if (node.is<AttentionGradient>() || node.is<ConvWeightGradient>()) {
+      if (node.dtype == DType::f32) node.dtype = storage_;
+      for (size_t i = 0; i < std::min<size_t>(node.operands.size(), 5); ++i) cast(out, node, i, node.dtype);
+    } else if (has_several_results(node.op) || node.is<Append>() || node.is<Fft>() ||
+               (kept_.contains(node.label) && node.role() != Role::view)) {
       for (size_t i = 0; i < node.operands.size(); ++i) cast(out, node, i, graph_.operand(graph_[old], i).dtype);
     } else if (node.dtype == DType::f32 && !constant_[old] && !widens(node.op)) {
       lower(out, node, old);
@@ -140,7 +147,7 @@ class Lowering {
       const auto is_cache = [&](size_t i) { return out[out.root_of(node.operands[i])].is<Append>(); };
       if (is_cache(1) && is_cache(2) && hooks_.keeps(node.op, out.specs_of(node.operands))) return;
       for (const size_t i : {1, 2}) cast(out, node, i, storage_);
-    } else if (node.role() == Role::contraction || node.role() == Role::fetch) {
+    } else if (node.role() == Role::contraction || node.role() == Role::fetch || node.is<Unpool>()) {
       const auto can_be_lowered = [&](size_t i) { return is_lowered(i) || (is_constant(i) && !wide_[old]); };
       if (node.role() == Role::contraction
               ? !ranges_.needs_f32(graph_[old])
@@ -163,8 +170,16 @@ class Lowering {
     }
   }
 
-  static void cast(Graph& out, Node& node, size_t i, DType dtype) {
-    node.operands[i] = out.add_cast(node.operands[i], dtype, node.label);
+  void cast(Graph& out, Node& node, size_t i, DType dtype) const {
+    node.operands[i] = converted(out, node.operands[i], dtype, node.label);
+  }
+
+  /// A backward pass reads a value and its transposition, which should share one cast.
+  NodeId converted(Graph& out, NodeId id, DType dtype, const std::string& label) const {
+    if (!trains_ || out[id].dtype == dtype || !(out[id].is<Reshape>() || out[id].is<Permute>()))
+      return out.add_cast(id, dtype, label);
+    const Op view = out[id].op;
+    return out.add(view, {converted(out, out[id].operands[0], dtype, label)});
   }
 
   const Graph& graph_;
@@ -174,6 +189,7 @@ class Lowering {
   Ranges ranges_;
   std::vector<bool> wide_;
   std::vector<bool> constant_;
+  bool trains_;
 };
 
 }  // namespace

@@ -1,3 +1,4 @@
+#include "core/text.h"
 #include "passes/passes.h"
 
 namespace rabbet::detail {
@@ -5,6 +6,9 @@ namespace rabbet::detail {
 Graph optimize(Graph graph, const Target& target, const CompileOptions& options, const PassHooks& hooks,
                const std::vector<Destination>& destinations) {
   const Precision precision = options.precision;
+  const bool trains = graph.trains();
+  if (trains && precision == Precision::f16)
+    fail("compile: under precision f16 small gradients would become zero: use bf16");
   // The CPU gains from one attention node only where a key count spares it the tail.
   const auto is_length = [&](NodeId id) { return graph[id].as<Input>().settled; };
   const bool attends = target.is_gpu() || std::ranges::any_of(graph.inputs, is_length);
@@ -21,6 +25,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (target.is_gpu()) graph = sort_scatters(pad_channels(graph, precision, target));
   if (will_be_16bit(DType::f32, precision))
     graph = lower_precision(graph, stored_type(DType::f32, precision), options.keep_f32, hooks);
+  if (trains) graph = join_moments(simplify(std::move(graph)));
   if (target.is_gpu()) graph = im2col_patches(std::move(graph), target);
   if (target.has_mma_sync) graph = fold_taps(split_phases(std::move(graph)));
   if (target.has_wgmma) graph = add_mask_spans(std::move(graph));
@@ -28,7 +33,8 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (has_codes) graph = simplify(fold_requantization(std::move(graph), target));
   graph = keep_packed(std::move(graph), hooks);
   if (target.is_gpu()) graph = pad_products(std::move(graph));
-  return assign_layouts(graph, target, precision, hooks, destinations);
+  if (!trains) return assign_layouts(graph, target, precision, hooks, destinations);
+  return recompute(assign_layouts(sink_losses(graph), target, precision, hooks, destinations), target);
 }
 
 }  // namespace rabbet::detail

@@ -35,16 +35,15 @@ class ChannelPadder {
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
     const Node& original = graph_[old];
+    if (node.is<ConvWeightGradient>()) return weight_gradient(out, node);
     const bool is_summed = takes_vectors(original);
     if (!is_summed && uses_[old] < Use::passed_on) return out.append(std::move(node));
     for (size_t i = 0; i < images_of(original).size(); ++i) {
       if (wide_[original.operands[i]] != no_node) node.operands[i] = wide_[original.operands[i]];
     }
     if (is_summed) {
-      // Tensor-core kernels load 8 channels at a time; those for a network's first layer load 4.
-      const int64_t given = out.operand(node, 0).shape[1];
-      for (NodeId& operand : node.operands)
-        operand = padded_to(out, operand, 1, given <= 4 ? 4 : round_up(given, 8), node.label);
+      const int64_t channels = whole_vectors(out.operand(node, 0).shape[1]);
+      for (NodeId& operand : node.operands) operand = padded_to(out, operand, 1, channels, node.label);
     }
     if (uses_[old] < Use::passed_on) return out.append(std::move(node));
     const NodeId wide = widened(out, std::move(node), is_summed);
@@ -58,6 +57,16 @@ class ChannelPadder {
 
   static std::span<const NodeId> images_of(const Node& node) {
     return std::span(node.operands).first(node.is<Elementwise>() ? node.operands.size() : 1);
+  }
+
+  /// Tensor-core kernels load 8 channels at a time; those for a network's first layer load 4.
+  static int64_t whole_vectors(int64_t channels) { return channels <= 4 ? 4 : round_up(channels, 8); }
+
+  NodeId weight_gradient(Graph& out, Node& node) const {
+    const int64_t channels = node.shape[1];
+    if (node.as<ConvWeightGradient>().groups > 1 || !will_be_16bit(node.dtype, precision_)) return out.append(node);
+    const NodeId image = padded_to(out, node.operands[0], 1, whole_vectors(channels), node.label);
+    return out.add(Slice{1, 0, channels}, {out.add(node.op, {image, node.operands[1]}, node.label)});
   }
 
   bool takes_vectors(const Node& node) const {

@@ -29,6 +29,20 @@ bool rows_fill_a_device(const OpenGroup& group) {
   return rows >= 128 || element_count(group.shape) / rows <= 65536;
 }
 
+/// The same for the statistics of a batch whose channels are last, where a cluster takes a few channels of every pixel.
+/// Nothing for other reductions.
+std::optional<bool> channels_fill_a_device(const Graph& graph, const OpenGroup& group, const Target& target) {
+  const Node& image = graph.operand(*group.reduce, 0);
+  if (!target.is_gpu() || group.reduce->shape[0] == image.shape[0] ||
+      group.reduce->shape[memory_order(image.shape, image.strides).back()] == 1)
+    return std::nullopt;
+  const int64_t channels = group.reduce->size();
+  const int64_t pixels = image.size() / channels;
+  if (!target.has_clusters || channels % 8 != 0) return pixels <= 1024;
+  const char* x = std::getenv("X_FUSE");
+  return pixels <= 32768 && image.size() <= (channels >= 256 ? 1 << (x ? std::atoi(x) : 24) : 1 << 21);
+}
+
 bool reduces_last_axis(const OpenGroup& group) {
   return group.shape.back() > 1 && group.reduce->shape.back() == 1 &&
          group.reduce->size() * group.shape.back() == element_count(group.shape);
@@ -47,7 +61,7 @@ bool forms_match(const OpenGroup& a, const OpenGroup& b) {
 class Grouping {
  public:
   Grouping(const Graph& graph, const Target& target)
-      : graph_(graph), target_(target), group_of_(graph.nodes.size(), none) {}
+      : graph_(graph), target_(target), trains_(graph.trains()), group_of_(graph.nodes.size(), none) {}
 
   void add(NodeId id, bool fuse, bool joins_contractions) {
     const Node& node = graph_[id];
@@ -74,7 +88,7 @@ class Grouping {
       // Codes are the cheapest thing for a product to store.
       const bool ends_epilogue =
           is_8bit_number(graph_[operand].dtype) && graph_[operand].is(Fn::cast) && !node.is(Fn::copy);
-      if (!fuse || !from_registers || (spreads_a_sum && !rows_fill_a_device(group)) ||
+      if (!fuse || !from_registers || (spreads_a_sum && !fills_a_device(group)) ||
           (group.role == Role::contraction && (!joins_contractions || ends_epilogue))) {
         group.open = false;
       }
@@ -101,6 +115,11 @@ class Grouping {
 
  private:
   static constexpr size_t none = SIZE_MAX;
+
+  bool fills_a_device(const OpenGroup& group) const {
+    return (trains_ ? channels_fill_a_device(graph_, group, target_) : std::nullopt)
+        .value_or(rows_fill_a_device(group));
+  }
 
   /// A reduction can read such a gather like any other operand, once it has found its row.
   bool looks_up_rows(const Node& node) const {
@@ -137,6 +156,7 @@ class Grouping {
 
   const Graph& graph_;
   const Target& target_;
+  bool trains_;
   std::vector<size_t> group_of_;
   std::vector<OpenGroup> groups_;  ///< In the order of their last nodes: a merge keeps the newer place.
 };
@@ -168,14 +188,45 @@ Partition::Partition(const Graph& graph, std::vector<bool> given, const ConcatSl
       slices_(slices),
       uses_(graph.use_counts()),
       target_(target),
-      allow_tf32_(allow_tf32) {}
+      allow_tf32_(allow_tf32),
+      trains_(graph.trains()),
+      updates_(graph.update_nodes()),
+      feeds_product_(graph.nodes.size()) {
+  for (const Node& node : graph.nodes) {
+    if (!trains_ || node.role() < Role::contraction) continue;
+    for (const NodeId operand : node.operands) feeds_product_[graph.root_of(operand)] = true;
+  }
+}
+
+/// How many nodes of a product's piece belong together. The kernels stream one operand beside the result, and a mask is
+/// better applied by the reduction that comes next. The optimiser stays apart, where it can write in place.
+size_t Partition::training_epilogue(const Piece& piece) const {
+  const int64_t size = graph_[piece.nodes[0]].size();
+  size_t longest = 1;
+  std::vector<NodeId> streamed;
+  bool only_adds = true;
+  for (size_t count = 2; count <= piece.nodes.size() && !updates_[piece.nodes[count - 1]]; ++count) {
+    const NodeId id = piece.nodes[count - 1];
+    for (const NodeId operand : graph_[id].operands) {
+      if (graph_[graph_.root_of(operand)].size() < size || contains(piece.nodes, operand)) continue;
+      if (!contains(streamed, operand)) streamed.push_back(operand);
+      only_adds = only_adds && graph_[id].is(Fn::add);
+    }
+    if (streamed.size() > 1) break;
+    if ((only_adds || feeds_product_[id]) && piece_of(std::span(piece.nodes).first(count)).outputs.size() == 1)
+      longest = count;
+  }
+  return longest;
+}
 
 std::vector<Piece> Partition::fused(const EpilogueLimit& limit) const {
   std::vector<bool> cut_off(graph_.nodes.size());
   std::vector<Piece> greedy = pieces(cut_off, true);
   for (const Piece& piece : greedy) {
     if (piece.nodes.size() == 1 || graph_[piece.nodes[0]].role() != Role::contraction) continue;
-    for (const NodeId id : std::span(piece.nodes).subspan(limit(piece))) cut_off[id] = true;
+    const std::span nodes(piece.nodes);
+    const size_t kept = limit(trains_ ? piece_of(nodes.first(training_epilogue(piece))) : piece);
+    for (const NodeId id : nodes.subspan(kept)) cut_off[id] = true;
   }
   return !contains(cut_off, true) ? greedy : pieces(cut_off, true);
 }
@@ -184,6 +235,10 @@ std::vector<Piece> Partition::unfused() const { return pieces(std::vector<bool>(
 
 std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse) const {
   Grouping grouping(graph_, target_);
+  std::vector<bool> writes_input(graph_.nodes.size());
+  for (const NodeId id : graph_.inputs) {
+    if (const int output = graph_[id].as<Input>().updated_by; output >= 0) writes_input[graph_.outputs[output]] = true;
+  }
   for (NodeId id = 0; id < graph_.size(); ++id) {
     const Node& node = graph_[id];
     if (slices_.eliminated.contains(id)) {
@@ -192,12 +247,12 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
     }
     const bool has_work = node.size() > 0 || has_several_results(node.op);
     if (!given_[id] && node.role() != Role::source && node.role() != Role::view && has_work)
-      grouping.add(id, fuse, !cut_off[id]);
+      grouping.add(id, fuse && !writes_input[id], !cut_off[id]);
   }
   std::vector<Piece> result;
   for (const std::vector<NodeId>& nodes : grouping.finish()) result.push_back(piece_of(nodes));
   const auto attends = [](const Node& node) { return node.is<Append>() || node.is<Attention>(); };
-  if (std::ranges::any_of(graph_.nodes, attends)) hoist_prelude(graph_, result);
+  if (!trains_ && std::ranges::any_of(graph_.nodes, attends)) hoist_prelude(graph_, result);
   return result;
 }
 

@@ -42,6 +42,7 @@ class Partition {
   std::optional<Piece> merged(std::span<const Piece* const> run) const;
 
  private:
+  size_t training_epilogue(const Piece& piece) const;
   std::vector<Piece> pieces(const std::vector<bool>& cut_off, bool fuse) const;
 
   const Graph& graph_;
@@ -50,6 +51,9 @@ class Partition {
   std::vector<int> uses_;
   Target target_;
   bool allow_tf32_;
+  bool trains_;
+  std::vector<bool> updates_;        ///< See Graph::update_nodes.
+  std::vector<bool> feeds_product_;  ///< Only where it trains.
 };
 
 }  // namespace rabbet::detail

@@ -35,7 +35,7 @@ struct PassHooks {
   std::function<bool(const Graph&, const Node&)> takes_strided;
 };
 
-/// Runs them all. `destinations` is empty, or has one entry an output.
+/// Runs them all. `destinations` is empty, or has an entry for each output that updates no input.
 Graph optimize(Graph graph, const Target& target, const CompileOptions& options, const PassHooks& hooks,
                const std::vector<Destination>& destinations);
 
@@ -110,6 +110,16 @@ Graph sort_scatters(Graph graph);
 /// With `turns_products`, a transposition also moves below a 16-bit product with constant weights, to meet another.
 Graph sink_views(const Graph& graph, bool turns_products = false);
 
+/// Takes the variance of a batch in bf16 from the same pass as its mean.
+Graph join_moments(Graph graph);
+
+/// Moves the sum that gives a loss behind the backward pass, so that the loss and its gradient can share a kernel.
+Graph sink_losses(const Graph& graph);
+
+/// Repeats elementwise work in each kernel that reads it, where that moves fewer bytes than storing it does. So a
+/// backward pass keeps few activations. It runs after `assign_layouts`.
+Graph recompute(Graph graph, const Target& target);
+
 /// Keeps tensors 8-bit across views, max pools, gathers and concats, and gives them the sign whose zero point is 0.
 Graph carry_codes(Graph graph);
 
@@ -125,7 +135,7 @@ Graph fold_requantization(Graph graph, const Target& target);
 Graph keep_packed(Graph graph, const PassHooks& hooks);
 
 /// Gives every value strides, and adds a copy wherever a reader needs others. Each output ends up as the whole of a
-/// computed value of its own.
+/// computed value of its own. An input's new value ends in one more copy, which a plan may leave out.
 Graph assign_layouts(const Graph& graph, const Target& target, Precision precision, const PassHooks& hooks,
                      const std::vector<Destination>& destinations);
 

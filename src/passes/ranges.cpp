@@ -274,6 +274,8 @@ class Analysis {
 
 }  // namespace
 
-Ranges::Ranges(const Graph& graph, DType storage) : of(Analysis(graph, storage).run()) {}
+// Training is in bf16, which has the range of f32, and its weights are arguments that nobody could vouch for.
+Ranges::Ranges(const Graph& graph, DType storage)
+    : of(graph.trains() ? std::vector<Range>(graph.nodes.size()) : Analysis(graph, storage).run()) {}
 
 }  // namespace rabbet::detail

@@ -3,15 +3,20 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <numeric>
 
 #include "plan/autotuner.h"
 #include "plan/constants.h"
+#include "plan/hazards.h"
 #include "plan/memory_planner.h"
 
 namespace rabbet::detail {
 namespace {
 
 using Place = Plan::Place;
+
+/// Steps off the main lane run ahead of it or lag behind, so their memory is kept from others for so many more steps.
+constexpr size_t lane_slack = 20;
 
 /// What is known about a graph's values before any kernel is chosen.
 struct Values {
@@ -63,23 +68,31 @@ class Assembler {
         slices_(values.slices),
         given_(values.given),
         offsets_(values.offsets),
-        assignments_(assignments),
+        schedule_(schedule_steps(graph_, slices_, assignments, settings)),
         settings_(settings) {
-    for (size_t i = 0; i < graph_.inputs.size(); ++i) places_[graph_.inputs[i]] = {Place::Space::caller, i};
-    for (size_t i = 0; i < graph_.outputs.size(); ++i) {
+    for (size_t i = 0; i < graph_.inputs.size(); ++i) {
+      const Node& input = graph_[graph_.inputs[i]];
+      places_[graph_.inputs[i]] = {Place::Space::caller, i};
+      if (input.as<Input>().updated_by < 0) continue;
+      places_[graph_.outputs[input.as<Input>().updated_by]] = {Place::Space::caller, i};
+      parts_.updates.emplace(i, ValueLayout{input.spec(), input.strides});
+    }
+    for (const auto& [value, input] : schedule_.in_place) places_[value] = {Place::Space::caller, input};
+    for (size_t i = 0; i < graph_.outputs.size() - parts_.updates.size(); ++i) {
       const Node& output = graph_[graph_.outputs[i]];
       places_[graph_.root_of(graph_.outputs[i])] = {Place::Space::caller, graph_.inputs.size() + i};
       parts_.results.push_back({output.spec(), output.strides});
     }
     parts_.passing = std::move(passing);
-    for (const Assignment& assignment : assignments_) describe(assignment);
+    for (size_t step = 0; step < schedule_.steps.size(); ++step) describe(step);
+    parts_.explanation.workspace_bytes = std::accumulate(workspaces_.begin(), workspaces_.end(), size_t{0});
     place_activations(place_staged());
   }
 
   Explanation prediction() {
     std::map<NodeId, size_t> constants;
-    for (const Assignment& assignment : assignments_) {
-      for (const NodeId input : assignment.piece.inputs) {
+    for (const Assignment* assignment : schedule_.steps) {
+      for (const NodeId input : assignment->piece.inputs) {
         if (const NodeId root = graph_.root_of(input); given_[root]) constants[root] = byte_count(graph_[root].spec());
       }
     }
@@ -91,10 +104,14 @@ class Assembler {
   Plan::Parts parts() {
     const Constants constants(graph_, given_, settings_);
     bool backward = true;
-    for (const Assignment& assignment : assignments_) {
+    for (size_t step = 0; step < schedule_.steps.size(); ++step) {
+      const Assignment& assignment = *schedule_.steps[step];
       Plan::Task& task = parts_.tasks.emplace_back(assignment.kernel);
+      task.lane = static_cast<size_t>(schedule_.lanes[step]);
+      task.workspace_offset = std::accumulate(workspaces_.begin(), workspaces_.begin() + task.lane, size_t{0});
+      task.is_collective = is_collective(assignment);
       if (task.kernel->host_bytes > 0) parts_.holdings.push_back({task.kernel.get(), task.kernel->host_bytes});
-      task.backward = backward = assignment.kernel->reversible && !backward;
+      if (task.lane == 0) task.backward = backward = assignment.kernel->reversible && !backward;
       const std::vector<Packing>& packings = assignment.kernel->packings;
       for (const NodeId input : assignment.piece.inputs) {
         const NodeId root = graph_.root_of(input);
@@ -112,11 +129,33 @@ class Assembler {
         task.output_layouts.push_back({graph_[output].spec(), graph_[output].strides});
       }
     }
+    if (std::ranges::any_of(parts_.tasks, &Plan::Task::lane)) order_lanes();
     parts_.explanation.device = settings_.device->name();
     return std::move(parts_);
   }
 
  private:
+  void order_lanes() {
+    Hazards hazards;
+    for (size_t step = 0; step < parts_.tasks.size(); ++step) {
+      Plan::Task& task = parts_.tasks[step];
+      const Piece& piece = schedule_.steps[step]->piece;
+      std::vector<Hazards::Access> accesses;
+      const auto touch = [&](const Place& place, NodeId id, bool writes) {
+        if (place.space == Place::Space::constant) return;
+        const Extent extent = extent_of(graph_[id].shape, graph_[id].strides);
+        const auto bytes = static_cast<int64_t>(size_of(graph_[id].dtype));
+        accesses.push_back({place.space == Place::Space::block ? 0 : place.index + 2,
+                            place.offset + extent.begin * bytes, place.offset + extent.end * bytes, writes});
+      };
+      for (size_t i = 0; i < task.inputs.size(); ++i) touch(task.inputs[i], piece.inputs[i], false);
+      for (size_t i = 0; i < task.outputs.size(); ++i) touch(task.outputs[i], piece.outputs[i], true);
+      if (piece.group.anchored_by<Custom>()) accesses.push_back({1, 0, 1, true});  // whatever state they keep
+      task.waits = hazards.add(schedule_.lanes[step], accesses);
+      for (const size_t earlier : task.waits) parts_.tasks[earlier].is_awaited = true;
+    }
+  }
+
   /// They lie first in the block. Returns their bytes.
   size_t place_staged() {
     size_t bytes = 0;
@@ -131,27 +170,33 @@ class Assembler {
   }
 
   void place_activations(size_t start) {
+    const std::vector<const Assignment*>& steps = schedule_.steps;
     std::vector<size_t> last_reader(graph_.nodes.size());
-    for (size_t step = 0; step < assignments_.size(); ++step) {
-      for (const NodeId input : assignments_[step].piece.inputs)
-        last_reader[slices_.owner_of(graph_.root_of(input))] = step;
+    std::vector<size_t> held_until(graph_.nodes.size());
+    for (size_t step = 0; step < steps.size(); ++step) {
+      for (const NodeId input : steps[step]->piece.inputs) {
+        const NodeId value = slices_.owner_of(graph_.root_of(input));
+        last_reader[value] = step;
+        held_until[value] = std::max(held_until[value], step + (schedule_.lanes[step] > Lane::feeder ? lane_slack : 0));
+      }
     }
     std::vector<Lifetime> lifetimes;
     std::map<NodeId, size_t> lifetime_of;
     std::map<NodeId, size_t> first_writer;
-    for (size_t step = 0; step < assignments_.size(); ++step) {
-      const Assignment& assignment = assignments_[step];
-      for (const NodeId written : assignment.piece.outputs) {
+    for (size_t step = 0; step < steps.size(); ++step) {
+      for (const NodeId written : steps[step]->piece.outputs) {
         const NodeId output = slices_.owner_of(written);
         if (places_.contains(output) || lifetime_of.contains(output)) continue;
         const auto can_be_overwritten = [&](NodeId root) {
-          return lifetime_of.contains(root) && last_reader[root] == step;
+          return lifetime_of.contains(root) && last_reader[root] == step && held_until[root] == step;
         };
-        const NodeId host =
-            output == assignment.piece.outputs[0] ? overwritten_by(assignment, can_be_overwritten) : no_node;
-        if (host == no_node) lifetimes.push_back({byte_count(graph_[output].spec()), step});
+        const NodeId host = output == written ? overwritten_by(*steps[step], output, can_be_overwritten) : no_node;
+        if (host != no_node) held_until[host] = SIZE_MAX;  // so that no other output takes it too
+        const size_t lead = schedule_.lanes[step] == Lane::feeder ? std::min(step, lane_slack) : 0;
+        if (host == no_node) lifetimes.push_back({byte_count(graph_[output].spec()), step - lead});
         lifetime_of[output] = host == no_node ? lifetimes.size() - 1 : lifetime_of[host];
-        lifetimes[lifetime_of[output]].last = last_reader[output] = std::max(step, last_reader[output]);
+        last_reader[output] = std::max(step, last_reader[output]);
+        lifetimes[lifetime_of[output]].last = std::max(step, held_until[output]);
         first_writer[output] = step;
       }
     }
@@ -168,26 +213,28 @@ class Assembler {
     parts_.explanation.activation_bytes = start + layout.bytes;
   }
 
-  /// The value whose memory a step's first output can take over, or no_node. Writing where it just read keeps the
-  /// working set smaller, and more of it in the cache.
-  NodeId overwritten_by(const Assignment& assignment, const std::function<bool(NodeId)>& can_be_overwritten) const {
+  /// The value whose memory a step's output can take over, or no_node. Writing where it just read keeps the working set
+  /// smaller, and more of it in the cache.
+  NodeId overwritten_by(const Assignment& assignment, NodeId output,
+                        const std::function<bool(NodeId)>& can_be_overwritten) const {
     if (!assignment.kernel) return no_node;
     const Piece& piece = assignment.piece;
-    const Node& output = graph_[piece.outputs[0]];
-    for (const size_t i : assignment.kernel->overwritable) {
-      const Node& input = graph_[piece.inputs[i]];
+    const Kernel& kernel = *assignment.kernel;
+    const bool takes_any = trains_ && !kernel.replaceable.empty();
+    if (!takes_any && output != piece.outputs[0]) return no_node;
+    for (const size_t i : takes_any ? kernel.replaceable : kernel.overwritable) {
       const NodeId root = graph_.root_of(piece.inputs[i]);
       const auto readers =
           std::ranges::count(piece.inputs, root, [&](NodeId id) { return slices_.owner_of(graph_.root_of(id)); });
-      if (can_be_overwritten(root) && readers == 1 && offsets_[piece.inputs[i]] == 0 && input.shape == output.shape &&
-          size_of(input.dtype) == size_of(output.dtype) && same_layout(output.shape, input.strides, output.strides)) {
+      if (can_be_overwritten(root) && readers == 1 && offsets_[piece.inputs[i]] == 0 &&
+          can_take_over(graph_, piece, i, output))
         return root;
-      }
     }
     return no_node;
   }
 
-  void describe(const Assignment& assignment) {
+  void describe(size_t place) {
+    const Assignment& assignment = *schedule_.steps[place];
     Step& step = parts_.explanation.steps.emplace_back(assignment.step);
     for (const NodeId id : assignment.piece.nodes) {
       const Node& node = graph_[id];
@@ -197,9 +244,10 @@ class Assembler {
     for (const NodeId id : assignment.piece.inputs) step.inputs.push_back(graph_[id].spec());
     for (const NodeId id : assignment.piece.outputs) step.outputs.push_back(graph_[id].spec());
     step.work = work_of(assignment.piece.group);
-    if (assignment.kernel)
-      parts_.explanation.workspace_bytes =
-          std::max(parts_.explanation.workspace_bytes, assignment.kernel->workspace_bytes);
+    size_t& workspace = workspaces_.at(static_cast<size_t>(schedule_.lanes[place]));
+    if (!assignment.kernel) return;
+    const size_t wanted = assignment.kernel->workspace_bytes;
+    workspace = std::max(workspace, trains_ ? round_up(wanted, Arena::alignment) : wanted);
   }
 
   Place keep(const Stored& constant) {
@@ -216,8 +264,10 @@ class Assembler {
   const ConcatSlices& slices_;
   const std::vector<bool>& given_;
   const std::vector<int64_t>& offsets_;
-  const std::vector<Assignment>& assignments_;
+  Schedule schedule_;
   const PlanSettings& settings_;
+  bool trains_ = graph_.trains();
+  std::array<size_t, lane_count> workspaces_{};  ///< Each lane has its own.
   std::map<NodeId, Place> places_;
   std::map<const Buffer*, size_t> constant_index_;
   Plan::Parts parts_;

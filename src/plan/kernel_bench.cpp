@@ -96,13 +96,26 @@ std::vector<Evaluator::Index> positions_in(const Shape& shape, size_t random_sam
   return positions;
 }
 
+/// Of each output. A sum over a whole batch is slow in the reference.
+size_t most_samples(const Group& group) {
+  constexpr int64_t most_evaluations = 1 << 24;
+  const Node* anchor = group.anchor();
+  if (group.anchored_by<ConvWeightGradient>())
+    return std::max<int64_t>(most_evaluations / 8 * anchor->shape[0] / group.graph.operand(*anchor, 1).size(), 8);
+  if (!group.anchored_by<Reduce>()) return SIZE_MAX;
+  const int64_t terms = group.graph.operand(*anchor, 0).size() / anchor->size();
+  const int64_t work = terms * group.graph.size() * std::ssize(group.graph.outputs);
+  return group.graph.outputs.size() > 1 || anchor->shape[0] == 1 ? most_evaluations / 4 / work : SIZE_MAX;
+}
+
 /// Behind each element of some merged groups lie whole matrices, which would take the reference minutes. And the scores
 /// of made-up projections are so steep that any rounding shows. Only Rabbet's own kernels take such groups.
 bool is_beyond_the_reference(const Group& group) {
   constexpr double most_terms = 1 << 19;
   double terms = 1;
   for (const Node& node : group.graph.nodes) {
-    if (node.is<Attention>() && terms > 1) return true;
+    if ((node.is<Attention>() && terms > 1) || node.is<AttentionGradient>()) return true;
+    if (node.is<Reduce>() && most_samples(group) < 2) return true;
     if (node.is<MatMul>()) terms *= static_cast<double>(group.graph.operand(node, 0).shape.back());
   }
   return group.merged && terms > most_terms;
@@ -113,8 +126,8 @@ bool is_beyond_the_reference(const Group& group) {
 bool KernelBench::suits(const Group& group) {
   // Made-up indices are all 0. A scatter would apply every update to one element, in an order that is no permutation.
   // Made-up weights turn a recurrence chaotic, and an FFT may keep a NaN out of one part of a number.
-  return !group.has_several_results() && !group.anchored_by<Recurrence>() && !group.anchored_by<Fft>() &&
-         std::ranges::none_of(group.graph.nodes, &Node::is<Scatter>);
+  return (!group.has_several_results() || group.anchored_by<AttentionGradient>()) && !group.anchored_by<Recurrence>() &&
+         !group.anchored_by<Fft>() && std::ranges::none_of(group.graph.nodes, &Node::is<Scatter>);
 }
 
 KernelBench::KernelBench(const Group& group, DeviceImpl& device)
@@ -215,7 +228,9 @@ const KernelBench::Samples& KernelBench::samples_for(Injection injection) {
   Samples chosen(outputs_.size());
   for (size_t i = 0; i < chosen.size(); ++i) {
     if (injection != Injection::none) {
-      for (const auto& index : positions_in(group_.output(i).shape, random_samples)) chosen[i].push_back({index});
+      const std::vector<Evaluator::Index> positions = positions_in(group_.output(i).shape, random_samples);
+      const size_t step = ceil_div(positions.size(), std::min(most_samples(group_), positions.size()));
+      for (size_t k = 0; k < positions.size(); k += step) chosen[i].push_back({positions[k]});
       continue;
     }
     // Those that the NaN hid, which are all of them in a product of one row. An index or a flag may have hidden any.
@@ -224,7 +239,9 @@ const KernelBench::Samples& KernelBench::samples_for(Injection injection) {
     });
   }
   // The samples of a reduction share their sums, so more threads would only repeat them.
-  const int64_t grain = contains(group_.graph.nodes, Role::contraction, &Node::role) ? 4 : INT64_MAX;
+  const int64_t grain = contains(group_.graph.nodes, Role::contraction, &Node::role) ? 4
+                        : group_.anchored_by<ConvWeightGradient>()                   ? 1
+                                                                                     : INT64_MAX;
   for (size_t i = 0; i < chosen.size(); ++i) {
     parallel_ranges(std::ssize(chosen[i]), grain, [&](int64_t begin, int64_t end) {
       Evaluator evaluator = reference(injection);

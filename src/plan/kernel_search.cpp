@@ -185,7 +185,8 @@ void KernelSearch::build(Entry& entry) const {
 
 /// Some of cuDNN's engines turn minus infinity into 0, and some spread a NaN through their tiles' padding.
 bool KernelSearch::is_library_conv_on_gpu(const Provider& provider) const {
-  return provider.is_library() && settings_.target.is_gpu() && group_.anchored_by<Conv>();
+  return provider.is_library() && settings_.target.is_gpu() &&
+         (group_.anchored_by<Conv>() || group_.anchored_by<ConvWeightGradient>());
 }
 
 bool KernelSearch::needs_check(const Provider& provider) const {

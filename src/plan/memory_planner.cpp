@@ -1,6 +1,7 @@
 #include "plan/memory_planner.h"
 
 #include <map>
+#include <numeric>
 #include <queue>
 #include <set>
 
@@ -65,14 +66,17 @@ class Gaps {
 
 MemoryLayout plan_memory(std::span<const Lifetime> lifetimes) {
   const auto padded = [&](size_t i) { return round_up(std::max<size_t>(lifetimes[i].bytes, 1), Arena::alignment); };
-  MemoryLayout layout;
+  MemoryLayout layout{.offsets = std::vector<size_t>(lifetimes.size())};
+  std::vector<size_t> order(lifetimes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t i) { return lifetimes[i].first; });
   Gaps gaps;
   using Ending = std::pair<size_t, size_t>;  // the last step, and the lifetime
   std::priority_queue<Ending, std::vector<Ending>, std::greater<>> live;
-  for (size_t i = 0; i < lifetimes.size(); ++i) {
+  for (const size_t i : order) {
     for (; !live.empty() && live.top().first < lifetimes[i].first; live.pop())
       gaps.give(layout.offsets[live.top().second], padded(live.top().second));
-    layout.offsets.push_back(gaps.take(padded(i)));
+    layout.offsets[i] = gaps.take(padded(i));
     live.emplace(lifetimes[i].last, i);
   }
   layout.bytes = gaps.end();

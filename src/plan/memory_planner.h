@@ -18,7 +18,7 @@ struct MemoryLayout {
   std::size_t bytes = 0;
 };
 
-/// Packs the lifetimes, which are sorted by their first step, into one block. Those that meet in time never overlap.
+/// Packs the lifetimes into one block. Those that meet in time never overlap.
 MemoryLayout plan_memory(std::span<const Lifetime> lifetimes);
 
 }  // namespace rabbet::detail

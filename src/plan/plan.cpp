@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/joined_capture.h"
 #include "core/per_thread.h"
@@ -66,7 +67,7 @@ std::vector<Plan::LaunchRange> Plan::ranges(bool capture_caller_buffers) const {
   for (size_t i = 0; i < parts_.tasks.size(); ++i) {
     const Task& task = parts_.tasks[i];
     const bool captured = !device_.is_cpu() && task.kernel->capturable &&
-                          (capture_caller_buffers ? can_hold_addresses(task) : !touches_caller_buffers(task));
+                          (capture_caller_buffers ? can_hold_addresses(task) : !touches_passing_buffers(task));
     if (result.empty() || result.back().captured != captured) result.push_back({i, i, captured});
     result.back().end = i + 1;
   }
@@ -74,6 +75,25 @@ std::vector<Plan::LaunchRange> Plan::ranges(bool capture_caller_buffers) const {
     if (!capture_caller_buffers && range.end - range.begin < fewest_captured_tasks) range.captured = false;
   }
   return result;
+}
+
+/// Arguments that a plan updates, such as weights, stay where they are from call to call.
+bool Plan::touches_passing_buffers(const Task& task) const {
+  const auto passes = [&](const Place& place) {
+    return place.space == Place::Space::caller && !parts_.updates.contains(place.index);
+  };
+  return !can_outlive_its_buffers(task) || std::ranges::any_of(task.inputs, passes) ||
+         std::ranges::any_of(task.outputs, passes);
+}
+
+/// If not, the instance forgets the graphs that hold them.
+bool Plan::has_same_updates(Instance& instance, Addresses addresses) const {
+  instance.updated.resize(parts_.updates.size());
+  bool are_same = true;
+  auto held = instance.updated.begin();
+  for (const auto& [i, layout] : parts_.updates) are_same &= std::exchange(*held++, addresses[i]) == addresses[i];
+  if (!are_same) instance.graphs.clear();
+  return are_same;
 }
 
 bool Plan::can_hold_addresses(const Task& task) const {
@@ -115,7 +135,8 @@ void Plan::run_instance(Instance& instance, Addresses addresses, StreamImpl& str
     return replay(bound_ranges_, *whole, addresses, block_of(instance), stream);
   // A shape that comes only once is not worth capturing. Nor are the stretches between steady addresses.
   const bool expects_whole = contains(parts_.passing, Passing::steady) && instance.patience <= 4 * least_patience();
-  if (instance.graphs.empty() && !expects_whole && has_run_.exchange(true))
+  const bool repeats = has_same_updates(instance, addresses);
+  if (instance.graphs.empty() && !expects_whole && has_run_.exchange(true) && repeats)
     instance.graphs = capture(ranges_, addresses, block_of(instance), stream);
   replay(ranges_, instance.graphs, addresses, block_of(instance), stream);
 }
@@ -164,18 +185,29 @@ void Plan::run(Addresses addresses, StreamImpl& stream, const Observer& observe)
 Explanation Plan::profile(Addresses arguments, StreamImpl& stream, const Staging* staging) const {
   std::vector<std::byte*> addresses(arguments.begin(), arguments.end());
   std::vector<BufferPtr> scratch;
-  for (const ValueLayout& result : std::span(parts_.results).first(staging != nullptr ? 0 : parts_.results.size())) {
-    const Extent extent = extent_of(result.spec.shape, result.strides);
-    const size_t element = size_of(result.spec.dtype);
+  const auto scratch_for = [&](const ValueLayout& value, const std::byte* original) {
+    const Extent extent = extent_of(value.spec.shape, value.strides);
+    const auto element = static_cast<int64_t>(size_of(value.spec.dtype));
     const size_t lead = extent.lead(element);
-    addresses.push_back(scratch.emplace_back(device_.allocate(lead + extent.end * element))->data() + lead);
-  }
+    std::byte* first = scratch.emplace_back(device_.allocate(lead + extent.end * element))->data() + lead;
+    if (original != nullptr && extent.size() > 0)
+      stream.copy(first + extent.begin * element, original + extent.begin * element, extent.size() * element);
+    return first;
+  };
+  for (const ValueLayout& result : std::span(parts_.results).first(staging != nullptr ? 0 : parts_.results.size()))
+    addresses.push_back(scratch_for(result, nullptr));
+  for (const auto& [i, layout] : parts_.updates) addresses[i] = scratch_for(layout, addresses[i]);
   const Instance instance = new_instance(stream);
   if (staging != nullptr) staging->before(block_of(instance));
   Explanation timed = parts_.explanation;
   const std::scoped_lock lock(device_.tuning_mutex());
-  for (size_t i = 0; i < timed.steps.size(); ++i)
-    timed.steps[i].microseconds = time_step(i, addresses, block_of(instance), stream);
+  for (size_t i = 0; i < timed.steps.size(); ++i) {
+    if (parts_.tasks[i].is_collective) {
+      launch(i, i + 1, addresses, block_of(instance), stream);
+    } else {
+      timed.steps[i].microseconds = time_step(i, addresses, block_of(instance), stream);
+    }
+  }
   stream.synchronize();
   stream.report_faults();
   return timed;
@@ -189,20 +221,21 @@ double Plan::time_step(size_t step, Addresses addresses, std::byte* block, Strea
   for (const Place& place : task.inputs) inputs.push_back(address_of(place, addresses, block));
   for (const Place& place : task.outputs) outputs.push_back(address_of(place, addresses, block));
   // Repeated in place, a step would feed on its own output.
-  const bool in_place = !outputs.empty() && contains(inputs, outputs[0]) &&
-                        !contains(parts_.explanation.steps[step].operations, Append::name);
-  const BufferPtr aside = in_place ? device_.allocate(byte_count(task.output_layouts[0].spec)) : nullptr;
-  if (in_place) outputs[0] = aside->data();
+  std::vector<BufferPtr> aside;
+  for (size_t i = 0; i < outputs.size() && !contains(parts_.explanation.steps[step].operations, Append::name); ++i) {
+    if (contains(inputs, outputs[i]))
+      outputs[i] = aside.emplace_back(device_.allocate(byte_count(task.output_layouts[i].spec)))->data();
+  }
   const auto once = [&](StreamImpl& on) {
-    launch_step(step, {inputs, outputs, block + parts_.explanation.activation_bytes, on, task.backward});
+    launch_step(step, {inputs, outputs, workspace_of(task, block), on, task.backward});
   };
   const double microseconds = microseconds_a_launch(once, task.kernel->capturable, stream);
-  if (in_place) launch(step, step + 1, addresses, block, stream);
+  if (!aside.empty()) launch(step, step + 1, addresses, block, stream);
   return microseconds;
 }
 
 void Plan::prepare(StreamImpl& stream) const {
-  if (!keeps_instances_ || contains(parts_.passing, Passing::steady)) return;
+  if (!keeps_instances_ || contains(parts_.passing, Passing::steady) || !parts_.updates.empty()) return;
   InstancePool::Lease lease(*this, stream, block_bytes());
   Instance& instance = lease.instance();
   if (!instance.block) instance = new_instance(stream, lease.block());
@@ -232,7 +265,7 @@ Plan::CapturedGraphs Plan::capture(const std::vector<LaunchRange>& ranges, Addre
                                    StreamImpl& stream) const {
   CapturedGraphs graphs;
   for (const LaunchRange& range : ranges) {
-    const auto work = [&](StreamImpl& capturing) { launch(range.begin, range.end, addresses, block, capturing); };
+    const auto work = [&](StreamImpl& capturing) { launch_in_lanes(range, addresses, block, capturing); };
     graphs.push_back(range.captured ? stream.capture(work) : nullptr);
   }
   return graphs;
@@ -261,8 +294,27 @@ void Plan::launch(size_t begin, size_t end, Addresses addresses, std::byte* bloc
     for (const Place& place : task.outputs) *next++ = address_of(place, addresses, block);
     const std::span inputs(operands.data(), task.inputs.size());
     const std::span outputs(next - task.outputs.size(), next);
-    launch_step(step, {inputs, outputs, block + parts_.explanation.activation_bytes, stream, task.backward});
+    launch_step(step, {inputs, outputs, workspace_of(task, block), stream, task.backward});
   }
+}
+
+void Plan::launch_in_lanes(const LaunchRange& range, Addresses addresses, std::byte* block,
+                           StreamImpl& capturing) const {
+  const auto tasks = std::span(parts_.tasks).subspan(range.begin, range.end - range.begin);
+  if (std::ranges::none_of(tasks, &Task::lane)) return launch(range.begin, range.end, addresses, block, capturing);
+  std::map<size_t, StreamImpl*> lanes;
+  std::map<size_t, EventPtr> events;
+  for (size_t step = range.begin; step < range.end; ++step) {
+    const Task& task = parts_.tasks[step];
+    StreamImpl*& lane = lanes[task.lane];
+    if (lane == nullptr) (lane = &capturing.lane(task.lane))->follow(capturing);
+    for (const size_t earlier : task.waits) {
+      if (earlier >= range.begin) lane->wait(*events.at(earlier));
+    }
+    launch(step, step + 1, addresses, block, *lane);
+    if (task.is_awaited) events[step] = lane->record(StreamImpl::Timing::off);
+  }
+  for (const auto& [index, lane] : lanes) capturing.follow(*lane);
 }
 
 inline void Plan::launch_step(size_t step, const Launch& launch) const {

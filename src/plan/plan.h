@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -36,6 +37,11 @@ class Plan : Immovable, public std::enable_shared_from_this<Plan> {
     std::vector<Place> outputs;
     std::vector<ValueLayout> output_layouts;
     bool backward = false;
+    bool is_collective = false;
+    size_t lane = 0;  ///< See schedule.h.
+    size_t workspace_offset = 0;
+    std::vector<size_t> waits;  ///< For these tasks of other lanes.
+    bool is_awaited = false;
   };
 
   /// Memory that a plan keeps between calls, perhaps together with other plans.
@@ -48,6 +54,7 @@ class Plan : Immovable, public std::enable_shared_from_this<Plan> {
     std::vector<Task> tasks;
     std::vector<BufferPtr> constants;
     std::vector<ValueLayout> results;
+    std::map<size_t, ValueLayout> updates;  ///< The arguments that it writes to.
     std::vector<Holding> holdings;
     std::vector<Passing> passing;
     std::vector<size_t> staged_offsets;  ///< By address.
@@ -74,6 +81,7 @@ class Plan : Immovable, public std::enable_shared_from_this<Plan> {
   struct Instance {
     BufferPtr block;
     CapturedGraphs graphs;
+    std::vector<std::byte*> updated;         ///< The addresses of updated arguments that those hold, or will.
     std::vector<CachedGraph> cached_graphs;  ///< The most recent first.
     int64_t patience = 0;  ///< The calls before one is captured. It doubles, so that capturing never dominates.
   };
@@ -84,6 +92,7 @@ class Plan : Immovable, public std::enable_shared_from_this<Plan> {
 
   DeviceImpl& device() const { return device_; }
   const std::vector<ValueLayout>& results() const { return parts_.results; }
+  const std::map<size_t, ValueLayout>& updates() const { return parts_.updates; }
   const std::vector<Holding>& holdings() const { return parts_.holdings; }
   const Explanation& explanation() const { return parts_.explanation; }
   Passing passing(size_t address) const { return parts_.passing[address]; }
@@ -112,6 +121,8 @@ class Plan : Immovable, public std::enable_shared_from_this<Plan> {
   };
 
   std::vector<LaunchRange> ranges(bool capture_caller_buffers) const;
+  bool touches_passing_buffers(const Task& task) const;
+  bool has_same_updates(Instance& instance, Addresses addresses) const;
   bool can_hold_addresses(const Task& task) const;
   int64_t least_patience() const { return parts_.passing.empty() ? 16 : 2; }
   size_t block_bytes() const;
@@ -124,8 +135,12 @@ class Plan : Immovable, public std::enable_shared_from_this<Plan> {
   void replay(const std::vector<LaunchRange>& ranges, const CapturedGraphs& graphs, Addresses addresses,
               std::byte* block, StreamImpl& stream) const;
   void launch(size_t begin, size_t end, Addresses addresses, std::byte* block, StreamImpl& stream) const;
+  void launch_in_lanes(const LaunchRange& range, Addresses addresses, std::byte* block, StreamImpl& capturing) const;
   inline void launch_step(size_t step, const Launch& launch) const;
   double time_step(size_t step, Addresses addresses, std::byte* block, StreamImpl& stream) const;
+  std::byte* workspace_of(const Task& task, std::byte* block) const {
+    return block + parts_.explanation.activation_bytes + task.workspace_offset;
+  }
   std::byte* address_of(const Place& place, Addresses addresses, std::byte* block) const;
 
   DeviceImpl& device_;

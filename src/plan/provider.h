@@ -45,11 +45,13 @@ class Kernel : Immovable {
   std::vector<Packing> packings;
   /// Inputs whose memory the first output may take over, if they are laid out like it.
   std::vector<size_t> overwritable;
+  /// Inputs whose memory any output may take over, if that has their shape and layout.
+  std::vector<size_t> replaceable;
   /// False for a launch that waits for the device after all, and so stays outside CUDA graphs.
   bool capturable = true;
   /// Whether it is known to queue kernels and nothing else.
   bool only_launches = false;
-  /// Whether it can walk its rows from the last to the first, with the same result.
+  /// Whether it can walk its rows from the last to the first. Only a sum over a batch then rounds differently.
   bool reversible = false;
 };
 

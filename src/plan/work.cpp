@@ -21,6 +21,14 @@ double multiply_adds(const Graph& graph, const Node& node) {
     const int64_t queries = node.size() / node.shape.back();
     return static_cast<double>(queries) * static_cast<double>(keys.end()[-2] * (keys.back() + node.shape.back()));
   }
+  if (node.is<ConvWeightGradient>())
+    return results * static_cast<double>(graph.operand(node, 1).size()) / static_cast<double>(node.shape[0]);
+  if (node.is<AttentionGradient>()) {
+    // Five products, of which a causal mask spares half.
+    const auto keys = static_cast<double>(graph.operand(node, 1).shape.end()[-2]);
+    return (node.as<AttentionGradient>().is_causal ? 2.5 : 5) * static_cast<double>(graph.operand(node, 0).size()) *
+           keys;
+  }
   if (node.is<Recurrence>())
     return static_cast<double>(graph.operand(node, 0).size()) * static_cast<double>(node.shape.back());
   return 0;

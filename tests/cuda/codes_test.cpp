@@ -207,7 +207,7 @@ TEST_F(CudaOwnKernelsAroundCodes, AttentionQuantisesItsResult) {
     TensorDice dice(1);
     const auto body = [=](const Tensors& in) -> Tensors {
       const auto heads = [](const Tensor& x) { return permute(x, {0, 2, 1, 3}); };
-      const Tensor mixed = attention(heads(in[0]), heads(in[1]), heads(in[1]), {}, 0.125);
+      const Tensor mixed = biased_attention(heads(in[0]), heads(in[1]), heads(in[1]), {}, 0.125);
       return {grid.quantize(reshape(heads(mixed), {2, 37, 120}))};
     };
     const KernelCase item{

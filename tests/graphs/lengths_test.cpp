@@ -164,7 +164,7 @@ class Program : Dice {
     const Tensor rows = as_signal(x);
     const Tensor keys = matmul(reshape_to(rows, {1, -1, 1}), whole_weights({1, 8}));
     const Tensor queries = sum(one_in(2) ? y : slice(y, 1, 0, 1), {0}, {.keep_dims = true}) / 32;
-    if (one_in(2)) return smooth("attention", attention(queries, keys, keys, {}, 0.25));
+    if (one_in(2)) return smooth("attention", biased_attention(queries, keys, keys, {}, 0.25));
     return smooth("spelled attention", matmul(softmax(matmul(queries, transpose(keys)) / 4), keys));
   }
 

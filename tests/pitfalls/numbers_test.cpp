@@ -16,7 +16,7 @@ Floats identity(size_t size) {
 }
 
 /// A query that sees no key gets zeros. Any other NaN is kept.
-Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
+Tensor spelled_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
   const Tensor weights = softmax(where(mask, matmul(q, transpose(k)), -infinity));
   return matmul(where(any(mask, {-1}, {.keep_dims = true}), weights, 0), v);
 }

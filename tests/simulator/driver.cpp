@@ -4,23 +4,35 @@
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
+#include <ranges>
+#include <utility>
 
 #include "machine.h"
 
 // NOLINTBEGIN(readability-identifier-naming): cuda.h chose these names
 struct CUctx_st {};
 struct CUgraph_st {
-  std::vector<std::function<void()>> work;
+  struct Node {
+    std::function<void()> work;
+    std::vector<size_t> after;
+  };
+  std::vector<Node> nodes;
   std::vector<std::shared_ptr<void>> user_objects;
+  std::vector<CUstream> streams;  ///< That capture into it. The first began that.
 };
 struct CUuserObject_st {
   std::shared_ptr<void> held;
 };
-struct CUgraphExec_st : CUgraph_st {};
-struct CUstream_st {
-  std::unique_ptr<CUgraph_st> capture;
+struct CUgraphExec_st : CUgraph_st {
+  int launches = 0;
 };
-struct CUevent_st {
+/// A place in a graph that is being captured.
+struct CapturePoint {
+  CUgraph capture = nullptr;
+  std::vector<size_t> after;
+};
+struct CUstream_st : CapturePoint {};
+struct CUevent_st : CapturePoint {
   uint64_t ticks = 0;
 };
 // NOLINTEND(readability-identifier-naming)
@@ -65,7 +77,21 @@ CUresult reserve(u64& address, size_t bytes, bool on_host) {
   return result == CUDA_SUCCESS && address == 0 ? CUDA_ERROR_OUT_OF_MEMORY : result;
 }
 
-bool is_capturing(CUstream stream) { return stream > CU_STREAM_PER_THREAD && stream->capture; }
+bool is_capturing(CUstream stream) { return stream > CU_STREAM_PER_THREAD && stream->capture != nullptr; }
+
+/// An order that its edges allow. Every other launch takes the last node that is ready, so that a missing edge shows.
+std::vector<std::function<void()>> in_some_order(const CUgraph_st& graph, bool last_first) {
+  std::vector<std::function<void()>> steps;
+  std::vector<bool> done(graph.nodes.size());
+  const std::function<void(size_t)> take = [&](size_t i) {
+    if (done[i]) return;
+    done[i] = true;
+    for (const size_t earlier : graph.nodes[i].after | std::views::reverse) take(earlier);
+    steps.push_back(graph.nodes[i].work);
+  };
+  for (size_t i = 0; i < done.size(); ++i) take(last_first && graph.streams.size() > 1 ? done.size() - 1 - i : i);
+  return steps;
+}
 
 /// Work that is not a kernel, and so waits for all before it.
 CUresult enqueue_in_order(CUstream stream, const std::function<void()>& work) {
@@ -112,7 +138,8 @@ CUresult enqueue(CUstream stream, std::function<void()> work) {
   const std::scoped_lock lock(mutex);
   if (failure != CUDA_SUCCESS) return failure;
   if (is_capturing(stream)) {
-    stream->capture->work.push_back(std::move(work));
+    auto& nodes = stream->capture->nodes;
+    nodes.push_back({std::move(work), std::exchange(stream->after, {nodes.size()})});
     return CUDA_SUCCESS;
   }
   const CUresult result = call("fault", work, CUDA_ERROR_LAUNCH_FAILED);
@@ -228,6 +255,7 @@ CUresult cuMemsetD32Async(CUdeviceptr to, u32 value, size_t count, CUstream stre
 }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, new CUstream_st); }
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
 CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
 CUresult cuStreamGetCtx(CUstream, CUcontext* context) { return give(context, &primary_context); }
 CUresult cuStreamQuery(CUstream) {
@@ -236,8 +264,11 @@ CUresult cuStreamQuery(CUstream) {
 CUresult cuStreamSynchronize(CUstream) {
   return enqueue_in_order(nullptr, [] {});
 }
-CUresult cuStreamWaitEvent(CUstream stream, CUevent, unsigned) {
-  return enqueue_in_order(stream, [] {});
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  if (event->capture == nullptr) return enqueue_in_order(stream, [] {});
+  if (std::exchange(stream->capture, event->capture) == nullptr) event->capture->streams.push_back(stream);
+  stream->after.insert(stream->after.end(), event->after.begin(), event->after.end());
+  return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
@@ -247,7 +278,7 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
 CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  if (is_capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (is_capturing(stream)) return give<CapturePoint, CapturePoint>(event, *stream);
   return enqueue(nullptr, [=] { event->ticks = ++ticks; });
 }
 CUresult cuEventQuery(CUevent) { return cuStreamQuery(nullptr); }
@@ -260,18 +291,22 @@ extern "C" [[gnu::visibility("default")]] CUresult cuEventElapsedTime(float* mil
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  return call(__func__, [&] { stream->capture = std::make_unique<CUgraph_st>(); });
+  return call(__func__, [&] { stream->capture = new CUgraph_st{.streams = {stream}}; });
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return give(status, is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, stream->capture.release()); }
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  *graph = stream->capture;
+  for (CUstream joined : (*graph)->streams) *joined = {};
+  return CUDA_SUCCESS;
+}
 extern "C" [[gnu::visibility("default")]] CUresult cuStreamGetCaptureInfo_v2(CUstream stream,
                                                                              CUstreamCaptureStatus* status, cuuint64_t*,
                                                                              CUgraph* graph, const CUgraphNode**,
                                                                              size_t*) {
-  if (is_capturing(stream)) *graph = stream->capture.get();
+  if (is_capturing(stream)) *graph = stream->capture;
   return cuStreamIsCapturing(stream, status);
 }
 CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn on_end, unsigned, unsigned) {
@@ -289,7 +324,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 }
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
-  return enqueue_in_order(stream, [steps = graph->work] {
+  return enqueue_in_order(stream, [steps = in_some_order(*graph, ++graph->launches % 2 == 1)] {
     for (const auto& step : steps) step();
     launches.drain();
   });

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from .._arguments import is_array
 from .._core import Error, Port, load_image
 from .._loading import Array
+from .._trees import is_array
 from .images import image_argument
 from .request import Data, Request
 

@@ -65,7 +65,7 @@ def attention(node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, 
     if causal:
         is_past = rb.count_to(shape_of(k)[-2]) <= along(rb.count_to(shape_of(q)[-2]), 0, 2)
         bias = rb.where(is_past, zero if bias is None else bias, -math.inf)
-    result = rb.attention(q, k, v, bias, 1 / math.sqrt(max(int(shape_of(q)[-1]), 1)) if scale is None else scale)
+    result = rb.biased_attention(q, k, v, bias, 1 / math.sqrt(max(int(shape_of(q)[-1]), 1)) if scale is None else scale)
     if mask is None or bias is None:
         return result
     source = arguments_of(node, lambda operand: operand)[3]
@@ -92,7 +92,7 @@ def multi_head(q: Tensor, k: Tensor, v: Tensor, width: int, heads: int, *rest: A
         mask = rb.where(mask, -math.inf, scalar(0, q.dtype))
         mask = rb.unsqueeze(rb.unsqueeze(mask, 1), 1) if mask_kind == PADDING_MASK else mask
         scores = scores + mask
-    joined = rb.reshape_to(rb.transpose(rb.attention(q, k, v, mask, scale), 1, 2), shape)
+    joined = rb.reshape_to(rb.transpose(rb.biased_attention(q, k, v, mask, scale), 1, 2), shape)
     return [linear(joined, out_weight, out_bias), rb.mean(rb.softmax(scores), 1) if averages else rb.softmax(scores)]
 
 

@@ -96,7 +96,10 @@ bool Epilogue::gather_sum(NodeId id, const std::vector<bool>& is_free) {
   if (node.is<Input>()) {
     Strides along_columns((*graph_)[result].shape.size());
     along_columns.back() = 1;
-    const bool is_bias = id != sum_ && bias == no_node && node.as<Input>().constant && !node.is_immediate() &&
+    // Beside weights that change, a kernel has nothing to gain by starting early.
+    const auto* weights = std::get_if<Input>(&graph_->operand((*graph_)[gemms[0]], 1).op);
+    const bool is_steady = node.as<Input>().constant || (weights != nullptr && !weights->constant);
+    const bool is_bias = id != sum_ && bias == no_node && is_steady && !node.is_immediate() &&
                          compute_type(node.dtype) == DType::f32 && node.alignment == vector_bytes &&
                          strides_of(id) == along_columns;
     if (is_bias) bias = id;
@@ -134,6 +137,7 @@ std::optional<int64_t> Epilogue::row_stride(NodeId id) const {
 std::string Epilogue::write(Writer& writer, int64_t vector_width) const {
   const Graph& graph = *graph_;
   const std::string name = cat("epilogue", result);
+  if (bias != no_node && !graph[bias].as<Input>().constant) writer.wait_first();
   writer.line("const auto ", name, " = [&](const Array<", sum_type(), ", ", vector_width,
               ">& acc, Index row, Index column, const Array<", residual_type(), ", ", vector_width,
               ">& residual = {}) {");

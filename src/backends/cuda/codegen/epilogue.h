@@ -23,7 +23,7 @@ class Epilogue {
 
   /// The convolutions or matmuls that the kernel adds up. Only a merged group has more than one.
   std::vector<NodeId> gemms;
-  /// A constant, dense and aligned vector along the columns, which the kernel adds too; or no_node.
+  /// A dense and aligned vector along the columns, which the kernel adds too; or no_node.
   NodeId bias = no_node;
   /// An aligned input with the result's shape, whose columns are dense and whose rows are evenly spaced; or no_node.
   /// It has the GEMMs' dtype, unless they widen.

@@ -46,6 +46,7 @@ struct KernelSpec {
   int64_t cluster = 1;
   size_t workspace_bytes = 0;
   std::vector<size_t> overwritable;
+  std::vector<size_t> replaceable;
   /// Kernels that divide an SM's memory differently between shared memory and the cache cannot be on it together.
   /// The tensor-core kernels all take the most shared memory.
   bool takes_most_shared_memory = false;
@@ -57,6 +58,8 @@ class OwnProvider : public Provider {
 
 /// Compiles the kernel, or finds it compiled.
 std::unique_ptr<Kernel> load(KernelSpec spec, DeviceImpl& device);
+/// Kernels that run one after the other, on the same operands and the same workspace.
+std::unique_ptr<Kernel> load(std::vector<KernelSpec> specs, DeviceImpl& device);
 /// Completes a packing with a kernel, whose inputs are its sources.
 Packing packing_by(KernelSpec spec, DeviceImpl& device, Packing packing);
 

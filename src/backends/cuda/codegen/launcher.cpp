@@ -41,6 +41,7 @@ class GeneratedKernel final : public Kernel {
         launches_(std::move(spec.launches)) {
     workspace_bytes = spec.workspace_bytes;
     overwritable = std::move(spec.overwritable);
+    replaceable = std::move(spec.replaceable);
     only_launches = true;
     reversible = contains(patches_, ParamPatch::backward, &ParamPatch::kind);
     if (uses_pdl(device))
@@ -118,7 +119,28 @@ class GeneratedKernel final : public Kernel {
   std::vector<CUlaunchAttribute> attributes_;
 };
 
+class KernelSequence final : public Kernel {
+ public:
+  KernelSequence(std::vector<KernelSpec> specs, DeviceImpl& device) {
+    for (KernelSpec& spec : specs)
+      workspace_bytes =
+          std::max(workspace_bytes, kernels_.emplace_back(load(std::move(spec), device))->workspace_bytes);
+    only_launches = true;
+  }
+
+  void launch(const Launch& launch) const override {
+    for (const std::unique_ptr<Kernel>& kernel : kernels_) kernel->launch(launch);
+  }
+
+ private:
+  std::vector<std::unique_ptr<Kernel>> kernels_;
+};
+
 }  // namespace
+
+std::unique_ptr<Kernel> load(std::vector<KernelSpec> specs, DeviceImpl& device) {
+  return std::make_unique<KernelSequence>(std::move(specs), device);
+}
 
 std::unique_ptr<Kernel> load(KernelSpec spec, DeviceImpl& device) {
   return std::make_unique<GeneratedKernel>(std::move(spec), device);

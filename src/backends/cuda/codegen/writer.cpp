@@ -165,7 +165,7 @@ KernelSpec Writer::finish(const std::vector<std::string_view>& headers, Entry en
                 "extern \"C\" __global__ void __launch_bounds__(", entry.most_threads,
                 entry.least_blocks > 0 ? cat(", ", entry.least_blocks) : "", ") ", spec_.name,
                 "(const __grid_constant__ Params p) {\n  griddepcontrol_launch_dependents();\n",
-                entry.waits_by_itself ? "" : "  griddepcontrol_wait();\n", body_, "}\n");
+                entry.waits_by_itself && !waits_first_ ? "" : "  griddepcontrol_wait();\n", body_, "}\n");
   spec_.launches = std::move(launches);
   return std::move(spec_);
 }

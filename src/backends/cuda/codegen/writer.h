@@ -76,6 +76,9 @@ class Writer {
   /// A node's variable, converted to the compute type of `dtype`.
   std::string value_as(NodeId id, DType dtype) const;
 
+  /// For a kernel that would read something before its wait that is no constant after all.
+  void wait_first() { waits_first_ = true; }
+
   struct Entry {
     int64_t most_threads;
     int64_t least_blocks = 0;  ///< That its registers must allow on an SM, if not 0.
@@ -105,6 +108,7 @@ class Writer {
   std::string fields_;
   std::string body_;
   size_t depth_ = 1;
+  bool waits_first_ = false;
 };
 
 /// Whether a kernel's `Index` is an int.

@@ -79,21 +79,28 @@ class Builder {
   }
 
   Descriptor convolution(const Descriptor& y) {
-    const auto& op = conv_.as<Conv>();
-    const Shape stride = at_least_2d(op.window.stride, 0, 1);
+    const Window& window = conv_.is<Conv>() ? conv_.as<Conv>().window : conv_.as<ConvWeightGradient>().window;
+    const Shape stride = at_least_2d(window.stride, 0, 1);
     const Descriptor geometry = Descriptor(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
                                     .set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, data_type(compute_type(conv_.dtype)))
                                     .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
                                     .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, int64_t{std::ssize(stride)})
-                                    .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, at_least_2d(op.window.before, 0, 0))
-                                    .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, at_least_2d(op.window.after, 0, 0))
-                                    .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, at_least_2d(op.window.dilation, 0, 1))
+                                    .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, at_least_2d(window.before, 0, 0))
+                                    .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, at_least_2d(window.after, 0, 0))
+                                    .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, at_least_2d(window.dilation, 0, 1))
                                     .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, stride)
                                     .finalize();
     const Descriptor x = input(conv_.operands[0], group_.graph.operand(conv_, 0).shape);
     const Descriptor w = input(conv_.operands[1], group_.graph.operand(conv_, 1).shape);
-    // A transposed convolution is the gradient of a plain one with respect to its input.
-    if (op.transposed) {
+    if (conv_.is<ConvWeightGradient>()) {
+      Descriptor& operation = operations_.emplace_back(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR);
+      operation.set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X, x)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY, w)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW, y)
+          .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC, geometry);
+      finalize(operation, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+               CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA);
+    } else if (conv_.as<Conv>().transposed) {  // the gradient of a plain one with respect to its input
       Descriptor& operation = operations_.emplace_back(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR);
       operation.set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY, x)
           .set(CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W, w)
@@ -144,6 +151,7 @@ class Builder {
 };
 
 std::optional<LinearEpilogue> cudnn_epilogue(const Group& group) {
+  if (group.anchored_by<ConvWeightGradient>()) return LinearEpilogue{};
   std::vector activations{Fn::relu, Fn::clip, Fn::sigmoid, Fn::tanh, Fn::silu, Fn::gelu, Fn::gelu_tanh};
   // cuDNN approximates all but the first two, with an error that only a 16-bit result hides.
   if (!is_16bit_float(group.output(0).dtype)) activations.resize(2);
@@ -174,10 +182,11 @@ Fit conv_fit(const Group& group) {
   const std::optional<LinearEpilogue> epilogue = cudnn_epilogue(group);
   if (!epilogue) return Fit::declined("it fuses only a bias, a residual and a common activation");
   // Its fused depthwise kernels are some 15 times slower than its plain ones.
-  const bool depthwise = conv.as<Conv>().groups > 1 && group.graph.operand(conv, 1).shape[1] == 1;
-  if (!epilogue->is_empty() && (conv.dtype == DType::f64 || conv.as<Conv>().transposed || depthwise))
+  const Conv op = conv.is<Conv>() ? conv.as<Conv>() : Conv{};
+  const bool depthwise = op.groups > 1 && group.graph.operand(conv, 1).shape[1] == 1;
+  if (!epilogue->is_empty() && (conv.dtype == DType::f64 || op.transposed || depthwise))
     return Fit::declined("it fuses nothing into this kind of convolution");
-  if (leaves_gaps(conv.as<Conv>(), group.graph.operand(conv, 1).shape))
+  if (leaves_gaps(op, group.graph.operand(conv, 1).shape))
     return Fit::declined("it lets a NaN into the gaps between the strides");
 
   const std::array tensors{&group.graph.operand(conv, 0), &group.graph.operand(conv, 1), &group.output(0)};

@@ -1,4 +1,4 @@
-// Convolutions, with a bias, a residual and an activation fused, and attention.
+// Convolutions, with a bias, a residual and an activation fused, their weights' gradients, and attention.
 #include <algorithm>
 
 #include "backends/cuda/backend.h"
@@ -11,7 +11,7 @@ namespace {
 constexpr size_t first_with_attention = 91400;
 
 Descriptor graph_of(const Group& group, cudnnHandle_t handle) {
-  if (group.anchored_by<Conv>()) return conv_graph(group, handle);
+  if (!group.anchored_by<Attention>()) return conv_graph(group, handle);
   if (RABBET_SYMBOL(cudnn, cudnnGetVersion)() < first_with_attention) fail("its attention needs version 9.14");
   return attention_graph(group, handle);
 }
@@ -63,7 +63,7 @@ class CudnnProvider final : public Provider {
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
     if (group.anchored_by<Attention>()) return attention_fit(group);
-    return group.anchored_by<Conv>() ? conv_fit(group) : Fit::declined();
+    return group.anchored_by<Conv>() || group.anchored_by<ConvWeightGradient>() ? conv_fit(group) : Fit::declined();
   }
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {

@@ -98,12 +98,45 @@ class FetchWriter {
 
   std::string write(const Pool& op) {
     constexpr std::array kinds{"max", "average", "padded_average"};
-    Strides planes = strides_of(0);
-    check_vector(0, planes);
-    std::fill(planes.begin() + 2, planes.end(), 0);
-    set_operand("planes", 0, planes);
+    set_planes("planes", 0);
     const std::string axes = window_axes(op.size, op.window, Strides(rank_), element_count(op.size) <= 27);
     return type("Pool", rank_, cat("Pooling::", kinds.at(static_cast<size_t>(op.kind))), axes);
+  }
+
+  std::string write(const PoolPosition& op) {
+    set_planes("planes", 0);
+    const std::string axes =
+        window_axes(op.pool.size, op.pool.window, Strides(rank_), element_count(op.pool.size) <= 27);
+    return type("PoolPosition", node_.dtype, rank_, axes);
+  }
+
+  std::string write(const Unpool& op) {
+    const bool has_positions = node_.operands.size() > 1;
+    set_planes("planes", 0);
+    if (has_positions) set_planes("positions", 1);
+    std::vector<std::string> types(3 - op.size.size(), "Covering<-1, 1, 1, 1>");
+    for (size_t i = 0; i < op.size.size(); ++i) {
+      varies_along(static_cast<int64_t>(i) + 2);
+      const std::string axis = cat("axes[", types.size(), "].");
+      set(axis + "windows", operand(0).shape[i + 2]);
+      set(axis + "before", op.window.before[i]);
+      set(axis + "step", strides_of(0)[i + 2]);
+      if (has_positions) set(axis + "position_step", strides_of(1)[i + 2]);
+      types.push_back(instance("Covering", place_[i + 2], op.size[i], op.window.stride[i], op.window.dilation[i]));
+    }
+    return type("Unpool", has_positions ? cat(operand(1).dtype) : "void", rank_, join(types, ", "));
+  }
+
+  std::string write(const ConvWeightGradient& op) {
+    is_vectorized_ = false;
+    set("image", writer_.operand(node_.operands[0], {strides_of(0)[0], strides_of(0)[1]}));
+    set("gradient", writer_.operand(node_.operands[1], {strides_of(1)[0], strides_of(1)[1]}));
+    set("images", operand(0).shape[0]);
+    set("inputs_per_group", node_.shape[1]);
+    set("outputs_per_group", writer_.divmod(node_.shape[0] / op.groups));
+    const Shape& places = operand(1).shape;
+    return type("ConvWeightGradient", rank_, place_[0], place_[1],
+                window_axes({places.begin() + 2, places.end()}, op.window, strides_of(1), false));
   }
 
   std::string write(const MatMul& /*op*/) {
@@ -166,6 +199,14 @@ class FetchWriter {
     set_operand(member, i, strides_of(i));
   }
 
+  /// An image, with no strides on its spatial axes.
+  void set_planes(const char* member, size_t i) {
+    Strides planes = strides_of(i);
+    check_vector(i, planes);
+    std::fill(planes.begin() + 2, planes.end(), 0);
+    set_operand(member, i, planes);
+  }
+
   /// One that a vector's elements must share.
   void uniform_operand(const char* member, size_t i) {
     is_vectorized_ = is_vectorized_ && strides_of(i)[order_.back()] == 0;
@@ -213,6 +254,9 @@ std::string write_fetch(Writer& writer, const Graph& graph, NodeId id, const Axe
   return cat("tile.template fetch<", fetch.is_vectorized(), ">(", name, fill, ')');
 }
 
-bool wants_one_element(const Node& node, int64_t axis) { return node.is<Conv>() || (node.is<Pool>() && axis >= 2); }
+bool wants_one_element(const Node& node, int64_t axis) {
+  const bool pools = node.is<Pool>() || node.is<PoolPosition>() || node.is<Unpool>();
+  return node.is<Conv>() || node.is<ConvWeightGradient>() || (pools && axis >= 2);
+}
 
 }  // namespace rabbet::detail::cuda

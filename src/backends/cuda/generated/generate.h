@@ -10,7 +10,10 @@ namespace rabbet::detail::cuda {
 KernelSpec generate(const Group& group, int processors);
 
 KernelSpec generate_map(const Group& group);
-KernelSpec generate_reduction(const Group& group, int processors);
+/// Whether it takes one pass over the many rows of a batch, and gives a result for each column.
+bool sums_columns(const Group& group);
+/// `column_blocks` is for such a group: the blocks for each SM.
+KernelSpec generate_reduction(const Group& group, int processors, int column_blocks = 4);
 /// For norms and softmaxes of short rows. Its source depends on their length.
 bool can_persist(const Group& group);
 KernelSpec generate_persistent(const Group& group, int64_t most_blocks);

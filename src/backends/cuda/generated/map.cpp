@@ -6,7 +6,7 @@
 namespace rabbet::detail::cuda {
 namespace {
 
-bool is_fetched(const Node& node) { return node.role() == Role::fetch || node.role() == Role::contraction; }
+bool is_fetched(const Node& node) { return node.role() >= Role::fetch; }
 
 class MapGenerator {
  public:
@@ -27,12 +27,12 @@ class MapGenerator {
     const size_t last = sizes_.size() - 1;
     Shape counts = sizes_;
     counts[last] = ceil_div(sizes_[last], square_ ? square_side * vector_width_ : vector_width_);
-    if (square_) counts[last - 1] = ceil_div(sizes_[last - 1], square_side * rows_);
+    if (rows_ > 1 || square_) counts[last - 1] = ceil_div(sizes_[last - 1], (square_ ? square_side : 1) * rows_);
     Writer::Members members{{"tiles", writer_.space(counts)}, {"width", writer_.integer(sizes_[last])}};
     if (square_) members.emplace_back("height", writer_.integer(sizes_[last - 1]));
-    const std::string tiling = writer_.object(square_ ? instance("SquareTiling", sizes_.size(), vector_width_, rows_)
-                                                      : instance("FlatTiling", sizes_.size(), vector_width_),
-                                              "tiling", members);
+    if (!square_ && rows_ > 1) members.emplace_back("backward", writer_.patched("i64", ParamPatch::backward));
+    const std::string tiling = writer_.object(
+        instance(square_ ? "SquareTiling" : "FlatTiling", sizes_.size(), vector_width_, rows_), "tiling", members);
 
     writer_.define_immediates();
     writer_.line(tiling, ".run([&](const auto& tile) {");
@@ -41,13 +41,17 @@ class MapGenerator {
 
     const int64_t blocks = square_ ? element_count(counts) : ceil_div(element_count(counts), map_threads);
     std::vector<std::string_view> headers{"generated/device/map.cuh"};
-    if (group_.anchor() != nullptr) headers.emplace_back("generated/device/fetch.cuh");
+    if (group_.anchor() != nullptr) {
+      headers.emplace_back(group_.anchor()->role() == Role::composite ? "generated/device/gradients.cuh"
+                                                                      : "generated/device/fetch.cuh");
+    }
     KernelSpec spec = writer_.finish(headers, {map_threads}, {{blocks, 1, map_threads}});
     // A thread loads its whole tile before it stores any of it.
     for (size_t i = 0; i < load_count_; ++i) {
       const auto fetches_it = [&](const Node& node) { return is_fetched(node) && contains(node.operands, ids_[i]); };
       if (std::ranges::none_of(graph_.nodes, fetches_it)) spec.overwritable.push_back(group_.input_index(ids_[i]));
     }
+    spec.replaceable = spec.overwritable;
     return spec;
   }
 
@@ -95,15 +99,22 @@ class MapGenerator {
       rows_ = vector_dividing(sizes_[last - 1], std::min<int64_t>(widest_vector(moved), 4));
       return;
     }
+    // A batch norm has more bytes of factors for each element than of data, so a thread uses them for several rows.
+    const auto is_factor = [](const OperandLayout& one) {
+      return one.strides[0] == 0 && !one.node->as<Input>().constant;
+    };
+    if (last == 1 && sizes_[0] >= 4096 && std::ranges::count_if(std::span(operands_).first(load_count_), is_factor) > 1)
+      rows_ = vector_dividing(sizes_[0], 4);
   }
 
   void write_body() {
     const size_t last = sizes_.size() - 1;
     for (size_t i = 0; i < load_count_; ++i) {
       const bool transposed = rows_ > 1 && operands_[i].is_vector(last - 1, rows_);
+      const bool repeats = rows_ > 1 && operands_[i].strides[last - 1] == 0;
       writer_.line("const auto x", ids_[i], " = tile.template load<",
-                   transposed ? "Access::transposed" : operands_[i].access(last, vector_width_), ">(",
-                   writer_.operand(ids_[i], operands_[i].strides), ");");
+                   transposed ? "Access::transposed" : operands_[i].access(last, vector_width_),
+                   repeats ? ", true" : "", ">(", writer_.operand(ids_[i], operands_[i].strides), ");");
     }
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (is_fetched(graph_[id]))

@@ -25,6 +25,9 @@ constexpr std::array variants{Variant{"default"},
                               Variant{"persistent8", 8, true},
                               Variant{"persistent4-large-cache", 4}};
 
+/// With so many blocks for an SM.
+constexpr std::array<std::string_view, 3> column_variants{"columns4", "columns2", "columns8"};
+
 constexpr std::string_view wide_slabs = "slabs";
 constexpr std::string_view narrow_slabs = "narrow-slabs";
 
@@ -33,6 +36,9 @@ class GeneratedProvider final : public OwnProvider {
   std::string_view name() const override { return "generated"; }
 
   bool keeps(const Op& composite, std::span<const TensorSpec> operands, const Target& target) const override {
+    if (std::holds_alternative<ConvWeightGradient>(composite) || std::holds_alternative<PoolPosition>(composite) ||
+        std::holds_alternative<Unpool>(composite))
+      return true;
     return std::holds_alternative<Attention>(composite) && suits_attention(operands, target) &&
            !is_better_unfused(operands, target);
   }
@@ -44,7 +50,8 @@ class GeneratedProvider final : public OwnProvider {
     if (group.has_several_results()) return Fit::declined();
     if (group.anchored_by<Attention>() && !suits_attention(group.graph.specs_of(anchor->operands), target))
       return Fit::declined();
-    if (anchor != nullptr && anchor->role() == Role::contraction) return {Fit::last_resort};
+    if (anchor != nullptr && (anchor->role() == Role::contraction || anchor->is<ConvWeightGradient>()))
+      return {Fit::last_resort};
     if (group.anchored_by<Recurrence>() || (group.anchored_by<Fft>() && !is_short_transform(group)))
       return {Fit::last_resort};
     return {};
@@ -52,6 +59,7 @@ class GeneratedProvider final : public OwnProvider {
 
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune /*effort*/) const override {
     const bool has_16bit_floats = std::ranges::any_of(group.graph.nodes, is_16bit_float, &Node::dtype);
+    if (sums_columns(group)) return {column_variants.begin(), column_variants.end()};
     std::vector<std::string> names{"default"};
     const bool persists = has_16bit_floats && can_persist(group);
     for (const Variant& variant : std::span(variants).subspan(1)) {
@@ -75,6 +83,8 @@ class GeneratedProvider final : public OwnProvider {
       spec.takes_most_shared_memory = device.target().has_pdl;
       return load(std::move(spec), device);
     }
+    if (contains(column_variants, candidate) && sums_columns(group))
+      return load(generate_reduction(group, device.properties().processors, candidate.back() - '0'), device);
     const auto* variant = std::ranges::find(variants, candidate, &Variant::name);
     if (variant == variants.end() || (variant->persistent_blocks > 0 && !can_persist(group)))
       fail("it has no such kernel");

@@ -19,28 +19,35 @@ std::string accumulator_type(const Reduce& op) {
 
 class ReductionGenerator {
  public:
-  ReductionGenerator(const Group& group, int processors)
-      : graph_(group.graph),
+  ReductionGenerator(const Group& group, int processors, int column_blocks = 4)
+      : group_(group),
+        graph_(group.graph),
         writer_(group),
         shape_(graph_.operand(*group.anchor(), 0).shape),
         levels_(group.reduction_levels()),
         passes_(all_passes()),
-        layout_(group, passes_.size() > 1, processors) {}
+        layout_(group, passes_.size() > 1, processors, column_blocks) {}
+
+  bool sums_columns() const { return layout_.sums_columns; }
 
   KernelSpec generate() {
     const std::string rows = write_fields();
     writer_.line("using Reducer = ",
                  instance("RowReducer", layout_.kept.size(), layout_.reduced.size(), layout_.vector_width,
-                          layout_.across_rows, layout_.resident, layout_.ragged),
+                          layout_.across_rows, layout_.resident, layout_.ragged, layout_.sums_columns),
                  ';');
     writer_.line("const Reducer reducer(", rows, ");");
     writer_.define_immediates();
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (is_held(id)) writer_.line("const auto held", id, " = ", hold(id));
+      if (is_column_factor(id))
+        writer_.line("const auto factor", id, " = reducer.load<", row_access(id), ">(", fields_[id], ");");
     }
     write_row();
 
-    return writer_.finish({"generated/device/reduce.cuh"}, {layout_.thread_limit()}, layout_.launches());
+    KernelSpec spec = writer_.finish({"generated/device/reduce.cuh"}, {layout_.thread_limit()}, layout_.launches());
+    spec.replaceable = replaceable();
+    return spec;
   }
 
   KernelSpec generate_slabs(const SlabLayout& slabs) {
@@ -64,6 +71,7 @@ class ReductionGenerator {
     KernelSpec spec = writer_.finish({"generated/device/slab_reduce.cuh"}, {slab_threads, 0, true},
                                      {{slabs.images * slabs.slabs() * slabs.ctas, 1, slab_threads}});
     spec.cluster = slabs.ctas;
+    spec.replaceable = replaceable();
     return spec;
   }
 
@@ -110,7 +118,9 @@ class ReductionGenerator {
     const int64_t needed = ceil_div(element_count(layout_.kept), threads / layout_.row_threads);
     const int64_t blocks = ceil_div(needed, ceil_div(needed, most_blocks));  // each with as many rows
     const KernelSpec::Grid grid{blocks, 1, threads, 0, {whole_rows, 0}};
-    return writer_.finish({"generated/device/persistent_reduce.cuh"}, {threads, 0, true}, {grid});
+    KernelSpec spec = writer_.finish({"generated/device/persistent_reduce.cuh"}, {threads, 0, true}, {grid});
+    spec.replaceable = replaceable();
+    return spec;
   }
 
  private:
@@ -120,6 +130,30 @@ class ReductionGenerator {
     std::vector<NodeId> stores;
     std::set<NodeId> nodes;  ///< All that they need for one element.
   };
+
+  /// The thread that stores an element has loaded it by then, and what other threads make of it is not stored. That
+  /// holds for a row's value that no pass reads, and for a full tensor if only the last pass stores.
+  std::vector<size_t> replaceable() const {
+    const auto stores = [](const Pass& pass) { return !pass.stores.empty(); };
+    const bool stores_last = std::none_of(passes_.begin(), passes_.end() - 1, stores);
+    std::vector<bool> feeds_a_pass(graph_.nodes.size());
+    for (NodeId id = graph_.size(); id-- > 0;) {
+      if (!feeds_a_pass[id] && graph_[id].shape != shape_ && !graph_[id].is<Reduce>()) continue;
+      for (const NodeId operand : graph_[id].operands) feeds_a_pass[operand] = true;
+    }
+    std::vector<size_t> inputs;
+    for (size_t i = 0; i < graph_.inputs.size() && layout_.lookups.empty(); ++i) {
+      if (group_.input(i).shape == shape_ ? stores_last : !feeds_a_pass[graph_.inputs[i]]) inputs.push_back(i);
+    }
+    return inputs;
+  }
+
+  /// An input with one value a column, which a thread loads once.
+  bool is_column_factor(NodeId id) const {
+    if (!layout_.sums_columns || slabs_ != nullptr || !is_loaded(id) || !passes_[0].nodes.contains(id)) return false;
+    const auto along_rows = std::span(layout_.operands.at(id).strides).subspan(layout_.kept.size());
+    return std::ranges::count(along_rows, 0) == std::ssize(along_rows);
+  }
 
   std::string write_fields() {
     for (const auto& [id, operand] : layout_.operands) fields_[id] = writer_.operand(id, operand.strides);
@@ -247,7 +281,10 @@ class ReductionGenerator {
     for (const NodeId id : pass.nodes) {
       if (!is_loaded(id)) continue;
       writer_.line("const auto x", id, " = ",
-                   is_held(id) ? cat("held", id, "[chunk.turn]") : read("reducer", "load", id) + ", chunk)", ';');
+                   is_column_factor(id) ? cat("factor", id)
+                   : is_held(id)        ? cat("held", id, "[chunk.turn]")
+                                        : read("reducer", "load", id) + ", chunk)",
+                   ';');
     }
     for (const NodeId id : pass.stores) writer_.line("Array<", graph_[id].dtype, ", Reducer::vector_width> y", id, ';');
     writer_.line("UNROLL for (int i = 0; i < Reducer::vector_width; ++i) {");
@@ -285,6 +322,7 @@ class ReductionGenerator {
       writer_.line('y', id, "[i] = to_storage<", graph_[id].dtype, ">(", Writer::value(id), ");");
   }
 
+  const Group& group_;
   const Graph& graph_;
   Writer writer_;
   Shape shape_;
@@ -298,8 +336,12 @@ class ReductionGenerator {
 
 }  // namespace
 
-KernelSpec generate_reduction(const Group& group, int processors) {
-  return ReductionGenerator(group, processors).generate();
+bool sums_columns(const Group& group) {
+  return group.anchored_by<Reduce>() && ReductionGenerator(group, 1).sums_columns();
+}
+
+KernelSpec generate_reduction(const Group& group, int processors, int column_blocks) {
+  return ReductionGenerator(group, processors, column_blocks).generate();
 }
 
 KernelSpec generate_slabs(const Group& group, const SlabLayout& slabs) {

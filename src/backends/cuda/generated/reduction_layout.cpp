@@ -41,13 +41,14 @@ size_t total_bytes(const Graph& graph) {
 
 }  // namespace
 
-ReductionLayout::ReductionLayout(const Group& group, bool several_passes, int processors)
+ReductionLayout::ReductionLayout(const Group& group, bool several_passes, int processors, int column_blocks)
     : graph_(group.graph),
       shape_(graph_.operand(*group.anchor(), 0).shape),
       row_shape_(group.anchor()->shape),
       several_passes_(several_passes) {
   choose_axes(group.finds_position());
-  choose_threads(processors);
+  sums_columns = across_rows && !several_passes && row_shape_[0] < shape_[0] && length >= 2048;
+  choose_threads(processors, column_blocks);
 }
 
 int64_t ReductionLayout::thread_limit() const { return several_passes_ && !across_rows ? most_threads : usual_threads; }
@@ -55,7 +56,8 @@ int64_t ReductionLayout::thread_limit() const { return several_passes_ && !acros
 std::vector<KernelSpec::Grid> ReductionLayout::launches() const {
   if (parts == 1) return {grid(whole_rows, row_threads, 1)};
   return {grid(parts_of_rows, row_threads, parts),
-          grid(merging_parts, std::min(power_of_two_above(parts), across_rows ? warp_size : usual_threads), 1)};
+          grid(merging_parts,
+               std::min(power_of_two_above(parts), across_rows && !sums_columns ? warp_size : usual_threads), 1)};
 }
 
 size_t ReductionLayout::workspace_bytes() const {
@@ -122,7 +124,7 @@ std::pair<LoopNest, LoopNest> ReductionLayout::coalesce_with_lookups(const Axes&
   return {std::move(outer), std::move(inner)};
 }
 
-void ReductionLayout::choose_threads(int processors) {
+void ReductionLayout::choose_threads(int processors, int column_blocks) {
   const int64_t rows = element_count(kept);
   const int64_t chunks = element_count(reduced);
   const int64_t resident_threads = int64_t{processors} * 2048;
@@ -146,6 +148,12 @@ void ReductionLayout::choose_threads(int processors) {
   // With SMs to spare, a second launch takes less time than a thread's walk along a long row.
   if (!several_passes_ && !across_rows && chunks > 2 * row_threads * chunks_in_flight)
     parts = std::max(parts, std::min(chunks / row_threads, processors / rows));
+  // One wave, which moves through memory together, and leaves few parts to merge.
+  if (sums_columns) {
+    row_threads = usual_threads / std::min<int64_t>(power_of_two_above(rows), 16);
+    parts = std::clamp<int64_t>(int64_t{column_blocks} * processors / ceil_div(rows * row_threads, usual_threads), 1,
+                                ceil_div(chunks, row_threads * chunks_in_flight));
+  }
   parts = std::min<int64_t>(parts, 8192);
 }
 

@@ -12,7 +12,7 @@ namespace rabbet::detail::cuda {
 
 class ReductionLayout {
  public:
-  ReductionLayout(const Group& group, bool several_passes, int processors);
+  ReductionLayout(const Group& group, bool several_passes, int processors, int column_blocks);
 
   /// The most threads that a block may have, whatever the sizes.
   int64_t thread_limit() const;
@@ -30,19 +30,20 @@ class ReductionLayout {
   std::map<NodeId, Lookup> lookups;
   Shape kept;  ///< In chunks, as is `reduced`.
   Shape reduced;
-  int64_t length = 0;        ///< Of a row, in elements.
-  int64_t vector_width = 1;  ///< The elements of a chunk.
-  int64_t row_threads = 1;   ///< The threads that share a row, or a part of one.
-  int64_t parts = 1;         ///< Of a row. If there are several, a second launch merges them.
-  bool across_rows = false;  ///< A chunk's elements belong to neighbouring rows.
-  bool resident = false;     ///< A row stays in registers from pass to pass.
-  bool ragged = false;       ///< A row may end within a chunk.
+  int64_t length = 0;         ///< Of a row, in elements.
+  int64_t vector_width = 1;   ///< The elements of a chunk.
+  int64_t row_threads = 1;    ///< The threads that share a row, or a part of one.
+  int64_t parts = 1;          ///< Of a row. If there are several, a second launch merges them.
+  bool across_rows = false;   ///< A chunk's elements belong to neighbouring rows.
+  bool resident = false;      ///< A row stays in registers from pass to pass.
+  bool ragged = false;        ///< A row may end within a chunk.
+  bool sums_columns = false;  ///< See `sums_columns` in generate.h.
 
  private:
   void choose_axes(bool finds_position);
   std::pair<LoopNest, LoopNest> coalesce_with_lookups(const Axes& kept_axes, const Axes& reduced_axes,
                                                       std::vector<Strides> strides);
-  void choose_threads(int processors);
+  void choose_threads(int processors, int column_blocks);
   KernelSpec::Grid grid(ReductionPhase phase, int64_t sharing, int64_t row_parts) const;
 
   const Graph& graph_;

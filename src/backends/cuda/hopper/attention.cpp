@@ -4,13 +4,13 @@
 
 #include "backends/cuda/codegen/attention_operands.h"
 #include "backends/cuda/codegen/channel_chain.h"
+#include "backends/cuda/hopper/heads.h"
 #include "backends/cuda/hopper/tiling.h"
 
 namespace rabbet::detail::cuda::hopper {
 namespace {
 
 constexpr int64_t usual_keys = 64;
-constexpr size_t head_axes = 3;
 static_assert(Attention::span_queries == wgmma_m);
 
 struct TileShape {
@@ -78,18 +78,6 @@ std::vector<TileShape> tile_shapes(const Layout& layout, int processors) {
   return list;
 }
 
-void bind_heads(Writer& writer, AttentionOperand& to, const Layout& layout, size_t i, int64_t rows, int64_t columns,
-                int64_t box_rows) {
-  const Strides& strides = layout.strides[i];
-  TensorMapSpec map{{columns, rows}, {rows > 1 ? strides[head_axes] : columns}, box_rows};
-  for (size_t axis = head_axes; axis-- > 0;) {
-    to.varies[axis] = strides[axis] != 0;
-    map.sizes.push_back(strides[axis] != 0 ? layout.heads[axis] : 1);
-    map.strides.push_back(strides[axis] != 0 ? strides[axis] : columns);
-  }
-  writer.bind(to.map, layout.ids[i], map);
-}
-
 /// The work after attention, which is none unless the group is merged. It must leave each element in its place.
 std::optional<ChannelChain> finish_of(const Group& group) {
   const Graph& graph = group.graph;
@@ -152,9 +140,11 @@ KernelSpec attention_kernel(const Group& group, const Target& target, const std:
                layout.key_size, value_size, op.zero_for_nan, op.has_count, op.has_spans,
                bias_arguments(group.graph, layout.node)),
       "kernel");
-  bind_heads(writer, params.q, layout, 0, layout.queries, layout.key_size, warp_rows);
-  bind_heads(writer, params.k, layout, 1, layout.keys, layout.key_size, tile->keys);
-  bind_heads(writer, params.v, layout, 2, layout.keys, value_size, tile->keys);
+  bind_heads(writer, params.q, layout.ids[0], layout.heads, layout.strides[0], {layout.queries, layout.key_size},
+             warp_rows);
+  bind_heads(writer, params.k, layout.ids[1], layout.heads, layout.strides[1], {layout.keys, layout.key_size},
+             tile->keys);
+  bind_heads(writer, params.v, layout.ids[2], layout.heads, layout.strides[2], {layout.keys, value_size}, tile->keys);
   Shape tiles = layout.heads;
   tiles.push_back(ceil_div(layout.queries, wgmma_m * tile->warpgroups));
   params.tiles = index_space<4>(tiles);

@@ -32,4 +32,15 @@ Fit attention_fit(const Group& group);
 std::vector<std::string> attention_candidates(const Group& group, const Target& target);
 KernelSpec attention_kernel(const Group& group, const Target& target, const std::string& candidate);
 
+bool suits_attention_gradient(const AttentionGradient& op, std::span<const TensorSpec> operands);
+std::vector<std::string> attention_gradient_candidates(const Group& group);
+std::vector<KernelSpec> attention_gradient_kernels(const Group& group, const Target& target,
+                                                   const std::string& candidate);
+
+/// A convolution's, or a matmul whose A is transposed.
+bool is_weight_gradient(const Group& group);
+Fit weight_gradient_fit(const Group& group);
+std::vector<std::string> weight_gradient_candidates(const Group& group, const Target& target, Tune effort);
+std::vector<KernelSpec> weight_gradient_kernels(const Group& group, const Target& target, const std::string& candidate);
+
 }  // namespace rabbet::detail::cuda::hopper

@@ -49,11 +49,20 @@ class HopperProvider final : public OwnProvider {
   std::string_view name() const override { return "hopper"; }
   bool knows_quantized(const Op& op) const override { return widens(op); }
 
+  bool keeps(const Op& composite, std::span<const TensorSpec> operands, const Target& target) const override {
+    const auto* op = std::get_if<AttentionGradient>(&composite);
+    return op != nullptr && target.has_wgmma && target.has_tma && suits_attention_gradient(*op, operands);
+  }
+
   Fit accepts(const Group& group, const Target& target) const override {
     const Node* anchor = group.anchor();
-    if (anchor == nullptr || (anchor->role() != Role::contraction && !anchor->is<Attention>())) return Fit::declined();
+    if (group.anchored_by<AttentionGradient>()) return {};
+    if (anchor == nullptr ||
+        (anchor->role() != Role::contraction && !anchor->is<Attention>() && !anchor->is<ConvWeightGradient>()))
+      return Fit::declined();
     if (!target.has_wgmma || !target.has_tma) return Fit::declined("it runs only on sm_90");
     if (anchor->is<Attention>()) return attention_fit(group);
+    if (is_weight_gradient(group)) return weight_gradient_fit(group);
     if (!suits_tensor_cores(group.graph, *anchor)) return Fit::declined(std::string(tensor_core_types));
     try {
       const Problem problem = problem_of(group);
@@ -90,6 +99,8 @@ class HopperProvider final : public OwnProvider {
   std::vector<std::string> candidates(const Group& group, DeviceImpl& device, Tune effort) const override {
     const Target target = device.target();
     if (group.anchored_by<Attention>()) return attention_candidates(group, target);
+    if (group.anchored_by<AttentionGradient>()) return attention_gradient_candidates(group);
+    if (is_weight_gradient(group)) return weight_gradient_candidates(group, target, effort);
     if (has_deferred_norm(group)) return deferred_norm_candidates(group, target, effort);
     const Problem problem = problem_of(group);
     std::vector<Schedule> chosen;
@@ -120,6 +131,9 @@ class HopperProvider final : public OwnProvider {
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device, const std::string& candidate) const override {
     const Target target = device.target();
     if (group.anchored_by<Attention>()) return load(attention_kernel(group, target, candidate), device);
+    if (group.anchored_by<AttentionGradient>())
+      return load(attention_gradient_kernels(group, target, candidate), device);
+    if (is_weight_gradient(group)) return load(weight_gradient_kernels(group, target, candidate), device);
     if (has_deferred_norm(group)) return deferred_norm_kernel(group, device, candidate);
     const Problem problem = problem_of(group);
     std::unique_ptr<Kernel> kernel = kernel_named(candidate, group, problem, device);

@@ -72,10 +72,11 @@ class LateEvent final : public EventImpl {
 
 class CudaGraph final : public CapturedGraph {
  public:
-  CudaGraph(CUgraph graph, CUcontext context)
+  CudaGraph(CUgraph graph, CUcontext context, bool has_lanes)
       : executable_(nullptr, {context, RABBET_SYMBOL(driver, cuGraphExecDestroy)}) {
     CUgraphExec executable = nullptr;
-    RABBET_CU(cuGraphInstantiateWithFlags, &executable, graph, 0);
+    RABBET_CU(cuGraphInstantiateWithFlags, &executable, graph,
+              has_lanes && !std::getenv("X_NOPRIO") ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0);
     executable_.reset(executable);
   }
 
@@ -88,10 +89,10 @@ class CudaGraph final : public CapturedGraph {
   OwnedInContext<CUgraphExec> executable_;
 };
 
-OwnedInContext<CUstream> new_stream(CUcontext context) {
+OwnedInContext<CUstream> new_stream(CUcontext context, bool is_urgent) {
   const ContextScope scope(context);
   CUstream stream = nullptr;
-  RABBET_CU(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  RABBET_CU(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, is_urgent ? -1 : 0);
   return {stream, {context, RABBET_SYMBOL(driver, cuStreamDestroy)}};
 }
 
@@ -111,10 +112,10 @@ bool is_being_captured(CUstream stream, CUcontext context) {
 
 }  // namespace
 
-CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault)
+CudaStream::CudaStream(CudaDevice& device, std::shared_ptr<int> fault, bool is_urgent)
     : FaultingStream(device, nvtx_profiler(), fault ? std::move(fault) : new_fault_word(device.context())),
       context_(device.context()),
-      own_(new_stream(context_)),
+      own_(new_stream(context_, is_urgent)),
       handle_(own_.get()) {}
 
 bool CudaStream::is_captured() const {
@@ -204,7 +205,13 @@ std::unique_ptr<CapturedGraph> CudaStream::capture(const std::function<void(Stre
   const Owned<CUgraph> graph(captured, [](CUgraph old) { RABBET_SYMBOL(driver, cuGraphDestroy)(old); });
   if (failure) std::rethrow_exception(failure);
   check(result, "cuStreamEndCapture");
-  return std::make_unique<CudaGraph>(captured, context_);
+  return std::make_unique<CudaGraph>(captured, context_, !capturing.lanes_.empty());
+}
+
+StreamImpl& CudaStream::lane(size_t index) {
+  std::unique_ptr<CudaStream>& made = lanes_[index];
+  if (!made) made = std::make_unique<CudaStream>(static_cast<CudaDevice&>(device()), shared_word(), index == 0);
+  return *made;
 }
 
 }  // namespace rabbet::detail::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 
@@ -14,7 +15,7 @@ class CudaDevice;
 class CudaStream final : public FaultingStream {
  public:
   /// A stream that captures for another shares that one's fault word.
-  explicit CudaStream(CudaDevice& device, std::shared_ptr<int> fault = nullptr);
+  explicit CudaStream(CudaDevice& device, std::shared_ptr<int> fault = nullptr, bool is_urgent = false);
 
   CUstream handle() const { return handle_.load(std::memory_order_relaxed); }
   CUcontext context() const { return context_; }
@@ -41,6 +42,7 @@ class CudaStream final : public FaultingStream {
   void download(void* to, const void* from, size_t bytes) override;
   void copy_boxes(std::span<const Box> boxes) override;
   std::unique_ptr<CapturedGraph> capture(const std::function<void(StreamImpl&)>& work) override;
+  StreamImpl& lane(size_t index) override;
   /// True once after this thread's `copy_boxes`. Kernels read those bytes before their wait, so the next must not use
   /// PDL.
   bool follows_boxes() const;
@@ -50,6 +52,7 @@ class CudaStream final : public FaultingStream {
   OwnedInContext<CUstream> own_;
   std::atomic<CUstream> handle_;
   std::atomic<CUfunction> box_kernel_ = nullptr;
+  std::map<size_t, std::unique_ptr<CudaStream>> lanes_;  ///< They must last until the capture has ended.
   mutable std::mutex handle_mutex_;  ///< Other threads record events here, and must not see a borrowed stream go.
 };
 

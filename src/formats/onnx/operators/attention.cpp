@@ -85,7 +85,7 @@ Outputs trace_attention(Call& call) {
   };
   const auto result = [&](const Tensor& y) { return call.input(0).rank() == 3 ? merge_heads(guarded(y)) : guarded(y); };
   if (cap <= 0 && !in_f64 && !call.wants_output(3))
-    return std::vector{result(attention(q, keys, values, mask.bias, scale)), k, v};
+    return std::vector{result(biased_attention(q, keys, values, mask.bias, scale)), k, v};
 
   const Tensor scores = matmul(q, transpose(keys)) * scale;
   const Tensor capped = cap > 0 ? tanh(scores / cap) * cap : scores;

@@ -151,7 +151,7 @@ Outputs trace_grouped_query_attention(Call& call) {
   const double stated = call.real("scale", 0);
   const double scale = stated != 0 ? stated : 1 / std::sqrt(static_cast<double>(q.dim(3)));
   const double cap = call.real("softcap", 0);
-  if (cap <= 0) return std::vector{merge_heads(attention(q, keys, values, bias, scale)), present_k, present_v};
+  if (cap <= 0) return std::vector{merge_heads(biased_attention(q, keys, values, bias, scale)), present_k, present_v};
   const Tensor capped = tanh(matmul(q, transpose(keys)) * (scale / cap)) * cap;
   return std::vector{merge_heads(matmul(softmax(bias.defined() ? capped + bias : capped), values)), present_k,
                      present_v};

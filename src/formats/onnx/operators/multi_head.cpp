@@ -41,7 +41,8 @@ Tensor attended(Call& call, const Attending& in) {
   }
   if (given_bias.defined()) bias = bias.defined() ? bias + with_rank(given_bias, 4, "attention_bias") : given_bias;
   const double scale = call.real("scale", 0);
-  return merge_heads(attention(q, k, v, bias, scale != 0 ? scale : 1 / std::sqrt(static_cast<double>(q.dim(3)))));
+  return merge_heads(
+      biased_attention(q, k, v, bias, scale != 0 ? scale : 1 / std::sqrt(static_cast<double>(q.dim(3)))));
 }
 
 /// With its own projection. Its cache is one tensor of keys and values.

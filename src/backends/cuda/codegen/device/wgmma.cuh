@@ -49,10 +49,12 @@ struct Wgmma;
 #define WGMMA(T, N, acc, o1, o2, o3, o4, o5, o6)                                                                       \
   template <>                                                                                                          \
   struct Wgmma<T, N> {                                                                                                 \
-    template <bool MnMajor>                                                                                            \
-    RABBET_INLINE static void mma_async(Accumulators<N>& d, SmemDescriptor<false> a, SmemDescriptor<MnMajor> b) {      \
-      asm volatile(OPCODE(T, N) " {" acc "}, %" #o1 ", %" #o2 ", 1, 1, 1, 0, %" #o3 ";"                                \
-                   : ACC_##N("+f", 0) : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(MnMajor)));                  \
+    /* Unless it `Adds`, D = A * B. */                                                                                 \
+    template <bool Adds = true, bool AMnMajor, bool BMnMajor>                                                          \
+    RABBET_INLINE static void mma_async(Accumulators<N>& d, SmemDescriptor<AMnMajor> a, SmemDescriptor<BMnMajor> b) {  \
+      asm volatile(OPCODE(T, N) " {" acc "}, %" #o1 ", %" #o2 ", %" #o3 ", 1, 1, %" #o4 ", %" #o5 ";"                  \
+                   : ACC_##N("+f", 0)                                                                                  \
+                   : "l"(a.descriptor()), "l"(b.descriptor()), "n"(int(Adds)), "n"(int(AMnMajor)), "n"(int(BMnMajor)));\
     }                                                                                                                  \
     template <bool MnMajor>                                                                                            \
     RABBET_INLINE static void mma_async(Accumulators<N>& d, const Array<u32, 4>& a, SmemDescriptor<MnMajor> b) {       \
@@ -123,6 +125,7 @@ RABBET_INLINE void redefine(Array<T, N>& values, u32 zero) {
 
 /// For registers that an MMA will overwrite.
 RABBET_INLINE void undefine(i32& value) { asm volatile("" : "=r"(value)); }
+RABBET_INLINE void undefine(f32& value) { asm volatile("" : "=f"(value)); }
 
 template <class T, int N>
 RABBET_INLINE void undefine(Array<T, N>& values) {

@@ -12,7 +12,8 @@ struct Tile {
   Coords<Rank> at;
   int count;  ///< Below `VectorWidth` only at the end of a flat tensor.
 
-  template <Access How, class T>
+  /// An operand that `Repeats` is the same in all rows.
+  template <Access How, bool Repeats = false, class T>
   RABBET_INLINE Array<T, size> load(const Operand<const T, Rank>& from) const {
     const T* first = from.address(at);
     Array<T, size> tile;
@@ -24,7 +25,8 @@ struct Tile {
       }
     } else {
       UNROLL for (int row = 0; row < Rows; ++row) {
-        const auto line = load_elements<How, VectorWidth>(first + row * row_stride(from), from.stride(Rank - 1), count);
+        const auto line = load_elements<How, VectorWidth>(first + (Repeats ? 0 : row * row_stride(from)),
+                                                          from.stride(Rank - 1), count);
         UNROLL for (int e = 0; e < VectorWidth; ++e) tile[row * VectorWidth + e] = line[e];
       }
     }
@@ -63,23 +65,25 @@ struct Tile {
 };
 
 /// Consecutive threads take consecutive tiles of one row.
-template <int Rank, int VectorWidth>
+template <int Rank, int VectorWidth, int Rows>
 struct FlatTiling {
   IndexSpace<Rank> tiles;
-  i64 width;
+  i64 width, backward;
 
   template <class Body>
   RABBET_INLINE void run(Body body) const {
-    const Index position = Index(blockIdx.x) * map_threads + threadIdx.x;
+    const Index block = Rows > 1 && backward ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    const Index position = block * map_threads + threadIdx.x;
     if (position >= Index(tiles.count)) return;
     Coords<Rank> at = tiles.coords(position);
     at[Rank - 1] *= VectorWidth;
+    if constexpr (Rows > 1) at[Rank - 2] *= Rows;
     // Two calls, so that the usual one knows its count and has no branches.
     const Index left = Index(width) - at[Rank - 1];
     if (Rank > 1 || VectorWidth == 1 || left >= VectorWidth)
-      body(Tile<Rank, VectorWidth, 1>{at, VectorWidth});
+      body(Tile<Rank, VectorWidth, Rows>{at, VectorWidth});
     else
-      body(Tile<Rank, VectorWidth, 1>{at, int(left)});
+      body(Tile<Rank, VectorWidth, Rows>{at, int(left)});
   }
 };
 

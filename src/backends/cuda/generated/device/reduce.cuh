@@ -69,8 +69,8 @@ struct Lookup {
 
 /// A chunk's `VectorWidth` elements are neighbours in memory: within one row, or in as many rows if `AcrossRows`.
 /// A `Resident` row is short enough for its threads to hold in registers, however many passes it takes.
-/// A `Ragged` row may end inside a chunk.
-template <int Kept, int Reduced, int VectorWidth, bool AcrossRows, bool Resident, bool Ragged>
+/// A `Ragged` row may end inside a chunk. With `Columns`, it is the rows themselves that are walked backward.
+template <int Kept, int Reduced, int VectorWidth, bool AcrossRows, bool Resident, bool Ragged, bool Columns>
 class RowReducer {
  public:
   static constexpr int vector_width = VectorWidth;
@@ -113,13 +113,13 @@ class RowReducer {
                   whole_chunks = AcrossRows ? Index(rows_.length) : Index(rows_.length) / VectorWidth;
       Index index = Index(blockIdx.y) * size_ + thread_;
       for (; index + (depth - 1) * step < whole_chunks; index += depth * step) {
-        UNROLL for (int i = 0; i < depth; ++i) body(Chunk{0, index + i * step, VectorWidth});
+        UNROLL for (int i = 0; i < depth; ++i) body(Chunk{0, directed(index + i * step), VectorWidth});
       }
       if constexpr (AcrossRows) {
         // The last few are in flight together too. Those past the end read the last chunk again, and ignore it.
         if (index >= whole_chunks) return;
         UNROLL for (int i = 0; i < depth - 1; ++i, index += step) {
-          body(Chunk{0, min(index, whole_chunks - 1), index < whole_chunks ? VectorWidth : 0});
+          body(Chunk{0, directed(min(index, whole_chunks - 1)), index < whole_chunks ? VectorWidth : 0});
         }
       } else {
         NO_UNROLL for (; index < Index(rows_.row.count); index += step) body(chunk(0, index));
@@ -176,6 +176,10 @@ class RowReducer {
 
  private:
   static constexpr int vector_axis = AcrossRows ? Kept - 1 : Kept + Reduced - 1;
+
+  RABBET_INLINE Index directed(Index index) const {
+    return Columns && rows_.backward ? Index(rows_.length) - 1 - index : index;
+  }
 
   RABBET_INLINE Chunk chunk(int turn, Index index) const {
     const int count = Ragged ? int(min(Index(rows_.length) - index * VectorWidth, Index(VectorWidth))) : VectorWidth;

@@ -26,7 +26,7 @@ constexpr int attention_rows = 64;  ///< Of a tile of queries, keys or values.
 constexpr int attention_row_bytes(int columns) { return (columns + 15) / 16 * 32 + 16; }
 
 constexpr int slab_threads = 256;
-constexpr int slab_most_merges = 3;
+constexpr int slab_most_merges = 4;
 /// The lanes for one pixel of a slab: a power of two.
 constexpr int slab_lanes(int channels) { return channels <= 8 ? 1 : 2 * slab_lanes((channels + 1) / 2); }
 

@@ -7,16 +7,9 @@
 // tile.
 #pragma once
 
+#include "backends/cuda/hopper/device/attention_input.cuh"
 #include "backends/cuda/hopper/device/attention_output.cuh"
 #include "backends/cuda/hopper/device/pipeline.cuh"
-
-template <u32 Boxes>
-RABBET_INLINE void load_boxes(const AttentionOperand& from, u32 to, u32 box_bytes, Mbarrier full, const Coords<4>& head,
-                              u32 row) {
-  const Array<u32, 3> at{head[0] * from.varies[0], head[1] * from.varies[1], head[2] * from.varies[2]};
-  UNROLL for (u32 i = 0; i < Boxes; ++i)
-      cp_async_bulk_tensor(to + i * box_bytes, from.map, at, row, i * box_columns, full);
-}
 
 /// `Bias` is void if there is none.
 template <class T, class Result, u32 Warpgroups, int Keys, u32 KeySize, u32 ValueSize, bool ZeroForNan, bool Counted,

@@ -103,6 +103,43 @@ struct AttentionParams {
   float scale;
 };
 
+/// What the second kernel of attention_gradient.cuh needs to know of a query. With a bias, whose shift may be so large
+/// that it would absorb the logarithm of the sum, that stays apart.
+template <bool HasBias>
+struct alignas(8) QueryStatistics {
+  float shift, overlap;  ///< The second is the product of the result and its gradient.
+};
+template <>
+struct alignas(16) QueryStatistics<true> {
+  float shift, overlap, factor;
+};
+
+/// A kernel keeps the rows of two operands, and streams those of two others past them.
+template <class T = void, class Bias = void>
+struct AttentionGradientParams {
+  AttentionOperand kept[2], streamed[2];
+  IndexSpace<4> tiles;
+  Operand<T, 5> out[2];  ///< Null if it is not wanted.
+  Operand<const T, 5> result, result_gradient;
+  Operand<const Bias, 5> bias;
+  unsigned queries, keys, padded_queries, stages;
+  float scale;
+};
+
+/// See weight_gradient.cuh. A box is 64 pixels of 64 channels, and the image has one for each tap.
+constexpr int pixel_box_bytes = box_columns * box_row_bytes;
+
+template <class T = void>
+struct WeightGradientParams {
+  TensorMap gradient, image;
+  FastDivmod width, height, depth;  ///< Of the convolution's result.
+  FastDivmod tap_boxes, filter_width, filter_height;
+  FilterAxis z, y, x;
+  IndexSpace<3> tiles;  ///< Splits, tiles of filters, and tiles of the image's boxes.
+  Operand<T, 1> out;
+  unsigned is_im2col, filters, channels, boxes, k_tiles, splits, stages;
+};
+
 /// See attention_epilogue.cuh. Strides are over sequences, heads, queries and the last axis.
 template <class T = void, class Bias = void, class Mask = void>
 struct AttentionEpilogueParams {
