@@ -172,7 +172,14 @@ void bind_operators(nb::class_<Tensor>& tensor) {
       const Unlocked unlocked;
       return reflected ? function(operand, self, {}) : function(self, operand, in_place ? self : Tensor());
     };
-    if (name == "__eq__" || name == "__ne__") {
+    if (in_place) {
+      // The same object, so that `weights[name] -= step` leaves the container as it was.
+      const auto update = [=](const Tensor& self, const OperandLike& other) -> const Tensor& {
+        method(self, other);
+        return self;
+      };
+      tensor.def(name.c_str(), update, nb::is_operator(), nb::rv_policy::none);
+    } else if (name == "__eq__" || name == "__ne__") {
       const std::string signature = "def " + name + "(self, other: object, /) -> typing.Any";
       tensor.def(name.c_str(), method, nb::is_operator(), nb::sig(signature.c_str()));
     } else {
