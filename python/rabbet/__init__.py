@@ -1,6 +1,7 @@
 """A tensor engine for NVIDIA GPUs."""
 
 from . import _core, _nvidia, _processes
+from . import optim as optim
 from ._core import BackendStatus as BackendStatus
 from ._core import Candidate as Candidate
 from ._core import Device as Device
