@@ -64,13 +64,14 @@ std::vector<bool> wide_nodes(const Graph& graph, DType storage, const Ranges& ra
   std::vector<bool> wide = coordinates(graph);
   for (const NodeId output : graph.outputs) wide[graph.root_of(output)] = true;
   const std::vector<bool> updates = graph.update_nodes();
+  const bool trains = graph.trains();  // and so in bf16, where no power overflows
   std::vector<bool> feeds_a_maximum(graph.nodes.size());
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     if (ranges.of[id] != Range::fits || (storage == DType::f16 && guards_below_f16(graph, node))) wide[id] = true;
     if (node.is(Fn::quantize) || updates[id]) wide[id] = true;
     if (quantization_in(graph, node) != nullptr) wide[node.operands[0]] = true;
-    if (const NodeId terms = summed_powers(graph, node); terms != no_node) wide[terms] = true;
+    if (const NodeId terms = summed_powers(graph, node); terms != no_node && !trains) wide[terms] = true;
     if (node.role() == Role::contraction && ranges.needs_f32(node)) {
       for (const NodeId operand : node.operands) wide[graph.root_of(operand)] = true;
     }

@@ -60,10 +60,13 @@ class Sinker {
       : graph_(graph),
         uses_(graph.use_counts()),
         constant_(graph.constant_nodes()),
+        trains_(graph.trains()),
         is_turned_back_(turns_products ? transposed_later(graph, uses_) : std::vector<bool>(graph.nodes.size())) {}
 
   NodeId operator()(Graph& out, Node& node, NodeId old) {
-    const bool movable = node.is<Elementwise>() && node.strides.empty() && !constant_[old];
+    // A backward pass's mask would be seen through a view, and so could no longer share this kernel.
+    const bool is_masked = trains_ && node.is(Fn::where) && out.operand(node, 0).size() == node.size();
+    const bool movable = node.is<Elementwise>() && node.strides.empty() && !constant_[old] && !is_masked;
     const bool may_turn = is_turned_back_[old] && node.is<MatMul>() && is_16bit_float(node.dtype) && !constant_[old] &&
                           constant_[graph_[old].operands[1]];
     NodeId result = may_turn ? turned_product(out, node) : no_node;
@@ -108,6 +111,7 @@ class Sinker {
   const Graph& graph_;
   std::vector<int> uses_;
   std::vector<bool> constant_;
+  bool trains_;
   std::vector<bool> is_turned_back_;
   std::vector<bool> fixed_;  ///< By new node: constant, or with several readers.
 };

@@ -21,6 +21,9 @@ double microseconds_of(const Assignment& step) {
                                                 std::max(work.operations / 4e8, static_cast<double>(work.bytes) / 2e6));
 }
 
+/// By whether a step takes next to no memory, frees as much as it takes, or neither.
+enum class Urgency : std::uint8_t { now, soon, in_turn };
+
 class Scheduler {
  public:
   Scheduler(const Graph& graph, const ConcatSlices& slices, const std::vector<Assignment>& steps)
@@ -78,7 +81,7 @@ class Scheduler {
   void release_early() {
     std::vector<std::vector<size_t>> after(steps_.size());
     std::vector<size_t> waiting(steps_.size());
-    std::set<std::pair<bool, size_t>> ready;
+    std::set<std::pair<Urgency, size_t>> ready;
     for (size_t i = 0; i < steps_.size(); ++i) {
       for (const size_t earlier : before_[i]) after[earlier].push_back(i);
       waiting[i] = before_[i].size();
@@ -86,8 +89,8 @@ class Scheduler {
     std::vector<std::vector<size_t>> unread = readers_;
     const auto offer = [&](size_t i) {
       if (waiting[i] > 0 || is_dropped_[i] || late_.contains(i)) return;
-      ready.erase({true, i});
-      ready.emplace(!releases(i, unread), i);
+      ready.erase({Urgency::in_turn, i});
+      ready.emplace(urgency_of(i, unread), i);
     };
     for (size_t i = 0; i < steps_.size(); ++i) offer(i);
     while (!ready.empty()) {
@@ -136,7 +139,7 @@ class Scheduler {
     return true;
   }
 
-  bool releases(size_t step, const std::vector<std::vector<size_t>>& unread) const {
+  Urgency urgency_of(size_t step, const std::vector<std::vector<size_t>>& unread) const {
     size_t taken = 0;
     size_t freed = 0;
     for (const NodeId output : steps_[step].piece.outputs) {
@@ -146,7 +149,7 @@ class Scheduler {
     for (const NodeId value : values_read_by(step)) {
       if (unread[value].size() == 1 && !writers_[value].empty()) freed += byte_count(graph_[value].spec());
     }
-    return taken <= std::max(freed, negligible_bytes);
+    return taken <= negligible_bytes ? Urgency::now : taken <= freed ? Urgency::soon : Urgency::in_turn;
   }
 
   std::vector<Lane> choose_lanes() const {

@@ -94,7 +94,9 @@ TEST_F(CudaOwnKernelsHopper, PoolsGradients) {
 TEST_F(CudaOwnKernelsHopper, BatchNormInOneKernelAndInSeveral) {
   for (const Shape& shape : {Shape{6, 16, 5, 3}, Shape{9, 8, 64, 64}, Shape{2100, 12}}) {
     TensorDice dice(shape[0]);
-    const auto forward = [](const Tensors& in) { return silu(batch_norm_training(in[0], {}, {}, {in[1], in[2]})); };
+    const auto forward = [](const Tensors& in) {
+      return silu(batch_norm_training(cast(in[0], DType::f32), {}, {}, {in[1], in[2]}));
+    };
     const auto image = [&] { return channels_last(dice.normal(shape, DType::bf16) + 2); };
     KernelCase item{"generated",
                     gradients_of(forward, {0, 1, 2}),

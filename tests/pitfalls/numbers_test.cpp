@@ -210,7 +210,7 @@ TEST_P(Pitfall, MaskedAttention) {
       };
       const Tensor mask = floats({1, 1, 0, 0}, {2, 2}, boolean);
       const auto attend = [&](const Floats& q) {
-        return values(run(attention, {rows(q), rows({0, 0}), rows({2, 6}), mask}));
+        return values(run(spelled_attention, {rows(q), rows({0, 0}), rows({2, 6}), mask}));
       };
       EXPECT_THAT(attend({0, 0}), are(values(rows({4, 0}))));
       EXPECT_THAT(attend({not_a_number, 0}), are(values(rows({not_a_number, 0}))));

@@ -31,6 +31,7 @@ struct WeightGradient : WeightGradientParams<T> {
     }
 
     Accumulators<N> acc{};
+    griddepcontrol_wait();
     fence_operand(acc);
     Mbarrier previous{};
     __builtin_assume(begin < end);
@@ -47,8 +48,7 @@ struct WeightGradient : WeightGradientParams<T> {
       previous = pipeline.empty();
     }
     wgmma_wait_group<0>();
-    fence_operand(acc);
-    griddepcontrol_wait();
+    UNROLL for (u32 i = 0; i < N / 2; ++i) fence_operand(acc[i]);
     store(acc, partials, tile[0], first_filter + warp * warp_rows + lane_index() / 4, first_box);
   }
 
@@ -101,20 +101,17 @@ struct WeightGradient : WeightGradientParams<T> {
 
   RABBET_INLINE void store(const Accumulators<N>& acc, f32* partials, u32 split, u32 first_row, u32 first_box) const {
     const Index pitch = Params::out.stride(0);
-    UNROLL for (u32 i = 0; i < tile_boxes; ++i) {
-      const Box box = box_at(first_box + i);
-      UNROLL for (u32 unit = 0; unit < 8; ++unit) {
-        const f32* sums = &acc[i * 32 + unit / 2 * 8 + unit % 2 * 2];
-        const auto four = made_adjacent(Array<f32, 4>{sums[0], sums[1], sums[4], sums[5]});
-        const u32 row = first_row + unit % 2 * 8, channel = box.channel + unit / 2 * 16 + adjacent_column();
-        if (first_box + i >= boxes || row >= filters || channel >= channels) continue;
-        const Index place = row * pitch + box.tap * channels + channel;
-        if (splits == 1)
-          store_vector(Params::out.data + place, to_storage<T>(four));
-        else
-          store_vector(partials + split * filters * pitch + place, four);
+    const auto store_to = [&](auto* first, auto result) {
+      UNROLL for (u32 unit = 0; unit < N / 8; ++unit) {
+        const Box box = box_at(first_box + unit / 8);
+        const u32 at = unit / 2 * 8 + unit % 2 * 2;
+        const auto four = made_adjacent(Array<f32, 4>{acc[at], acc[at + 1], acc[at + 4], acc[at + 5]});
+        const u32 row = first_row + unit % 2 * 8, channel = box.channel + unit % 8 / 2 * 16 + adjacent_column();
+        if (first_box + unit / 8 < boxes && row < filters && channel < channels)
+          store_vector(first + row * pitch + box.tap * channels + channel, to_storage<decltype(result)>(four));
       }
-    }
+    };
+    splits == 1 ? store_to(Params::out.data, T()) : store_to(partials + split * filters * pitch, f32());
   }
 };
 
