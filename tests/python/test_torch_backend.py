@@ -295,18 +295,6 @@ def test_a_result_of_constants_is_new_each_time():
     assert fast().tolist() == [0, 2, 4]
 
 
-def test_pytorch_runs_what_needs_gradients():
-    net, x = Net(), images()
-    twin, fast = copy.deepcopy(net), compiled(net)
-    with torch.enable_grad():
-        with pytest.warns(RuntimeWarning, match="needs gradients"):
-            fast(x).sum().backward()
-        twin(x).sum().backward()
-        assert "needs gradients" in repr(explain(fast, x))
-        check(net, x, fast=fast)
-    torch.testing.assert_close([p.grad for p in net.parameters()], [p.grad for p in twin.parameters()])
-
-
 def test_a_graph_that_turns_gradients_off_itself_runs_in_rabbet():
     net = Net()
 

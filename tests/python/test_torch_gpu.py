@@ -1,8 +1,10 @@
 """The torch.compile back end on a GPU. It needs only pytest, torch and the package: `pytest --noconftest` runs it."""
 
+import copy
+
 import pytest
 
-from torch_checks import check, compiled, fresh_dynamo, torch  # noqa: F401
+from torch_checks import check, check_training, compiled, fresh_dynamo, report_of, torch, train  # noqa: F401
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 nn, F = torch.nn, torch.nn.functional
@@ -101,3 +103,50 @@ def test_pytorch_runs_an_operator_between_two_plans():
             in_pytorch=["lgamma", "_to_copy", "add.Tensor"],
             **CLOSE,
         )
+
+
+def test_training_draws_the_masks_of_eager_mode():
+    layers = nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.SiLU(), nn.Dropout(0.25), nn.AvgPool2d(2), nn.Flatten()
+    model = nn.Sequential(*layers, nn.Linear(144, 4)).cuda()
+    data = [(images(), torch.randint(4, (2,), device="cuda")) for _ in range(4)]
+    report = check_training(model, lambda run, x, labels: F.cross_entropy(run(x), labels), data, ["native_dropout"])
+    assert len(report.plans) == 8
+
+
+def check_under_autocast(model, loss_of, batch, has_dropout=False):
+    """The gradients lie as near to those in f32 as eager mode's do. In f32, attention would draw other masks."""
+
+    def gradient(model, run, narrow=True):
+        found = train(model, run, torch.autocast("cuda", torch.bfloat16, narrow)(loss_of), [batch], 0)[1][0]
+        return torch.cat([values.flatten() for values in found.values()])
+
+    twin = copy.deepcopy(model)
+    eager = gradient(twin, twin)
+    actual, report = report_of(gradient, model, compiled(model))
+    if has_dropout:
+        assert (actual - eager).norm() < 0.05 * eager.norm()
+    else:
+        exact = gradient(twin, twin, narrow=False)
+        assert (actual - exact).norm() < 2 * (eager - exact).norm()
+        assert len(report.plans) == 2 and not report.fallbacks
+    return report
+
+
+def test_training_a_residual_block_under_autocast():
+    block = pytest.importorskip("torchvision.models.resnet").BasicBlock(64, 64)
+    model = nn.Sequential(block, nn.MaxPool2d(3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()).cuda()
+    batch = torch.randn(8, 64, 16, 16, device="cuda"), torch.randint(64, (8,), device="cuda")
+    report = check_under_autocast(model, lambda run, x, labels: F.cross_entropy(run(x), labels), batch)
+    assert any("conv_weight_gradient" in step.operations for step in report.plans[1].steps)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_training_gpt2_under_autocast(dropout):
+    hf = pytest.importorskip("transformers")
+    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=256, n_embd=128, n_layer=1, n_head=2, use_cache=False, **rates))
+    model.loss_type = "ForCausalLM"  # or it logs a warning, which ends Dynamo's graph
+    batch = [torch.randint(256, (2, 128), device="cuda")]
+    report = check_under_autocast(model.cuda(), lambda run, ids: run(ids, labels=ids).loss, batch, dropout > 0)
+    assert all("attention" in one.operator or one.operator == "native_dropout" for one in report.fallbacks)
+    assert dropout or any("attention_gradient" in step.operations for step in report.plans[1].steps)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from torch_checks import check, compiled, fresh_dynamo, torch  # noqa: F401
+from torch_checks import check, check_training, compiled, fresh_dynamo, torch  # noqa: F401
 
 vision = pytest.importorskip("torchvision").models
 timm = pytest.importorskip("timm")
@@ -87,3 +87,16 @@ def test_a_model_with_dynamic_shapes_shares_a_plan_for_a_range(name):
         report = assert_close_at_scale(model, fast, text(length))
     [plan] = report.plans
     assert {(axis.capacity, axis.pinned_by) for axis in plan.free_axes} == {(80, "")}
+
+
+@pytest.mark.parametrize("name", ["vit", "convnext", "swin", "llama", "t5", "mobilenet_v3"])
+def test_a_model_has_the_gradients_of_eager_mode(name):
+    create, inputs = MODELS[name]
+    given = inputs()
+
+    def loss_of(model):
+        result = model(**given)[0] if "input_ids" in given else model(given["x"].double())
+        return (result * torch.arange(result.shape[-1]).sin()).mean()
+
+    in_pytorch = {"swin": ["bernoulli.p"], "t5": ["native_dropout"], "mobilenet_v3": ["bernoulli.p"]}.get(name, [])
+    check_training(seeded(create).double().train(), loss_of, [()], in_pytorch, tolerance=1e-6)

@@ -52,19 +52,38 @@ def is_finite(node: Node, most: float) -> bool:
     return is_finite(node.args[0], most) if is_view(node) or name == "clone" else name in ("mm", "bmm", "matmul")
 
 
-@lowers("scaled_dot_product_attention", whole=True, takes=is_plain_attention, sees_node=True)
-def attention(node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
-    _, causal, scale, grouped = options
+def with_one_batch(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> list[Tensor]:
     if grouped:
         k, v = (repeated_heads(x, shape_of(q)[-3]) for x in (k, v))
     batch = broadcast_shape([shape_of(x)[:-2] for x in (q, k, v)])
-    q, k, v = (rb.expand_to(x, [*batch, *shape_of(x)[-2:]]) for x in (q, k, v))
+    return [rb.expand_to(x, [*batch, *shape_of(x)[-2:]]) for x in (q, k, v)]
+
+
+def bias_of(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
     zero, bias = scalar(0, q.dtype), mask
     if mask is not None and mask.dtype == DType.boolean:
         bias = rb.where(mask, zero, -math.inf)
     if causal:
         is_past = rb.count_to(shape_of(k)[-2]) <= along(rb.count_to(shape_of(q)[-2]), 0, 2)
         bias = rb.where(is_past, zero if bias is None else bias, -math.inf)
+    return bias
+
+
+def trained_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+    _, causal, scale, grouped = options
+    q, k, v = with_one_batch(q, k, v, grouped)
+    if mask is None or (bias := bias_of(q, k, mask, causal)) is None:
+        return rb.attention(q, k, v, causal=causal, scale=scale)
+    # A query that sees no key gives zeros. Meanwhile it sees them all, or its NaNs would reach the gradients.
+    sees = rb.any(bias != -math.inf, -1 if bias.ndim else None, keepdims=True)
+    return rb.where(sees, rb.attention(q, k, v, mask=rb.where(sees, bias, 0), scale=scale), 0)
+
+
+@lowers("scaled_dot_product_attention", whole=True, takes=is_plain_attention, sees_node=True)
+def attention(node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+    _, causal, scale, grouped = options
+    q, k, v = with_one_batch(q, k, v, grouped)
+    bias = bias_of(q, k, mask, causal)
     result = rb.biased_attention(q, k, v, bias, 1 / math.sqrt(max(int(shape_of(q)[-1]), 1)) if scale is None else scale)
     if mask is None or bias is None:
         return result

@@ -14,14 +14,19 @@ from torch.utils._pytree import tree_leaves
 
 from .._core import Error
 from .._functions import Function, Options
+from .backward import BATCH_NORM_TRAINING
+from .dropout import draw_masks_apart
 from .partition import Partition
-from .report import Fallback, reporting
-from .table import TABLE, name_of, overload
+from .report import MASKS, Fallback, reporting
+from .table import RANDOM, TABLE, name_of, overload
+from .training import cut
+from .twins import twinned
 
 # Core ATen has these whole, or leaves them out, and torch can spell them in operators that the table has.
 SPELLED_OUT = """grid_sampler_2d _native_batch_norm_legit _native_batch_norm_legit_functional native_batch_norm
     _batch_norm_no_update addmv dist"""
-RANDOM = torch.Tag.nondeterministic_seeded
+# A backward pass reads results of these that their rows lack.
+PARTLY_LOWERED = ["_native_batch_norm_legit_no_training", "_batch_norm_no_update"]
 
 
 def backend(
@@ -33,19 +38,33 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are those of `rabbet.compile`, and `freeze`."""
     freeze, settings = checked(options or {}, mode)
-    if needs_gradients(graph):
-        fallback = Fallback("the whole graph", "it needs gradients: call it under torch.no_grad() for inference")
-        return announced(graph.forward, [fallback])
+    # Where DistributedDataParallel has split a graph, what passes between the parts has no such record.
+    records = [node.meta.get("grapharg") for node in graph.graph.find_nodes(op="placeholder")]
+    numbers = [record is not None and record.pass_arg_as_tensor for record in records]
 
-    numbers = [node.meta["grapharg"].pass_arg_as_tensor for node in graph.graph.find_nodes(op="placeholder")]
-
-    def compile_aten(aten: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+    def with_numbers_marked(aten: torch.fx.GraphModule) -> torch.fx.GraphModule:
         for node, was_number in zip(aten.graph.find_nodes(op="placeholder"), numbers, strict=False):
             node.meta["was_number"] = was_number
+        return aten
+
+    def compile_aten(aten: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
         facts = torch._guards.TracingContext.get().fw_metadata
         weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices) if freeze else set()
-        partition = Partition(aten, weights, settings)
-        return make_boxed_func(announced(partition.module.forward, partition.fallbacks))
+        return runner(Partition(with_numbers_marked(aten), weights, settings))
+
+    def compile_pass(aten: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+        draw_masks_apart(aten)
+        return runner(Partition(aten, set(), settings, first_stage=2))
+
+    if needs_gradients(graph):
+        with twinned():
+            compiler = aot_autograd(
+                fw_compiler=compile_pass,
+                inference_compiler=lambda aten, inputs: compile_pass(with_numbers_marked(aten), inputs),
+                partition_fn=lambda joint, inputs, **facts: cut(with_numbers_marked(joint), inputs, **facts),
+                decompositions=decompositions(trains=True),
+            )
+            return cast(Callable[..., Any], compiler(graph, example_inputs))
 
     # As torch.export does: autograd would take these apart, and differently on each device.
     whole = {overload(name): lambda *_, **__: NotImplemented for name, lowering in TABLE.items() if lowering.whole}
@@ -77,19 +96,25 @@ def needs_gradients(graph: torch.fx.GraphModule) -> bool:
 
 
 @functools.cache
-def decompositions() -> dict[Any, Any]:
+def decompositions(trains: bool = False) -> dict[Any, Any]:
     """A random operator stays as it is, to draw the numbers that it draws in eager mode."""
-    more = [overload(name) if "." in name else getattr(torch.ops.aten, name) for name in SPELLED_OUT.split()]
+    names = SPELLED_OUT.split() + (PARTLY_LOWERED if trains else [])
+    more = [overload(name) if "." in name else getattr(torch.ops.aten, name) for name in names]
     known = {**core_aten_decompositions(), **get_decompositions(more)}
-    return {op: rule for op, rule in known.items() if name_of(op) not in TABLE and RANDOM not in op.tags}
+    kept = TABLE.keys() - (PARTLY_LOWERED if trains else [BATCH_NORM_TRAINING])
+    return {op: rule for op, rule in known.items() if name_of(op) not in kept and RANDOM not in op.tags}
+
+
+def runner(partition: Partition) -> Any:
+    return make_boxed_func(announced(partition.module.forward, partition.fallbacks))
 
 
 def announced(run: Callable[..., Any], fallbacks: Sequence[Fallback]) -> Callable[..., Any]:
     """Warns now of what PyTorch will run, and tells `explain` on each call."""
     if not fallbacks:
         return run
-    listed = "; ".join(dict.fromkeys(map(str, fallbacks)))
-    warnings.warn(f"rabbet leaves to PyTorch: {listed}", RuntimeWarning, stacklevel=2)
+    if listed := "; ".join(dict.fromkeys(str(fallback) for fallback in fallbacks if fallback != MASKS)):
+        warnings.warn(f"rabbet leaves to PyTorch: {listed}", RuntimeWarning, stacklevel=2)
 
     def call(*arguments: Any) -> Any:
         if (report := reporting.get()) is not None:

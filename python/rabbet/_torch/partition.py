@@ -27,7 +27,9 @@ def devices_of(node: Node) -> list[Any]:
 class Partition:
     """`module` runs the graph, with a call of a Piece for each of Rabbet's stages."""
 
-    def __init__(self, aten: GraphModule, weights: set[int], options: Options) -> None:
+    def __init__(self, aten: GraphModule, weights: set[int], options: Options, first_stage: int = 0) -> None:
+        """With a first stage of 2, PyTorch's work on the inputs comes ahead of all of Rabbet's."""
+        self._first_stage = first_stage
         nodes = list(aten.graph.nodes)
         inputs = [node for node in nodes if node.op == "placeholder"]
         given = [inputs[index] for index in sorted(weights)] + [node for node in nodes if node.op == "get_attr"]
@@ -73,12 +75,12 @@ class Partition:
             self._free.add(node)
             return
         if reason is None:
-            stage += stage % 2
+            stage = max(stage + stage % 2, self._first_stage)
         else:
             # PyTorch's operators keep their order, since some draw random numbers.
             stage = max([stage | 1, 1, *(earlier for earlier in self._owned if earlier % 2)])
             if any(map(devices_of, [node, *operands])):  # else it only checks a size
-                self.fallbacks.append(Fallback(name_of(node.target), reason))
+                self.fallbacks.append(node.meta.get("fallback") or Fallback(name_of(node.target), reason))
         self._stages[node] = stage
         self._owned[stage].append(node)
 

@@ -77,7 +77,7 @@ class Piece:
         }
         needed = {symbol for formula in self._formulas.values() for symbol in formula.free_symbols}
         self.missing_symbols = sorted(needed - self._axes.keys(), key=str)
-        self._orders = [memory_order(value_of(node)) for node in results]
+        self._orders = [node.meta.get("order") or memory_order(value_of(node)) for node in results]
         self._inverses = [order and sorted(range(len(order)), key=order.__getitem__) for order in self._orders]
         self._is_anchored = any(value_of(node).device == device for node in self.arguments)
         self._freezer = Freezer(len(weights), self._compile)

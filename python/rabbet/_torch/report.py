@@ -6,6 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from .._core import Explanation
 
 
@@ -18,6 +20,9 @@ class Fallback:
 
     def __str__(self) -> str:
         return f"{self.operator} ({self.reason})"
+
+
+MASKS = Fallback("native_dropout", "it draws only the mask, from PyTorch's generator")  # which splits no plan
 
 
 @dataclass(repr=False)
@@ -43,11 +48,15 @@ reporting: ContextVar[Report | None] = ContextVar("reporting", default=None)
 
 
 def explain(compiled: Callable[..., Any], /, *arguments: Any, target: str | None = None, **named: Any) -> Report:
-    """Calls what torch.compile gave, once. With a target such as "sm_90", the plans are predicted for that."""
+    """Calls what torch.compile gave, or a training step that uses it, once.
+
+    With a target such as "sm_90", the plans are predicted for that.
+    """
     report = Report(target)
     token = reporting.set(report)
     try:
-        compiled(*arguments, **named)
+        with torch.autograd.set_multithreading_enabled(False):  # a GPU's own thread would not see the report
+            compiled(*arguments, **named)
     finally:
         reporting.reset(token)
     return report

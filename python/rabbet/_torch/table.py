@@ -30,6 +30,7 @@ DTYPES = {
 FLOATS = (DType.f16, DType.bf16, DType.f32, DType.f64)
 SHORT_INTEGERS = {DType.i8: (-(2**7), 2**8), DType.u8: (0, 2**8), DType.i16: (-(2**15), 2**16)}
 SHORT_INTEGERS[DType.i32] = (-(2**31), 2**32)  # the least value, and how many there are
+RANDOM = torch.Tag.nondeterministic_seeded
 OPERAND_TYPES = {"Tensor", "number", "Optional[Tensor]", "Optional[number]", "List[Tensor]"}
 
 
@@ -84,7 +85,7 @@ def arguments_of(node: Node, value: Callable[[Node], Any]) -> list[Any]:
 def objection(node: Node) -> str | None:
     """Why the table cannot take an operator, if so."""
     if (lowering := TABLE.get(name_of(node.target))) is None:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_random = RANDOM in getattr(node.target, "tags", ())
         return "it draws from PyTorch's generator" if is_random else "Rabbet lacks it"
     arguments = arguments_of(node, value_of)
     for value in tree_leaves([arguments, value_of(node)]):
@@ -105,7 +106,7 @@ def lower(node: Node, value: Callable[[Node], Any]) -> Any:
     """Records an operator in the current trace."""
     lowering, expected = TABLE[name_of(node.target)], value_of(node)
     several = isinstance(expected, tuple | list)
-    dtypes = [DTYPES[fake.dtype] for fake in (expected if several else [expected]) if fake is not None]
+    dtypes: list[Any] = [fake is not None and DTYPES[fake.dtype] for fake in (expected if several else [expected])]
     arguments = arguments_of(node, value)
     if lowering.operands != "own":
         dtype = dtypes[0] if lowering.operands == "result" else common_dtype(arguments_of(node, value_of)[:2])
@@ -115,7 +116,8 @@ def lower(node: Node, value: Callable[[Node], Any]) -> Any:
     results = lowering.function(*dtypes[: lowering.typed], *[node][: lowering.sees_node], *arguments)
     if not several:
         return rb.cast(results, dtypes[0])
-    return list(map(rb.cast, [results] if isinstance(results, Tensor) else results, dtypes))
+    pairs = zip([results] if isinstance(results, Tensor) else results, dtypes, strict=False)
+    return [None if dtype is False else rb.cast(x, dtype) for x, dtype in pairs]  # a gradient may be unwanted
 
 
 def common_dtype(values: Sequence[Any]) -> DType:
