@@ -7,6 +7,7 @@
 #include "rabbet/elementwise.h"
 #include "rabbet/engine.h"
 #include "rabbet/fft.h"
+#include "rabbet/fine_tuning.h"
 #include "rabbet/generate.h"
 #include "rabbet/gradients.h"
 #include "rabbet/image.h"

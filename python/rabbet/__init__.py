@@ -181,6 +181,7 @@ from ._core import where as where
 from ._core import zeros as zeros
 from ._engines import build as build
 from ._engines import unpack as unpack
+from ._fine_tuning import TrainableModel as TrainableModel
 from ._functions import Binding as Binding
 from ._functions import Function as Function
 from ._functions import Model as Model

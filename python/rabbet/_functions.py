@@ -296,11 +296,15 @@ def read_graph(source: Source, limits: ReadLimits | None) -> _core.Graph:
         return source
     if isinstance(source, str | os.PathLike):
         return _core.Graph.load(source, limits)
+    return _core.Graph.from_bytes(bytes_of_model(source), limits)
+
+
+def bytes_of_model(source: object) -> bytes:
     if isinstance(source, Message) and type(source).__name__ == "ModelProto":
         source = source.SerializeToString()
     if not isinstance(source, bytes | bytearray | memoryview):
         raise TypeError(f"expected a model's path, its bytes or an onnx.ModelProto, but got a {class_of(source)}")
-    return _core.Graph.from_bytes(bytes(source), limits)
+    return bytes(source)
 
 
 def with_stored(graph: _core.Graph, options: Options) -> Options:

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "call.h"
+#include "rabbet/fine_tuning.h"
 #include "rabbet/gradients.h"
 #include "rabbet/kernel.h"
 #include "rabbet/onnx.h"
@@ -293,6 +294,38 @@ void bind_compiled(nb::module_& module) {
 }
 
 /// Outside `compile` the trace is run at once, so unlike there the body may capture any array.
+void bind_fine_tuning(nb::module_& module) {
+  using Names = TrainableModel::Names;
+  nb::class_<TrainableModel>(module, "TrainableGraph")
+      .def_static(
+          "from_bytes",
+          [](const nb::bytes& content, const ReadLimits& limits) {
+            const std::span bytes(static_cast<const std::byte*>(content.data()), content.size());
+            const Unlocked unlocked;
+            return TrainableModel(bytes, limits);
+          },
+          "content"_a, "limits"_a)
+      .def_static("load", converting(+[](const Path& path, const ReadLimits& limits) {
+                    return TrainableModel(path.text, limits);
+                  }))
+      .def_prop_ro("inputs", &TrainableModel::inputs)
+      .def_prop_ro("outputs", &TrainableModel::outputs)
+      .def_prop_ro("trainable", &TrainableModel::trainable)
+      .def_prop_ro("frozen", &TrainableModel::frozen)
+      .def("weights", converting(+[](const TrainableModel& self, const Names& names, Device device) {
+             return self.weights(names, device);
+           }))
+      .def("compile", converting(+[](const TrainableModel& self, const Names& names, const CompileOptions& options) {
+             std::vector<Port> ports = self.weight_ports(names);
+             std::ranges::move(self.inputs(), std::back_inserter(ports));
+             return Compiled{self.compile(names, options), std::move(ports)};
+           }))
+      .def("save",
+           converting(+[](const TrainableModel& self, const Path& path, const Names& names, const Tensors& values,
+                          std::optional<bool> external_data) { self.save(path.text, names, values, {external_data}); }),
+           "path"_a, "names"_a, "values"_a, "external_data"_a);
+}
+
 void bind_gradients(nb::module_& module) {
   module.def(
       "differentiate",
@@ -431,6 +464,7 @@ void bind_functions(nb::module_& module) {
   bind_explanation(module);
   bind_model(module);
   bind_compiled(module);
+  bind_fine_tuning(module);
   bind_gradients(module);
   bind_engines(module);
   bind_decoders(module);

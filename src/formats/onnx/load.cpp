@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "formats/limits.h"
+#include "formats/onnx/editing.h"
 #include "formats/onnx/fields.h"
 #include "formats/onnx/graph.h"
 #include "formats/onnx/message.h"
@@ -60,7 +61,9 @@ void note_packing(Graph& graph, std::string_view input) {
 
 class GraphReader {
  public:
-  GraphReader(const ReadLimits& limits, TensorReader& tensors) : limits_(limits), tensors_(tensors) {}
+  /// It lists the tensors in `sites`, unless that is null.
+  GraphReader(const ReadLimits& limits, TensorReader& tensors, TensorSites* sites)
+      : limits_(limits), tensors_(tensors), sites_(sites) {}
 
   Graph read_graph(std::string_view bytes, std::size_t depth) {
     if (depth > limits_.max_nesting)
@@ -119,6 +122,10 @@ class GraphReader {
  private:
   using Defaults = std::unordered_map<std::string_view, Tensor>;
 
+  void note(std::string_view message, const Tensor& values, const char* owner) {
+    if (sites_ != nullptr) (*sites_)[message.data()] = {message, values, owner};
+  }
+
   /// Of two with one name the last counts, as in onnxruntime. One that Rabbet could not hold, such as a list of class
   /// names, is passed over if nothing reads it.
   Defaults add_initializers(Graph& graph, const std::vector<std::string_view>& initializers) {
@@ -128,7 +135,9 @@ class GraphReader {
     std::unordered_set<std::string_view> read;
     Defaults defaults;
     for (const std::string_view bytes : initializers) {
-      if (last[name_of(bytes)] != bytes.data()) continue;
+      const bool counts = last[name_of(bytes)] == bytes.data();
+      note(bytes, Tensor(), counts ? name_of(bytes).data() : nullptr);
+      if (!counts) continue;
       Tensor& tensor = defaults[name_of(bytes)];
       if (!is_supported_type(find_integer(bytes, TensorField::data_type).value_or(0))) {
         if (read.empty()) add_names_read(graph, read);
@@ -136,6 +145,7 @@ class GraphReader {
       }
       const TensorReader::Stored stored = tensors_.read(bytes);
       tensor = graph.initializers.emplace_back(stored.name, stored.tensor).second;
+      note(bytes, tensor, stored.name.data());
       if (stored.packing.shape) graph.packings[stored.name] = stored.packing;
     }
     return defaults;
@@ -208,7 +218,9 @@ class GraphReader {
         case AttributeField::i: attribute.value = message.number<std::int64_t>(); break;
         case AttributeField::s: attribute.value = message.bytes(); break;
         case AttributeField::t: {
-          const auto stored = within(node.description(), [&] { return tensors_.read(message.bytes()); });
+          const std::string_view tensor = message.bytes();
+          const auto stored = within(node.description(), [&] { return tensors_.read(tensor); });
+          note(tensor, stored.tensor, attribute.name.data());
           attribute.value = stored.tensor;
           if (stored.packing.shape) attribute.value = PackedTensor{stored.tensor, stored.packing};
           break;
@@ -269,10 +281,11 @@ class GraphReader {
 
   const ReadLimits& limits_;
   TensorReader& tensors_;
+  TensorSites* sites_;
   std::size_t node_count_ = 0;
 };
 
-void read_model(ModelImpl& model, TensorReader& tensors) {
+void read_model(ModelImpl& model, TensorReader& tensors, EditableModel* editable) {
   std::optional<std::string_view> graph;
   std::vector<std::string_view> function_bytes;
   bool has_opset = false;
@@ -288,12 +301,13 @@ void read_model(ModelImpl& model, TensorReader& tensors) {
   }
   if (!graph) throw Malformed();
   if (!has_opset) fail("names no opset: it is cut short, or older than Rabbet supports");
-  GraphReader reader(model.limits, tensors);
+  GraphReader reader(model.limits, tensors, editable != nullptr ? &editable->sites : nullptr);
   Unlinked source{reader.read_graph(*graph, 0)};
   if (source.graph.outputs.empty()) fail("has no outputs");
   // Until version 4 every weight had to be listed as an input.
   if (find_integer(*model.outline, ModelField::ir_version) < 4) source.graph.declared_inputs.clear();
   for (const std::string_view bytes : function_bytes) reader.read_function(bytes, model.opset, source.functions);
+  if (editable != nullptr) editable->source = source;
   link(model, std::move(source));
 }
 
@@ -333,20 +347,31 @@ ModelMetadata read_metadata(std::string_view model) {
   return metadata;
 }
 
-}  // namespace
-
-std::shared_ptr<const ModelImpl> load_model(const formats::ModelFiles& files, const std::string& name,
-                                            const ReadLimits& limits, bool with_weights) {
+std::shared_ptr<const ModelImpl> read_files(const formats::ModelFiles& files, const std::string& name,
+                                            const ReadLimits& limits, bool with_weights, EditableModel* editable) {
   return read_protobuf(files.model, "an ONNX model", [&] {
     auto outline = std::make_shared<const std::string>(read_outline(files.model, MessageKind::model));
     auto model = std::make_shared<ModelImpl>(
         ModelImpl{name, limits, std::move(outline), 0, with_weights, {name}, files.engine, files.tuning});
     TensorReader tensors(files, limits, with_weights);
-    read_model(*model, tensors);
+    read_model(*model, tensors, editable);
     const std::vector<std::string> external = tensors.finish();
     if (!files.engine) model->files.insert(model->files.end(), external.begin(), external.end());
     return model;
   });
+}
+
+}  // namespace
+
+std::shared_ptr<const ModelImpl> load_model(const formats::ModelFiles& files, const std::string& name,
+                                            const ReadLimits& limits, bool with_weights) {
+  return read_files(files, name, limits, with_weights, nullptr);
+}
+
+EditableModel load_editable(const formats::ModelFiles& files, const std::string& name, const ReadLimits& limits) {
+  EditableModel editable;
+  editable.model = read_files(files, name, limits, true, &editable);
+  return editable;
 }
 
 }  // namespace rabbet::detail::onnx

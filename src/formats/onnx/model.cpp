@@ -5,6 +5,7 @@
 #include <set>
 
 #include "formats/onnx/decoding/ports.h"
+#include "formats/onnx/editing.h"
 #include "formats/onnx/registry.h"
 #include "formats/onnx/segments.h"
 #include "rabbet/creation.h"
@@ -179,6 +180,12 @@ Graph graph_for(const ModelImpl& model, const std::vector<std::string>& names) {
 }
 
 }  // namespace
+
+Function compile_relinked(const ModelImpl& model, Unlinked source, CompileOptions options) {
+  const std::shared_ptr<const ModelImpl> linked = relinked(model, std::move(source));
+  return compile_graph(linked, {linked, &linked->graph}, std::move(options));
+}
+
 }  // namespace rabbet::detail::onnx
 
 namespace rabbet {
