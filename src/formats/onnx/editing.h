@@ -13,7 +13,7 @@ namespace rabbet::detail::onnx {
 struct TensorSite {
   std::string_view message;
   Tensor values;                ///< Undefined for an initializer that was passed over.
-  const char* owner = nullptr;  ///< The name of its initializer or attribute. Null if a later one has that name.
+  const void* owner = nullptr;  ///< The name of its initializer or attribute. Null if a later one has that name.
 };
 
 /// By the address of the message.

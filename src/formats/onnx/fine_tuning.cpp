@@ -12,7 +12,7 @@ using namespace detail::onnx;
 struct detail::TrainableImpl : EditableModel {
   struct Weight {
     Tensor values;
-    const char* owner;  ///< See TensorSite.
+    const void* owner;  ///< See TensorSite.
   };
 
   explicit TrainableImpl(EditableModel editable) : EditableModel(std::move(editable)) {
@@ -28,7 +28,7 @@ struct detail::TrainableImpl : EditableModel {
     for (const std::string_view name : order) (parameters.contains(name) ? trainable : frozen).emplace_back(name);
   }
 
-  void add(std::string_view name, const Tensor& values, const char* owner) {
+  void add(std::string_view name, const Tensor& values, const void* owner) {
     if (name.empty() || !is_floating(values.dtype()) || size_of(values.dtype()) == 1) return;
     weights[name] = {values, owner};
     order.push_back(name);
@@ -119,7 +119,7 @@ void TrainableModel::save(const std::string& path, const Names& names, const std
   const auto weights = impl_->find(names);
   within(path, [&] {
     if (values.size() != names.size()) fail("there are {} values for {} weights", values.size(), names.size());
-    std::map<const char*, Tensor> replaced;
+    std::map<const void*, Tensor> replaced;
     for (std::size_t i = 0; i < names.size(); ++i) {
       if (const TensorSpec spec = weights[i].values.spec(); values[i].spec() != spec)
         fail("the weight '{}' is {}, but got {}", names[i], to_string(spec), to_string(values[i].spec()));

@@ -122,7 +122,7 @@ class GraphReader {
  private:
   using Defaults = std::unordered_map<std::string_view, Tensor>;
 
-  void note(std::string_view message, const Tensor& values, const char* owner) {
+  void note(std::string_view message, const Tensor& values, const void* owner) {
     if (sites_ != nullptr) (*sites_)[message.data()] = {message, values, owner};
   }
 
