@@ -45,6 +45,15 @@ def isolated(*command):
     return [*UNSHARE.split(), "sh", "-c", SET_UP, "sh", *command]
 
 
+def assert_only_loopback(trace):
+    """Of what STRACE wrote."""
+    peers = re.findall(r'sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace)
+    assert len(peers) == trace.count("sa_family=AF_INET") > 10
+    addresses = {ipaddress.ip_address(host.removeprefix("::ffff:")) for _, host in peers}
+    assert [address for address in addresses if not address.is_loopback] == []
+    assert "53" not in {port for port, _ in peers}, "a name was looked up"
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     pytest.importorskip("ray")
@@ -107,12 +116,7 @@ def test_an_actor_was_killed_and_another_process_scored_its_rows(folder, scores)
 
 def test_ray_contacts_only_loopback(folder):
     assert not json.loads((folder / "cluster.json").read_text())["dashboard"]
-    trace = (folder / "trace").read_text()
-    peers = re.findall(r'sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace)
-    assert len(peers) == trace.count("sa_family=AF_INET") > 10
-    addresses = {ipaddress.ip_address(host.removeprefix("::ffff:")) for _, host in peers}
-    assert [address for address in addresses if not address.is_loopback] == []
-    assert "53" not in {port for port, _ in peers}, "a name was looked up"
+    assert_only_loopback((folder / "trace").read_text())
 
 
 def test_the_example_scores_images_and_arrays(folder):

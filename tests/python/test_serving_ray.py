@@ -3,8 +3,6 @@
 They run under strace, in namespaces of their own: the network has only loopback, and no process outlives the test.
 """
 
-import ipaddress
-import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from test_ray_cluster import STRACE, isolated
+from test_ray_cluster import STRACE, assert_only_loopback, isolated
 
 pytestmark = pytest.mark.slow
 
@@ -38,9 +36,4 @@ def test_real_servers_work_and_contact_only_loopback(tmp_path):
     )
     assert done.returncode == 0, done.stdout[-12000:] + done.stderr
 
-    trace = (tmp_path / "trace").read_text()
-    peers = re.findall(r'sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace)
-    assert len(peers) == trace.count("sa_family=AF_INET") > 10
-    addresses = {ipaddress.ip_address(host.removeprefix("::ffff:")) for _, host in peers}
-    assert [address for address in addresses if not address.is_loopback] == []
-    assert "53" not in {port for port, _ in peers}, "a name was looked up"
+    assert_only_loopback((tmp_path / "trace").read_text())
