@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "rabbet/device.h"
 #include "rabbet/error.h"
 #include "rabbet/io.h"
 
@@ -17,6 +18,13 @@ namespace rabbet::fuzz {
 
 /// So small that whatever stays within them is quick.
 constexpr ReadLimits limits{.max_tensor_bytes = 16 << 10, .max_nodes = 200, .max_loop_trips = 20};
+
+/// No cache on disk, and little memory.
+inline int prepare_to_run_models() {
+  ::setenv("RABBET_CACHE_DIR", "", /*overwrite=*/1);
+  Device::cpu().set_memory_limit(std::size_t{64} << 20);
+  return 0;
+}
 
 /// The input as a file. It is alone in its folder, which is where a model looks for external data.
 class InputFile {

@@ -36,11 +36,7 @@ void run(const std::string& path) {
 }  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
-extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
-  ::setenv("RABBET_CACHE_DIR", "", /*overwrite=*/1);
-  Device::cpu().set_memory_limit(std::size_t{64} << 20);
-  return 0;
-}
+extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) { return fuzz::prepare_to_run_models(); }
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   return fuzz::read_as_file(data, size, run);
