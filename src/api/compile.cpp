@@ -20,6 +20,7 @@ class detail::BindingImpl {
   Function function;  ///< Runs in its place under a FiniteCheck.
   std::shared_ptr<const Specialization> specialization;
   std::vector<Tensor> inputs;
+  std::vector<Tensor> arguments;  ///< The inputs, and then the specialization's numbers.
   std::vector<Tensor> outputs;
 
   std::mutex mutex;
@@ -29,7 +30,7 @@ class detail::BindingImpl {
 
   void record_for(StreamImpl& current) {
     current.check_not_captured();
-    gather_addresses(*specialization->plan, inputs, outputs, current, addresses);
+    gather_addresses(*specialization->plan, arguments, outputs, current, addresses);
     if (stream == &current) return;
     instance = specialization->plan->bind(addresses, current);
     stream = &current;
@@ -151,8 +152,8 @@ void Function::warm_up(const std::vector<Tensor>& arguments) const {
 
 Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) const {
   const Trace::Pause pause;
-  if (outputs.empty()) fail("bind: there are no outputs");
-  DeviceImpl& device = *impl_of(outputs[0]).device;
+  if (outputs.empty() && inputs.empty()) fail("bind: there are no outputs");
+  DeviceImpl& device = *impl_of(outputs.empty() ? inputs[0] : outputs[0]).device;
   for (const Tensor& output : outputs) check_writable("bind", impl_of(output));
   for (const auto* tensors : {&inputs, &outputs}) {
     for (const Tensor& tensor : *tensors) {
@@ -172,9 +173,12 @@ Binding Function::bind(const std::vector<Tensor>& inputs, const std::vector<Tens
   if (!binding->specialization->plan)
     fail("bind: the function runs in segments, which no one graph can hold: ", binding->specialization->cut);
   const Specialization& made = *binding->specialization;
+  if (outputs.empty() && (made.updated_arguments.empty() || !made.plan->results().empty()))
+    fail("bind: there are no outputs, which suits only a function that writes to its arguments and returns nothing");
   if (const auto early = overlapping_updates(inputs, made.updated_arguments, made.late_arguments); !early.empty())
     fail("bind: input ", early[0], " overlaps one that the function writes to");
-  binding->inputs = inputs;
+  binding->inputs = binding->arguments = inputs;
+  binding->arguments.insert(binding->arguments.end(), made.numbers.begin(), made.numbers.end());
   binding->outputs = outputs;
   binding->record_for(device.current_stream());
   return Binding(std::move(binding));
@@ -223,6 +227,7 @@ void Binding::operator()() const {
   if (impl_->specialization->captures.were_shared()) {
     const Binding renewed = impl_->function.bind(impl_->inputs, impl_->outputs);
     impl_->specialization = renewed.impl_->specialization;
+    impl_->arguments = renewed.impl_->arguments;
     impl_->stream = nullptr;
   }
   if (checks_finite()) {
