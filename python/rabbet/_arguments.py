@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ._core import Error, Tensor
-from ._trees import Tree, flatten, key_of, named_arrays
+from ._trees import Tree, dotted, flatten, is_array, key_of, leaves_of
 
 
 class Arguments:
@@ -22,20 +22,21 @@ class Arguments:
         tree.arrays.clear()  # so that the function keeps none alive
 
         def of_arrays(*arrays: Tensor) -> Any:
-            positional, named = tree.of(arrays)
-            before = list(named_arrays((positional, named)))
-            result = body(*positional, **named)
-            check_not_replaced(before, dict(named_arrays((positional, named))))
-            return result
+            return call_on_copies(body, *tree.of(arrays))
 
         return of_arrays
 
 
-def check_not_replaced(before: list[tuple[str, Any]], after: dict[str, Any]) -> None:
-    """The body has its own copy of each list and dict, so the caller would never see such a change."""
-    for path, array in dict(before).items():
-        if after.get(path, array) is not array:
-            raise Error(
-                f"the function put another tensor in the place of argument {path.partition('.')[2]}, which its caller "
-                "would not see: write to the tensor, as with copy_from or -=, or return the new one"
-            )
+def call_on_copies(body: Callable[..., Any], positional: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    """The body has its own copy of each list, dict and dataclass. What it puts in one is lost unless returned."""
+    before = dict(leaves_of((positional, named)))
+    result = body(*positional, **named)
+    returned = {id(leaf) for _, leaf in leaves_of(result)}
+    for path, leaf in leaves_of((positional, named)):
+        if (path in before and before[path] is leaf) or (is_array(leaf) and id(leaf) in returned):
+            continue
+        raise Error(
+            f"the function set argument {dotted(path[1:])}, which its caller would not see: pass a tensor there and "
+            "write to it, as with x[...] = y or x -= y, or return the new tensor"
+        )
+    return result

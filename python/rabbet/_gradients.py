@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _core
-from ._arguments import check_not_replaced
+from ._arguments import call_on_copies
 from ._arrays import class_of
 from ._core import Error, Tensor
-from ._trees import Tree, map_arrays, named_arrays
+from ._trees import Path, Tree, arrays_by_path, dotted, leaves_of, named_arrays
 
 
 def chosen_positions(argnums: int | Sequence[int], count: int) -> list[int]:
@@ -23,12 +23,17 @@ def chosen_positions(argnums: int | Sequence[int], count: int) -> list[int]:
     return chosen
 
 
+def is_float(dtype: object) -> bool:
+    """By its name, in any library."""
+    return any(kind in str(dtype) for kind in ("float", "f16", "f32", "f64"))
+
+
 def differentiate(
     body: Callable[..., Any],
     arguments: Sequence[Any],
     named: dict[str, Any],
     chosen: list[int],
-    cotangents: Tree | None,
+    cotangents: list[Any] | None,
 ) -> tuple[Any, list[Any]]:
     """What the body returns, and a tree of gradients for each chosen argument."""
     trees = [Tree(argument) for argument in (*arguments, named)]
@@ -36,24 +41,20 @@ def differentiate(
     for i in chosen:
         if not trees[i].arrays:
             raise TypeError(f"grad: argument {i} is a {class_of(arguments[i])} with no array in it")
+        for path, array in named_arrays(arguments[i], str(i)):
+            if not is_float(array.dtype):
+                raise Error(f"grad: argument {path} holds {array.dtype}, which has no gradient")
     returned: list[Tree] = []
 
     def of_arrays(arrays: list[Tensor]) -> list[Tensor]:
         rest = iter(arrays)
         *positional, by_name = (tree.of(rest) for tree in trees)
-        before = list(named_arrays((positional, by_name)))
-        result = body(*positional, **by_name)
-        check_not_replaced(before, dict(named_arrays((positional, by_name))))
-        returned.append(Tree(result))
+        returned.append(Tree(call_on_copies(body, positional, by_name)))
         return returned[0].arrays
 
-    for i in chosen:
-        for path, array in named_arrays(arguments[i], str(i)):
-            if not any(kind in str(array.dtype) for kind in ("float", "f16", "f32", "f64")):
-                raise Error(f"grad: argument {path} holds {array.dtype}, which has no gradient")
     positions = [place for i in chosen for place in range(starts[i], starts[i + 1])]
     arrays = [array for tree in trees for array in tree.arrays]
-    flat = iter(_core.differentiate(of_arrays, arrays, positions, cotangents.arrays if cotangents else None))
+    flat = iter(_core.differentiate(of_arrays, arrays, positions, cotangents))
     return returned[0].of(flat), [trees[i].of(flat) for i in chosen]
 
 
@@ -98,21 +99,24 @@ def grad(body: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux:
 def vjp(body: Callable[..., Any], primals: Sequence[Any], cotangents: Any) -> tuple[Any, tuple[Any, ...]]:
     """body(*primals), and the gradient by each primal of the sum of result * cotangent.
 
-    The cotangents are nested as the results are.
+    The cotangents are nested as the results are, with None for those that do not count.
     """
     if not isinstance(primals, tuple | list):
         raise TypeError(f"vjp: primals must be a tuple or a list of the arguments, but got a {class_of(primals)}")
-    order = Tree(cotangents)
+    given = arrays_by_path(cotangents)
+    left_out = {path for path, leaf in leaves_of(cotangents) if leaf is None}
     returned = []
 
-    def in_order(*arguments: Any) -> Any:
-        result = body(*arguments)
-        try:
-            ordered = map_arrays(lambda _, value: value, cotangents, result)
-        except ValueError as error:
-            raise TypeError(f"vjp: the cotangents must be nested as the results are, but {error}") from None
-        returned.append(Tree(result))
-        return ordered
+    def in_order(*arguments: Any) -> dict[Path, Any]:
+        returned.append(body(*arguments))
+        found = arrays_by_path(returned[0])
+        counted = {path for path in found if left_out.isdisjoint(path[:n] for n in range(len(path) + 1))}
+        if odd := counted ^ given.keys():
+            raise TypeError(
+                "vjp: the cotangents must be arrays or None, nested as the results are, but they differ at "
+                f"'{min(map(dotted, odd))}'"
+            )
+        return given | found
 
-    value, gradients = differentiate(in_order, primals, {}, list(range(len(primals))), order)
-    return map_arrays(lambda _, found: found, returned[0].of(returned[0].arrays), value), tuple(gradients)
+    values, gradients = differentiate(in_order, primals, {}, list(range(len(primals))), list(given.values()))
+    return Tree(returned[0]).of([values[path] for path in arrays_by_path(returned[0])]), tuple(gradients)

@@ -2,13 +2,16 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ._arrays import class_of
 from ._core import Device, Tensor, TensorSpec
+
+Path: TypeAlias = tuple[Any, ...]  # the keys, names and positions that lead to a leaf
 
 ARRAY = object()  # stands for one in a structure
 array_types: set[type] = {Tensor, TensorSpec, np.ndarray}  # those seen so far, for the fast path of a call
@@ -43,6 +46,9 @@ def children_of(tree: Any) -> tuple[tuple[Any, ...] | None, Any] | None:
         return None, tree
     if hasattr(type(tree), "__dataclass_fields__"):
         names = tuple(field.name for field in dataclasses.fields(tree))
+        for name in getattr(tree, "__dict__", ()):  # such as those that __post_init__ sets
+            if name not in names and not isinstance(getattr(type(tree), name, None), functools.cached_property):
+                names += (name,)
         return names, [getattr(tree, name) for name in names]
     return None
 
@@ -83,27 +89,31 @@ class Tree:
         return rebuild(self.structure, iter(arrays))
 
 
+def leaves_of(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if type(tree) in array_types or (children := children_of(tree)) is None:
+        yield path, tree
+    else:
+        for name, child in zip(children[0] or range(len(children[1])), children[1], strict=True):
+            yield from leaves_of(child, (*path, name))
+
+
+def arrays_by_path(tree: Any) -> dict[Path, Any]:
+    return {path: leaf for path, leaf in leaves_of(tree) if is_array(leaf)}
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
 def named_arrays(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each array in a tree after its path, such as "layers.0.weight"."""
-    if is_array(tree):
-        yield prefix, tree
-    elif (children := children_of(tree)) is not None:
-        for name, child in zip(children[0] or range(len(children[1])), children[1], strict=True):
-            yield from named_arrays(child, f"{prefix}.{name}" if prefix else str(name))
+    return ((dotted(path), leaf) for path, leaf in leaves_of(tree, (prefix,) if prefix else ()) if is_array(leaf))
 
 
 def map_arrays(function: Callable[..., Any], tree: Any, /, *others: Any) -> Any:
     """A tree of `function` of each array, and of those at the same place in the other trees."""
-    paths = [path for path, _ in named_arrays(tree)]
-    columns = []
-    for other in others:
-        named = list(named_arrays(other))
-        if [path for path, _ in named] != paths:
-            found = dict(named)
-            if len(found) != len(named) or sorted(found) != sorted(paths):
-                odd = min(found.keys() ^ set(paths), default=paths[0] if paths else "")
-                raise ValueError(f"the trees differ: only one of them has an array at '{odd}'")
-            named = [(path, found[path]) for path in paths]
-        columns.append([array for _, array in named])
-    parts = Tree(tree)
-    return parts.of([function(*row) for row in zip(parts.arrays, *columns, strict=True)])
+    own, *rest = map(arrays_by_path, (tree, *others))
+    for other in rest:
+        if odd := own.keys() ^ other.keys():
+            raise ValueError(f"the trees differ: only one of them has an array at '{min(map(dotted, odd))}'")
+    return Tree(tree).of([function(array, *(other[path] for other in rest)) for path, array in own.items()])

@@ -345,7 +345,7 @@ def test_other_arguments_reach_the_body_as_they_are():
             assert_allclose(y, 2 * X.sum(1), atol=1e-5, strict=True)
     function.pin(function.explain(X, 2).steps[0].winner)
     assert function.explain(X, 2).steps[0].decision == "pinned"
-    for wrong, message in ({}, "got a dict"), ([X], "not in a list"):
+    for wrong, message in (set(), "got a set"), ([X, len], "got a builtin_function"):
         with pytest.raises(TypeError, match=message):
             function(X, wrong)
 
