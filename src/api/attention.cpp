@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "api/call.h"
 #include "api/composites.h"
 #include "graph/scalar_math.h"
 #include "rabbet/creation.h"
@@ -24,6 +25,26 @@ Tensor causal_mask(const Tensor& q, const Tensor& k) {
   return count_to(followed_dim(k, -2)) <= unsqueeze(count_to(followed_dim(q, -2)), 1);
 }
 
+/// The leading axes must broadcast, and a mask's last two must fit the queries and the keys.
+void check_attention_axes(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& mask) {
+  const auto size_at = [](const Tensor& x, int64_t axis) {
+    return x.defined() && -axis <= x.rank() ? followed_dim(x, axis) : Size(1);
+  };
+  const auto fits = [](const Size& size, const Size& whole) { return size == whole || size == 1; };
+  for (int64_t axis = -1; axis >= -std::max({q.rank(), k.rank(), v.rank()}); --axis) {
+    Size whole = axis == -1 ? size_at(k, -2) : size_at(q, axis);
+    for (const Tensor& x : {k, v}) {
+      if (axis >= -2 || fits(size_at(x, axis), whole)) continue;
+      if (whole != 1)
+        fail("attention: the leading axes of q ", q.shape(), ", k ", k.shape(), " and v ", v.shape(),
+             " do not broadcast");
+      whole = size_at(x, axis);
+    }
+    if (!fits(size_at(mask, axis), whole) && (axis >= -2 || whole != 1))
+      fail("attention: the mask ", mask.shape(), " does not fit the scores of q ", q.shape(), " and k ", k.shape());
+  }
+}
+
 Tensor masked_attention(Operands in, bool causal, double scale) {
   const Tensor mask = in.size() > 3 ? in[3] : Tensor();
   int64_t rank = 0;
@@ -38,9 +59,12 @@ Tensor masked_attention(Operands in, bool causal, double scale) {
   Tensor bias = is_boolean || !mask.defined()
                     ? Tensor()
                     : cast(mask, promote(mask.dtype(), dtype) == dtype ? mask.dtype() : compute_type(dtype));
-  if (shown.defined()) bias = where(shown, bias.defined() ? bias : zeros({}, dtype), hidden);
+  // A FiniteCheck is to find the caller's infinities, and not the mask's.
+  const double lowest = !checks_finite() ? hidden : dtype == DType::f16 || is_8bit_float(dtype) ? -3e4 : -1e30;
+  if (shown.defined()) bias = where(shown, bias.defined() ? bias : zeros({}, dtype), lowest);
   if (bias.defined()) operands.push_back(with_axes(bias, rank));
-  const Tensor result = dispatch(Attention{.scale = scale, .is_causal = causal && !mask.defined()}, operands);
+  const bool is_causal = causal && !mask.defined() && !checks_finite();
+  const Tensor result = dispatch(Attention{.scale = scale, .is_causal = is_causal}, operands);
   return is_boolean ? where(any(with_axes(shown, 1), {-1}, {.keep_dims = true}), result, 0) : result;
 }
 
@@ -63,7 +87,7 @@ Tensor detail::decomposition(const Attention& op, Operands in) {
 Tensor detail::attention_weights(const Tensor& q, const Tensor& k, const Tensor& bias, const AttentionGradient& op) {
   Tensor scores = matmul(q, transpose(k)) * op.scale;
   if (op.is_causal) return softmax(where(causal_mask(q, k), scores, hidden));
-  if (!bias.defined()) return softmax(scores);
+  if (!bias.defined() || k.dim(-2) == 0) return softmax(scores);
   scores = scores + bias;
   return softmax(where(max(scores, {-1}, {.keep_dims = true}) == hidden, 0, scores)) *
          cast(max(scores, {-1}, {.keep_dims = true}) != hidden, scores.dtype());
@@ -98,8 +122,9 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Attent
   const Tensor& mask = options.mask;
   if (mask.defined() && is_integer(mask.dtype()))
     fail("attention: the mask must hold booleans or floats, but is ", mask.spec());
+  check_attention_axes(q, k, v, mask);
   const double scale = options.scale.value_or(1 / std::sqrt(std::max<double>(static_cast<double>(q.dim(-1)), 1)));
-  const Fused fused{"attention", Key().add(options.causal, scale)};
+  const Fused fused{"attention", Key().add(options.causal, scale, checks_finite())};
   const auto body = [&](Operands in) { return masked_attention(in, options.causal, scale); };
   return mask.defined() ? dispatch(fused, {q, k, v, mask}, body) : dispatch(fused, {q, k, v}, body);
 }

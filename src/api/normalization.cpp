@@ -154,6 +154,10 @@ Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& variance, c
 Tensor batch_norm_training(const Tensor& x, const Tensor& mean, const Tensor& variance, const NormOptions& options,
                            double momentum) {
   check_channels("batch_norm_training", x, {mean, variance, options.scale, options.bias});
+  for (const Tensor& stored : {mean, variance}) {
+    if (stored.defined() && !is_floating(stored.dtype()))
+      fail("batch_norm_training: the stored statistics must be floats, but one is ", stored.spec());
+  }
   if (!(momentum >= 0 && momentum <= 1)) fail("batch_norm_training: the momentum ", momentum, " must lie in [0, 1]");
   const Axes over = all_but_channels(x.rank());
   const auto count = static_cast<double>(element_count(permuted(x.shape(), over)));

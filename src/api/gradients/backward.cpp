@@ -26,7 +26,8 @@ Tensor summed_to(Tensor gradient, const Shape& full, const Shape& shape) {
 }
 
 [[noreturn]] void refuse_gradient(const Node& node) {
-  fail("grad: ", name_of(node.op), node.label.empty() ? "" : " in ", node.label,
+  fail("grad: ", is_8bit_float(node.dtype) ? cat("the ", node.dtype, " result of ") : "", name_of(node.op),
+       node.label.empty() ? "" : " in ", node.label,
        " has no gradient: put its operands through stop_gradient, or leave it out");
 }
 
@@ -65,7 +66,8 @@ class BackwardPass {
       if (seeds[i] < first_) continue;
       trace_.begin_backward(seeds[i]);
       state(seeds[i]).is_reached = true;
-      if (is_active(seeds[i])) add(seeds[i], cotangents[i]);
+      if (!is_active(seeds[i])) continue;
+      add(seeds[i], is_floating(cotangents[i].dtype()) ? cotangents[i] : cast(cotangents[i], results[i].dtype()));
     }
   }
 

@@ -11,9 +11,24 @@ Tensor share_of(const Tensor& dy, const Tensor& loses, const Tensor& own, const 
   return where(loses, 0, where(own == other, dy * 0.5, dy));
 }
 
+/// An operand for arithmetic of its own, in which integers would wrap around.
+Tensor real_operand(const Pullback& at, size_t i) { return cast(at.in[i], promote(at.in[i].dtype(), at.y().dtype())); }
+
+/// At a bound, a value gets nothing if the bounds are fixed numbers, and otherwise shares with that bound.
+Tensors clip_gradients(const Tensor& x, const Tensor& low, const Tensor& high, const Pullback& at) {
+  const Tensor& dy = at.dy();
+  if (low.rank() == 0 && high.rank() == 0 && !at.wanted[1] && !at.wanted[2])
+    return {where((x > low) & (x < high), dy, 0)};
+  const Tensor at_low = (x == low) & (low < high);
+  const Tensor at_high = (x == high) & (low < high);
+  const auto share = [&](const Tensor& ties, const Tensor& wins) { return where(ties, dy * 0.5, where(wins, dy, 0)); };
+  return {share(at_low | at_high, (x >= low) & (x <= high)), share(at_low, (x < low) & (low <= high)),
+          share(at_high, (x > high) | (high < low))};
+}
+
 Tensors pow_gradients(const Pullback& at) {
-  const Tensor base = cast(at.in[0], promote(at.in[0].dtype(), at.y().dtype()));
-  const Tensor exponent = cast(at.in[1], promote(at.in[1].dtype(), at.y().dtype()));
+  const Tensor base = real_operand(at, 0);
+  const Tensor exponent = real_operand(at, 1);
   // The cases that are left out get harmless operands too, or their own gradients would be NaN.
   const Tensor is_flat = (base == 0) & (exponent >= 0);
   return {at.dy() * exponent * pow(base, where(exponent == 0, 1, exponent - 1)),
@@ -54,11 +69,10 @@ Tensors vjp_rule(const Elementwise& op, const Pullback& at) {
     case Fn::fma: return {dy * b, dy * a, dy};
     case Fn::minimum: return {share_of(dy, a > b, a, b), share_of(dy, b > a, b, a)};
     case Fn::maximum: return {share_of(dy, a < b, a, b), share_of(dy, b < a, b, a)};
-    case Fn::clip:
-      return {where((a >= b) & (a <= c), dy, 0), where((a < b) & (b < c), dy, 0), where((a > c) | (c < b), dy, 0)};
+    case Fn::clip: return clip_gradients(a, b, c, at);
     case Fn::where: return {{}, where(a, dy, 0), where(a, 0, dy)};
     case Fn::atan2: {
-      const Tensor norm = square(a) + square(b);
+      const Tensor norm = square(real_operand(at, 0)) + square(real_operand(at, 1));
       const Tensor share = dy / where(norm == 0, 1, norm);
       return {share * b, -share * a};
     }
@@ -106,7 +120,7 @@ Tensors vjp_rule(const Elementwise& op, const Pullback& at) {
     case Fn::softplus: return {dy * sigmoid(a)};
     case Fn::hard_sigmoid: return {where(abs(a) < 3, dy * (1.0 / 6), 0)};
     case Fn::hard_swish: return {where(a <= -3, 0, where(a < 3, dy * (a * (1.0 / 3) + 0.5), dy))};
-    case Fn::dequantize: return {dy * b, dy * (a - c), -dy * b};
+    case Fn::dequantize: return {dy * b, dy * (real_operand(at, 0) - c), -dy * b};
     default:
       if (info_of(op.fn).result == ResultKind::smooth) fail("grad: ", info_of(op.fn).name, " has no gradient");
       return {};  // it is flat between its steps

@@ -10,10 +10,13 @@ namespace {
 
 Tensor nonzero_factors(const Tensor& x) { return where(x == 0, 1, x); }
 Tensor zero_flags(const Tensor& x) { return cast(x == 0, DType::i32); }
+Tensor zero_factors(const Tensor& x) { return where(x == 0, x, 0); }
 
-/// The product of the other factors, from that of all but the zeros and the count of those.
-Tensor other_factors(const Tensor& x, const Tensor& product, const Tensor& zeros) {
-  return where(zeros > zero_flags(x), 0, product / nonzero_factors(x));
+/// The product of the other factors, from that of all but the zeros, and the count and the sum of those. The sum stands
+/// for a lone zero among the others, so that a second derivative reaches it.
+Tensor other_factors(const Tensor& x, const Tensor& product, const Tensor& zeros, const Tensor& zero_sum) {
+  const Tensor others = zeros - zero_flags(x);
+  return where(others > 1, 0, product / nonzero_factors(x) * where(others == 1, zero_sum - zero_factors(x), 1));
 }
 
 /// These values, or 0, 1, ... along one of so many axes.
@@ -98,7 +101,7 @@ Tensors vjp_rule(const Reduce& op, const Pullback& at) {
   if (op.kind == Reduction::sum) return {at.dy()};
   if (op.kind == Reduction::prod) {
     const Tensor zeros = dispatch(Reduce{Reduction::sum, op.axes, DType::i32}, {zero_flags(x)});
-    return {at.dy() * other_factors(x, dispatch(op, {nonzero_factors(x)}), zeros)};
+    return {at.dy() * other_factors(x, dispatch(op, {nonzero_factors(x)}), zeros, wide_sum(zero_factors(x), op.axes))};
   }
   // Ties share it evenly.
   const Tensor is_extreme = (x == at.y()) | isnan(x);
@@ -155,9 +158,10 @@ Tensors vjp_rule(const Scatter& op, const Pullback& at) {
   if (op.mode == ScatterMode::multiply) {
     const Tensor product = scatter(nonzero_factors(data), indices, nonzero_factors(updates), op.axis, op.mode);
     const Tensor zeros = added(zero_flags(data), zero_flags(updates));
-    return {dy * other_factors(data, product, zeros),
+    const Tensor zero_sum = added(zero_factors(data), zero_factors(updates));
+    return {dy * other_factors(data, product, zeros, zero_sum),
             {},
-            picked(dy) * other_factors(updates, picked(product), picked(zeros))};
+            picked(dy) * other_factors(updates, picked(product), picked(zeros), picked(zero_sum))};
   }
   const Tensor data_wins = data == at.y();
   const Tensor update_wins = updates == picked(at.y());

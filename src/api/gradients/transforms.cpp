@@ -137,7 +137,7 @@ std::vector<Tensor> value_and_grad(const Function::Body& body, const std::vector
 
 Tensor stop_gradient(const Tensor& x) {
   Trace* trace = Trace::current();
-  return trace != nullptr ? trace->stop_gradient(x) : x;
+  return trace != nullptr ? trace->stop_gradient(x) : clone(x);  // in a trace too, a write reaches only one
 }
 
 }  // namespace rabbet
