@@ -190,6 +190,39 @@ void add_normalizations(CaseList& list) {
            {f32, f64, {f16, nhwc}});
   list.add(CALL(batch_norm(a, b, c, {.epsilon = 0.1})), {in({4, 12}), in({12}, f32), in({12}, f32, between(0, 1))},
            {f16, f32});
+  list.add(CALL(batch_norm_training(a, {}, {}, {.scale = b, .bias = c})), {image, channels, channels},
+           {f32, f64, {bf16, nhwc}, {f32, nhwc}});
+  list.add(CALL(batch_norm_training(a, {}, {}, {.epsilon = 0.1})), {in({70, 12}, between(20, 22))}, {f16, f32});
+}
+
+void add_attention(CaseList& list) {
+  list.begin("attention", summed);
+  const Pattern queries = in({2, 3, 9, 64}, between(-1, 1));
+  const Pattern keys = in({2, 3, 13, 64}, between(-1, 1));
+  const Pattern values = in({2, 3, 13, 64}, between(1, 2));
+  list.add(CALL(attention(a, b, c)), {queries, keys, values}, {f32, f16, bf16, f64, {f32, transposed}});
+  list.add(CALL(attention(a, b, c, {.causal = true, .scale = 0.2})), {queries, keys, values}, {f16, f32});
+  list.add(CALL(attention(a, b, c, {.mask = d})), {queries, keys, values, in({2, 1, 9, 13})}, {f16, f32});
+  list.add(CALL(attention(a, b, c, {.mask = d, .causal = true})), {queries, keys, values, in({2, 3, 1, 13}, boolean)},
+           {f16, f32});
+  list.add(CALL(attention(a, b, c)), {in({2, 3, 5, 7}), in({2, 1, 4, 7}), in({4, 3})});
+}
+
+void add_training(CaseList& list) {
+  list.begin("losses", summed);
+  const Pattern logits = in({3, 7, 10}, between(-30, 30));
+  const Pattern labels = in({3, 7}, i64, whole(-2, 9));
+  list.add(CALL(cross_entropy(a, b)), {logits, labels}, {f32, f16, f64, {f32, transposed}});
+  list.add(CALL(cross_entropy(a, b, {.smoothing = 0.1, .keep_rows = true})), {logits, labels}, {f16, f32});
+  list.add(CALL(cross_entropy(a, b)), {in({2, 70001}), in({2}, i32, whole(66000, 70000))});
+  list.add(CALL(cross_entropy(a, b)), {logits, in({3, 7}, i8, whole(-2, -1))});
+
+  list.begin("dropout", rounded);
+  const Pattern seed = in({}, i64, whole(-1000, 1000));
+  list.add(CALL(dropout(a, 0.3, b)), {in({3, 7, 33}), seed}, {f32, f16, bf16, f64, {f32, transposed}});
+  list.add(CALL(dropout(a, 0.5, b)), {in({30, 13}, spiked), in({1}, u8)});
+  list.add(CALL(Tensors{dropout(a, 0, b), dropout(a, 1, b)}), {in({30, 13}, spiked), seed});
+  list.add(CALL(derive_seed(a, 3)), {in({}, whole(1, 100))}, {u64, i32}, {exact});
 }
 
 }  // namespace
@@ -199,6 +232,8 @@ void add_layers(CaseList& list) {
   add_fused_convolutions(list);
   add_windows(list);
   add_normalizations(list);
+  add_attention(list);
+  add_training(list);
 }
 
 }  // namespace rabbet::test::cases

@@ -417,3 +417,37 @@ def group_norm(x, groups, scale=1, bias=0, epsilon=1e-5):
 def batch_norm(x, mean, variance, scale=1, bias=0, epsilon=1e-5):
     normalized = (x - by_channel(mean, x)) / np.sqrt(by_channel(variance, x) + epsilon)
     return normalized * by_channel(scale, x) + by_channel(bias, x)
+
+
+@operation
+def batch_norm_training(x, no_mean, no_variance, **options):
+    others = (0, *range(2, x.ndim))
+    return batch_norm(x, wide(x).mean(others), wide(x).var(others), **options)
+
+
+@like_first
+def attention(q, k, v, mask=np.True_, causal=False, scale=None):
+    scores = q @ wide(k).mT * (scale or q.shape[-1] ** -0.5) + (0 if mask.dtype == bool else mask)
+    seen = (mask if mask.dtype == bool else True) & (np.tri(*scores.shape[-2:], dtype=bool) | (not causal))
+    return np.where(seen, softmax(np.where(seen, scores, -np.inf)), 0) @ v
+
+
+@operation
+def cross_entropy(logits, labels, smoothing=0, keep_rows=False):
+    classes = logits.shape[-1]
+    shares = (np.arange(classes) == labels[..., None]) * (1 - smoothing) + smoothing / classes
+    losses = -(shares * log_softmax(wide(logits))).sum(-1) * (labels >= 0)
+    result = losses if keep_rows else losses.sum() / max((labels >= 0).sum(), 1)
+    return result.astype(np.promote_types(logits.dtype, np.float32))
+
+
+@like_first
+def dropout(x, probability, seed):
+    rows = np.arange(math.prod(x.shape[:-1]), dtype=np.uint64).reshape(*x.shape[:-1], 1)
+    bits = splitmix64(np.arange(x.shape[-1], dtype=np.uint64), splitmix64(rows, seed.astype(np.uint64)))
+    return np.where(top_bits(bits, 32) >= probability, x / (1 - probability), 0)
+
+
+@operation
+def derive_seed(seed, index):
+    return splitmix64(~np.uint64(index), seed.astype(np.uint64))
