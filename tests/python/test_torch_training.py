@@ -151,6 +151,27 @@ def test_equal_gradients_share_no_memory():
     check_training(Shifts(), loss_of, batches(4), tolerance=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_backward_pass_sees_a_buffer_as_it_was_before_a_write(dtype):
+    class Growing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gain", torch.ones(16, dtype=dtype))
+
+        def forward(self, x):
+            y = x * (self.gain.float() if dtype == torch.bfloat16 else self.gain + 1)
+            self.gain.add_(1)
+            return y
+
+    model = mlp(Growing(), nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16)))
+    check_training(model, classify, batches(6), tolerance=1e-5)
+
+
+def test_precision_applies_to_both_passes():
+    report = check_training(mlp(), classify, batches(6), tolerance=1e-2, precision="bf16")
+    assert all(any(step.work.dtype == "bf16" for step in plan.steps) for plan in report.plans)
+
+
 def test_a_backward_of_ones_own_and_a_hook_are_followed():
     class Reverse(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x * 2)

@@ -4,9 +4,11 @@ import operator
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .table import RANDOM, TABLE, is_view, name_of, objection, value_of
@@ -19,6 +21,7 @@ def cut(joint: GraphModule, inputs: Any, **facts: Any) -> Any:
     """What is cheap to compute again is not saved."""
     drop_aliases(joint)
     drop_causal_masks(joint)
+    read_before_writes(joint)
     save_narrow_floats(joint)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **facts)
     save_channels_last(forward, backward, facts["num_fwd_outputs"])
@@ -31,6 +34,19 @@ def drop_aliases(joint: GraphModule) -> None:
         if name_of(node.target) in ("alias", "detach") and all(user.op != "output" for user in node.users):
             node.replace_all_uses_with(node.args[0])
             joint.graph.erase_node(node)
+
+
+def read_before_writes(joint: GraphModule) -> None:
+    """An input that the forward pass writes has changed by the backward pass, which must compute nothing from it."""
+    results = tree_leaves(joint.graph.output_node().meta["desc"])
+    written = [result.mutated_input for result in results if isinstance(result, InputMutationAOTOutput)]
+    pending = [node for node in joint.graph.find_nodes(op="placeholder") if node.meta["desc"] in written]
+    while pending:
+        for user in pending.pop().users:
+            if is_view(user) or user.target is operator.getitem:
+                pending.append(user)
+            elif isinstance(value_of(user), torch.Tensor) and user.meta.get("partitioner_tag") == "is_forward":
+                user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def save_narrow_floats(joint: GraphModule) -> None:
