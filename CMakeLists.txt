@@ -3,6 +3,8 @@ project(rabbet VERSION 0.1.0 LANGUAGES CXX)
 
 option(RABBET_CUDA "Build the CUDA back end, if the CUDA and cuDNN headers are found" ON)
 option(RABBET_ONEDNN "Build the oneDNN provider, if the library is found" ON)
+# Like oneDNN it is a shared library, which a program that is to be copied to another machine does without.
+option(RABBET_GLOO "Build collectives on the CPU, if Gloo is found" ${RABBET_ONEDNN})
 option(RABBET_PROGRAMS "Build the command, the examples and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(RABBET_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(RABBET_FUZZERS "Build the fuzzers with the tests; they need Clang and a sanitizer" OFF)

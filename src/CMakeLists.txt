@@ -6,7 +6,7 @@ target_include_directories(rabbet_engine SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_compile_definitions(rabbet_engine PRIVATE XXH_INLINE_ALL)
 set_property(SOURCE core/version.cpp c_api/status.cpp APPEND PROPERTY COMPILE_DEFINITIONS RABBET_VERSION="${PROJECT_VERSION}")
 
-foreach(folder backends/cpu backends/cuda formats)
+foreach(folder backends/collectives backends/cpu backends/cuda formats)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -1,6 +1,7 @@
 // All of Rabbet.
 #pragma once
 
+#include "rabbet/collectives.h"
 #include "rabbet/compile.h"
 #include "rabbet/creation.h"
 #include "rabbet/device.h"

@@ -2,6 +2,7 @@
 
 from . import _core, _nvidia, _processes
 from . import optim as optim
+from ._collectives import Communicator as Communicator
 from ._core import BackendStatus as BackendStatus
 from ._core import Candidate as Candidate
 from ._core import Device as Device

@@ -22,7 +22,7 @@ def announce_wheels() -> None:
     torch = folders_of("torch")
     versions = [file.read_text() for folder in torch if (file := folder / "version.py").is_file()]
     has_12 = any(re.search(r"^cuda\b.*=\s*.12\.", text, re.MULTILINE) for text in versions)
-    names = ["cudnn", *(FOLDERS_12 + FOLDERS_13 if has_12 else FOLDERS_13 + FOLDERS_12)]
+    names = ["cudnn", "nccl", *(FOLDERS_12 + FOLDERS_13 if has_12 else FOLDERS_13 + FOLDERS_12)]
     found = [folder for folder in torch if (folder / "lib/libcudnn.so.9").exists()]
     found += [prefix for name in names for folder in folders_of("nvidia") if (prefix := folder / name).is_dir()]
     if Path(sys.prefix, "conda-meta").is_dir():

@@ -23,6 +23,7 @@ void bind_operations(nb::module_& module);
 void bind_tracing(nb::module_& module);
 void bind_functions(nb::module_& module);
 void bind_decoders(nb::module_& module);
+void bind_collectives(nb::module_& module);
 
 /// Holds the stream that a call's arguments came on, which is the current one for as long as it lives.
 class Call {

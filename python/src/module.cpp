@@ -167,6 +167,7 @@ void bind_module(nb::module_& module) {
   bind_tensor(module);
   bind_operations(module);
   bind_functions(module);
+  bind_collectives(module);
   qualify_type_name(nb::type<Tensor>(), "rabbet.Tensor");
   qualify_type_name(nb::type<Device>(), "rabbet.Device");
   qualify_type_name(nb::type<Stream>(), "rabbet.Stream");

@@ -1,6 +1,7 @@
 // The one file that knows which back ends and providers were built.
 #include "api/backends.h"
 
+#include "api/transports.h"
 #include "backends/cpu/cpu.h"
 #include "core/engine_cache.h"
 #include "core/text.h"
@@ -8,6 +9,7 @@
 
 #ifdef RABBET_WITH_CUDA
 #include "backends/cuda/backend.h"
+#include "backends/cuda/nccl/nccl.h"
 #endif
 
 namespace rabbet::detail {
@@ -21,6 +23,9 @@ Providers cpu_providers() {
 #ifdef RABBET_WITH_ONEDNN
   providers.push_back(&cpu::onednn_provider());
 #endif
+#ifdef RABBET_WITH_GLOO
+  providers.push_back(&gloo_provider());
+#endif
   providers.insert(providers.end(), {&cpu::fused_provider(), &cpu::eigen_provider(), &cpu::reference_provider()});
   return providers;
 }
@@ -31,7 +36,7 @@ Providers gpu_providers() {
           &cuda::hopper_provider(),    &cuda::ampere_provider(),     &cuda::depthwise_provider(),
           &cuda::direct_provider(),    &cuda::recurrence_provider(), &cuda::cudnn_provider(),
           &cuda::cublaslt_provider(),  &cuda::cufft_provider(),      &cuda::cusolver_provider(),
-          &cuda::generated_provider(), &cuda::custom_provider()};
+          &cuda::generated_provider(), &cuda::custom_provider(),     &cuda::nccl::provider()};
 }
 std::string driver_version() { return cuda::driver_version(); }
 #else
@@ -87,6 +92,15 @@ const Providers& providers_for(DeviceKind kind) {
   static const auto* const on_cpu = new Providers(cpu_providers());
   static const auto* const on_gpu = new Providers(gpu_providers());
   return kind == DeviceKind::cpu ? *on_cpu : *on_gpu;
+}
+
+const CollectiveProvider& collective_provider(DeviceKind kind) {
+  for (const Provider* provider : providers_for(kind)) {
+    if (const auto* found = dynamic_cast<const CollectiveProvider*>(provider)) return *found;
+  }
+  fail(
+      "Communicator: several ranks on the CPU need Gloo, which this build of Rabbet lacks. Build it from source, with "
+      "libgloo-dev installed");
 }
 
 }  // namespace rabbet::detail

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <utility>
 
 #include "core/device.h"
+#include "core/faults.h"
 #include "core/text.h"
 
 namespace rabbet::detail {
@@ -13,6 +15,9 @@ namespace {
 
 /// One for all streams, since periods link them. It is taken at a wait and where a tensor changes streams.
 std::mutex periods_mutex;
+
+/// What the last word that was set on a device held. Periods pass on only that there was a fault.
+Fault& last_fault_on(const DeviceImpl& device) { return immortal<std::map<const DeviceImpl*, Fault>>()[&device]; }
 
 }  // namespace
 
@@ -80,7 +85,7 @@ bool FaultingStream::is_faulty() const {
 
 void FaultingStream::end_period(bool faulty) {
   if (faulty) {
-    std::atomic_ref(*word_).store(0);
+    if (const int word = std::atomic_ref(*word_).exchange(0)) last_fault_on(device()) = static_cast<Fault>(word);
     owes_report_ = true;
   }
   if (period_) *std::exchange(period_, nullptr) = {nullptr, faulty};
@@ -96,6 +101,6 @@ void FaultingStream::end_faulty_periods() {
   end_period(true);
 }
 
-void FaultingStream::throw_fault() const { fail("gather or scatter: an index is out of range, on ", device().name()); }
+void FaultingStream::throw_fault() const { fail(text_of(last_fault_on(device())), ", on ", device().name()); }
 
 }  // namespace rabbet::detail

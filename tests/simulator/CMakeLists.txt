@@ -44,7 +44,7 @@ stand_in(nothing libnothing.so ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 set_target_properties(simulated_nothing PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 file(MAKE_DIRECTORY ${folder})
 math(EXPR one_less "${major} - 1")
-foreach(library cudnn.so.9 cublasLt.so.${major} cufft.so.${one_less} cusolver.so.${one_less})
+foreach(library cudnn.so.9 cublasLt.so.${major} cufft.so.${one_less} cusolver.so.${one_less} nccl.so.2)
   file(CREATE_LINK libnothing.so ${folder}/lib${library} SYMBOLIC)
 endforeach()
 

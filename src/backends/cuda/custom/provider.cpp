@@ -56,7 +56,8 @@ class CustomProvider final : public Provider {
   std::string version() const override { return cat("driver ", driver_version()); }
 
   Fit accepts(const Group& group, const Target& /*target*/) const override {
-    return group.anchored_by<Custom>() ? Fit{} : Fit::declined();
+    return group.anchored_by<Custom>() && !group.anchor()->as<Custom>().routine->is_collective ? Fit{}
+                                                                                               : Fit::declined();
   }
 
   std::unique_ptr<Kernel> build(const Group& group, DeviceImpl& device,
