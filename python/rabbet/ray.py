@@ -1,4 +1,4 @@
-"""Batch scoring on Ray Data: `dataset.map_batches(Predictor, fn_constructor_args=["model.onnx"], ...)`."""
+"""Batch scoring on Ray Data, with `dataset.map_batches(Predictor, ...)`, and data-parallel training on Ray Train."""
 
 import os
 import sys
@@ -8,9 +8,10 @@ import numpy as np
 
 from ._core import Device, TensorSpec
 from ._functions import read_graph
+from ._launcher import Run, train
 from ._loading import Array, Source, load_source, positions, run_on_arrays
 
-__all__ = ["Predictor"]
+__all__ = ["Predictor", "Run", "train"]
 
 
 class Predictor:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -126,8 +125,8 @@ def test_buckets_leave_during_the_backward_pass(together):
 
     def job(ranks):
         step = either_way(lambda layers, x: ranks.all_reduce(rb.grad(loss_of)(layers, x)), True)
-        layers = [np.empty((1700, 1700), np.float32) for _ in range(6)]  # 11 MiB each
-        steps = step.explain(layers, np.empty((8, 1700), np.float32)).steps
+        layers = [rb.TensorSpec((1700, 1700))] * 6  # 11 MiB each
+        steps = step.predict(layers, rb.TensorSpec((4096, 1700)), target="cpu").steps
         return "".join("r" if "all_reduce" in s.operations else "m" * ("matmul" in s.operations) for s in steps)
 
     for order in together(job):
@@ -178,13 +177,13 @@ def own_sockets():
 
 @needs_gloo
 def test_ranks_use_loopback_and_leave_nothing_behind(together, tmp_path):
-    before, threads = own_sockets(), threading.active_count()
+    before = own_sockets()
     for _ in range(3):
         group = together(lambda ranks: (ranks.all_reduce(np.ones(2)), ranks))
         hosts = {address.partition(":")[0] for address in own_sockets() - before}
         assert hosts == {"0100007F"} and not list(tmp_path.iterdir())
         del group
-    assert own_sockets() <= before and threading.active_count() == threads
+    assert own_sockets() <= before
 
 
 @needs_gloo

@@ -34,6 +34,9 @@ cmake_path(REPLACE_FILENAME RABBET_NVRTC libnvrtc-builtins.so.${major}.${minor} 
 target_compile_definitions(simulated_nvrtc PRIVATE RABBET_NVRTC="${RABBET_NVRTC}" RABBET_NVRTC_BUILTINS="${builtins}")
 target_link_libraries(simulated_nvrtc PRIVATE ${CMAKE_DL_LIBS})
 
+stand_in(nccl libnccl.so.2 nccl.cpp)
+target_link_libraries(simulated_nccl PRIVATE ${CMAKE_DL_LIBS})
+
 if(EXISTS ${RABBET_cuda_h}/nvtx3)
   stand_in(profiler libnvtx_listener.so nvtx_listener.cpp)
 endif()
@@ -44,7 +47,7 @@ stand_in(nothing libnothing.so ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
 set_target_properties(simulated_nothing PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 file(MAKE_DIRECTORY ${folder})
 math(EXPR one_less "${major} - 1")
-foreach(library cudnn.so.9 cublasLt.so.${major} cufft.so.${one_less} cusolver.so.${one_less} nccl.so.2)
+foreach(library cudnn.so.9 cublasLt.so.${major} cufft.so.${one_less} cusolver.so.${one_less})
   file(CREATE_LINK libnothing.so ${folder}/lib${library} SYMBOLIC)
 endforeach()
 

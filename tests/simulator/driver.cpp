@@ -264,6 +264,7 @@ CUresult cuStreamQuery(CUstream) {
 CUresult cuStreamSynchronize(CUstream) {
   return enqueue_in_order(nullptr, [] {});
 }
+CUresult cuCtxSynchronize() { return cuStreamSynchronize(nullptr); }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   if (event->capture == nullptr) return enqueue_in_order(stream, [] {});
   if (std::exchange(stream->capture, event->capture) == nullptr) event->capture->streams.push_back(stream);

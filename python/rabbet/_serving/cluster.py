@@ -49,11 +49,11 @@ class Layout:
         return math.ceil(self.replicas / max(self.gpus, 1))
 
 
-def start_ray(address: str, **options: object) -> None:
+def start_ray(address: str, shows_output: bool = False, **options: object) -> None:
     import ray
 
     try:
-        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
+        ray.init(address, logging_level=logging.CRITICAL, log_to_driver=shows_output, **options)
     except Exception as error:  # of many kinds, and often many lines
         raise Error(f"Ray: {' '.join(str(error).split())}") from None
 
@@ -88,7 +88,7 @@ def joined(address: str, application: str, device: str, replicas: int | None) ->
 
 
 @contextlib.contextmanager
-def private(gpus: list[Device], replicas: int | None, store_bytes: int) -> Iterator[Layout]:
+def private(gpus: list[Device], replicas: int | None, store_bytes: int, shows_output: bool = False) -> Iterator[Layout]:
     layout = Layout(replicas or len(gpus) or 1, len(gpus), is_private=True, environment={"HOME": str(Path.home())})
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [visible.split(",")[gpu.index] if visible else str(gpu.index) for gpu in gpus]
@@ -106,6 +106,7 @@ def private(gpus: list[Device], replicas: int | None, store_bytes: int) -> Itera
             try:
                 start_ray(
                     "local",
+                    shows_output,
                     num_cpus=layout.replicas,
                     num_gpus=layout.gpus,
                     resources={"TPU": 0},  # or Ray may ask a metadata server about one
