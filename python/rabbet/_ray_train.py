@@ -18,6 +18,11 @@ from ._serving import cluster
 from .ray import assigned_device
 
 STORE_BYTES = 1 << 28  # Ray's object store, which carries the loop and its result
+PRIVATE = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # or what a loop writes to a relative path would go with Ray's folder
+    "RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller",  # said each second, without a dashboard
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # there is no other node to move to
+}
 
 
 def interface_to_others() -> str:
@@ -99,7 +104,7 @@ def fit_privately(job: Job) -> bytes:
     gpus = [] if job.device == "cpu" else [device for device in Device.all() if device.kind == "cuda"]
     if (gpus or job.device == "cuda") and (wanted := job.workers or 1) > len(gpus):
         raise Error(f"train: each worker takes a GPU, but this machine has {len(gpus)} for {wanted}")
-    os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # or what a loop writes to a relative path would go with Ray's folder
+    os.environ.update(PRIVATE)
     with cluster.private(gpus, job.workers, STORE_BYTES, shows_output=True) as layout:
         return fit(job, layout.replicas, bool(gpus), layout.environment)
 

@@ -9,7 +9,6 @@
 
 #ifdef RABBET_WITH_CUDA
 #include "backends/cuda/backend.h"
-#include "backends/cuda/nccl/nccl.h"
 #endif
 
 namespace rabbet::detail {
@@ -36,7 +35,7 @@ Providers gpu_providers() {
           &cuda::hopper_provider(),    &cuda::ampere_provider(),     &cuda::depthwise_provider(),
           &cuda::direct_provider(),    &cuda::recurrence_provider(), &cuda::cudnn_provider(),
           &cuda::cublaslt_provider(),  &cuda::cufft_provider(),      &cuda::cusolver_provider(),
-          &cuda::generated_provider(), &cuda::custom_provider(),     &cuda::nccl::provider()};
+          &cuda::generated_provider(), &cuda::custom_provider(),     &nccl_provider()};
 }
 std::string driver_version() { return cuda::driver_version(); }
 #else

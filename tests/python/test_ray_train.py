@@ -54,6 +54,7 @@ def test_after_a_worker_is_killed_all_resume_from_the_checkpoint(private):
     results, folder = private
     check_resumed(results["resumed"], folder)
     assert results["resumed"]["cwd"] == str(folder)
+    assert "Failed to query" not in (folder / "log").read_text()
 
 
 @pytest.mark.slow

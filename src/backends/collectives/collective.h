@@ -47,5 +47,7 @@ class CollectiveProvider : public Provider {
 
 /// Only in a build that defines RABBET_WITH_GLOO.
 const CollectiveProvider& gloo_provider();
+/// Only in one that defines RABBET_WITH_CUDA.
+const CollectiveProvider& nccl_provider();
 
 }  // namespace rabbet::detail

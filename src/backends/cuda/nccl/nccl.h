@@ -38,6 +38,4 @@ void check(Result result, const char* call);
 
 #define RABBET_NCCL(function, ...) RABBET_CHECKED(library, function, __VA_ARGS__)
 
-const CollectiveProvider& provider();
-
 }  // namespace rabbet::detail::cuda::nccl

@@ -143,6 +143,8 @@ class NcclProvider final : public CollectiveProvider {
 
 }  // namespace
 
-const CollectiveProvider& provider() { return immortal<NcclProvider>(); }
-
 }  // namespace rabbet::detail::cuda::nccl
+
+const rabbet::detail::CollectiveProvider& rabbet::detail::nccl_provider() {
+  return immortal<cuda::nccl::NcclProvider>();
+}
