@@ -22,6 +22,7 @@ PRIVATE = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # or what a loop writes to a relative path would go with Ray's folder
     "RAY_DEDUP_LOGS_SKIP_REGEX": "Failed to query Ray Train Controller",  # said each second, without a dashboard
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # there is no other node to move to
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # which would show each line twice
 }
 
 

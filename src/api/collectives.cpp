@@ -20,19 +20,19 @@ namespace {
 /// Enough to fill the links, and few enough that the first starts early in a backward pass.
 constexpr size_t bucket_bytes = size_t{25} << 20;
 
-using Bucket = std::vector<size_t>;
+using Members = std::vector<size_t>;  ///< Of a bucket, by their positions in the call.
 
 /// In the order in which they are complete. A trace computes its nodes in the same order on every rank.
-std::vector<Bucket> buckets_of(const std::vector<Tensor>& tensors, const std::vector<DType>& types) {
-  Bucket order(tensors.size());
+std::vector<Members> buckets_of(const std::vector<Tensor>& tensors, const std::vector<DType>& types) {
+  Members order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
   if (Trace* trace = Trace::current()) {
     std::vector<NodeId> nodes;
     for (const Tensor& tensor : tensors) nodes.push_back(impl_of(tensor).is_traced() ? trace->node_of(tensor) : 0);
     std::ranges::stable_sort(order, {}, [&](size_t i) { return nodes[i]; });
   }
-  std::vector<Bucket> buckets;
-  std::map<DType, std::pair<Bucket, size_t>> open;
+  std::vector<Members> buckets;
+  std::map<DType, std::pair<Members, size_t>> open;
   for (const size_t i : order) {
     const size_t bytes = byte_count({tensors[i].shape(), types[i]});
     if (bytes == 0) continue;
@@ -77,7 +77,7 @@ std::vector<Tensor> exchange_all(const Collective& kind, const std::vector<Tenso
   }
   if (!kind.transport) return results;
   const std::uint64_t call = agreed.hash();
-  for (const Bucket& bucket : buckets_of(tensors, types)) {
+  for (const Members& bucket : buckets_of(tensors, types)) {
     const auto collective = std::make_shared<Collective>(kind);
     collective->is_collective = true;
     collective->is_own_gradient = !kind.root;

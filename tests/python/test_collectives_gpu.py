@@ -1,5 +1,7 @@
 """NCCL, on one GPU. It needs only pytest, NCCL and the package: `pytest --noconftest` runs it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -50,7 +52,10 @@ def test_ranks_that_disagree_get_an_error(pair):
     assert all("the ranks disagree" in error for _, error in pair), pair
 
 
-@pytest.mark.parametrize("job", [lose_a_rank, stall_a_rank])
-def test_a_lost_rank_gives_the_other_an_error(pair, tmp_path, job):
-    (errors,) = run_ranks(job, 2, tmp_path, victim=1, timeout=3, **SHARING)
-    assert all("a rank did not answer" in error or "a rank was lost" in error for error in errors), errors
+def test_a_killed_or_stalled_rank_gives_the_other_an_error(pair, tmp_path_factory):
+    def errors_of(job, folder):
+        return run_ranks(job, 2, folder, victim=1, timeout=8, **SHARING)[0]  # which must cover NCCL's start
+
+    with ThreadPoolExecutor() as pool:
+        for errors in pool.map(errors_of, [lose_a_rank, stall_a_rank], map(tmp_path_factory.mktemp, "ab")):
+            assert all("a rank did not answer" in error or "a rank was lost" in error for error in errors), errors
