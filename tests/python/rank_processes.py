@@ -85,11 +85,11 @@ def train(ranks):
         loss, grads = ranks.all_reduce(rb.value_and_grad(loss_of)(params, x, y), "mean")
         for name in params:
             params[name] -= RATE * grads[name]
-        return loss
+        return rb.sqrt(loss)  # a collective that writes a result itself stays outside the CUDA graph
 
     batches = ([rb.tensor(part, device=ranks.device) for part in batch(i, ranks.rank, ranks.size)] for i in range(40))
-    losses = [step(params, x, y) for x, y in batches]
-    return rb.map_arrays(lambda x: x.numpy(), params), [loss.item() for loss in losses]
+    roots = [step(params, x, y) for x, y in batches]
+    return rb.map_arrays(lambda x: x.numpy(), params), [root.item() ** 2 for root in roots]
 
 
 def check_training(results):
@@ -101,9 +101,15 @@ def check_training(results):
             np.testing.assert_array_equal(value, results[0][0][name])
 
 
+def chain_of_sums(ranks):
+    """Long enough for a CUDA graph."""
+    total = ranks.all_reduce
+    return rb.compile(lambda x: total(total(x + 1) * 3) * 2, device=ranks.device, tune="off")
+
+
 def errors_after(ranks, blow):
     """The last rank gets a signal after 5 compiled steps. The others' next error, and the one after it."""
-    step = rb.compile(lambda x: rb.tanh(ranks.all_reduce(rb.tanh(x))), device=ranks.device, tune="off")
+    step = chain_of_sums(ranks)
     x = rb.ones((300_000,), device=ranks.device)
     for _ in range(5):
         step(x).numpy()

@@ -13,14 +13,14 @@ check_training([train(rb.Communicator(device="cuda"))])
 FAIL = """
 import time
 import rabbet as rb
-from rank_processes import error_of
+from rank_processes import chain_of_sums, error_of
 ranks = rb.Communicator(device="cuda", timeout={timeout})
-step = rb.compile(lambda x: ranks.all_reduce(x + 1) * 2, device="cuda", tune="off")
+step = chain_of_sums(ranks)
 x = rb.tensor([1.0, 2.0], device="cuda")
 time.sleep({idle})
 def run():
     for _ in range(40):
-        assert step(x).numpy().tolist() == [4, 6]
+        assert step(x).numpy().tolist() == [12, 18]
 print(error_of(run), error_of(run), error_of(ranks.barrier), sep="\\n")
 """
 
