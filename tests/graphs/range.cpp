@@ -39,6 +39,8 @@ struct Probes {
     if (fn == Fn::gelu || fn == Fn::gelu_tanh) add_inside(fn == Fn::gelu ? -0.7517915246935645 : -0.7524614220710163);
     if (fn == Fn::silu) add_inside(-1.2784645427610738);
     if (fn == Fn::hard_swish) add_inside(-1.5);
+    // These near 0 on the way to minus infinity, and are NaN there.
+    if (is_among(fn, {Fn::gelu, Fn::gelu_tanh, Fn::silu, Fn::hard_swish})) add_inside(-1e3);
     if (fn == Fn::equal || fn == Fn::not_equal) add_inside(other.low);
   }
 };

@@ -68,6 +68,7 @@ Function::Body body_of(const Sample& sample) {
       for (const NodeId id : node.operands) operands.push_back(values[id]);
       values.push_back(node.is<Input>() ? *argument++ : recorded(node, operands));
     }
+    if (sample.graph.trains()) Trace::current()->begin_backward(0);
     // A result may be an argument or a view of one, and must not follow a write to it.
     Tensors results;
     for (const NodeId id : sample.graph.outputs) {
