@@ -179,6 +179,20 @@ void hoist_prelude(const Graph& graph, std::vector<Piece>& pieces) {
   std::ranges::stable_partition(pieces, [&](const Piece& piece) { return !is_late[piece.nodes[0]]; });
 }
 
+/// Moves a product up to the reduction that is the first to read it, so that the two can merge.
+void sink_products(const Graph& graph, std::vector<Piece>& pieces) {
+  for (auto piece = pieces.end(); piece != pieces.begin();) {
+    if (!(--piece)->is_contraction()) continue;
+    const auto is_result = [&](NodeId input) {
+      const NodeId root = graph.root_of(input);
+      return contains(piece->outputs, root) || graph[root].is<Concat>();
+    };
+    const auto reader = std::find_if(piece + 1, pieces.end(),
+                                     [&](const Piece& later) { return std::ranges::any_of(later.inputs, is_result); });
+    if (reader != pieces.end() && reader->group.anchored_by<Reduce>()) std::rotate(piece, piece + 1, reader);
+  }
+}
+
 }  // namespace
 
 Partition::Partition(const Graph& graph, std::vector<bool> given, const ConcatSlices& slices, const Target& target,
@@ -253,6 +267,7 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
   for (const std::vector<NodeId>& nodes : grouping.finish()) result.push_back(piece_of(nodes));
   const auto attends = [](const Node& node) { return node.is<Append>() || node.is<Attention>(); };
   if (!trains_ && std::ranges::any_of(graph_.nodes, attends)) hoist_prelude(graph_, result);
+  if (trains_ && fuse) sink_products(graph_, result);
   return result;
 }
 

@@ -91,6 +91,30 @@ TEST_F(CudaOwnKernelsHopper, PoolsGradients) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, SumsOfColumnsInAProductsEpilogue) {
+  int form = 0;
+  for_seeds(std::max(shape_count(16) / 2, 3), [&](TensorDice& dice, DType dtype) {
+    const int64_t filters = 8 * dice.between(9, 40);
+    const int64_t taps = dice.one_of({1, 3});
+    const int64_t height = device.properties().processors / 3 + dice.between(1, 12);
+    const auto image = [&](int64_t channels) { return channels_last(dice.normal({16, channels, height, 3}, dtype)); };
+    // As a batch norm takes them: going forward, and then backward without and with a shortcut.
+    const auto body = [&, kind = form++ % 3](const Tensors& in) {
+      const auto mean_of = [](const Tensor& x) { return mean(cast(x, DType::f32), {0, 2, 3}, {.keep_dims = true}); };
+      const Tensor y = conv(in[0], in[1], {.padding = taps / 2});
+      if (kind == 0) return Tensors{y, mean_of(square(y)) - square(mean_of(y))};
+      const Tensor masked = kind == 1 ? where(in[2] <= 0, 0, y) : where(in[3] <= 0, 0, y + in[4]);
+      return Tensors{kind == 1 ? y : masked, mean_of(masked) + mean_of(masked * (in[2] - in[5]))};
+    };
+    KernelCase item{"hopper",
+                    body,
+                    {image(16), channels_last(dice.normal({filters, 16, taps, taps}, dtype) * 0.25), image(filters),
+                     image(filters), image(filters), dice.normal({1, filters, 1, 1}, dtype)}};
+    item.candidates = 2;
+    EXPECT_THAT(check_kernels(item, device, dice), testing::MatchesRegex("conv[a-z_+]*sum[a-z_+]*"));
+  });
+}
+
 TEST_F(CudaOwnKernelsHopper, BatchNormInOneKernelAndInSeveral) {
   for (const Shape& shape : {Shape{6, 16, 5, 3}, Shape{9, 8, 64, 64}, Shape{2100, 12}}) {
     TensorDice dice(shape[0]);

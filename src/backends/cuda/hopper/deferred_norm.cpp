@@ -14,20 +14,6 @@ constexpr int64_t widest_norm = 1536;
 /// With fewer, the GEMMs are better off with split-K.
 constexpr int64_t fewest_rows_an_sm = 12;
 
-/// What leads to one value, as a group with all the inputs of the whole. Nodes keep their places, so the others
-/// become inputs that nothing reads.
-Group part_of(Group group, NodeId output) {
-  Graph& graph = group.graph;
-  std::vector<bool> needed(graph.nodes.size());
-  needed[output] = true;
-  for (NodeId id = graph.size(); id-- > 0;) {
-    if (!needed[id] && !graph[id].is<Input>()) graph[id] = {Input{}};
-    for (const NodeId operand : graph[id].operands) needed[operand] = true;
-  }
-  graph.outputs = {output};
-  return group;
-}
-
 std::string declare_params(Writer& writer, const Graph& graph, const GemmProblem& gemm, const NormPart& part) {
   const GemmInputs& inputs = gemm.inputs[0];
   auto& params = writer.param<NormParams<>>(
@@ -67,12 +53,12 @@ struct Pair : Immovable {
         !std::ranges::all_of(graph.outputs, is_expected) || graph.outputs.back() <= a)
       fail("the norm must be all that lies between the GEMMs");
 
-    groups[0] = part_of(whole, norm.source);
+    groups[0] = part_of(whole, {norm.source});
     groups[1] = whole;
     groups[1].graph[a].op = Input{};
     groups[1].graph[a].operands.clear();
     groups[1].graph.inputs.push_back(a);
-    groups[1] = part_of(groups[1], graph.outputs.back());
+    groups[1] = part_of(groups[1], {graph.outputs.back()});
     for (const Group& group : groups) {
       const Problem& problem = problems.emplace_back(problem_of(group));
       if (problem.gemm1 || problem.gemm.prologue || problem.gemm.inputs.size() > 1 ||

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/hopper/attention_epilogue.h"
 #include "backends/cuda/hopper/codes.h"
+#include "backends/cuda/hopper/column_sums.h"
 #include "backends/cuda/hopper/deferred_norm.h"
 #include "backends/cuda/hopper/operands.h"
 
@@ -56,6 +57,8 @@ class GemmWriter {
     }
     if (problem_.norm)
       arguments_.push_back("NoPrologue{}, " + declare_norm(writer_, group_.graph, gemm, *problem_.norm));
+    if (problem_.sums)
+      arguments_.push_back("NoPrologue{}, " + declare_column_sums(writer_, group_.graph, problem_, schedule_));
     const std::string kernel = problem_.gemm1 ? "back_to_back" : tiling_.splits > 0 ? "split_k" : "persistent";
     writer_.line(kernel, "_gemm<Config, ", join(settings, ", "), ">(", join(arguments_, ", "), ");");
 
@@ -64,6 +67,7 @@ class GemmWriter {
     const std::string header = cat("hopper/device/", problem_.norm ? "deferred_norm" : kernel, ".cuh");
     std::vector<std::string_view> headers{header};
     if (problem_.attention) headers.emplace_back("hopper/device/attention_epilogue.cuh");
+    if (problem_.sums) headers.emplace_back("hopper/device/column_sums.cuh");
     if (problem_.splits_f32) headers.emplace_back("hopper/device/split_mainloop.cuh");
     if (problem_.has_codes()) headers.emplace_back("hopper/device/codes.cuh");
     KernelSpec spec = writer_.finish(headers, {threads, tiling_.splits > 0 ? 1 : tiling_.ctas_per_sm, true},

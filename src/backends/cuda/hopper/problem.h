@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <set>
 
 #include "backends/cuda/codegen/gemm_problem.h"
 #include "backends/cuda/codegen/row_norm.h"
@@ -23,12 +24,24 @@ struct NormPart {
   int64_t part_width = 0;  ///< The first GEMM's tile's.
 };
 
+/// What a GEMM adds up over its rows: see device/column_sums.cuh.
+struct SummedTerms {
+  NodeId stored = no_node;  ///< In the place of the epilogue's result, which it may be.
+  std::vector<NodeId> terms = {};
+  std::set<NodeId> work = {};  ///< From that result to the others.
+};
+
 struct Problem : GemmChain {
   std::optional<FusedAttention> attention = {};  ///< The GEMM's batch is then the sequences.
   std::optional<NormPart> norm = {};
+  std::optional<SummedTerms> sums = {};
   /// Whether the first and the last tap along a row of the filter have zeros for one of their two pixels.
   std::array<bool, 2> half_taps = {};
 };
+
+/// What leads to some values, as a group with all the inputs of the whole. Nodes keep their places, so the others
+/// become inputs that nothing reads.
+Group part_of(Group group, std::vector<NodeId> outputs);
 
 /// Throws an Error that says why if the kernels cannot do it.
 Problem problem_of(const Group& group);

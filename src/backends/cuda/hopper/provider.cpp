@@ -3,6 +3,7 @@
 
 #include "backends/cuda/backend.h"
 #include "backends/cuda/hopper/codes.h"
+#include "backends/cuda/hopper/column_sums.h"
 #include "backends/cuda/hopper/deferred_norm.h"
 #include "backends/cuda/hopper/kernels.h"
 #include "backends/cuda/hopper/operands.h"
@@ -82,6 +83,7 @@ class HopperProvider final : public OwnProvider {
       return Fit::declined();
     if (has_deferred_norm(group))
       return is_16bit_float(group.anchor()->dtype) ? deferred_norm_fit(group, target) : Fit::declined();
+    if (has_column_sums(group)) return column_sums_fit(group, target);
     const auto is_foreign = [&](const Node& node) {
       if (node.role() == Role::view || node.is<Attention>())
         return !group.output(0).is<Attention>() || (node.is<Attention>() && &node != &group.output(0));
@@ -102,6 +104,7 @@ class HopperProvider final : public OwnProvider {
     if (group.anchored_by<AttentionGradient>()) return attention_gradient_candidates(group);
     if (is_weight_gradient(group)) return weight_gradient_candidates(group, target, effort);
     if (has_deferred_norm(group)) return deferred_norm_candidates(group, target, effort);
+    if (has_column_sums(group)) return column_sums_candidates(group, target, effort);
     const Problem problem = problem_of(group);
     std::vector<Schedule> chosen;
     for (const Schedule& schedule : schedules_for(problem, group, target)) {
@@ -135,6 +138,7 @@ class HopperProvider final : public OwnProvider {
       return load(attention_gradient_kernels(group, target, candidate), device);
     if (is_weight_gradient(group)) return load(weight_gradient_kernels(group, target, candidate), device);
     if (has_deferred_norm(group)) return deferred_norm_kernel(group, device, candidate);
+    if (has_column_sums(group)) return column_sums_kernel(group, device, candidate);
     const Problem problem = problem_of(group);
     std::unique_ptr<Kernel> kernel = kernel_named(candidate, group, problem, device);
     if (const GemmInputs& inputs = problem.gemm.inputs[0]; inputs.groups == Groups::mixed)

@@ -266,6 +266,7 @@ bool suits(const Tiling& tiling, const Problem& problem) {
     if (tiling.splits > 0 || (norm->is_stored && tiling.ctas_per_sm > 1)) return false;
     if (norm->comes_first && ceil_div(gemm.n(), tiling.n) > most_moment_parts) return false;
   }
+  if (problem.sums && tiling.splits > 0) return false;
   if (gemm.prologue && !suits_prologue(tiling)) return false;
   const GemmInputs& first = gemm.inputs[0];
   if (first.groups == Groups::mixed) return tiling.n == block_filters && tiling.splits == 0;
@@ -303,6 +304,10 @@ std::optional<Schedule> schedule_of(const Tiling& tiling, const Problem& problem
     if (tiling.splits > 1) partials_bytes = round_up(tiling.m() * tiling.n / unit_elements, tiling.splits) * unit_bytes;
   } else {
     schedule.ctas = cluster * std::min(schedule.tiles, std::max<int64_t>(processors * tiling.ctas_per_sm / cluster, 1));
+    if (problem.sums) {
+      schedule.ctas -= schedule.ctas % (cluster * schedule.tiles_n);  // so that each keeps to its columns
+      if (schedule.ctas == 0 || schedule.store.mode != StoreMode::tma) return std::nullopt;
+    }
     if (!problem.gemm1) useful_stages = gemm.k_tiles() * ceil_div(schedule.tiles * cluster, schedule.ctas);
   }
   if (tiling.keeps_b) fewest_stages = useful_stages = gemm.k_tiles();

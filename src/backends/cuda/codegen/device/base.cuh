@@ -322,6 +322,8 @@ enum class Access {
   transposed,  ///< Apart, but a tile's rows are side by side and aligned.
 };
 
+RABBET_INLINE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 /// Elements from `count` on lie outside the tensor, and are zero.
 template <Access How, int N, class T>
 RABBET_INLINE Array<T, N> load_elements(const T* from, Index stride, int count) {

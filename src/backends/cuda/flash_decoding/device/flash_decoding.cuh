@@ -82,8 +82,8 @@ struct FlashDecoding {
       key_tile = load(keys, k, first), value_tile = load(values, v, first);
       NO_UNROLL for (int key = first + tile_keys; key < min(count, 8 * tile_keys) && column() < Size;
                      key += Splits * step_keys) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(keys + key * k.stride(Rank)));
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(values + key * v.stride(Rank)));
+        prefetch_l2(keys + key * k.stride(Rank));
+        prefetch_l2(values + key * v.stride(Rank));
       }
     }
     if constexpr (Splits > 1) {

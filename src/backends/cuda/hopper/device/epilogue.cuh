@@ -145,6 +145,7 @@ class EpilogueStore {
       wait_for_buffer();
       UNROLL for (u32 j = 0; j < 4; ++j) stmatrix_x4(matrix_row(buffer(c), j), subtile[j]);
     }
+    if constexpr (requires { op.on_staged(0, at, 0); }) op.on_staged(buffer(c), at, c % subtiles_n);
     if constexpr (by_tma) {
       fence_proxy_async();
       __syncwarp();
@@ -159,14 +160,21 @@ class EpilogueStore {
   u32 phase_ = 0;
 };
 
-/// Brings a warp's residuals into the L2 cache, in pieces of 32 columns.
+/// Shares a warp's part of a tile among its lanes, in pieces of 32 columns.
+template <u32 MTiles, u32 N, class Visit>
+RABBET_INLINE void for_each_piece(TileCoord first, Visit visit) {
+  UNROLL for (u32 i = 0; i < MTiles * N / box_columns; ++i) {
+    visit(TileCoord{first.batch, first.row + i % MTiles * wgmma_m + lane_index() / 2,
+                    first.column + i / MTiles * box_columns + lane_index() % 2 * 32});
+  }
+}
+
+/// Brings a warp's residuals into the L2 cache.
 template <u32 MTiles, u32 N, class Epilogue>
 RABBET_INLINE void prefetch_rows(const Epilogue& epilogue, TileCoord first) {
-  UNROLL for (u32 i = 0; i < MTiles * N / box_columns; ++i) {
-    const TileCoord at{first.batch, first.row + i % MTiles * wgmma_m + lane_index() / 2,
-                       first.column + i / MTiles * box_columns + lane_index() % 2 * 32};
-    if (epilogue.holds(at)) asm volatile("prefetch.global.L2 [%0];" ::"l"(epilogue.residual_address(at)));
-  }
+  for_each_piece<MTiles, N>(first, [&](TileCoord at) {
+    if (epilogue.holds(at)) prefetch_l2(epilogue.residual_address(at));
+  });
 }
 
 /// A warp's stores with no shared memory, in units of 8 rows by 16 columns, which fill whole sectors. Residuals come

@@ -4,7 +4,8 @@
 #include "backends/cuda/hopper/device/epilogue.cuh"
 #include "backends/cuda/hopper/device/prologue.cuh"
 
-/// What a GEMM does for a norm beside it: see deferred_norm.cuh. Tiles are given with their flat rows.
+/// What a GEMM does for a norm beside it: see deferred_norm.cuh and column_sums.cuh. Tiles are given with their flat
+/// rows.
 struct NoNorm {
   RABBET_INLINE void run_spare_warp(u32) const {}
   template <class Config>
@@ -15,6 +16,11 @@ struct NoNorm {
   RABBET_INLINE void apply(typename Config::Tile&, TileCoord, bool) const {}
   template <class Config, class Results>
   RABBET_INLINE void measure(const Results&, TileCoord, u32) const {}
+  template <class Op>
+  RABBET_INLINE Op around(Op op) const {
+    return op;
+  }
+  RABBET_INLINE void finish(u32, u32, u32) const {}
 };
 
 template <class Config, class Epilogue>
@@ -95,6 +101,8 @@ RABBET_INLINE void persistent_gemm(const MainloopParams<Count>& params, const Ep
     if (Config::ping_pong) pipeline.advance(other_side);
     if constexpr (Config::groups == Groups::mixed) keep_groups_apart<Config>(params, epilogue, acc, first);
     norm.template apply<Config>(acc, flat, fetched);
-    norm.template measure<Config>(store.run(op, acc, first), flat, (first.batch + 1) * epilogue.m);
+    norm.template measure<Config>(store.run(norm.around(op), acc, first), flat, (first.batch + 1) * epilogue.m);
   }
+  norm.finish(pipeline.first_stage(), Config::tile_at(params, first_tile).column,
+              params.tiles_n.divide(first_tile) * cluster + blockIdx.x % cluster);
 }

@@ -26,6 +26,7 @@ class Pipeline {
   }
 
   RABBET_INLINE u32 stages() const { return stages_; }
+  RABBET_INLINE u32 first_stage() const { return base_ + barrier_bytes; }
   RABBET_INLINE u32 stage() const { return base_ + barrier_bytes + stage_ * Config::stage_bytes; }
   RABBET_INLINE u32 buffers() const { return base_ + barrier_bytes + stages_ * Config::stage_bytes; }
   RABBET_INLINE Mbarrier full() const { return barrier(stage_); }
