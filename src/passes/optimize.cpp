@@ -28,7 +28,7 @@ Graph optimize(Graph graph, const Target& target, const CompileOptions& options,
   if (trains) graph = join_moments(simplify(std::move(graph)));
   if (target.is_gpu()) graph = im2col_patches(std::move(graph), target);
   if (target.has_mma_sync) graph = fold_taps(split_phases(std::move(graph)));
-  if (target.has_wgmma) graph = add_mask_spans(std::move(graph));
+  if (target.has_wgmma) graph = add_mask_spans(fold_thin_gradients(std::move(graph)));
   graph = simplify(sink_views(simplify(std::move(graph)), target.has_mma_sync));
   if (has_codes) graph = simplify(fold_requantization(std::move(graph), target));
   graph = keep_packed(std::move(graph), hooks);

@@ -96,6 +96,8 @@ Graph im2col_patches(Graph graph, const Target& target);
 bool has_taps_to_fold(const Graph& graph, const Node& node);
 /// Turns the taps of each 16-bit one along two axes into channels.
 Graph fold_taps(Graph graph);
+/// For the weight gradient of a first layer, once its channels are padded and 16-bit.
+Graph fold_thin_gradients(Graph graph);
 
 /// Turns nearest upsampling, and the 16-bit convolution that reads it, into a transposed convolution.
 Graph fold_upsampling(Graph graph, const CompileOptions& options);

@@ -45,6 +45,20 @@ TEST_F(CudaOwnKernelsHopper, ConvolutionsWeightGradient) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, FirstLayersWeightGradient) {
+  for_seeds(shape_count(16) / 2, [&](TensorDice& dice, DType dtype) {
+    const Shape image{2, dice.between(1, 4), dice.between(7, 20), dice.between(7, 20)};
+    const Shape filter{8 * dice.between(4, 9), image[1], dice.between(1, 7), dice.between(1, 7)};
+    const ConvOptions options{.stride = dice.between(1, 2), .padding = dice.between(0, 3)};
+    const Tensor x = dice.normal(image, dtype);
+    const KernelCase item{"hopper",
+                          gradients_of([&](const Tensors& in) { return conv(in[0], in[1], options); }, {1}),
+                          {dice.one_in(2) ? with_nan(x, dice) : x, dice.normal(filter, dtype),
+                           dice.normal(conv_shape(image, filter, options), dtype)}};
+    EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("conv_weight_gradient"));
+  });
+}
+
 TEST_F(CudaOwnKernelsHopper, ProductWithATransposedA) {
   for_seeds(shape_count(16) / 4, [&](TensorDice& dice, DType dtype) {
     const int64_t rows = dice.one_in(3) ? 5000 : dice.between(2, 600);
