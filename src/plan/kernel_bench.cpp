@@ -108,6 +108,14 @@ size_t most_samples(const Group& group) {
   return group.graph.outputs.size() > 1 || anchor->shape[0] == 1 ? most_evaluations / 4 / work : SIZE_MAX;
 }
 
+/// Behind each element of such an output lies a whole column of a product.
+bool sums_a_product(const Group& group, size_t output) {
+  const auto is_its_sum = [&](const Node& node) {
+    return node.is<Reduce>() && node.size() >= group.output(output).size();
+  };
+  return group.merged && std::ranges::any_of(group.graph.nodes, is_its_sum);
+}
+
 /// Behind each element of some merged groups lie whole matrices, which would take the reference minutes. And the scores
 /// of made-up projections are so steep that any rounding shows. Only Rabbet's own kernels take such groups.
 bool is_beyond_the_reference(const Group& group) {
@@ -227,6 +235,7 @@ const KernelBench::Samples& KernelBench::samples_for(Injection injection) {
   const size_t random_samples = injection == Injection::infinity ? 0 : group_.merged ? 32 : 192;
   Samples chosen(outputs_.size());
   for (size_t i = 0; i < chosen.size(); ++i) {
+    if (sums_a_product(group_, i)) continue;
     if (injection != Injection::none) {
       const std::vector<Evaluator::Index> positions = positions_in(group_.output(i).shape, random_samples);
       const size_t step = ceil_div(positions.size(), std::min(most_samples(group_), positions.size()));

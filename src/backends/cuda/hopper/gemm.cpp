@@ -44,7 +44,7 @@ class GemmWriter {
     if (tiling_.splits > 0) settings = {tiling_.splits};
     if (problem_.splits_f32)
       arguments_.push_back(
-          cat("SplitMainloop{", declare_sources(writer_, problem_, true), ", p.params", gemm.epilogue.result, '}'));
+          cat("SplitMainloop{{}, ", declare_sources(writer_, problem_, true), ", p.params", gemm.epilogue.result, '}'));
     if (is_8bit_float(problem_.dtype)) arguments_.emplace_back("PromotingMainloop{}");
     if (problem_.gemm1) {
       declare_back_to_back(*problem_.gemm1);

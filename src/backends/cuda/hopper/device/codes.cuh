@@ -3,7 +3,7 @@
 
 #include "backends/cuda/codegen/device/codes.cuh"
 #include "backends/cuda/hopper/device/epilogue.cuh"
-#include "backends/cuda/hopper/device/mainloop.cuh"
+#include "backends/cuda/hopper/device/prologue.cuh"
 
 // clang-format off
 #define WGMMA_CODES(A, B, types, kind, signs, N, acc, o1, o2, o3, o4, o5, o6)                                          \
@@ -33,10 +33,7 @@ EVERY_WIDTH(WGMMA_FP8, f8e4m3)
 
 /// FP8's mainloop, which stands where a prologue would. While one warpgroup adds up its partial sums, another keeps the
 /// tensor cores busy.
-struct PromotingMainloop {
-  template <class Config>
-  RABBET_INLINE void warm(u32, u32, u32) const {}
-
+struct PromotingMainloop : NoPrologue {
   template <class Config, class Callback>
   RABBET_INLINE void mainloop(Pipeline<Config>& pipeline, typename Config::Tile& acc, u32 warp, TileCoord, u32 begin,
                               u32 end, Callback on_last_issued) const {

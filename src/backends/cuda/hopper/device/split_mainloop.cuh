@@ -2,15 +2,12 @@
 #pragma once
 
 #include "backends/cuda/codegen/device/split_f32.cuh"
-#include "backends/cuda/hopper/device/mainloop.cuh"
+#include "backends/cuda/hopper/device/prologue.cuh"
 
 template <int Count, class Epilogue>
-struct SplitMainloop {
+struct SplitMainloop : NoPrologue {
   const GemmSource (&sources)[Count];
   const Epilogue& epilogue;
-
-  template <class Config>
-  RABBET_INLINE void warm(u32, u32, u32) const {}
 
   /// While one warpgroup splits its A and adds up its partial sums, another keeps the tensor cores busy.
   template <class Config, class Callback>
