@@ -162,7 +162,8 @@ class Grouping {
 };
 
 /// Moves the masks and the rotary tables ahead of the first GEMM, so that they part no layer's steps.
-void hoist_prelude(const Graph& graph, std::vector<Piece>& pieces) {
+/// The update of an argument stays behind its readers.
+void hoist_prelude(const Graph& graph, const std::vector<bool>& writes_input, std::vector<Piece>& pieces) {
   std::vector<bool> is_late(graph.nodes.size());
   const auto comes_late = [&](NodeId input) {
     const NodeId root = graph.root_of(input);
@@ -172,8 +173,8 @@ void hoist_prelude(const Graph& graph, std::vector<Piece>& pieces) {
   };
   for (const Piece& piece : pieces) {
     // Weights are unpacked just before their product, so that all can take turns in the same memory.
-    const bool late =
-        piece.is_contraction() || piece.group.anchored_by<Unpack>() || std::ranges::any_of(piece.inputs, comes_late);
+    const bool late = writes_input[piece.nodes.back()] || piece.is_contraction() || piece.group.anchored_by<Unpack>() ||
+                      std::ranges::any_of(piece.inputs, comes_late);
     for (const NodeId id : piece.nodes) is_late[id] = late;
   }
   std::ranges::stable_partition(pieces, [&](const Piece& piece) { return !is_late[piece.nodes[0]]; });
@@ -266,7 +267,7 @@ std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse
   std::vector<Piece> result;
   for (const std::vector<NodeId>& nodes : grouping.finish()) result.push_back(piece_of(nodes));
   const auto attends = [](const Node& node) { return node.is<Append>() || node.is<Attention>(); };
-  if (!trains_ && std::ranges::any_of(graph_.nodes, attends)) hoist_prelude(graph_, result);
+  if (!trains_ && std::ranges::any_of(graph_.nodes, attends)) hoist_prelude(graph_, writes_input, result);
   if (trains_ && fuse) sink_products(graph_, result);
   return result;
 }

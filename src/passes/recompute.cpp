@@ -54,6 +54,10 @@ class Recomputer {
           repeated[{id, piece}] = out.append(std::move(again));
         }
         node.operands[i] = repeated.at(work->first);
+        if (const Node value = out.operand(node, i); is_narrow_float(value.dtype) && may_cancel(node)) {
+          node.operands[i] = out.append(
+              {Elementwise{Fn::cast, value.dtype}, {node.operands[i]}, value.dtype, value.shape, value.strides});
+        }
       }
       return place[old] = out.append(std::move(node));
     });
@@ -62,7 +66,12 @@ class Recomputer {
  private:
   static constexpr size_t none = SIZE_MAX;
 
-  /// A repeat is not rounded as the original was, which would show if the two were compared.
+  /// Such a reader gets its repeat rounded: x - max(x) must not be positive, nor x / max(x) above 1.
+  static bool may_cancel(const Node& reader) {
+    return reader.is(Fn::subtract) || reader.is(Fn::add) || reader.is(Fn::divide);
+  }
+
+  /// Any other repeat is not rounded as the original was, which would show if the two were compared.
   bool can_read_a_repeat(const Node& reader) const {
     if (!reader.is<Elementwise>()) return reader.is<Reduce>() && reader.as<Reduce>().kind == Reduction::sum;
     if (info_of(reader.as<Elementwise>().fn).result == ResultKind::smooth) return !reader.is(Fn::copy);

@@ -129,6 +129,34 @@ TEST_F(CudaOwnKernelsHopper, SumsOfColumnsInAProductsEpilogue) {
   });
 }
 
+TEST_F(CudaOwnKernelsHopper, SumsOfColumnsThatAreThenBroadcast) {
+  for (const Shape& shape : {Shape{3, 64}, Shape{1, 1, 64}, Shape{5, 1, 1}}) {
+    TensorDice dice(shape[0]);
+    const auto body = [](const Tensors& in) {
+      const Tensor y = matmul(in[0], in[1]);
+      return Tensors{y, mean(y, {0}, {.keep_dims = true}) - in[2]};
+    };
+    const Shape rows{32 * device.properties().processors, 64};
+    check_kernels({"hopper",
+                   body,
+                   {dice.normal(rows, DType::f16), dice.normal({64, 64}, DType::f16), dice.normal(shape, DType::f16)}},
+                  device, dice);
+  }
+}
+
+TEST_F(CudaOwnKernelsHopper, AnUpdateWaitsForItsReadersAfterAttention) {
+  const Function step(
+      [](const Tensors& in) {
+        const Tensor y = attention(matmul(in[2], in[1]), in[2], in[2]) + in[0];
+        in[0].copy_from(in[0] + 1);
+        return Tensors{max(y)};
+      },
+      {.tune = Tune::off, .libraries = false});
+  const Tensors in{zeros({16}, DType::f32, device), zeros({16, 16}, DType::f32, device),
+                   zeros({1, 2, 8, 16}, DType::f32, device)};
+  for (const float count : {0.F, 1.F, 2.F}) EXPECT_EQ(step.run(in)[0].item<float>(), count);
+}
+
 TEST_F(CudaOwnKernelsHopper, BatchNormInOneKernelAndInSeveral) {
   for (const Shape& shape : {Shape{6, 16, 5, 3}, Shape{9, 8, 64, 64}, Shape{2100, 12}}) {
     TensorDice dice(shape[0]);

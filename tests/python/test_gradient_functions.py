@@ -223,3 +223,15 @@ def test_dropout_is_even_and_each_seed_is_independent():
     assert_allclose(kept.mean((1, 2)), 0.75, atol=0.01)
     shifted = [np.roll(kept[0], 1, 0), np.roll(kept[0], 1, 1), kept[0].T]
     assert_allclose(np.corrcoef(np.reshape([*kept, *shifted], (8, -1))), np.eye(8), atol=0.03)
+
+
+def test_a_value_that_is_computed_again_is_never_below_its_stored_minimum():
+    def loss(x):
+        scaled = x * 3.3
+        return rb.sum(rb.sqrt(scaled - rb.stop_gradient(rb.min(scaled)) + 1e-3))
+
+    step = rb.compile(rb.value_and_grad(loss), tune="off")
+    for x in np.random.default_rng(0).normal(size=(12, 64, 128)).astype("f4"):
+        value, gradient = step(rb.cast(rb.tensor(x, device=DEVICE), "bf16"))
+        assert_allclose(float(value), np.sqrt(3.3 * (x - x.min()) + 1e-3).sum(), 0.02)
+        assert bool(rb.all(rb.isfinite(gradient)))

@@ -27,8 +27,10 @@ struct Summed : Immovable {
     rows.erase(rows.begin() + static_cast<int64_t>(gemm.epilogue.column_axis()));
     for (const Node& node : whole.graph.nodes) {
       const auto is_left = [&](int64_t axis) { return node.shape[axis] > 1; };
-      if (node.is<Reduce>() && (node.size() != gemm.n() || std::ranges::any_of(rows, is_left)))
-        fail("its sums must be over all the rows");
+      const bool is_small =
+          node.shape.size() == product.shape.size() && node.size() == gemm.n() && std::ranges::none_of(rows, is_left);
+      if (node.role() != Role::source && !is_small && (node.is<Reduce>() || node.shape != product.shape))
+        fail("its sums, and what follows from them, must have one value for each column");
     }
     for (const NodeId id : sums.work) {
       const Node& node = group.graph[id];
