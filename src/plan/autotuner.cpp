@@ -23,6 +23,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto quick_build_budget = std::chrono::seconds(8);
 constexpr auto quick_measure_budget = std::chrono::seconds(12);
 constexpr auto quick_total_budget = std::chrono::seconds(13);
+/// A training step has three times the kinds of work, and runs for long.
+constexpr int training_patience = 3;
 
 bool can_be_split(const Piece& piece) { return piece.nodes.size() > 1 && !piece.group.has_several_results(); }
 
@@ -39,6 +41,7 @@ class Autotuner {
   Autotuner(const Partition& partition, const PlanSettings& settings) : partition_(partition), settings_(settings) {}
 
   std::vector<Assignment> run(const Graph& graph, const TrialAssembler& assemble) {
+    if (graph.trains()) patience_ = training_patience;
     const auto limit = [&](const Piece& piece) { return longest_accepted(piece, piece.nodes.size()); };
     std::vector<Piece> pieces = settings_.fuse ? partition_.fused(limit) : partition_.unfused();
     std::vector<FusionCandidate> fusions = propose_fusions(partition_, pieces, settings_);
@@ -239,7 +242,7 @@ class Autotuner {
   }
 
   bool is_past(Clock::duration budget) const {
-    return settings_.options.tune == Tune::quick && Clock::now() - start_ > budget;
+    return settings_.options.tune == Tune::quick && Clock::now() - start_ > patience_ * budget;
   }
 
   void build_and_measure(const std::vector<KernelSearch*>& searches) {
@@ -274,6 +277,7 @@ class Autotuner {
   const Partition& partition_;
   const PlanSettings& settings_;
   Clock::time_point start_ = Clock::now();
+  int patience_ = 1;
   std::list<PendingStep> pending_;
   std::vector<std::list<PendingStep>::iterator> first_pending_;  ///< By origin, for those that have not been merged.
   std::map<std::string, std::unique_ptr<KernelSearch>> searches_;
