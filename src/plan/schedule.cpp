@@ -223,7 +223,7 @@ Schedule schedule_steps(const Graph& graph, const ConcatSlices& slices, const st
   scheduler.place_updates(runs_through);
   const bool reorders = graph.trains() && settings.fuse && !assignments.empty();
   reorders ? scheduler.release_early() : scheduler.keep_order();
-  return std::move(scheduler).finish(reorders && runs_through && settings.persistent && !std::getenv("X_SERIAL"));
+  return std::move(scheduler).finish(reorders && runs_through && settings.persistent);
 }
 
 }  // namespace rabbet::detail

@@ -144,6 +144,19 @@ TEST_F(CudaOwnKernelsHopper, SumsOfColumnsThatAreThenBroadcast) {
   }
 }
 
+TEST_F(CudaOwnKernelsHopper, AnOptimisersUpdateAtEachVectorWidth) {
+  for (const char* candidate : {"vector4", "vector2"}) {
+    TensorDice dice(1);
+    const auto body = [](const Tensors& in) {
+      const Tensor squares = 0.9 * square(in[0]) + square(cast(in[1], DType::f32));
+      return Tensors{squares, in[0] - sqrt(squares)};
+    };
+    KernelCase item{"generated", body, {dice.normal({37, 29}, DType::f32), dice.normal({37, 29}, DType::bf16)}};
+    item.candidate = candidate;
+    EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("sqrt+subtract"));
+  }
+}
+
 TEST_F(CudaOwnKernelsHopper, AnUpdateWaitsForItsReadersAfterAttention) {
   const Function step(
       [](const Tensors& in) {

@@ -9,7 +9,8 @@ namespace rabbet::detail::cuda {
 /// For any group but Recurrence, SvdOp and Custom. It needs no device.
 KernelSpec generate(const Group& group, int processors);
 
-KernelSpec generate_map(const Group& group);
+/// A thread takes at most `widest` neighbouring elements.
+KernelSpec generate_map(const Group& group, int64_t widest = 8);
 /// Whether it takes one pass over the many rows of a batch, and gives a result for each column.
 bool sums_columns(const Group& group);
 /// `column_blocks` is for such a group: the blocks for each SM.

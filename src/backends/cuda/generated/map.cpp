@@ -10,7 +10,7 @@ bool is_fetched(const Node& node) { return node.role() >= Role::fetch; }
 
 class MapGenerator {
  public:
-  explicit MapGenerator(const Group& group) : group_(group), graph_(group.graph), writer_(group) {
+  MapGenerator(const Group& group, int64_t widest) : group_(group), graph_(group.graph), writer_(group) {
     for (const Node& node : graph_.nodes) {
       if (!node.is<Elementwise>()) continue;
       for (const NodeId id : node.operands) {
@@ -21,6 +21,7 @@ class MapGenerator {
     ids_.insert(ids_.end(), graph_.outputs.begin(), graph_.outputs.end());
     choose_axes();
     choose_tile();
+    vector_width_ = std::min(vector_width_, widest);
   }
 
   KernelSpec generate() {
@@ -156,6 +157,6 @@ class MapGenerator {
 
 }  // namespace
 
-KernelSpec generate_map(const Group& group) { return MapGenerator(group).generate(); }
+KernelSpec generate_map(const Group& group, int64_t widest) { return MapGenerator(group, widest).generate(); }
 
 }  // namespace rabbet::detail::cuda

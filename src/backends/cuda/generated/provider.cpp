@@ -28,6 +28,17 @@ constexpr std::array variants{Variant{"default"},
 /// With so many blocks for an SM.
 constexpr std::array<std::string_view, 3> column_variants{"columns4", "columns2", "columns8"};
 
+/// With so many elements for a thread.
+constexpr std::array<std::string_view, 2> vector_variants{"vector4", "vector2"};
+
+/// Such as an optimiser's update. A 16-bit gradient would give each thread 32 bytes of every other tensor, and eight
+/// divisions in a row.
+bool updates_f32(const Group& group) {
+  const auto is_f32 = [&](NodeId id) { return group.graph[id].dtype == DType::f32; };
+  return group.anchor() == nullptr && group.graph.outputs.size() > 1 &&
+         std::ranges::all_of(group.graph.outputs, is_f32);
+}
+
 constexpr std::string_view wide_slabs = "slabs";
 constexpr std::string_view narrow_slabs = "narrow-slabs";
 
@@ -66,6 +77,8 @@ class GeneratedProvider final : public OwnProvider {
       if (has_16bit_floats && device.target().has_pdl && (variant.persistent_blocks == 0 || persists))
         names.emplace_back(variant.name);
     }
+    if (has_16bit_floats && updates_f32(group))
+      names.insert(names.end(), vector_variants.begin(), vector_variants.end());
     for (const std::string_view name : {narrow_slabs, wide_slabs}) {
       const std::optional<SlabLayout> slabs = SlabLayout::of(group, device.target(), name == narrow_slabs);
       // The other kernels are slowest where they pass over short runs of channels several times.
@@ -85,6 +98,11 @@ class GeneratedProvider final : public OwnProvider {
     }
     if (contains(column_variants, candidate) && sums_columns(group))
       return load(generate_reduction(group, device.properties().processors, candidate.back() - '0'), device);
+    if (contains(vector_variants, candidate) && updates_f32(group)) {
+      KernelSpec spec = generate_map(group, candidate.back() - '0');
+      spec.takes_most_shared_memory = device.target().has_pdl;
+      return load(std::move(spec), device);
+    }
     const auto* variant = std::ranges::find(variants, candidate, &Variant::name);
     if (variant == variants.end() || (variant->persistent_blocks > 0 && !can_persist(group)))
       fail("it has no such kernel");

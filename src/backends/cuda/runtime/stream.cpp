@@ -76,7 +76,7 @@ class CudaGraph final : public CapturedGraph {
       : executable_(nullptr, {context, RABBET_SYMBOL(driver, cuGraphExecDestroy)}) {
     CUgraphExec executable = nullptr;
     RABBET_CU(cuGraphInstantiateWithFlags, &executable, graph,
-              has_lanes && !std::getenv("X_NOPRIO") ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0);
+              has_lanes ? CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY : 0);
     executable_.reset(executable);
   }
 
