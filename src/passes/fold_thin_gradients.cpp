@@ -8,16 +8,16 @@
 namespace rabbet::detail {
 namespace {
 
-constexpr int64_t channels = 4;
+constexpr int64_t thin_channels = 4;
 constexpr int64_t tile_channels = 64;
 
 struct Folding {
   explicit Folding(const ConvWeightGradient& op)
       : columns(round_up(op.filter[1], 2)),
-        rows(op.filter[0] * columns * channels <= tile_channels ? op.filter[0] : op.window.stride[0]),
+        rows(op.filter[0] * columns * thin_channels <= tile_channels ? op.filter[0] : op.window.stride[0]),
         taps(ceil_div(op.filter[0], rows)) {}
 
-  int64_t width() const { return rows * columns * channels; }
+  int64_t width() const { return rows * columns * thin_channels; }
 
   int64_t columns;
   int64_t rows;
@@ -27,7 +27,7 @@ struct Folding {
 bool is_thin(const Graph& graph, const Node& node) {
   const auto* op = std::get_if<ConvWeightGradient>(&node.op);
   if (op == nullptr || !is_16bit_float(node.dtype) || op->groups > 1 || op->window.dilation != Shape{1, 1} ||
-      node.shape[1] != channels || node.shape[0] % 8 != 0 || graph.operand(node, 0).size() >= 1 << 28)
+      node.shape[1] != thin_channels || node.shape[0] % 8 != 0 || graph.operand(node, 0).size() >= 1 << 28)
     return false;
   // With few filters, the copy would cost more than reading the gradient does.
   return Folding(*op).width() <= 2 * std::min(node.shape[0], tile_channels);
@@ -53,7 +53,8 @@ NodeId folded_image(Graph& out, const Node& node, const Folding& folding) {
   };
   const NodeId pixel = out.add_cast(out.add(Fn::fma, {source(0), number(image[3]), source(1)}), DType::i32);
   const Axes order = channels_last_order(image.size());
-  const NodeId pixels = out.add_reshape(out.add(Permute{order}, {padded}), {image[0], image[2] * image[3], channels});
+  const NodeId pixels =
+      out.add_reshape(out.add(Permute{order}, {padded}), {image[0], image[2] * image[3], thin_channels});
   const NodeId taken = out.add(Gather{1}, {pixels, out.add_reshape(pixel, {1, element_count(places), 1})}, node.label);
   return out.add(Permute{inverse_order(order)},
                  {out.add_reshape(taken, {image[0], places[0], places[1], folding.width()})});
@@ -64,9 +65,10 @@ NodeId folded_gradient(Graph& out, const Node& node) {
   const Folding folding(op);
   const ConvWeightGradient folded{{{1, 1}, {1, 1}, {0, 0}, {0, 0}}, 1, {folding.taps, 1}};
   const NodeId sums = out.add(folded, {folded_image(out, node, folding), node.operands[1]}, node.label);
-  const NodeId apart = out.add_reshape(sums, {node.shape[0], folding.rows, folding.columns, channels, folding.taps});
+  const NodeId apart =
+      out.add_reshape(sums, {node.shape[0], folding.rows, folding.columns, thin_channels, folding.taps});
   const NodeId filter = out.add_reshape(out.add(Permute{{0, 3, 4, 1, 2}}, {apart}),
-                                        {node.shape[0], channels, folding.taps * folding.rows, folding.columns});
+                                        {node.shape[0], thin_channels, folding.taps * folding.rows, folding.columns});
   return out.add(Slice{3, 0, op.filter[1]}, {out.add(Slice{2, 0, op.filter[0]}, {filter})});
 }
 

@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t most_terms = 3;
 /// With fewer, the GEMM is better off with split-K.
-constexpr int64_t fewest_rows_an_sm = 16;
+constexpr int64_t fewest_summed_rows_an_sm = 16;
 
 /// The GEMM as a group of its own, with the sums' terms. Throws an Error that says why if the group is not of that
 /// form.
@@ -182,7 +182,7 @@ Fit column_sums_fit(const Group& group, const Target& target) {
   try {
     const Summed summed(group);
     const bool is_likely = !summed.problem.has_constant_weights &&
-                           summed.problem.gemm.m >= fewest_rows_an_sm * target.processors &&
+                           summed.problem.gemm.m >= fewest_summed_rows_an_sm * target.processors &&
                            !summed.schedules(target).empty();
     return is_likely ? Fit{} : Fit::declined();
   } catch (const Error& error) {
