@@ -174,9 +174,9 @@ void bind_operators(nb::class_<Tensor>& tensor) {
     };
     if (in_place) {
       // The same object, so that `weights[name] -= step` leaves the container as it was.
-      const auto update = [=](const Tensor& self, const OperandLike& other) -> const Tensor& {
+      const auto update = [=](const Tensor& self, const OperandLike& other) {
         method(self, other);
-        return self;
+        return &self;
       };
       tensor.def(name.c_str(), update, nb::is_operator(), nb::rv_policy::none);
     } else if (name == "__eq__" || name == "__ne__") {

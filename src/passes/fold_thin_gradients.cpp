@@ -75,7 +75,6 @@ NodeId folded_gradient(Graph& out, const Node& node) {
 }  // namespace
 
 Graph fold_thin_gradients(Graph graph) {
-  if (std::getenv("X_THIN")) return graph;
   if (std::ranges::none_of(graph.nodes, [&](const Node& node) { return is_thin(graph, node); })) return graph;
   return rewrite(std::move(graph), [](Graph& out, Node& node, NodeId /*old*/) {
     return is_thin(out, node) ? folded_gradient(out, node) : out.append(std::move(node));

@@ -31,7 +31,6 @@ class PhaseSplitter {
       const int64_t fewest_taps = filter_[i + 2] / window_.stride[i];
       if (window_.dilation[i] != 1 || first_[i] >= fewest_taps || first_[i] + counts_[i] < image_[i + 2]) return false;
     }
-    if (std::getenv("X_NOPHASES") && !are_alike_) return false;
     return node_.as<Conv>().groups == 1 && rank_ <= 3 && image_[1] % 8 == 0 && (are_alike_ || phases_ <= 8);
   }
 

@@ -57,7 +57,7 @@ int architecture() { return setting("RABBET_SIMULATOR_ARCH", 90); }
 
 template <class T, class Value>
 CUresult give(T* result, Value value) {
-  *result = value;
+  *result = std::move(value);
   return CUDA_SUCCESS;
 }
 
