@@ -26,6 +26,16 @@ KernelCase mixed_precision(std::string provider, Function::Body body, Tensors ar
   return item;
 }
 
+void check_weight_gradient(const Shape& image, const Shape& filter, const ConvOptions& options, DType dtype,
+                           Device device, TensorDice& dice) {
+  const Tensor x = dice.normal(image, dtype);
+  const KernelCase item{"hopper",
+                        gradients_of([&](const Tensors& in) { return conv(in[0], in[1], options); }, {1}),
+                        {dice.one_in(2) ? with_nan(x, dice) : x, dice.normal(filter, dtype),
+                         dice.normal(conv_shape(image, filter, options), dtype)}};
+  EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("conv_weight_gradient"));
+}
+
 TEST_F(CudaOwnKernelsHopper, ConvolutionsWeightGradient) {
   for_seeds(shape_count(16) / 2, [&](TensorDice& dice, DType dtype) {
     Shape image{dice.between(1, 3), 8 * dice.between(1, 12)};
@@ -36,12 +46,7 @@ TEST_F(CudaOwnKernelsHopper, ConvolutionsWeightGradient) {
     }
     const ConvOptions options{
         .stride = dice.between(1, 2), .padding = dice.between(0, 1), .dilation = dice.between(1, 2)};
-    const Tensor x = dice.normal(image, dtype);
-    const KernelCase item{"hopper",
-                          gradients_of([&](const Tensors& in) { return conv(in[0], in[1], options); }, {1}),
-                          {dice.one_in(2) ? with_nan(x, dice) : x, dice.normal(filter, dtype),
-                           dice.normal(conv_shape(image, filter, options), dtype)}};
-    EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("conv_weight_gradient"));
+    check_weight_gradient(image, filter, options, dtype, device, dice);
   });
 }
 
@@ -50,12 +55,7 @@ TEST_F(CudaOwnKernelsHopper, FirstLayersWeightGradient) {
     const Shape image{2, dice.between(1, 4), dice.between(7, 20), dice.between(7, 20)};
     const Shape filter{8 * dice.between(4, 9), image[1], dice.between(1, 7), dice.between(1, 7)};
     const ConvOptions options{.stride = dice.between(1, 2), .padding = dice.between(0, 3)};
-    const Tensor x = dice.normal(image, dtype);
-    const KernelCase item{"hopper",
-                          gradients_of([&](const Tensors& in) { return conv(in[0], in[1], options); }, {1}),
-                          {dice.one_in(2) ? with_nan(x, dice) : x, dice.normal(filter, dtype),
-                           dice.normal(conv_shape(image, filter, options), dtype)}};
-    EXPECT_THAT(check_kernels(item, device, dice), HasSubstr("conv_weight_gradient"));
+    check_weight_gradient(image, filter, options, dtype, device, dice);
   });
 }
 
