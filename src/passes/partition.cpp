@@ -39,7 +39,7 @@ std::optional<bool> channels_fill_a_device(const Graph& graph, const OpenGroup& 
   const int64_t channels = group.reduce->size();
   const int64_t pixels = image.size() / channels;
   if (!target.has_clusters || channels % 8 != 0) return pixels <= 1024;
-  return pixels <= 32768 && image.size() <= (channels >= 256 ? 1 << 24 : 1 << 21);
+  return pixels <= 32768 && image.size() <= 1 << 21;
 }
 
 bool reduces_last_axis(const OpenGroup& group) {

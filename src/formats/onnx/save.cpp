@@ -5,7 +5,6 @@
 #include <protozero/pbf_writer.hpp>
 #include <random>
 
-#include "core/shapes.h"
 #include "formats/onnx/editing.h"
 #include "formats/onnx/fields.h"
 #include "formats/onnx/message.h"
@@ -36,7 +35,7 @@ class Pieces {
   void add(const Tensor& tensor) {
     add("");
     pieces_.back().second = tensor;
-    size_ += byte_count(tensor.spec());
+    size_ += tensor.size() * size_of(tensor.dtype());
   }
 
   void add_field(std::uint32_t number, Pieces inner) {
@@ -127,7 +126,7 @@ class Rewriter {
                               data_location, left_in_file}))
         pieces.add(whole);
     });
-    const std::size_t bytes = byte_count(site.values.spec());
+    const std::size_t bytes = site.values.size() * size_of(site.values.dtype());
     if (location_.empty() || bytes < smallest_external) {
       Pieces values;
       values.add(site.values);

@@ -4,8 +4,8 @@
 #include <map>
 #include <ranges>
 
+#include "backends/cuda/backend.h"
 #include "backends/cuda/codegen/leading_to.h"
-#include "backends/cuda/generated/generate.h"
 #include "backends/cuda/hopper/kernels.h"
 
 namespace rabbet::detail::cuda::hopper {
@@ -103,9 +103,7 @@ class SummingKernel final : public Kernel {
         stored_(std::ranges::find(whole.graph.outputs, summed.sums.stored) - whole.graph.outputs.begin()),
         terms_(summed.sums.terms.size()),
         term_bytes_(parts_of(schedule) * summed.problem.gemm.n() * sizeof(float)) {
-    KernelSpec spec = generate(final_sums(whole, summed, parts_of(schedule)), device.properties().processors);
-    spec.takes_most_shared_memory = true;
-    rest_ = load(std::move(spec), device);
+    rest_ = generated_provider().build(final_sums(whole, summed, parts_of(schedule)), device, "small-cache");
     workspace_bytes = gemm_->workspace_bytes + rest_->workspace_bytes;
     if (stored_ == 0) overwritable = gemm_->overwritable;
     const std::vector<int> uses = summed.group.graph.use_counts();
