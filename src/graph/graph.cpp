@@ -80,11 +80,18 @@ bool Graph::trains() const {
   return std::ranges::any_of(inputs, [&](NodeId id) { return nodes[id].as<Input>().trains; });
 }
 
+std::vector<Update> Graph::updates() const {
+  std::vector<Update> found;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (const int output = nodes[inputs[i]].as<Input>().updated_by; output >= 0)
+      found.push_back({i, static_cast<size_t>(output)});
+  }
+  return found;
+}
+
 std::vector<bool> Graph::update_nodes() const {
   std::vector<int> other_uses = use_counts();
-  for (const NodeId id : inputs) {
-    if (const int output = nodes[id].as<Input>().updated_by; output >= 0) --other_uses[outputs[output]];
-  }
+  for (const Update& update : updates()) --other_uses[outputs[update.output]];
   std::vector<bool> found(nodes.size());
   for (NodeId id = size(); id-- > 0;) {
     if (other_uses[id] > 0 || !(nodes[id].is<Elementwise>() || nodes[id].role() == Role::view)) continue;

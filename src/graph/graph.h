@@ -44,6 +44,12 @@ struct Node {
   bool is_immediate() const { return is<Literal>() || (is<Input>() && as<Input>().on_host); }
 };
 
+/// Positions in a graph's lists: of an input, and of the output that is its new value.
+struct Update {
+  size_t input = 0;
+  size_t output = 0;
+};
+
 /// A pure dataflow graph. A node's operands come before it.
 struct Graph {
   std::vector<Node> nodes;
@@ -82,6 +88,8 @@ struct Graph {
   bool takes_indices() const;
   /// Whether a gradient was taken in it.
   bool trains() const;
+  /// The inputs that are updated in place.
+  std::vector<Update> updates() const;
   /// For each node, whether it is elementwise work or a view that leads to nothing but the new values of inputs, as an
   /// optimiser's does.
   std::vector<bool> update_nodes() const;

@@ -321,9 +321,7 @@ Graph assign_layouts(const Graph& graph, const Target& target, Precision precisi
       rewrite_unpruned(graph, [&](Graph& into, Node& node, NodeId old) { return layouts.place(into, node, old); });
   const std::vector<bool> constant = graph.constant_nodes();
   std::map<size_t, NodeId> updated;  // the inputs, by their outputs
-  for (const NodeId id : out.inputs) {
-    if (const int output = out[id].as<Input>().updated_by; output >= 0) updated[output] = id;
-  }
+  for (const auto& [input, output] : out.updates()) updated[output] = out.inputs[input];
   for (size_t i = 0; i < out.outputs.size(); ++i) {
     std::optional<Destination> destination;
     if (i < destinations.size()) destination = destinations[i];

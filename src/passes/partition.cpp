@@ -250,9 +250,7 @@ std::vector<Piece> Partition::unfused() const { return pieces(std::vector<bool>(
 std::vector<Piece> Partition::pieces(const std::vector<bool>& cut_off, bool fuse) const {
   Grouping grouping(graph_, target_);
   std::vector<bool> writes_input(graph_.nodes.size());
-  for (const NodeId id : graph_.inputs) {
-    if (const int output = graph_[id].as<Input>().updated_by; output >= 0) writes_input[graph_.outputs[output]] = true;
-  }
+  for (const Update& update : graph_.updates()) writes_input[graph_.outputs[update.output]] = true;
   for (NodeId id = 0; id < graph_.size(); ++id) {
     const Node& node = graph_[id];
     if (slices_.eliminated.contains(id)) {

@@ -70,11 +70,10 @@ class Assembler {
         offsets_(values.offsets),
         schedule_(schedule_steps(graph_, slices_, assignments, settings)),
         settings_(settings) {
-    for (size_t i = 0; i < graph_.inputs.size(); ++i) {
+    for (size_t i = 0; i < graph_.inputs.size(); ++i) places_[graph_.inputs[i]] = {Place::Space::caller, i};
+    for (const auto& [i, output] : graph_.updates()) {
       const Node& input = graph_[graph_.inputs[i]];
-      places_[graph_.inputs[i]] = {Place::Space::caller, i};
-      if (input.as<Input>().updated_by < 0) continue;
-      places_[graph_.outputs[input.as<Input>().updated_by]] = {Place::Space::caller, i};
+      places_[graph_.outputs[output]] = {Place::Space::caller, i};
       parts_.updates.emplace(i, ValueLayout{input.spec(), input.strides});
     }
     for (const auto& [value, input] : schedule_.in_place) places_[value] = {Place::Space::caller, input};

@@ -50,10 +50,9 @@ class Scheduler {
 
   /// With `in_place`, a new value goes straight to its input where no later step reads the old one.
   void place_updates(bool in_place) {
-    for (size_t i = 0; i < graph_.inputs.size(); ++i) {
+    for (const auto& [i, output] : graph_.updates()) {
       const NodeId input = graph_.inputs[i];
-      const int output = graph_[input].as<Input>().updated_by;
-      if (output < 0 || graph_[input].size() == 0) continue;
+      if (graph_[input].size() == 0) continue;
       const NodeId copy = graph_.outputs[output];
       const NodeId value = graph_.root_of(graph_[copy].operands[0]);
       size_t writer = writers_[copy].at(0);
