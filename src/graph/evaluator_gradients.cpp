@@ -1,5 +1,6 @@
 // The meaning of the composites that gradients are made of.
 #include <cmath>
+#include <optional>
 
 #include "graph/evaluator.h"
 
@@ -16,7 +17,7 @@ int64_t pixel_at(const Window& window, size_t i, int64_t place, int64_t tap) {
 Value Evaluator::pool_position(const Node& node, const Index& index) {
   const Pool& op = node.as<PoolPosition>().pool;
   const Node& image = graph_.operand(node, 0);
-  double largest = -HUGE_VAL;
+  std::optional<double> largest;
   Value best;
   Index tap{};
   int64_t position = 0;
@@ -27,8 +28,10 @@ Value Evaluator::pool_position(const Node& node, const Index& index) {
       source[i + 2] = pixel_at(op.window, i, index[i + 2], tap[i]);
       inside = inside && source[i + 2] >= 0 && source[i + 2] < image.shape[i + 2];
     }
-    const double value = inside ? to_double(at(node.operands[0], source), image.dtype) : -HUGE_VAL;
-    if (!std::isnan(largest) && !(value <= largest)) largest = value, best.whole = position;
+    if (inside) {
+      const double value = to_double(at(node.operands[0], source), image.dtype);
+      if (!largest || (!std::isnan(*largest) && !(value <= *largest))) largest = value, best.whole = position;
+    }
     ++position;
   } while (next_index(tap, op.size));
   return best;

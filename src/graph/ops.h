@@ -298,8 +298,8 @@ struct ConvWeightGradient {
   RABBET_PRIMITIVE("conv_weight_gradient", composite, window, groups, filter)
 };
 
-/// The tap, counted row-major, at which each window of a max pool first has its result. Padding counts as the lowest
-/// value.
+/// The tap, counted row-major, at which each window of a max pool first has its result. It is in the padding only if
+/// the whole window is.
 struct PoolPosition {
   Pool pool;
   DType dtype() const { return element_count(pool.size) <= 256 ? DType::u8 : DType::i32; }

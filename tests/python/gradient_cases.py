@@ -180,6 +180,8 @@ add(each("max_pool average_pool", "a, 2, ceil_mode=True"), (1, 2, 3, 4, 3))
 add(each("max_pool average_pool", "a, 2"), (0, 2, 4, 4))
 add("max_pool(a, 17)", (1, 2, 17, 17))
 add("max_pool(a, 2, stride=1, padding=1)", [[TIES]], smooth=False)
+add("max_pool(a, 3, stride=1, padding=1)", [[[-np.inf, -np.inf, -np.inf, 1]]], smooth=False)
+add("max_pool(a, 3, stride=2, padding=1)", np.full((1, 8, 3, 5), -np.inf), smooth=False)
 for mode in ("nearest", "linear", "cubic"):
     add(f"resize(a, (7, 3), mode='{mode}'); resize(a, (8, 10), mode='{mode}')", (1, 2, 4, 5))
 add("resize(a, 7, align_corners=True)", (2, 2, 4))

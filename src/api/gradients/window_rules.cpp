@@ -133,7 +133,10 @@ Tensor decomposition(const PoolPosition& op, Operands in) {
                             {.value = -std::numeric_limits<double>::infinity()});
   const Tensor pixels = tap_pixels(op.pool.size, op.pool.window, image, {result.begin() + 2, result.end()});
   // With the taps ahead of the windows, a search compares whole rows.
-  return reshape(cast(argmax(take(planes, transpose(pixels), 2), {2}), op.dtype()), result);
+  const Tensor best = argmax(take(planes, transpose(pixels), 2), {2});
+  // A pixel of -inf ties with the padding before it.
+  const Tensor first_pixel = argmax(cast(pixels < element_count(image), DType::u8), {1});
+  return reshape(cast(maximum(best, first_pixel), op.dtype()), result);
 }
 
 Tensor decomposition(const Unpool& op, Operands in) {

@@ -17,6 +17,7 @@ struct PoolPosition {
     UNROLL for (int i = 0; i < N; ++i) outside[i] = to_storage<T>(largest[i] = lowest<Compute<T>>());
     Array<Result, N> best{};
     int tap = 0;
+    bool entered = false;
     Depth::for_each_tap(axes[0], [&](int d) {
       Height::for_each_tap(axes[1], [&](int h) {
         Width::for_each_tap(axes[2], [&](int w) {
@@ -29,8 +30,10 @@ struct PoolPosition {
             offset += position[axis] * Index(axes[axis].image_step);
           }
           const auto cell = to_compute(inside ? load_vector<N>(plane + offset) : outside);
+          const bool is_first = inside && !entered;  // wins even with -inf, which ties with the padding
+          entered |= inside;
           UNROLL for (int i = 0; i < N; ++i) {
-            if (!is_nan(largest[i]) && !(cell[i] <= largest[i])) largest[i] = cell[i], best[i] = tap;
+            if (is_first || (!is_nan(largest[i]) && !(cell[i] <= largest[i]))) largest[i] = cell[i], best[i] = tap;
           }
           ++tap;
         });
