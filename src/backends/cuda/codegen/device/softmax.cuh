@@ -50,13 +50,16 @@ template <class T, bool ZeroForNan>
 class OnlineSoftmax {
  public:
   /// The weights for the scores of `count` keys. `rescale` may be given a factor for each of the two rows' output.
-  /// In f32 they are laid out as the scores are.
+  /// In f32 they are laid out as the scores are. The bias of a tile that `is_plain` is 0, and is not read.
   template <int Keys, class Bias, Access How, bool Alike, bool Fills, class Rescale>
   RABBET_INLINE auto weigh(Scores<Keys>& scores, f32 scale, const TileBias<Keys, Bias, How, Alike, Fills>& bias,
-                           bool is_first, int count, Rescale rescale) {
+                           bool is_first, int count, Rescale rescale, bool is_plain = false) {
     constexpr bool has_bias = !is_same<Bias, void>;
     if constexpr (has_bias) {
-      for_each_score(scores, count, [&](f32& score, int f, int i) { score = bias.added_to(score * scale, f, i); });
+      if (is_plain)
+        for_each_score(scores, count, [&](f32& score, int, int) { score = __fmul_rn(score, scale); });
+      else
+        for_each_score(scores, count, [&](f32& score, int f, int i) { score = bias.added_to(score * scale, f, i); });
     }
     // A bias may be the lowest float, which would overflow in base 2.
     const f32 to_base_2 = has_bias ? log2_e : scale * log2_e;

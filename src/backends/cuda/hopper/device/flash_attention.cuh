@@ -53,7 +53,7 @@ struct FlashAttention : AttentionParams<Result, Bias> {
 
     griddepcontrol_wait();
     load_query(first_tile);
-    const Span span = Spanned ? span_of(tiles.coords(first_tile), count) : Span{0, count};
+    const Span span = Spanned ? span_of(tiles.coords(first_tile), count, warp) : Span{0, count, count};
     const u32 keys = span.keys;
     Producer producer{pipeline, keys, first_tile};
     // The pipeline is not quite filled, so that a refill seldom waits for a stage that another warpgroup is still on.
@@ -84,7 +84,9 @@ struct FlashAttention : AttentionParams<Result, Bias> {
         pipeline.consumer_wait();
         if (Counted && key + Keys > keys) clear_values(pipeline.stage(), keys - key);
         // Two calls, so that a whole tile knows its count and has no branches.
-        if (warpgroup_has_rows && key + Keys <= keys)
+        if (Spanned && key >= span.shown)
+          refill();
+        else if (warpgroup_has_rows && key + Keys <= keys)
           attend(output, softmax, query, pipeline.stage(), lines, is_plain, key == 0, Keys, has_rows, refill);
         else if (warpgroup_has_rows)
           attend(output, softmax, query, pipeline.stage(), lines, false, key == 0, keys - key, has_rows, refill);
@@ -107,7 +109,8 @@ struct FlashAttention : AttentionParams<Result, Bias> {
   };
 
   struct Span {
-    u32 plain, keys;  ///< Those whose bias is 0, and those to visit.
+    u32 plain, shown;  ///< A warpgroup's first keys: those whose bias is 0, and those that it must visit.
+    u32 keys;          ///< Those that the CTA loads.
   };
 
   /// Under a causal mask the last queries take longest, so in each section of heads they start first.
@@ -117,16 +120,18 @@ struct FlashAttention : AttentionParams<Result, Bias> {
     return (section * heads + within % heads) * blocks + blocks - 1 - within / heads;
   }
 
-  RABBET_INLINE Span span_of(Coords<4> at, u32 count) const {
+  RABBET_INLINE Span span_of(Coords<4> at, u32 count, u32 warp) const {
     const u32 first = at[3] * Warpgroups, last = (queries - 1) / wgmma_m;
-    u32 plain = count, hidden = Params::capacity - 1;
+    Span span{};
     UNROLL for (u32 i = 0; i < Warpgroups; ++i) {
       at[3] = min(first + i, last);
       const int* pair = spans.data + spans.offset(at);
-      plain = min(plain, u32(pair[0]));
-      hidden = min(hidden, u32(pair[spans.stride(4)]));
+      const u32 hidden = min(Params::capacity - 1, u32(pair[spans.stride(4)]));
+      const u32 shown = min(count, (Params::capacity - hidden + Keys - 1) / Keys * Keys);
+      if (i == warp / warpgroup_warps) span.plain = min(count, u32(pair[0])), span.shown = shown;
+      span.keys = max(span.keys, shown);
     }
-    return {uniform(plain), uniform(min(count, (Params::capacity - hidden + Keys - 1) / Keys * Keys))};
+    return {uniform(span.plain), uniform(span.shown), uniform(span.keys)};
   }
 
   /// Loads the next stage of keys and values, if there is one.
@@ -191,9 +196,10 @@ struct FlashAttention : AttentionParams<Result, Bias> {
     Weights<Keys> weights{};
     if (has_rows) {
       auto scores = bits_as<Scores<Keys>>(logits);
-      weights = softmax.weigh(scores, scale, addends, is_first, count, [&](Array<f32, 2> decay) {
+      const auto rescale = [&](Array<f32, 2> decay) {
         UNROLL for (u32 i = 0; i < width / 2; ++i) output[i] *= decay[i % 4 / 2];
-      });
+      };
+      weights = softmax.weigh(scores, scale, addends, is_first, count, rescale, is_plain);
     }
     fence_operand(weights), fence_operand(output);
     wgmma_fence();
