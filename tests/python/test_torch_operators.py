@@ -77,7 +77,8 @@ UNARY = named("""
 
 
 @pytest.mark.parametrize("kind", OPERANDS)
-def test_functions_of_one_tensor(kind):
+def test_functions_of_one_tensor(kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # on some CPUs its GELU of infinity is NaN
     check_each(UNARY, OPERANDS[kind]())
 
 

@@ -18,6 +18,7 @@ from torch_checks import (  # noqa: F401
 
 pytestmark = pytest.mark.slow
 nn, F = torch.nn, torch.nn.functional
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
 def mlp(*between):
@@ -167,6 +168,83 @@ def test_the_backward_pass_sees_a_buffer_as_it_was_before_a_write(dtype):
     check_training(model, classify, batches(6), tolerance=1e-5)
 
 
+def with_context(y):
+    y += F.adaptive_avg_pool2d(y, 1)
+    return y
+
+
+def with_pyramid(y):
+    larger = F.interpolate(y, scale_factor=2.0)
+    return larger[..., ::2, ::2].sin() + F.relu(y, inplace=True)
+
+
+def with_a_class_barred(y):
+    loss = F.cross_entropy(y, torch.ones_like(y[:, 0], dtype=torch.int64))
+    y[:, 0] = -9
+    return loss + y
+
+
+class Headed(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 4, 3), head
+
+    def forward(self, x):
+        return self.head(self.conv(x)).mean((2, 3))
+
+
+@pytest.mark.parametrize("head", [with_context, with_pyramid, with_a_class_barred])
+def test_an_operand_that_eager_mode_does_not_save_may_be_written(head):
+    check_training(Headed(head), classify, batches(3, 6, 6))
+
+
+def test_a_pools_operand_may_be_written_after_the_call():
+    x = torch.randn(2, 3, 4, 4, requires_grad=True)
+    with torch.enable_grad():
+        y = x * 2
+        pooled = compiled(lambda y: F.adaptive_avg_pool2d(y, 1))(y)
+        y.relu_()
+        pooled.sum().backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 2 / 16))
+
+
+@pytest.mark.parametrize(("mode", "factor"), [("nearest", 2.1), ("bilinear", 1.05)])
+def test_a_resize_that_rabbet_leaves_runs_pytorchs_own_kernel(mode, factor):
+    model = Headed(lambda y: F.interpolate(y, scale_factor=factor, mode=mode)[..., -3:, -3:])
+    name = f"rabbet::upsample_{mode}2d"
+    check_training(model, classify, batches(3, 11, 11), in_pytorch=[name, f"{name}_backward"])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_batch_norm_may_be_checkpointed(reentrant):
+    block = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
+    twin, x = copy.deepcopy(block), torch.randn(4, 3, 6, 6, requires_grad=True)
+    with torch.enable_grad():
+        twin(x).square().mean().backward()
+        compiled(lambda x: checkpoint(block, x, use_reentrant=reentrant))(x).square().mean().backward()
+    torch.testing.assert_close([p.grad for p in block.parameters()], [p.grad for p in twin.parameters()])
+    torch.testing.assert_close(block.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropout_of_a_repeated_tensor_draws_the_same_mask_without_gradients(dynamic):
+    queries = torch.ones(1, 2, 5, requires_grad=True)
+    fast = compiled(lambda q: F.dropout(q.expand(4, -1, -1)), dynamic)
+    with torch.enable_grad():
+        y, _ = report_of(checkpoint, fast, queries, use_reentrant=True)
+        y.sum().backward()
+    torch.testing.assert_close(queries.grad[0], y.sum(0))
+
+
+def test_f16_is_refused_once_a_gradient_is_asked_for():
+    model, x = mlp(), torch.randn(8, 6)
+    with torch.enable_grad():
+        y = compiled(model, precision="f16")(x)
+        torch.testing.assert_close(y, model(x), rtol=1e-2, atol=1e-2)
+        with pytest.raises(rabbet.Error, match="use bf16"):
+            y.sum().backward()
+
+
 def test_precision_applies_to_both_passes():
     report = check_training(mlp(), classify, batches(6), tolerance=1e-2, precision="bf16")
     assert all(any(step.work.dtype == "bf16" for step in plan.steps) for plan in report.plans)
@@ -246,8 +324,6 @@ def test_saved_images_are_not_transposed():
 
 @pytest.mark.parametrize("where", ["inside", "outside", "reentrant"])
 def test_checkpointing_draws_the_same_masks_again(where):
-    from torch.utils.checkpoint import checkpoint
-
     block, x = mlp(nn.Dropout()), torch.randn(8, 6, requires_grad=True)
 
     def gradients(function):

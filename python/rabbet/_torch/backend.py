@@ -60,6 +60,7 @@ def backend(
         with twinned():
             compiler = aot_autograd(
                 fw_compiler=compile_pass,
+                bw_compiler=refusing_f16 if settings.get("precision") == "f16" else compile_pass,
                 inference_compiler=lambda aten, inputs: compile_pass(with_numbers_marked(aten), inputs),
                 partition_fn=lambda joint, inputs, **facts: cut(with_numbers_marked(joint), inputs, **facts),
                 decompositions=decompositions(trains=True),
@@ -71,6 +72,15 @@ def backend(
     with _override_composite_implicit_decomp(whole):
         compiler = aot_autograd(fw_compiler=compile_aten, decompositions=decompositions())
         return cast(Callable[..., Any], compiler(graph, example_inputs))
+
+
+def refusing_f16(*_: Any) -> Any:
+    """Only once a backward pass runs, since a module may be called for inference with gradients on."""
+
+    def refuse(*_: Any) -> None:
+        raise Error("under precision f16 small gradients would become zero: use bf16")
+
+    return make_boxed_func(refuse)
 
 
 def checked(options: Mapping[str, Any], mode: str | None) -> tuple[bool, Options]:

@@ -11,21 +11,27 @@ from torch.fx import GraphModule, Node
 
 from .. import _core as rb
 from .._core import Tensor
-from .piece import formula_of, memory_order, symbols_in
+from .piece import formula_of, symbols_in
 from .report import MASKS
 from .sizes import evaluate
 from .table import compute_dtype, lowers, scalar, value_of, widened
 
 
+def layout_of(fake: Any) -> list[Any]:
+    return [fake.storage_offset(), *fake.shape, *fake.stride()]
+
+
 def drawing(fake: Any, probability: float, symbols: list[Any]) -> Callable[..., Any]:
-    """On a GPU the numbers depend on the operand's type and layout, so a blank one stands in for it."""
-    shape = [size if isinstance(size, int) else formula_of(size) for size in fake.shape]
-    order, dtype, device = memory_order(fake) or [*range(fake.ndim)], fake.dtype, fake.device
+    """The numbers depend on the operand's type, strides and alignment, so a blank one stands in for it."""
+    layout = [number if isinstance(number, int) else formula_of(number) for number in layout_of(fake)]
+    rank, dtype, device = fake.ndim, fake.dtype, fake.device
 
     def dropout_mask(*numbers: int) -> Any:
         known = dict(zip(symbols, numbers, strict=True))
-        sizes = [size if isinstance(size, int) else evaluate(size, known) for size in shape]
-        blank = torch.empty_permuted(sizes, order, dtype=dtype, device=device)
+        offset, *rest = (number if isinstance(number, int) else evaluate(number, known) for number in layout)
+        sizes, strides = rest[:rank], rest[rank:]
+        reach = sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+        blank = torch.empty(offset + reach + 1, dtype=dtype, device=device).as_strided(sizes, strides, offset)
         return torch.native_dropout(blank, probability, True)[1]
 
     return dropout_mask
@@ -42,7 +48,7 @@ def draw_masks_apart(forward: GraphModule) -> None:
 
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         x, probability, trains = node.args
-        symbols = list(symbols_in(value_of(x)))
+        symbols = list(set().union(*map(symbols_in, layout_of(value_of(x)))))
         if trains is False or not isinstance(probability, int | float) or not all(map(given.__contains__, symbols)):
             continue
         result, mask = value_of(node)

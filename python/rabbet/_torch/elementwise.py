@@ -153,6 +153,12 @@ def empty(dtype: DType, shape: list[Extent], *_: Any) -> Tensor:
     return full(dtype, shape, 0)
 
 
+@lowers("new_empty_strided", typed=True)
+def new_empty(dtype: DType, _: Tensor, shape: list[Extent], *__: Any) -> Tensor:
+    """Autograd starts from one for a write into a view."""
+    return empty(dtype, shape)
+
+
 @lowers("scalar_tensor", typed=True)
 def scalar_tensor(dtype: DType, value: Any, *_: Any) -> Tensor:
     return scalar(value, dtype)

@@ -29,24 +29,44 @@ def cut(joint: GraphModule, inputs: Any, **facts: Any) -> Any:
 
 
 def drop_aliases(joint: GraphModule) -> None:
-    """Autograd takes one of each result that it saves."""
-    for node in list(joint.graph.nodes):
-        if name_of(node.target) in ("alias", "detach") and all(user.op != "output" for user in node.users):
+    """Autograd takes one of each result that it saves, and a twin clones what it saves."""
+    written = written_inputs(joint)
+    for node in reversed(list(joint.graph.nodes)):
+        is_alias = name_of(node.target) in ("alias", "detach") and all(user.op != "output" for user in node.users)
+        is_saved = name_of(node.target) == "clone" and all(map(is_twins_gradient, node.users))
+        if is_alias or (is_saved and node.args[0] not in written):
             node.replace_all_uses_with(node.args[0])
             joint.graph.erase_node(node)
 
 
-def read_before_writes(joint: GraphModule) -> None:
-    """An input that the forward pass writes has changed by the backward pass, which must compute nothing from it."""
+def is_twins_gradient(node: Node) -> bool:
+    return name_of(node.target).startswith("rabbet::") and name_of(node.target).endswith("_backward")
+
+
+def written_inputs(joint: GraphModule) -> list[Node]:
+    """Those that the forward pass writes, and their views."""
     results = tree_leaves(joint.graph.output_node().meta["desc"])
     written = [result.mutated_input for result in results if isinstance(result, InputMutationAOTOutput)]
-    pending = [node for node in joint.graph.find_nodes(op="placeholder") if node.meta["desc"] in written]
-    while pending:
-        for user in pending.pop().users:
-            if is_view(user) or user.target is operator.getitem:
-                pending.append(user)
-            elif isinstance(value_of(user), torch.Tensor) and user.meta.get("partitioner_tag") == "is_forward":
+    found = [node for node in joint.graph.find_nodes(op="placeholder") if node.meta["desc"] in written]
+    for node in found:
+        found += [user for user in node.users if is_view(user) or user.target is operator.getitem]
+    return found
+
+
+def read_before_writes(joint: GraphModule) -> None:
+    """An input that the forward pass writes has changed by the backward pass, which must compute nothing from it."""
+    written = written_inputs(joint)
+    for node in written:
+        for user in list(node.users):
+            if user in written or user.meta.get("partitioner_tag") != "is_forward":
+                continue
+            if isinstance(value_of(user), torch.Tensor):
                 user.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            elif isinstance(value_of(user), tuple | list) and "recompute" in user.meta:  # a checkpointed batch norm
+                with joint.graph.inserting_before(user):
+                    kept = joint.graph.call_function(torch.ops.aten.clone.default, (node,))
+                kept.meta = user.meta | {"val": value_of(node).clone(), "recompute": CheckpointPolicy.MUST_SAVE}
+                user.replace_input_with(node, kept)
 
 
 def save_narrow_floats(joint: GraphModule) -> None:

@@ -61,30 +61,39 @@ class Twin:
         # With no defaults and no keywords, all arguments come in their places.
         listed = re.sub(r"^.*?\(|\) ->.*|\*, |=(\[.*?\]|[^,)]*)", "", str(self.original._schema))
         name = name.partition(".")[0]
+        self.is_linear = "avg_pool" in name or "upsample" in name
+
+        def row(function: Callable[..., Any]) -> Lowering:
+            return Lowering(function, takes=lambda _, __, *given: self._is_taken(given))
+
         self.forward = define(
             name,
             f"(int[]? order, ScalarType dtype, {listed}) -> Tensor",
             lambda order, dtype, *given: laid_out(y := self._call(self.original, given), order, dtype).copy_(y),
             lambda order, dtype, *given: laid_out(self._call(self._spelled_out, given), order, dtype),
-            lambda _, __, *given: lowering.function(*given),
+            row(lambda _, __, *given: lowering.function(*given)),
         )
         self.backward = define(
             f"{name}_backward",
             f"(Tensor gradient, int[] places, {listed}) -> Tensor[]",
             self._gradients_in_pytorch,
             lambda _, places, *given: [torch.empty_like(given[place]) for place in places],
-            lambda dy, places, *given: gradients(lowering.function, given, places, dy),
+            row(lambda dy, places, *given: gradients(lowering.function, given, places, dy)),
         )
 
     def __call__(self, *positional: Any, **named: Any) -> Any:
         given = [*positional, *(named.get(one.name, one.default_value) for one in self._declared[len(positional) :])]
         # torch.func and tensor subclasses have rules for the original alone.
         is_foreign = torch._C._are_functorch_transforms_active() or any(map(is_traceable_wrapper_subclass, given))
-        if is_foreign or (self._takes is not None and not self._takes(*given)):
+        # A resize that Rabbet leaves stays whole too, since torch's spelling of it differs from its kernel.
+        if is_foreign or not (self.is_linear or self._is_taken(given)):
             return self._spelled_out(*positional, **named)
         with disable_proxy_modes_tracing():  # autocast and the need for gradients have a say in these
             expected = self._spelled_out(*positional, **named)
         return Whole.apply(self, memory_order(expected), expected.dtype, *given)
+
+    def _is_taken(self, given: Any) -> bool:
+        return self._takes is None or self._takes(*given)
 
     def _call(self, function: Callable[..., Any], given: Any) -> Any:
         named = {one.name: value for one, value in zip(self._declared, given, strict=True) if one.kwarg_only}
@@ -100,24 +109,40 @@ class Twin:
         return [torch.empty_like(x).copy_(gradient) for x, gradient in zip(primals, found, strict=True)]
 
 
-def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any], ours: Callable[..., Any]) -> Any:
+def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any], ours: Lowering) -> Any:
     library.define(name + schema)
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"rabbet::{name}", fake, lib=library)
-    TABLE[f"rabbet::{name}"] = Lowering(ours)
+    TABLE[f"rabbet::{name}"] = ours
     return getattr(torch.ops.rabbet, name).default
 
 
+def blank_like(x: Any) -> Callable[[], Any]:
+    return functools.partial(
+        torch.empty_permuted, x.shape, memory_order(x) or [*range(x.ndim)], dtype=x.dtype, device=x.device
+    )
+
+
 class Whole(torch.autograd.Function):
+    """The caller may go on to write an operand that eager mode would not have saved.
+
+    So a linear operator saves none, and the others save clones, which `drop_aliases` takes out again.
+    """
+
     @staticmethod
     def forward(context: Any, twin: Twin, order: list[int] | None, dtype: Any, *given: Any) -> Any:
-        context.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in given))
+        context.blank = blank_like(given[0]) if twin.is_linear else None
+        context.save_for_backward(
+            *(x.clone() if isinstance(x, torch.Tensor) and not twin.is_linear else None for x in given)
+        )
         context.twin, context.others = twin, [None if isinstance(x, torch.Tensor) else x for x in given]
         return twin.forward(order, dtype, *given)
 
     @staticmethod
     def backward(context: Any, dy: Any) -> tuple[Any, ...]:
         given = [other if x is None else x for x, other in zip(context.saved_tensors, context.others, strict=True)]
+        if context.blank:
+            given[0] = context.blank()
         places = [place for place, is_wanted in enumerate(context.needs_input_grad[3:]) if is_wanted]
         found = dict(zip(places, context.twin.backward(dy, places, *given), strict=True))
         return None, None, None, *map(found.get, range(len(given)))
