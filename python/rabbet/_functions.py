@@ -29,7 +29,7 @@ from ._arguments import Arguments
 from ._arrays import ArrayLike, PathLike, class_of, needs_native_copy
 from ._core import Candidate, Device, EngineInfo, Error, Explanation, Metadata, Port, ReadLimits, Tensor, tensor
 from ._decoding import GenerateOptions
-from ._trees import ARRAY, array_types, flatten, is_array, rebuild
+from ._trees import ARRAY, array_types, flatten, is_array, rebuild, settings_in
 
 Body: TypeAlias = Callable[..., Any]
 Resolved: TypeAlias = tuple["Function", tuple[Any, ...]]  # what runs a call, and its arrays in order
@@ -117,13 +117,27 @@ def specs_of(arrays: Sequence[Any]) -> list[_core.TensorSpec]:
 class Binding:
     """A plan recorded for the caller's own buffers. A call reads the inputs as they are and overwrites the outputs."""
 
-    def __init__(self, functions: Sequence["Function"], binding: _core.Binding, arrays: Sequence[ArrayLike]) -> None:
-        self._functions = functions  # the engine holds their bodies weakly
-        self._binding = binding
+    def __init__(self, function: "Function", inputs: Sequence[Any], outputs: Sequence[ArrayLike]) -> None:
+        self._function, self._inputs = function, tuple(inputs)
+        self._outputs = tuple(outputs) if isinstance(outputs, list) else outputs
+        self._record()
+
+    def _record(self) -> None:
+        variant, arrays = self._function._resolve(self._inputs, {})
+        if any(isinstance(array, Sequence) or needs_native_copy(array) for array in arrays):
+            raise Error("bind: a list, or a misaligned, byte-swapped, bf16 or f8 NumPy array, cannot be read in place")
+        self._binding = variant._compiled.bind(arrays, self._outputs)
+        self._variant = variant  # the engine holds its body weakly
         # Each call takes these again, to follow their library's stream.
-        self._foreign = [array for array in arrays if not isinstance(array, Tensor)]
+        self._foreign = [array for array in [*arrays, *self._outputs] if not isinstance(array, Tensor)]
+        holders = [given for given in self._inputs if not is_array(given)]
+        self._settings = [(read, read()) for holder in holders for read in settings_in(holder)]
 
     def __call__(self) -> None:
+        for read, value in self._settings:  # the plan holds these as constants
+            if read() is not value:
+                self._record()
+                break
         self._binding.run(self._foreign)
 
 
@@ -196,10 +210,7 @@ class Function:
         return function._compiled.can_batch(specs_of(arrays), rows, [])
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[ArrayLike]) -> Binding:
-        function, arrays = self._resolve(tuple(inputs), {})
-        if any(isinstance(array, Sequence) or needs_native_copy(array) for array in arrays):
-            raise Error("bind: a list, or a misaligned, byte-swapped, bf16 or f8 NumPy array, cannot be read in place")
-        return Binding([self, function], function._compiled.bind(arrays, outputs), [*arrays, *outputs])
+        return Binding(self, inputs, outputs)
 
     def pin(self, candidate: Candidate) -> None:
         """From now on, uses this candidate from `explain` for its step."""

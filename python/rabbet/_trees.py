@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -95,6 +96,17 @@ def leaves_of(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     else:
         for name, child in zip(children[0] or range(len(children[1])), children[1], strict=True):
             yield from leaves_of(child, (*path, name))
+
+
+def settings_in(tree: Any) -> Iterator[Callable[[], Any]]:
+    """A reader of each place that holds a plain value or a dataclass, such as an optimiser's rate."""
+    names, values = children_of(tree) or ((), ())
+    read = operator.getitem if isinstance(tree, dict | list | tuple) else getattr
+    for name, child in zip(names or range(len(values)), values, strict=True):
+        if not is_array(child):
+            if not isinstance(child, dict | list):
+                yield functools.partial(read, tree, name)
+            yield from settings_in(child)
 
 
 def arrays_by_path(tree: Any) -> dict[Path, Any]:

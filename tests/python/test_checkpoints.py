@@ -152,3 +152,14 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
         signal.signal(signal.SIGXFSZ, handler)
     assert path.read_bytes() == old
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_different_values_are_not_loaded_into_the_same_memory(tmp_path):
+    path, shared = tmp_path / "run.safetensors", rb.zeros((2,))
+    rb.optim.save(path, {"last": rb.ones((2,)), "best": rb.full((2,), 7.0)})
+    with pytest.raises(rb.Error, match="'last' and 'best' differ in the file, but share memory"):
+        rb.optim.load(path, {"last": shared, "best": shared})
+    assert shared.numpy().tolist() == [0, 0]
+    rb.optim.save(path, {"last": rb.ones((2,)), "best": rb.ones((2,))})
+    rb.optim.load(path, {"last": shared, "best": shared})
+    assert shared.numpy().tolist() == [1, 1]

@@ -242,3 +242,14 @@ def test_a_refused_update_changes_nothing(step):
         with pytest.raises(ValueError, match=message):
             step(given, optimizer, gradients)
     assert (params["a"].tolist(), optimizer.step.item()) == ([1, 1], 0)
+
+
+def test_a_bound_step_follows_a_changed_rate():
+    params = {"w": rb.zeros((1,))}
+    optimizer = rb.optim.SGD(params, 1.0)
+    step = rb.compile(lambda p, o: o.update(p, {"w": rb.ones((1,))}), tune="off").bind([params, optimizer], [])
+    step()
+    optimizer.rate = 0.25
+    step()
+    step()
+    assert params["w"].item() == -1.5

@@ -140,12 +140,16 @@ def load(path: PathLike, tree: Any, *, partial: bool = False, limits: ReadLimits
             raise Error(f"{where}: has no {what} '{odd[0]}', which the tree has")
         if not partial and (odd := sorted(theirs.keys() - ours.keys())):
             raise Error(f"{where}: has the {what} '{odd[0]}', which the tree lacks: pass partial=True to leave it out")
+    firsts: dict[Any, str] = {}  # by the memory that they view
     for name, tensor in tensors.items():
         found, wanted = (f"{one.dtype.name}{list(one.shape)}" for one in (stored[name], tensor))
         if found != wanted:
             raise Error(f"{where}: '{name}' is {found} in the file, but {wanted} in the tree")
         if checksum(stored[name]) != manifest["checksums"][name]:
             raise Error(f"{where}: is damaged: '{name}' does not match its checksum")
+        first = firsts.setdefault((tensor.device, _core.address_of(tensor), wanted, tuple(tensor.strides)), name)
+        if manifest["checksums"][first] != manifest["checksums"][name]:
+            raise Error(f"{where}: '{first}' and '{name}' differ in the file, but share memory in the tree: clone one")
 
     writes: list[tuple[Any, Any, Any]] = []
     if with_values(tree, "", manifest["values"], writes) is not tree:
