@@ -18,6 +18,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch.nn import functional
 
 import rabbet as rb
+import rabbet.torch
 from timing import cuda_clock, gpu_turn, median_ms, synchronized_clock, take_gpu
 from training_models import SMALL_TASKS, TASKS, Task, Weights
 
@@ -88,11 +89,11 @@ def compare_losses(task: Task, device: str) -> dict[str, float]:
     return {name: float(value) for name, value in found.items()}
 
 
-def time_peer(name: str) -> tuple[float, float]:
-    """Its milliseconds and its gigabytes. Peers compile side by side, and then tune and run one at a time."""
+def time_torch_step(name: str, compiler: Callable[..., Any] = compile_fx) -> tuple[float, float]:
+    """Its milliseconds and its gigabytes. Steps compile side by side, and then tune and run one at a time."""
 
     def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        compiled = compile_fx(graph, inputs)
+        compiled = compiler(graph, inputs)
         take_gpu()
         return compiled
 
@@ -141,6 +142,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=list(TASKS), metavar="|".join(TASKS))
     parser.add_argument("--losses", choices=["cuda", "cpu"], help="compares the losses there; scaled down on the CPU")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--torch-backend", action="store_true", help="also times the peer's step through Rabbet")
     parser.add_argument("--steps", type=int, default=0, help="how many of the slowest steps to list for each")
     flags = parser.parse_args()
     if flags.losses:
@@ -150,13 +152,19 @@ def main() -> None:
             print(f"| {name} |", *(f"{value:.4f} |" for value in found.values()), flush=True)
         return
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        peers = [(np.nan, np.nan)] * len(flags.tasks) if flags.no_peers else list(pool.map(time_peer, flags.tasks))
+        theirs = [(np.nan, np.nan)] * len(flags.tasks) if flags.no_peers else pool.map(time_torch_step, flags.tasks)
+        ours = pool.map(time_torch_step, flags.tasks * flags.torch_backend, itertools.repeat(rabbet.torch.backend))
+        peers, through_torch = list(theirs), list(ours)
     print(rb.Device("cuda").properties.model, end="\n\n")
     print("| Task | Bound, ms | Called, ms | Peer, ms | Gain | GB | Peer's GB | Build, s |\n" + "|---" * 8 + "|")
     for name, (peer, peer_gb) in zip(flags.tasks, peers, strict=True):
         row = time_step(name, flags.steps)
         times = f"{row['bound']:.4f} | {row['called']:.4f} | {peer:.4f} | {peer / row['bound']:.2f}"
         print(f"| {name} | {times} | {row['gb']:.2f} | {peer_gb:.2f} | {row['build']:.1f} |", flush=True)
+    if flags.torch_backend:
+        print("\n| Task | Through the back end, ms | Gain |\n" + "|---" * 3 + "|")
+        for name, (peer, _), (ms, _) in zip(flags.tasks, peers, through_torch, strict=True):
+            print(f"| {name} | {ms:.4f} | {peer / ms:.2f} |")
 
 
 if __name__ == "__main__":
