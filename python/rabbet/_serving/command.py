@@ -5,10 +5,8 @@ import contextlib
 import logging
 import signal
 import socket
-import threading
 import time
 import warnings
-from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
@@ -23,7 +21,6 @@ from .flags import LIMITS, OPTIONS, UsageError, parse, shapes_for
 from .protocol import Protocol
 
 NEEDED = ("ray", "uvicorn", "fastapi", "grpc", "ml_dtypes")
-GRACE_S = 10  # for the requests under way at the end
 SMALLEST_STORE = 128 << 20
 
 
@@ -112,6 +109,7 @@ def serve(flags: argparse.Namespace, listener: socket.socket, signals: Signals) 
         raise Error(f"serve needs the module {missing[0]}: install the extra rabbet[serve]")
     with ray as layout, contextlib.ExitStack() as stack:
         signals.catch()
+        from .connections import answering
         from .replicas import Replicas  # only now, since Ray reads its settings when it is imported
 
         replicas = Replicas(application)
@@ -133,31 +131,3 @@ def serve(flags: argparse.Namespace, listener: socket.socket, signals: Signals) 
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' if count > 1 else ''}"
-
-
-@contextlib.contextmanager
-def answering(app: App, listener: socket.socket) -> Iterator[None]:
-    """HTTP on a thread of its own, so that health checks get an answer while the replicas tune."""
-    import uvicorn
-
-    config = uvicorn.Config(
-        app,
-        http="h11",  # which bounds the size of headers
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        log_level="critical",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=75,  # longer than load balancers keep theirs
-        timeout_graceful_shutdown=GRACE_S,
-    )
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        thread.join()
