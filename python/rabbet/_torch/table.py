@@ -46,6 +46,7 @@ class Lowering:
     takes: Callable[..., bool] | None = None  # sees the same arguments, with fake tensors
     results: int | None = None  # of an operator's several, how many of the first it computes
     whole: bool = False  # torch would decompose the operator before any table is asked
+    linear: bool = False  # in its one tensor, so that its gradient needs only that one's shape
 
 
 TABLE: dict[str, Lowering] = {}

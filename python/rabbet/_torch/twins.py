@@ -44,8 +44,10 @@ def has_plain_labels(logits: Any, labels: Any, weight: Any, *_: Any) -> bool:
     return bool(labels.dtype == torch.int64 and weight is None and labels.ndim == logits.ndim - 1)
 
 
-def laid_out(like: Any, order: list[int] | None, dtype: Any) -> Any:
-    return torch.empty_permuted(like.shape, order or [*range(like.ndim)], dtype=dtype, device=like.device)
+def blank(like: Any, order: list[int] | None, dtype: Any) -> Callable[[], Any]:
+    """Makes an empty tensor, and does not keep `like` alive."""
+    order = order or [*range(like.ndim)]
+    return functools.partial(torch.empty_permuted, like.shape, order, dtype=dtype, device=like.device)
 
 
 class Twin:
@@ -55,13 +57,12 @@ class Twin:
     """
 
     def __init__(self, name: str, lowering: Lowering) -> None:
-        self.original, self._takes = overload(name), lowering.takes
+        self.original, self._takes, self.is_linear = overload(name), lowering.takes, lowering.linear
         self._spelled_out = self.original.py_kernels.get(COMPOSITE, functools.partial(self.original._op_dk, COMPOSITE))
         self._declared = self.original._schema.arguments
         # With no defaults and no keywords, all arguments come in their places.
         listed = re.sub(r"^.*?\(|\) ->.*|\*, |=(\[.*?\]|[^,)]*)", "", str(self.original._schema))
         name = name.partition(".")[0]
-        self.is_linear = "avg_pool" in name or "upsample" in name
 
         def row(function: Callable[..., Any]) -> Lowering:
             return Lowering(function, takes=lambda _, __, *given: self._is_taken(given))
@@ -69,8 +70,8 @@ class Twin:
         self.forward = define(
             name,
             f"(int[]? order, ScalarType dtype, {listed}) -> Tensor",
-            lambda order, dtype, *given: laid_out(y := self._call(self.original, given), order, dtype).copy_(y),
-            lambda order, dtype, *given: laid_out(self._call(self._spelled_out, given), order, dtype),
+            lambda order, dtype, *given: blank(y := self._call(self.original, given), order, dtype)().copy_(y),
+            lambda order, dtype, *given: blank(self._call(self._spelled_out, given), order, dtype)(),
             row(lambda _, __, *given: lowering.function(*given)),
         )
         self.backward = define(
@@ -117,12 +118,6 @@ def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...,
     return getattr(torch.ops.rabbet, name).default
 
 
-def blank_like(x: Any) -> Callable[[], Any]:
-    return functools.partial(
-        torch.empty_permuted, x.shape, memory_order(x) or [*range(x.ndim)], dtype=x.dtype, device=x.device
-    )
-
-
 class Whole(torch.autograd.Function):
     """The caller may go on to write an operand that eager mode would not have saved.
 
@@ -131,7 +126,7 @@ class Whole(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, twin: Twin, order: list[int] | None, dtype: Any, *given: Any) -> Any:
-        context.blank = blank_like(given[0]) if twin.is_linear else None
+        context.blank = blank(given[0], memory_order(given[0]), given[0].dtype) if twin.is_linear else None
         context.save_for_backward(
             *(x.clone() if isinstance(x, torch.Tensor) and not twin.is_linear else None for x in given)
         )

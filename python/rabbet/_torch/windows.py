@@ -150,17 +150,19 @@ def nearest(mode: str, x: Tensor, sizes: list[Extent] | None, factors: list[floa
     return upsample(mode, x, sizes, False, factors)
 
 
+lowers_resize = functools.partial(lowers, whole=True, linear=True, takes=is_plain_resize)
+
 for axes, linear in enumerate(["linear", "bilinear", "trilinear"], 1):
     lowers(f"max_pool{axes}d", whole=True)(functools.partial(max_pool, axes))
-    lowers(f"avg_pool{axes}d", whole=axes == 1, takes=is_plain_average)(functools.partial(average_pool, axes))
-    lowers(f"adaptive_avg_pool{axes}d", whole=True)(functools.partial(adaptive_pool, False, axes))
-    lowers(f"upsample_nearest{axes}d.vec", whole=True, takes=is_plain_resize)(functools.partial(nearest, "nearest"))
-    lowers(f"_upsample_nearest_exact{axes}d.vec", whole=True, takes=is_plain_resize)(
-        functools.partial(nearest, "nearest-exact")
+    lowers(f"avg_pool{axes}d", whole=axes == 1, linear=True, takes=is_plain_average)(
+        functools.partial(average_pool, axes)
     )
-    lowers(f"upsample_{linear}{axes}d.vec", whole=True, takes=is_plain_resize)(functools.partial(upsample, "linear"))
+    lowers(f"adaptive_avg_pool{axes}d", whole=True, linear=True)(functools.partial(adaptive_pool, False, axes))
+    lowers_resize(f"upsample_nearest{axes}d.vec")(functools.partial(nearest, "nearest"))
+    lowers_resize(f"_upsample_nearest_exact{axes}d.vec")(functools.partial(nearest, "nearest-exact"))
+    lowers_resize(f"upsample_{linear}{axes}d.vec")(functools.partial(upsample, "linear"))
 for axes in (2, 3):
     lowers(f"max_pool{axes}d_with_indices")(functools.partial(max_pool_with_indices, axes))
     lowers(f"_adaptive_avg_pool{axes}d")(functools.partial(adaptive_pool, False, axes))
     lowers(f"adaptive_max_pool{axes}d", results=1)(functools.partial(adaptive_pool, True, axes))
-lowers("upsample_bicubic2d.vec", whole=True, takes=is_plain_resize)(functools.partial(upsample, "cubic"))
+lowers_resize("upsample_bicubic2d.vec")(functools.partial(upsample, "cubic"))
