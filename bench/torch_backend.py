@@ -126,8 +126,8 @@ def rows(names: list[str], device: str, options: dict[str, Any]) -> Iterator[Row
         jobs = [pool.submit(prepare, name, device, options) for pool, name in zip(pools, names, strict=True)]
         wait(jobs)
         for name, pool, prepared in zip(names, pools, jobs, strict=True):
-            job = prepared if prepared.exception() else pool.submit(measure, name)
-            yield ([name, f"failed: {str(error)[:500]}"], False) if (error := job.exception()) else job.result()
+            error = prepared.exception() or (timed := pool.submit(measure, name)).exception()
+            yield ([name, f"failed: {str(error)[:500]}"], False) if error else timed.result()
 
 
 def main() -> None:
