@@ -376,6 +376,21 @@ def test_numbers_that_change():
         check(function, torch.randn(rows, 3), count, factor, fast=fast)
 
 
+@pytest.mark.parametrize("form", [float, torch.tensor], ids=["float", "tensor"])
+@pytest.mark.parametrize("name", ["mul", "div", "floor_divide"])
+def test_a_scalar_keeps_its_range_beside_16_bits(name, form):
+    """From the second value on, Dynamo passes a float as a tensor."""
+    x = torch.tensor([0.01, 0.1, 1, 1000]).half()
+    fast = compiled(function := lambda x, scale: getattr(torch, name)(x, scale))
+    for scale in (0.1, 1e5, 2e5, 1e-8):
+        check(function, x, form(scale), fast=fast, rtol=1e-3, atol=1e-7)
+
+
+def test_a_masked_mean_of_more_values_than_f16_counts():
+    mask = torch.ones(300, 300, dtype=torch.bool)
+    check(lambda x, mask: (x * mask).sum() / mask.sum(), torch.full(mask.shape, 0.1).half(), mask)
+
+
 def test_a_tensor_of_one_double_is_no_python_float(traces):
     fast = compiled(lambda x, time: x * time)
     for _ in range(3):

@@ -6,7 +6,7 @@ from typing import Any
 from .. import _core as rb
 from .._core import DType, Size, Tensor
 from .sizes import Extent, shape_of
-from .table import FLOATS, lowers, scalar, scaled, widened
+from .table import FLOATS, compute_dtype, lowers, scalar, scaled, widened
 
 UNARY: dict[str, Any] = {
     **{name: getattr(rb, name) for name in ["abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "bitwise_not"]},
@@ -23,9 +23,6 @@ BINARY: dict[str, Any] = {
     "atan2": rb.atan2,
     "maximum": rb.maximum,
     "minimum": rb.minimum,
-    "mul.Tensor mul.Scalar": rb.multiply,
-    "div.Tensor div.Scalar": rb.divide,
-    "floor_divide floor_divide.Scalar": rb.floor_divide,
     "fmod.Tensor fmod.Scalar": rb.fmod,
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": rb.remainder,
     "bitwise_and.Tensor bitwise_and.Scalar": rb.bitwise_and,
@@ -52,6 +49,8 @@ for names, function in (UNARY | BINARY).items():
     lowers(names, operands="result")(function)
 for name, function in COMPARISONS.items():
     lowers(f"{name}.Tensor {name}.Scalar", operands="common")(function)
+lowers("mul.Tensor mul.Scalar", operands="opmath")(rb.multiply)
+lowers("div.Tensor div.Scalar", operands="opmath")(rb.divide)
 lowers("exp2", operands="result")(lambda x: rb.pow(2, x))
 lowers("fmax", operands="result")(lambda a, b: rb.where((a > b) | (b != b), a, b))
 lowers("fmin", operands="result")(lambda a, b: rb.where((a < b) | (b != b), a, b))
@@ -59,18 +58,20 @@ lowers("isnan")(rb.isnan)
 lowers("isinf")(rb.isinf)
 
 
-@lowers("add.Tensor add.Scalar", operands="result")
+@lowers("add.Tensor add.Scalar", operands="opmath")
 def add(a: Any, b: Any, alpha: Any) -> Tensor:
     return rb.add(a, scaled(b, alpha))
 
 
-@lowers("sub.Tensor sub.Scalar", operands="result")
+@lowers("sub.Tensor sub.Scalar", operands="opmath")
 def subtract(a: Any, b: Any, alpha: Any) -> Tensor:
     return rb.subtract(a, scaled(b, alpha))
 
 
-@lowers("div.Tensor_mode div.Scalar_mode", operands="result")
-def divide(a: Any, b: Any, rounding: str | None) -> Tensor:
+@lowers("floor_divide floor_divide.Scalar div.Tensor_mode div.Scalar_mode", operands="opmath", typed=True)
+def divide(dtype: DType, a: Any, b: Any, rounding: str | None = "floor") -> Tensor:
+    if dtype != compute_dtype(dtype) and not isinstance(b, Tensor):  # Rabbet would round the number
+        b = scalar(b, compute_dtype(dtype))
     return {None: rb.divide, "floor": rb.floor_divide, "trunc": rb.trunc_divide}[rounding](a, b)
 
 

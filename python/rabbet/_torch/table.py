@@ -39,8 +39,9 @@ class Lowering:
     """`function` gets the operator's arguments in its schema's order. Its results are cast to PyTorch's dtypes."""
 
     function: Callable[..., Any]
-    # Which type the tensors and numbers among the arguments are given first.
-    operands: Literal["own", "result", "common"] = "own"
+    # Which type the tensors and numbers among the arguments are given first. "opmath" is the result's, but as in
+    # PyTorch's arithmetic a tensor with no axes is not rounded to 16 bits.
+    operands: Literal["own", "result", "opmath", "common"] = "own"
     typed: bool = False  # the result's dtype comes before the arguments
     sees_node: bool = False  # the node comes before them
     takes: Callable[..., bool] | None = None  # sees the same arguments, with fake tensors
@@ -110,10 +111,12 @@ def lower(node: Node, value: Callable[[Node], Any]) -> Any:
     dtypes: list[Any] = [fake is not None and DTYPES[fake.dtype] for fake in (expected if several else [expected])]
     arguments = arguments_of(node, value)
     if lowering.operands != "own":
-        dtype = dtypes[0] if lowering.operands == "result" else common_dtype(arguments_of(node, value_of)[:2])
-        for place, declared in enumerate(node.target._schema.arguments):
-            if str(declared.type) in OPERAND_TYPES:
-                arguments[place] = operand(arguments[place], dtype)
+        dtype = common_dtype(arguments_of(node, value_of)[:2]) if lowering.operands == "common" else dtypes[0]
+        for place, (given, declared) in enumerate(zip(arguments, node.target._schema.arguments, strict=True)):
+            if lowering.operands == "opmath" and isinstance(given, Tensor) and given.ndim == 0 and given.dtype != dtype:
+                arguments[place] = rb.cast(given, compute_dtype(dtype))
+            elif str(declared.type) in OPERAND_TYPES:
+                arguments[place] = operand(given, dtype)
     results = lowering.function(*dtypes[: lowering.typed], *[node][: lowering.sees_node], *arguments)
     if not several:
         return rb.cast(results, dtypes[0])
