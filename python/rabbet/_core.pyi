@@ -988,6 +988,9 @@ class Graph:
     @property
     def engine(self) -> EngineInfo | None: ...
 
+    @property
+    def files(self) -> list[bytes]: ...
+
     @staticmethod
     def load(path: rabbet._arrays.PathLike, limits: ReadLimits) -> Graph: ...
 

@@ -228,6 +228,12 @@ void bind_model(nb::module_& module) {
                   "path"_a, "limits"_a)
       .def_prop_ro("metadata", &Model::metadata)
       .def_prop_ro("engine", [](const Model& self) { return self.engine(); })
+      .def_prop_ro("files",
+                   [](const Model& self) {
+                     std::vector<nb::bytes> paths;
+                     for (const std::string& path : self.files()) paths.emplace_back(path.c_str());
+                     return paths;
+                   })
       .def_static("load",
                   converting(+[](const Path& path, const ReadLimits& limits) { return load_onnx(path.text, limits); }),
                   "path"_a, "limits"_a)

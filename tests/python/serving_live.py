@@ -175,6 +175,25 @@ def test_a_request_outlives_the_replica_that_computes_it(tmp_path):
         until(lambda: server.request("/v2/health/ready").status == 200)
 
 
+def test_a_replica_that_cannot_start_again_is_reported(tmp_path):
+    with Server(tmp_path, CLASSIFIER, "--tune", "off", "--device", "cpu") as server:
+        server.wait_until_ready()
+        onnx.save(model([node("Relu", "x")], [port("x", ["n"])]), tmp_path / "model.onnx")
+        server.classify(0)
+        os.kill(*processes(REPLICA), signal.SIGKILL)
+        assert re.match("rabbet: warning: a new replica cannot start: .*not the file", server.stderr.readline())
+        for _ in range(20):  # while Serve tries again
+            assert server.request("/v2/health/live").status == 503
+            assert "no replica can start" in json.load(server.request("infer", {}))["error"]
+            time.sleep(0.5)
+        onnx.save(CLASSIFIER, tmp_path / "model.onnx")
+        until(lambda: server.request("/v2/health/ready").status == 200)
+        assert server.request("/v2/health/live").status == 200
+        server.classify(0)
+        server.terminate()
+        assert server.ends_cleanly(-signal.SIGTERM) == ""
+
+
 def test_tokens_stream_until_the_client_leaves(tmp_path):
     def busy(pid):
         before = ticks(pid)

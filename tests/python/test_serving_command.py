@@ -2,9 +2,11 @@
 
 import socket
 
+import onnx
 import pytest
 
-from onnx_models import identity, model, node, port
+from onnx_models import identity, model, node, port, random
+from rabbet import Error
 from rabbet._serving import command
 from rabbet._serving.engine import Engine
 from rabbet._serving.flags import parse
@@ -19,6 +21,22 @@ def test_an_engine_file_gives_the_defaults(rabbet, save, tmp_path):
         recipe, protocol, _ = command.prepare(parse([path, *words]))
         assert (recipe.load(DEVICE)._options["precision"], recipe.shapes) == (precision, {"x": shape})
         assert protocol.name == "built" and not Engine(recipe, DEVICE).warnings
+
+
+@pytest.mark.parametrize("changed", ["model.onnx", "weights"])
+def test_a_replica_refuses_files_that_have_changed(tmp_path, changed):
+    def write(folder, operator, seed):
+        folder.mkdir(exist_ok=True)
+        proto = model([node(operator, "x w")], [port("x", ["n", 4])], weights={"w": random(4, seed=seed)})
+        onnx.save(proto, folder / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+
+    write(tmp_path, "Add", 0)
+    recipe, _, _ = command.prepare(parse([str(tmp_path / "model.onnx"), "--tune", "off"]))
+    assert not Engine(recipe, DEVICE).warnings
+    write(tmp_path / "new", "Mul", 1)
+    (tmp_path / "new" / changed).replace(tmp_path / changed)
+    with pytest.raises(Error, match=f"{changed} is not the file that the server started with"):
+        Engine(recipe, DEVICE)
 
 
 def test_the_program_hands_its_flags_over(rabbet):

@@ -47,6 +47,7 @@ class App:
     def __init__(self, protocol: Protocol, backend: Backend, capacity: Capacity) -> None:
         self.metrics = metrics.Metrics()
         self.has_started = False
+        self.is_down = False  # no replica runs, and a new one has failed
         self._protocol, self._backend, self._capacity = protocol, backend, capacity
         self._batcher = Batcher(backend, capacity.replicas, capacity.max_batch, self.metrics)
         self._generations = asyncio.Semaphore(capacity.replicas * capacity.max_generations)
@@ -81,7 +82,7 @@ class App:
             raise Refusal(405, f"this route takes {method_of(route)}, not {brief(exchange.method)}")
         match route:
             case "live":
-                await exchange.respond_json({"live": True})
+                await exchange.respond_json({"live": not self.is_down}, 503 if self.is_down else 200)
             case "ready":
                 is_ready = self.has_started and self.metrics.replicas > 0
                 await exchange.respond_json({"ready": is_ready}, 200 if is_ready else 503)
@@ -126,6 +127,8 @@ class App:
     def _check_room(self) -> None:
         if not self.has_started:
             raise Refusal(503, "the model is still loading")
+        if self.is_down:
+            raise Refusal(503, "no replica can start; the server's standard error says why")
         if self.metrics.pending >= self._capacity.max_queue:
             raise Refusal(503, f"the queue is full: {self.metrics.pending} requests wait or run")
 

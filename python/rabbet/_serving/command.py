@@ -82,6 +82,7 @@ def prepare(flags: argparse.Namespace) -> tuple[Recipe, Protocol, list[Device]]:
         str(path), flags.max_batch, flags.max_body_bytes, options, limits, shapes_are_guessed=not flags.shape
     )
     model = recipe.load(None)
+    recipe.note_files(model)
     recipe.shapes = shapes_for(model.inputs, flags.shape, flags.max_body_bytes)
     if not flags.shape and (built := model._graph.engine) and built.shapes:
         recipe.shapes = dict(zip((port.name for port in model.inputs), built.shapes[0], strict=False))
@@ -124,9 +125,14 @@ def serve(flags: argparse.Namespace, listener: socket.socket, signals: Signals) 
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         place = f"{counted(layout.replicas, 'replica')} on {counted(layout.gpus, 'GPU') if layout.gpus else 'the CPU'}"
         print(printable(f"Serving '{protocol.name}' at {url}, with {place}"), flush=True)
+        said = None
         while True:
             time.sleep(1)
-            app.metrics.replicas = replicas.running()
+            app.metrics.replicas, cause = replicas.state()
+            app.is_down = cause is not None and app.metrics.replicas == 0
+            if cause not in (None, said):
+                complain(f"warning: a new replica cannot start: {cause}")
+            said = cause
 
 
 def counted(count: int, noun: str) -> str:

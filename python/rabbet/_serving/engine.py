@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import hashlib
+import os
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,9 +32,24 @@ class Recipe:
     limits: dict[str, int] = field(default_factory=dict)
     shapes: dict[str, tuple[int, ...]] | None = None
     shapes_are_guessed: bool = False
+    digests: dict[str, str] = field(default_factory=dict)  # of the model's files, as the command saw them
 
     def load(self, device: Device | None) -> Model:
         return load(self.path, device=device, limits=ReadLimits(**self.limits), **self.options)
+
+    def note_files(self, model: Model) -> None:
+        self.digests = {path: digest_of(path) for path in map(os.fsdecode, model._graph.files)}
+
+    def check_files(self) -> None:
+        """All replicas must have the same model, however late they start."""
+        for path, digest in self.digests.items():
+            if digest_of(path) != digest:
+                raise Error(f"{path} is not the file that the server started with: restart the server to use it")
+
+
+def digest_of(path: str) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def take(steps: Iterator[int | Refusal], seconds: float) -> Tokens:
@@ -47,6 +65,7 @@ def take(steps: Iterator[int | Refusal], seconds: float) -> Tokens:
 class Engine:
     def __init__(self, recipe: Recipe, device: Device) -> None:
         self._model, self._path = recipe.load(device), recipe.path
+        recipe.check_files()
         self._runner = Runner(self._model, recipe.path, recipe.max_batch, recipe.most_bytes)
         self._thread = ThreadPoolExecutor(1)  # the same one throughout, since each has its own stream
         self._streams: list[Stream] = []  # idle ones, which keep their CUDA graphs

@@ -1,13 +1,11 @@
 """The Ray Serve deployment, from inside and from outside."""
 
 import contextlib
-import hashlib
 import logging
 import math
 import re
 import warnings
 from collections.abc import AsyncGenerator, Iterator
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -26,11 +24,6 @@ FAILURES = (ray.exceptions.RayError, serve.exceptions.RayServeException)
 log = logging.getLogger(__name__)
 
 
-def digest_of(path: str) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def keep_to_loopback() -> None:
     """Each Serve replica opens a gRPC port on every interface, and Ray has no setting for that."""
     from ray.serve._private import replica
@@ -40,7 +33,7 @@ def keep_to_loopback() -> None:
 
 
 class Replica(Engine):
-    def __init__(self, recipe: Recipe, digest: str, layout: Layout, memory_limit: int | None) -> None:
+    def __init__(self, recipe: Recipe, layout: Layout, memory_limit: int | None) -> None:
         if layout.is_private:
             keep_to_loopback()
         with warnings.catch_warnings(record=True) as caught:
@@ -50,8 +43,6 @@ class Replica(Engine):
             cpu.set_memory_limit(cpu.properties.memory_bytes // 2 // (layout.replicas if layout.is_private else 1))
             if memory_limit or layout.gpus:
                 self._device.set_memory_limit(memory_limit or self._device.properties.memory_bytes // layout.sharers)
-            if digest_of(recipe.path) != digest:
-                raise Error(f"{recipe.path}: a replica found another file there than the server started with")
             super().__init__(recipe, self._device)
         self.warnings += [str(warning.message) for warning in caught]
 
@@ -85,7 +76,7 @@ class Replicas:
             graceful_shutdown_timeout_s=2,
             logging_config=LOGGING,
         )
-        application = deployment.bind(recipe, digest_of(recipe.path), layout, memory_limit)
+        application = deployment.bind(recipe, layout, memory_limit)
         is_first = serve.status() == serve.schema.ServeStatus()
         serve.start(proxy_location="Disabled", logging_config=LOGGING)
         try:
@@ -101,11 +92,14 @@ class Replicas:
                 if is_first and not serve.status().applications:
                     serve.shutdown()
 
-    def running(self) -> int:
+    def state(self) -> tuple[int, str | None]:
+        """How many run, and why a new one did not start. Serve goes on trying."""
         try:
-            return sum(each.replica_states.get("RUNNING", 0) for each in self._deployments())
+            deployments = self._deployments()
         except FAILURES:
-            return 0  # Serve's controller is starting again
+            return 0, None  # Serve's controller is starting again
+        causes = [cause_in(each.message) for each in deployments if "failed to start" in each.message]
+        return sum(each.replica_states.get("RUNNING", 0) for each in deployments), next(iter(causes), None)
 
     def _deployments(self) -> list[Any]:
         application = serve.status().applications.get(self._application)
