@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <filesystem>
+#include <map>
 
 #include "inputs.h"
 #include "session.h"
@@ -20,12 +21,33 @@ std::vector<std::vector<NamedShape>> calls_among(const std::vector<NamedShape>& 
   return calls;
 }
 
+/// Bare shapes that disagree on a named size may be meant as two calls, or as one of a model that reuses the name.
+void refuse_ambiguous(const std::vector<NamedShape>& call, const std::vector<Port>& ports) {
+  if (!std::ranges::all_of(call, &std::string::empty, &NamedShape::name)) return;
+  std::map<std::string, std::int64_t> sizes;
+  for (std::size_t i = 0; i < std::min(call.size(), ports.size()); ++i) {
+    const std::vector<Dimension> dims = ports[i].dims.value_or(std::vector<Dimension>());
+    for (std::size_t axis = 0; axis < std::min(dims.size(), call[i].shape.size()); ++axis) {
+      const std::int64_t size = call[i].shape[axis];
+      const std::int64_t earlier = sizes.emplace(dims[axis].name, size).first->second;
+      if (dims[axis].name.empty() || earlier == size) continue;
+      fail(
+          "--shape: one call would have '{0}' as {1}, and as {2} in input '{3}'. Name the input of each shape: a "
+          "second --shape {4}=AxBx... starts another call",
+          dims[axis].name, earlier, size, ports[i].name, ports.front().name);
+    }
+  }
+}
+
 }  // namespace
 
 int build(Request request, const std::string& out) {
   const Model model = inspect_onnx(request.model, request.settings.limits);
   std::vector<std::vector<NamedShape>> calls =
       calls_among(request.shapes, model.inputs().size() - request.files.size());
+  if (request.files.empty()) {
+    for (const std::vector<NamedShape>& call : calls) refuse_ambiguous(call, model.inputs());
+  }
   if (model.engine() && request.shapes.empty() && request.files.empty()) {
     calls.clear();
     for (const std::vector<Shape>& shapes : model.engine()->shapes) calls.push_back(in_order(shapes));

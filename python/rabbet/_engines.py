@@ -24,7 +24,8 @@ def build(
 ) -> None:
     """Tunes a model for calls like the examples, and writes an engine file that `load` takes.
 
-    An example is an array, a tuple of them, or a dict of them by name.
+    An example is an array, a tuple of them, or a dict of them by name. With none, an engine file is built again for
+    its own shapes.
     """
     if not isinstance(model, str | os.PathLike):
         raise TypeError(f"build needs the path of a model, but got a {class_of(model)}")
@@ -35,6 +36,8 @@ def build(
     # Running any Python at all lets Ctrl-C end the tuning.
     report = settings.pop("on_progress") or (lambda done, total: None)
     calls = [arguments_of(example, [port.name for port in graph.inputs]) for example in examples]
+    if not calls and graph.engine:
+        calls = [list(map(_core.ones, shapes, (port.dtype for port in graph.inputs))) for shapes in graph.engine.shapes]
     _core.build_engine(model, out, calls, _core.Options(report, **settings), limits)
 
 

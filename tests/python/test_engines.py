@@ -151,6 +151,23 @@ def test_the_command_tunes_for_each_set_of_shapes(rabbet, save, tmp_path):
     assert rb.load(tmp_path / "m.rabbet", device="cpu").engine.shapes == [[(3, 2), (3, 2)], [(5, 2), (5, 2)]]
 
 
+def test_bare_shapes_that_may_mean_one_call_or_two_are_refused(rabbet, save, tmp_path):
+    path = save("m.onnx", model([node("Add", "a b")], [port("a", ["n", 2]), port("b", ["n", 2])]))
+    command = ["build", path, "--device", "cpu", "--out", out := tmp_path / "m.rabbet"]
+    assert "'n' as 1, and as 5 in input 'b'" in rabbet.refuses(*command, "--shape", "1x2", "--shape", "5x2")
+    rabbet.succeeds(*command, "--shape", "5x2", "--shape", "5x2")
+    rabbet.succeeds(*command, "--shape", "a=1x2", "--shape", "b=5x2")
+    rabbet.succeeds("build", out, "--device", "cpu", "--out", out)
+    assert rb.load(out, device="cpu").engine.shapes == [[(1, 2), (5, 2)]]
+
+
+def test_with_no_example_a_file_is_renewed_for_its_own_shapes(engine):
+    rb.build(engine, out=engine, device="cpu")
+    renewed = rb.load(engine, device="cpu")
+    assert renewed.engine.shapes == [[IMAGES.shape]]
+    assert 1e-6 < relative_error(np.asarray(renewed(IMAGES)), reference(residual_classifier(), IMAGES)[0]) < 1e-2
+
+
 BUILD = """
 import onnx_models, rabbet
 examples = [onnx_models.random(batch, 3, 16, 16) for batch in {}]
