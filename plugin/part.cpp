@@ -42,6 +42,19 @@ std::string labels_within(Ort::ConstGraph graph, const std::string& list) {
   return kept;
 }
 
+/// In place, unless it is misaligned, as an array over a received message may be.
+Owned<RabbetTensor> tensor_of(Ort::ConstValue value) {
+  const Ort::TensorTypeAndShapeInfo info = value.GetTensorTypeAndShapeInfo();
+  const std::vector<std::int64_t> shape = info.GetShape();
+  const RabbetDType dtype = dtype_of(info.GetElementType());
+  const auto rank = static_cast<std::int32_t>(shape.size());
+  void* const data = const_cast<void*>(value.GetTensorRawData());
+  const std::size_t count = info.GetElementCount();
+  if (count > 0 && reinterpret_cast<std::uintptr_t>(data) % (value.GetTensorSizeInBytes() / count) != 0)
+    return make<RabbetTensor>(rabbet_tensor_create, data, dtype, rank, shape.data());
+  return make<RabbetTensor>(rabbet_tensor_wrap, data, dtype, rank, shape.data(), nullptr, "cpu");
+}
+
 }  // namespace
 
 Owned<RabbetOptions> options_from(const Settings& settings) {
@@ -109,12 +122,7 @@ void Part::run(Ort::KernelContext context) const {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Ort::ConstValue input = context.GetInput(i);
     if (input == nullptr) throw std::runtime_error("onnxruntime gave Rabbet no value for an input");
-    const Ort::TensorTypeAndShapeInfo info = input.GetTensorTypeAndShapeInfo();
-    const std::vector<std::int64_t> shape = info.GetShape();
-    owned.push_back(make<RabbetTensor>(rabbet_tensor_wrap, const_cast<void*>(input.GetTensorRawData()),
-                                       dtype_of(info.GetElementType()), static_cast<std::int32_t>(shape.size()),
-                                       shape.data(), nullptr, "cpu"));
-    inputs[i] = owned.back().get();
+    inputs[i] = owned.emplace_back(tensor_of(input)).get();
   }
   check(rabbet_model_run(model_.get(), inputs.data(), inputs.size(), nullptr, outputs.data(), outputs.size()));
   for (RabbetTensor* output : outputs) owned.emplace_back(output);

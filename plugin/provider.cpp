@@ -30,10 +30,17 @@ bool keeps_its_subgraphs(Ort::ConstNode node) {
   return node.GetDomain().empty() && (type == "If" || type == "Loop" || type == "Scan");
 }
 
+/// A bad option fails once a part is compiled. Any earlier, onnxruntime's Python package would go on without Rabbet.
+Owned<RabbetOptions> options_if_valid(const Settings& settings) try {
+  return options_from(settings);
+} catch (const std::runtime_error&) {
+  return nullptr;
+}
+
 class Provider : public OrtEp {
  public:
   Provider(Settings settings, const OrtLogger* logger)
-      : OrtEp{}, settings_(std::move(settings)), options_(options_from(settings_)), logger_(logger) {
+      : OrtEp{}, settings_(std::move(settings)), options_(options_if_valid(settings_)), logger_(logger) {
     unseen_labels_ = labels_in(settings_["keep_f32"]);
     ort_version_supported = api_version;
     GetName = [](const OrtEp*) noexcept { return provider_name; };
@@ -65,7 +72,11 @@ class Provider : public OrtEp {
   /// It comes after its subgraphs.
   void note_main_graph(Ort::ConstGraph graph) {
     for (const Ort::ConstValueInfo& input : graph.GetInputs()) {
-      if (input.IsRequiredGraphInput()) model_inputs_.insert(input.GetName());
+      const Ort::ConstTypeInfo type = input.TypeInfo();
+      // onnxruntime takes any shape for a scalar.
+      const bool has_axes =
+          type.GetONNXType() == ONNX_TYPE_TENSOR && type.GetTensorTypeAndShapeInfo().GetDimensionsCount() > 0;
+      if (input.IsRequiredGraphInput() && has_axes) model_inputs_.insert(input.GetName());
     }
     for (const std::string& label : std::exchange(unseen_labels_, {}))
       log(logger_, ORT_LOGGING_LEVEL_WARNING,

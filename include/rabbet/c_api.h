@@ -79,7 +79,7 @@ void rabbet_stream_free(RabbetStream* stream);
 
 // Tensors
 
-/// A copy of row-major values in the host's memory.
+/// A copy of row-major values in the host's memory, at any alignment.
 RabbetStatus* rabbet_tensor_create(const void* values, RabbetDType dtype, int32_t rank, const int64_t* shape,
                                    RabbetTensor** tensor);
 /// The caller's memory on "cpu" or "cuda:N", which must outlive the tensor and the work queued on it. Strides count

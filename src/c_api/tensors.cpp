@@ -1,9 +1,11 @@
 // Tensors and streams.
 #include <fmt/format.h>
 
+#include <cstring>
+
 #include "c_api/handles.h"
 #include "dlpack_abi.h"
-#include "rabbet/views.h"
+#include "rabbet/creation.h"
 
 using namespace rabbet;
 using namespace rabbet::detail;
@@ -14,14 +16,12 @@ namespace {
 
 constexpr std::int32_t most_axes = 32;
 
-Tensor wrapped(void* data, RabbetDType dtype, std::int32_t rank, const std::int64_t* shape, const std::int64_t* strides,
-               Device device) {
+TensorSpec checked_spec(RabbetDType dtype, std::int32_t rank, const std::int64_t* shape) {
   static_assert(RABBET_F8E5M2 == static_cast<int>(DType::f8e5m2));
   if (dtype < RABBET_BOOL || dtype > RABBET_F8E5M2) throw Error(fmt::format("there is no dtype {}", dtype));
   if (rank < 0 || rank > most_axes) throw Error(fmt::format("the rank is {}, and not from 0 to {}", rank, most_axes));
   if (rank > 0) RABBET_REQUIRED(shape);
-  return wrap(data, Shape(shape, shape + rank), static_cast<DType>(dtype), device,
-              {strides != nullptr ? Strides(strides, strides + rank) : Strides()});
+  return {Shape(shape, shape + rank), static_cast<DType>(dtype)};
 }
 
 /// A tensor in another library's hands.
@@ -63,7 +63,13 @@ RabbetStatus* rabbet_tensor_create(const void* values, RabbetDType dtype, std::i
                                    RabbetTensor** tensor) {
   return guarded(__func__, [&] {
     RabbetTensor*& made = *RABBET_REQUIRED(tensor);
-    made = new RabbetTensor{clone(wrapped(const_cast<void*>(values), dtype, rank, shape, nullptr, Device::cpu()))};
+    const TensorSpec spec = checked_spec(dtype, rank, shape);
+    Tensor copy = empty(spec.shape, spec.dtype);
+    if (copy.size() > 0) {
+      if (values == nullptr) throw Error(fmt::format("the address of {} is null", to_string(spec)));
+      std::memcpy(copy.mutable_data(), values, copy.size() * size_of(spec.dtype));  // which needs no alignment
+    }
+    made = new RabbetTensor{std::move(copy)};
   });
 }
 
@@ -71,7 +77,9 @@ RabbetStatus* rabbet_tensor_wrap(void* data, RabbetDType dtype, std::int32_t ran
                                  const std::int64_t* strides, const char* device, RabbetTensor** tensor) {
   return guarded(__func__, [&] {
     RabbetTensor*& made = *RABBET_REQUIRED(tensor);
-    made = new RabbetTensor{wrapped(data, dtype, rank, shape, strides, Device::parse(RABBET_REQUIRED(device)))};
+    const TensorSpec spec = checked_spec(dtype, rank, shape);
+    made = new RabbetTensor{wrap(data, spec.shape, spec.dtype, Device::parse(RABBET_REQUIRED(device)),
+                                 {strides != nullptr ? Strides(strides, strides + rank) : Strides()})};
   });
 }
 

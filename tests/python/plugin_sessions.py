@@ -28,4 +28,4 @@ def session_of(model, fallback=False, log_level=2, parallel=False, **settings):
     usual = {"device": os.environ.get("RABBET_TEST_DEVICE", "cpu"), "tune": "off"}
     options.add_provider_for_devices(devices(), usual | settings)
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options, enable_fallback=False)
+    return onnxruntime.InferenceSession(source, options)

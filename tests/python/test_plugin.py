@@ -265,6 +265,14 @@ def test_a_bad_option_is_an_error(settings, message):
         session_of(residual_classifier(), log_level=4, **settings)
 
 
+def test_it_takes_the_inputs_that_onnxruntime_takes():
+    proto = model([node("Mul", "x t")], [port("x", ["n"]), port("t", [])])
+    misaligned = np.frombuffer(b"\0" + random(3).tobytes(), np.float32, offset=1)
+    session = session_of(proto)
+    for x, t in (misaligned, np.array(2, np.float32)), (random(3), np.float32([2])):
+        agrees(session, proto, x, t)
+
+
 def test_a_failed_run_is_onnxruntimes_error_and_the_next_one_works():
     session = session_of(proto := encoder(), log_level=4)
     ids, mask = tokens(2, 7)

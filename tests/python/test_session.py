@@ -279,3 +279,16 @@ def test_an_engine_file_keeps_its_precision(save, tmp_path):
         for options in ({}, {"precision": "f32"})
     )
     assert given < 1e-5 < stored < TOLERANCES["f16"]
+
+
+@pytest.mark.parametrize("time", [np.float32([2]), np.array(2, np.float32), [2.0]], ids=["axis", "scalar", "list"])
+def test_a_scalar_may_come_with_an_axis(time):
+    source = model([node("Mul", "x t")], [port("x", ["n"]), port("t", [])]).SerializeToString()
+    ours, theirs = (ort.InferenceSession(source, read_config_from_model=0) for ort in (rabbet, onnxruntime))
+    feed = {"x": random(3), "t": time}
+    (expected,) = theirs.run(None, feed)
+    np.testing.assert_array_equal(ours.run(None, feed)[0], expected)
+    values = {name: rabbet.OrtValue.ortvalue_from_numpy(np.asarray(x, np.float32)) for name, x in feed.items()}
+    np.testing.assert_array_equal(ours.run_with_ort_values(None, values)[0].numpy(), expected)
+    with pytest.raises(rabbet.Error, match=r"'t' expects f32\[\], but got f32\[3\]"):
+        ours.run(None, feed | {"t": random(3)})

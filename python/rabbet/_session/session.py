@@ -59,6 +59,7 @@ class InferenceSession:
         limits: ReadLimits | None = None,
         disabled_optimizers: Iterable[str] | None = None,  # onnxruntime's, of which Rabbet runs none
         enable_fallback: bool = True,
+        read_config_from_model: bool = False,  # options of onnxruntime's engine
     ) -> None:
         if isinstance(sess_options, Sequence):
             raise TypeError(f"the second argument is sess_options: write providers={sess_options!r}")
@@ -91,6 +92,7 @@ class InferenceSession:
         ports = (*self._model.inputs, *self._model.optional_inputs)
         self._input_names = [port.name for port in self._model.inputs]
         self._feedable_names = dict.fromkeys(port.name for port in ports)
+        self._scalar_names = [port.name for port in ports if port.shape is not None and not port.shape]
         self._output_names = [port.name for port in self._model.outputs]
         self._fixed_sizes = [
             (port.name, axis, self._options._sizes[size])
@@ -237,7 +239,9 @@ class InferenceSession:
 
     def _compute(self, feed: Mapping[str, Any], output_names: Sequence[str] | None) -> list[Tensor]:
         wanted = self._positions(output_names)
-        results = self._model(**feed)
+        # onnxruntime takes any shape for a scalar, and callers often give it one axis.
+        scalars = {name: _as_scalar(feed[name]) for name in self._scalar_names if name in feed}
+        results = self._model(**{**feed, **scalars})
         outputs = results if isinstance(results, tuple) else (results,)
         return [outputs[index] for index in wanted]
 
@@ -245,6 +249,12 @@ class InferenceSession:
 @functools.cache  # for each process, since a fork leaves the threads behind
 def _background(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="rabbet")
+
+
+def _as_scalar(value: Any) -> Any:
+    if not isinstance(value, Tensor | np.ndarray) or value.size != 1:
+        return value
+    return _core.reshape(value, []) if isinstance(value, Tensor) else value.reshape(())
 
 
 def _check_cpu_options(options: SessionOptions) -> None:
